@@ -1,0 +1,99 @@
+"""The contract between the op layer and the back ends.
+
+A back end has one *planner* per op, named after it. The planner gets the op's outputs and then its arguments, with a
+`Spec` in place of each tensor, and returns a `Launch`. It sees nothing but the cache key, so its result can be reused.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+ALIGNMENT = 16
+
+Launch = Callable[..., None]
+"""Runs the kernels. Takes the outputs, then the tensor arguments in schema order, with None for absent ones."""
+
+
+class Spec(NamedTuple):
+    """All that a planner may know about a tensor. Strides count elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int = 0
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Spec":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT)
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Spec":
+        """A fresh contiguous tensor, such as a workspace."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(tuple(shape), strides, dtype, device)
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first one to just past the last, gaps included."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return reach + 1 if self.numel else 0
+
+    def matrix(self) -> "Spec":
+        """The same memory as [rows, last dimension]. The op's layouts say which arguments allow this."""
+        (rows,), ((row_stride,),) = coalesce(self.shape[:-1], self.strides[:-1])
+        width = self.shape[-1] if self.shape else 1
+        return self._replace(shape=(rows, width), strides=(row_stride, self.strides[-1] if width > 1 else 1))
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Spec":
+        kept = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(kept)) + kept)
+
+
+def coalesce(shape: Sequence[int], *strides: Sequence[int]) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
+    """Merges neighbouring dimensions that every given layout steps through evenly. At least one dimension remains."""
+    sizes: list[int] = []
+    steps: list[tuple[int, ...]] = []
+    for size, *step in zip(shape, *strides, strict=True):
+        if size == 1:
+            continue
+        if sizes and steps[-1] == tuple(size * each for each in step):
+            size *= sizes.pop()
+            steps.pop()
+        sizes.append(size)
+        steps.append(tuple(step))
+    if not sizes or 0 in sizes:
+        return (math.prod(sizes),), ((0,),) * len(strides)
+    return tuple(sizes), tuple(zip(*steps, strict=True))
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What a planner returns in place of a launch when there is more than one way to run."""
+
+    problem: str
+    """Names the problems that share a tuning result, with row counts bucketed."""
+    options: Mapping[str, Callable[[], Launch]]
+    default: str
+    """Runs unless a saved result names another."""
+    fallback: str
+    """Trusted: the others must agree with it."""
+
+
+def bucket(rows: int) -> int:
+    """The next power of two."""
+    return 1 << max(rows - 1, 0).bit_length()
+
+
+def skip(*tensors: torch.Tensor | None) -> None:
+    """The launch for an empty problem."""

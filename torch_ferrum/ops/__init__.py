@@ -1,0 +1,36 @@
+"""What each op means: schema, checks, output shape and a reference in plain PyTorch."""
+
+from torch_ferrum.ops.activation import gated_activation, gelu
+from torch_ferrum.ops.attention import flash_attention
+from torch_ferrum.ops.capture import Captured, capture
+from torch_ferrum.ops.gemm import gemm
+from torch_ferrum.ops.inplace import add_inplace, scale_inplace
+from torch_ferrum.ops.kv_cache import kv_cache_append
+from torch_ferrum.ops.movement import copy_slice, embedding_lookup
+from torch_ferrum.ops.norm import fused_add_rms_norm, layer_norm, rms_norm, softmax
+from torch_ferrum.ops.paged import decode_attention, paged_attention
+from torch_ferrum.ops.rope import qk_norm_rope
+from torch_ferrum.ops.sampling import argmax, sample
+
+__all__ = [
+    "Captured",
+    "add_inplace",
+    "argmax",
+    "capture",
+    "copy_slice",
+    "decode_attention",
+    "embedding_lookup",
+    "flash_attention",
+    "fused_add_rms_norm",
+    "gated_activation",
+    "gelu",
+    "gemm",
+    "kv_cache_append",
+    "layer_norm",
+    "paged_attention",
+    "qk_norm_rope",
+    "rms_norm",
+    "sample",
+    "scale_inplace",
+    "softmax",
+]

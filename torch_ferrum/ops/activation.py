@@ -1,0 +1,55 @@
+"""Activation functions."""
+
+import functools
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_ferrum.ops import checks, layout
+from torch_ferrum.ops.registry import define
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The exact GELU, `x * Phi(x)`."""
+    return _gelu(x)
+
+
+def gated_activation(x: Tensor, activation: str = "silu") -> Tensor:
+    """`activation(first half) * second half`, halving the last dimension."""
+    return _gated_activation(x, activation)
+
+
+def gated_activation_reference(x: Tensor, activation: str) -> Tensor:
+    half = x.shape[-1] // 2
+    return ACTIVATIONS[activation](x[..., :half]) * x[..., half:]
+
+
+def _check_gelu(x: Tensor) -> Tensor:
+    checks.dtype_in("x", x, checks.FLOATS)
+    return x.new_empty(x.shape)
+
+
+def _check_gated_activation(x: Tensor, activation: str) -> Tensor:
+    checks.float_rows("x", x)
+    checks.require(x.shape[-1] % 2 == 0, "x", "have an even last dimension", x.shape)
+    checks.one_of("activation", activation, ACTIVATIONS)
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+
+
+_gelu = define("gelu(Tensor x) -> Tensor", _check_gelu, F.gelu, {"x": layout.rows}, differentiable=True)
+_gated_activation = define(
+    'gated_activation(Tensor x, str activation="silu") -> Tensor',
+    _check_gated_activation,
+    gated_activation_reference,
+    {"x": layout.rows},
+    differentiable=True,
+)

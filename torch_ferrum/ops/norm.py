@@ -1,0 +1,88 @@
+"""Normalizations over the last dimension."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_ferrum.ops import checks, layout
+from torch_ferrum.ops.registry import define
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
+    """`x / sqrt(mean(x ** 2) + eps) * weight`."""
+    return _rms_norm(x, weight, eps)
+
+
+def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """`rms_norm(x + residual, weight, eps)` and `x + residual`."""
+    return _fused_add_rms_norm(x, residual, weight, eps)
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`."""
+    return _layer_norm(x, weight, bias, eps)
+
+
+def softmax(x: Tensor) -> Tensor:
+    """`exp(x) / sum(exp(x))`. As in torch, a row that is all `-inf` gives NaN."""
+    return _softmax(x)
+
+
+def rms_norm_reference(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def _fused_add_rms_norm_reference(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, ...]:
+    total = x + residual
+    return rms_norm_reference(total, weight, eps), total
+
+
+def _layer_norm_reference(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def _check_softmax(x: Tensor) -> Tensor:
+    checks.float_rows("x", x)
+    return x.new_empty(x.shape)
+
+
+def _check_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    checks.float_rows("x", x)
+    checks.tensor("weight", weight, x.shape[-1:], x.dtype)
+    checks.tensor("bias", bias, x.shape[-1:], x.dtype)
+    checks.epsilon(eps)
+    return x.new_empty(x.shape)
+
+
+def _check_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return _check_layer_norm(x, weight, None, eps)
+
+
+def _check_fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    normed = _check_rms_norm(x, weight, eps)
+    checks.tensor("residual", residual, x.shape, x.dtype)
+    return normed, x.new_empty(x.shape)
+
+
+_LAYOUTS = {"x": layout.rows, "residual": layout.rows}
+_rms_norm = define(
+    "rms_norm(Tensor x, Tensor? weight, float eps=1e-6) -> Tensor",
+    _check_rms_norm,
+    rms_norm_reference,
+    _LAYOUTS,
+    differentiable=True,
+)
+_fused_add_rms_norm = define(
+    "fused_add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps=1e-6) -> (Tensor, Tensor)",
+    _check_fused_add_rms_norm,
+    _fused_add_rms_norm_reference,
+    _LAYOUTS,
+    differentiable=True,
+)
+_layer_norm = define(
+    "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps=1e-5) -> Tensor",
+    _check_layer_norm,
+    _layer_norm_reference,
+    _LAYOUTS,
+    differentiable=True,
+)
+_softmax = define("softmax(Tensor x) -> Tensor", _check_softmax, lambda x: x.softmax(-1), _LAYOUTS, differentiable=True)

@@ -1,0 +1,161 @@
+"""The path of a call: look up or make a plan, allocate the outputs, launch."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import tuning
+from torch_ferrum.launch import ALIGNMENT, Candidates, Launch, Spec, skip
+from torch_ferrum.ops import backends, layout, overlap
+
+# A plan is a few hundred bytes; the limit only stops growth under ever-changing shapes or scalars.
+PLAN_LIMIT = 4096
+
+
+class Hazard(NamedTuple):
+    """A written argument and another one. They may overlap if the second starts between `low` and `high` bytes on."""
+
+    written: int
+    other: int
+    low: int
+    high: int
+
+
+class Plan(NamedTuple):
+    allocators: list[Callable[[], Tensor]]
+    launch: Launch
+    hazards: list[Hazard]
+
+
+class Op:
+    """One overload of `torch.ops.ferrum`. An `out` argument counts as the first one, here and in `check`."""
+
+    def __init__(
+        self,
+        schema: str,
+        check: Callable[..., Any],
+        reference: Callable[..., Any],
+        layouts: Mapping[str, layout.Layout],
+        handles_overlap: bool,
+    ) -> None:
+        parsed = torch._C.parse_schema(schema)
+        arguments = sorted(parsed.arguments, key=lambda argument: not argument.kwarg_only)
+        self.name: str = parsed.name
+        self.overload: str = parsed.overload_name or "default"
+        self.family = check.__module__.rpartition(".")[2]
+        self.reference = reference
+        self.names = [argument.name for argument in arguments]
+        self.tensors = [at for at, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
+        self.written = [at for at, argument in enumerate(arguments) if argument.is_write]
+        self._defaults = tuple(argument.default_value for argument in arguments)
+        self._check = check
+        self._layouts = {at: layouts.get(self.names[at], layout.dense) for at in self.tensors}
+        self._handles_overlap = handles_overlap
+        self._plans: dict[tuple, Plan] = tuning.choice_cache()
+
+    def bind(self, args: tuple, out: Tensor | None = None) -> tuple:
+        """All arguments in order: the dispatcher drops trailing ones that equal their defaults."""
+        if out is not None:
+            args = (out, *args)
+        return args + self._defaults[len(args) :]
+
+    def check(self, *args: Any, out: Tensor | None = None) -> Any:
+        """Checks the arguments and allocates the outputs. This is also the fake kernel."""
+        args = self.bind(args, out)
+        first = self.tensors[0]
+        with self._named_errors():
+            for at in self.tensors:
+                if args[at] is not None and args[at].device != args[first].device:
+                    need = f"{args[first].device} like {self.names[first]}"
+                    raise ValueError(f"{self.names[at]} must be on {need}, got {args[at].device}")
+            return self._check(*args)
+
+    def run(self, *args: Any, out: Tensor | None = None) -> Any:
+        """The kernel for every real device."""
+        args = self.bind(args, out)
+        key, tensors = list(args), []
+        for at in self.tensors:
+            tensors.append(tensor := args[at])
+            if tensor is not None:
+                key[at] = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT)
+        plan = self._plans.get(tuple(key))
+        if plan is None:
+            if len(self._plans) >= PLAN_LIMIT:
+                self._plans.clear()
+            plan = self._plans[tuple(key)] = self._plan(args)
+        allocators, launch, hazards = plan
+        for written, other, low, high in hazards:
+            if low < args[other].data_ptr() - args[written].data_ptr() < high and self._collide(args, written, other):
+                return self.run(*args[:other], args[other].clone(), *args[other + 1 :])
+        if self.written:
+            torch.autograd.graph.increment_version([args[at] for at in self.written if args[at] is not None])
+        if len(allocators) == 1:
+            launch(output := allocators[0](), *tensors)
+            return output
+        outputs = [allocate() for allocate in allocators]
+        launch(*outputs, *tensors)
+        return tuple(outputs) or None
+
+    def _plan(self, args: tuple) -> Plan:
+        results = self.check(*args)
+        outputs = [results] if isinstance(results, Tensor) else list(results or ())
+        specs = {at: Spec.of(args[at]) for at in self.tensors if args[at] is not None}
+        hazards = self._hazards(specs)
+        allocators: list[Callable[[], Tensor]] = [
+            functools.partial(torch.empty_strided, tuple(out.shape), out.stride(), dtype=out.dtype, device=out.device)
+            for out in outputs
+        ]
+        tensors = outputs + [args[at] for at in self.tensors]
+        if tensors[0].numel() == 0:
+            return Plan(allocators, skip, [])
+
+        device = tensors[0].device
+        copied = [at for at, spec in specs.items() if not self._layouts[at](spec)]
+        specs.update({at: Spec.dense(specs[at].shape, specs[at].dtype, device) for at in copied})
+        planner = getattr(backends.module(device, self.family), self.name)
+        launch = planner(*map(Spec.of, outputs), *(specs.get(at, value) for at, value in enumerate(args)))
+
+        position = {at: len(outputs) + index for index, at in enumerate(self.tensors)}
+        written = [position[at] for at in self.written]
+        if isinstance(launch, Candidates):
+            staged = {position[at]: specs[at] for at in copied}
+            call = tuning.Call(self.name, tensors, len(outputs), written, staged, backends.module(device, "device"))
+            launch = tuning.choose(launch, call)
+        if copied:
+            launch = layout.through_copies(launch, [position[at] for at in copied], written)
+        return Plan(allocators, launch, hazards)
+
+    def _hazards(self, specs: dict[int, Spec]) -> list[Hazard]:
+        written = [at for at in self.written if at in specs]
+        for at in written:
+            if overlap.repeats_elements(specs[at]):
+                got = f"shape {list(specs[at].shape)} with strides {list(specs[at].strides)}"
+                raise ValueError(f"ferrum.{self.name}: {self.names[at]} must not overlap itself, got {got}")
+        if self._handles_overlap:
+            return []
+        size = {at: spec.span * spec.dtype.itemsize for at, spec in specs.items() if spec.numel}
+        pairs = [(at, other) for at in written for other in size if at in size and other != at]
+        return [Hazard(at, other, -size[other], size[at]) for at, other in pairs]
+
+    def _collide(self, args: tuple, written: int, other: int) -> bool:
+        """Whether `other`, which starts inside the span of `written`, must be read from a copy."""
+        distance = args[other].data_ptr() - args[written].data_ptr()
+        if overlap.interleave(Spec.of(args[written]), Spec.of(args[other]), distance):
+            return False
+        if other in self.written:
+            raise ValueError(
+                f"ferrum.{self.name}: {self.names[written]} and {self.names[other]} must not overlap, got tensors "
+                f"{abs(distance)} bytes apart. Under torch.compile, pass separate allocations, not views of one"
+            )
+        return True
+
+    @contextlib.contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, IndexError) as error:
+            raise type(error)(f"ferrum.{self.name}: {error}") from None

@@ -1,0 +1,77 @@
+"""Registers ops with torch's dispatcher."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from torch_ferrum import tuning
+from torch_ferrum.ops import autograd, backends
+from torch_ferrum.ops.layout import Layout
+from torch_ferrum.ops.op import Op
+
+OPS: dict[str, Op] = {}
+"""Every registered overload, by names like `gemm` and `gemm.out`."""
+
+_library = torch.library.Library("ferrum", "DEF")
+_DEVICE_KEYS = [getattr(torch.DispatchKey, device.upper()) for device in backends.PACKAGES]
+
+
+def define(
+    schema: str,
+    check: Callable[..., Any],
+    reference: Callable[..., Any],
+    layouts: Mapping[str, Layout],
+    *,
+    differentiable: bool = False,
+    handles_overlap: bool = False,
+) -> Callable[..., Any]:
+    """Defines `torch.ops.ferrum.<name>` and returns the overload.
+
+    `check` raises on bad arguments and returns empty outputs. `reference` is the op in plain PyTorch, in any float
+    dtype. `layouts` names the arguments that kernels take in a layout other than dense. With `handles_overlap`, the
+    kernels themselves cope with a written argument that overlaps another.
+    """
+    op = Op(schema, check, reference, layouts, handles_overlap)
+    name = schema.partition("(")[0]
+    OPS[name] = op
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    overload = getattr(getattr(torch.ops.ferrum, op.name), op.overload)
+    for key in _DEVICE_KEYS:
+        _library.impl(name, op.run, key.name)
+    _library.impl(name, _autograd_kernel(op, overload, differentiable), "Autograd", with_keyset=True)
+    torch.library.register_fake(f"ferrum::{name}", op.check, lib=_library)
+    return overload
+
+
+def _autograd_kernel(op: Op, overload: Any, differentiable: bool) -> Callable[..., Any]:
+    below = torch._C._after_autograd_keyset
+    device_is_next: dict[int, bool] = {}
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        def redispatch() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return overload.redispatch(keys & below, *args, **kwargs)
+
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs):
+            return autograd.track(op, differentiable, redispatch, op.bind(args, **kwargs))
+        # For plain tensors, a second trip through the dispatcher would double the cost of a call.
+        direct = device_is_next.get(bits := keys.raw_repr())
+        if direct is None:
+            direct = device_is_next[bits] = (keys & below).highestPriorityTypeId() in _DEVICE_KEYS
+        return op.run(*args, **kwargs) if direct else redispatch()
+
+    return kernel
+
+
+@contextlib.contextmanager
+def triton_on_cpu() -> Iterator[None]:
+    """Sends CPU tensors to the Triton back end, in all threads. For tests under `TRITON_INTERPRET=1`."""
+    native, backends.PACKAGES["cpu"] = backends.PACKAGES["cpu"], backends.PACKAGES["cuda"]
+    tuning.forget_choices()
+    try:
+        yield
+    finally:
+        backends.PACKAGES["cpu"] = native
+        tuning.forget_choices()

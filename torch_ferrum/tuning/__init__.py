@@ -1,0 +1,5 @@
+"""Picks among an op's candidates, after proving them right."""
+
+from torch_ferrum.tuning.choice import Call, choice_cache, choose, forget_choices
+
+__all__ = ["Call", "choice_cache", "choose", "forget_choices"]
