@@ -1,5 +1,5 @@
 """Picks among an op's candidates, after proving them right."""
 
-from torch_ferrum.tuning.choice import Call, choice_cache, choose, forget_choices
+from torch_ferrum.tuning.choice import Call, choice_cache, choose, forced, forget_choices, offered
 
-__all__ = ["Call", "choice_cache", "choose", "forget_choices"]
+__all__ = ["Call", "choice_cache", "choose", "forced", "forget_choices", "offered"]

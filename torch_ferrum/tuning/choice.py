@@ -1,6 +1,7 @@
 """Picks the candidate that an op runs."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch_ferrum.launch import Candidates, Launch, Spec
 
 _caches: list[dict] = []
+_pickers: list[Callable[[str, Candidates], str]] = []
 
 
 class Call(NamedTuple):
@@ -38,5 +40,31 @@ def forget_choices() -> None:
         cache.clear()
 
 
+@contextlib.contextmanager
+def forced(pick: Callable[[str, Candidates], str]) -> Iterator[None]:
+    """In this block, in all threads, an op with candidates runs the one that `pick(op, candidates)` names."""
+    _pickers.append(pick)
+    forget_choices()
+    try:
+        yield
+    finally:
+        _pickers.remove(pick)
+        forget_choices()
+
+
+def offered(run: Callable[[], object]) -> list[Candidates]:
+    """Calls `run` on the default choices, and returns what each of its distinct op calls had to choose from."""
+    seen: list[Candidates] = []
+
+    def note(op: str, candidates: Candidates) -> str:
+        seen.append(candidates)
+        return candidates.default
+
+    with forced(note):
+        run()
+    return seen
+
+
 def choose(candidates: Candidates, call: Call) -> Launch:
-    return candidates.options[candidates.default]()
+    name = _pickers[-1](call.op, candidates) if _pickers else candidates.default
+    return candidates.options[name]()
