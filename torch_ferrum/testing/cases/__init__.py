@@ -1,0 +1,17 @@
+"""Cases for every op, one module to a family. The first case of each op is small and passes every tensor argument."""
+
+from torch_ferrum.testing.cases import (
+    activation,
+    attention,
+    gemm,
+    inplace,
+    kv_cache,
+    movement,
+    norm,
+    paged,
+    rope,
+    sampling,
+)
+
+_FAMILIES = (movement, inplace, activation, norm, gemm, rope, kv_cache, attention, paged, sampling)
+CASES = [case for family in _FAMILIES for case in family.CASES]

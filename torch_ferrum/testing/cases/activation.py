@@ -1,0 +1,27 @@
+import torch
+
+from torch_ferrum.ops.activation import ACTIVATIONS
+from torch_ferrum.testing.case import Arguments, Draw, builtin
+
+
+def values(draw: Draw, *shape: int, **options: str) -> Arguments:
+    return {"x": draw.normal(*shape, std=2), **options}
+
+
+def _tails(draw: Draw, **options: str) -> Arguments:
+    """Gates far enough out to overflow a naive exp or tanh."""
+    gate = torch.tensor([-6e4, -1e3, -100, -20, -10.5, -1e-4, 0, 1e-4, 10.5, 20, 100, 1e3, 6e4])
+    return {"x": torch.cat([gate, 1 / gate.abs().clamp(min=1)]).to(draw.dtype), **options}
+
+
+CASES = [
+    builtin("gelu", "odd width", values, 3, 5, 37),
+    builtin("gelu", "no dimensions", values),
+    builtin("gelu", "large", values, 130, 3072),
+    builtin("gelu", "padded rows", lambda draw: {"x": draw.normal(6, 100)[:, 3:70]}),
+    builtin("gelu", "far tails", _tails),
+    *(builtin("gated_activation", name, values, 3, 5, 2 * 37, activation=name) for name in ACTIVATIONS),
+    builtin("gated_activation", "width 2 x 3420", values, 3, 2 * 3420),
+    builtin("gated_activation", "large", values, 65, 2 * 4096),
+    *(builtin("gated_activation", f"far tails of {name}", _tails, activation=name) for name in ("gelu_tanh", "silu")),
+]

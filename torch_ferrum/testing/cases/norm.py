@@ -1,0 +1,57 @@
+import math
+
+from torch_ferrum.testing.case import Arguments, Case, Draw, builtin
+
+_ROW_ARGUMENTS = {
+    "rms_norm": ("weight",),
+    "fused_add_rms_norm": ("weight",),
+    "layer_norm": ("weight", "bias"),
+    "softmax": (),
+}
+
+
+def rows(draw: Draw, op: str, *shape: int, mean: float = 0, std: float = 2, **overrides: float | None) -> Arguments:
+    arguments = {"x": draw.normal(*shape, mean=mean, std=std)}
+    if op == "fused_add_rms_norm":
+        arguments["residual"] = draw.normal(*shape, std=std)
+    return arguments | {name: draw.normal(shape[-1], mean=1, std=0.3) for name in _ROW_ARGUMENTS[op]} | overrides
+
+
+def _padded(draw: Draw, op: str) -> Arguments:
+    return rows(draw, op, 6, 64) | {"x": draw.normal(6, 101)[:, 3:67]}
+
+
+def _masked(draw: Draw, width: int) -> Arguments:
+    """Rows that begin with a long run of -inf, end with one, or hold nothing else."""
+    x = draw.normal(3, width)
+    x[0, :-3], x[1, 2:], x[2] = -math.inf, -math.inf, -math.inf
+    return {"x": x}
+
+
+def _common(op: str) -> list[Case]:
+    return [
+        builtin(op, "odd width", rows, op, 3, 5, 37),
+        builtin(op, "one row", rows, op, 576),
+        builtin(op, "width 1", rows, op, 4, 1),
+        builtin(op, "many rows", rows, op, 70, 4096),
+        builtin(op, "very wide rows", rows, op, 2, 131_075),
+        builtin(op, "padded rows", _padded, op),
+        builtin(op, "squares beyond float16", rows, op, 4, 256, std=5000),
+    ]
+
+
+CASES = [
+    *_common("rms_norm"),
+    builtin("rms_norm", "no weight, eps matters", rows, "rms_norm", 9, 128, std=0.1, weight=None, eps=0.01),
+    builtin("rms_norm", "zeros", rows, "rms_norm", 4, 256, std=0),
+    *_common("fused_add_rms_norm"),
+    builtin("fused_add_rms_norm", "no weight, eps matters", rows, "fused_add_rms_norm", 9, 128, weight=None, eps=3.0),
+    *_common("layer_norm"),
+    builtin("layer_norm", "no weight, eps matters", rows, "layer_norm", 9, 128, weight=None, eps=3.0),
+    builtin("layer_norm", "no bias", rows, "layer_norm", 9, 128, bias=None),
+    builtin("layer_norm", "mean far from zero", rows, "layer_norm", 16, 1000, mean=100),
+    *_common("softmax"),
+    builtin("softmax", "all far below zero", rows, "softmax", 3, 37, mean=-1000),
+    builtin("softmax", "masked", _masked, 100),
+    builtin("softmax", "masked and very wide", _masked, 70_000),
+]

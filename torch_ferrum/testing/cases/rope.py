@@ -1,0 +1,58 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ferrum.testing.case import Arguments, Draw, builtin
+
+
+def cos_sin(positions: int, turned: int) -> Tensor:
+    angles = torch.arange(positions)[:, None] * 10_000 ** (-torch.arange(0, turned, 2) / turned)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def head_norms(draw: Draw, size: int, names: tuple[str, ...]) -> Arguments:
+    return {name: draw.normal(size, mean=1, std=0.3) for name in names}
+
+
+def rotated(
+    draw: Draw,
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    *norms: str,
+    turned: int | None = None,
+    std: float = 1,
+    index: torch.dtype = torch.int64,
+    **options: Any,
+) -> Arguments:
+    return {
+        "qkv": draw.normal(tokens, heads + 2 * kv_heads, size, std=std),
+        "positions": draw.integers(tokens, high=100, dtype=index),
+        "cos_sin": cos_sin(100, size if turned is None else turned),
+        "kv_heads": kv_heads,
+        **head_norms(draw, size, norms),
+        **options,
+    }
+
+
+def _head_major(draw: Draw) -> Arguments:
+    return rotated(draw, 5, 4, 2, 32) | {"qkv": draw.normal(8, 5, 40)[..., 3:35].transpose(0, 1)}
+
+
+NORMS = ("q_norm", "k_norm")
+
+CASES = [
+    builtin("qk_norm_rope", "norms", rotated, 5, 4, 2, 32, *NORMS, eps=0.5),
+    builtin("qk_norm_rope", "one token", rotated, 1, 9, 3, 64, index=torch.int32),
+    builtin("qk_norm_rope", "many tokens, 28 heads over 4", rotated, 130, 28, 4, 128, *NORMS),
+    builtin("qk_norm_rope", "interleaved", rotated, 5, 4, 4, 64, "q_norm", interleaved=True),
+    builtin("qk_norm_rope", "partial", rotated, 5, 3, 1, 80, "k_norm", turned=20),
+    builtin("qk_norm_rope", "partial and interleaved", rotated, 5, 3, 1, 47, *NORMS, turned=22, interleaved=True),
+    builtin("qk_norm_rope", "nothing turns", rotated, 5, 2, 1, 16, *NORMS, turned=0),
+    builtin("qk_norm_rope", "head size 46", rotated, 5, 2, 1, 46),
+    builtin("qk_norm_rope", "head size 512", rotated, 3, 2, 1, 512, *NORMS),
+    builtin("qk_norm_rope", "squares beyond float16", rotated, 5, 4, 2, 32, *NORMS, std=5000),
+    builtin("qk_norm_rope", "head-major and padded", _head_major),
+]

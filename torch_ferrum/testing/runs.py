@@ -1,0 +1,134 @@
+"""Runs cases and judges the results."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from torch_ferrum.ops.capture import compile_ahead
+from torch_ferrum.testing.accuracy import Accuracy, differing, measure
+from torch_ferrum.testing.backend import BACKENDS, Backend
+from torch_ferrum.testing.case import Arguments, Case
+from torch_ferrum.testing.guards import POISONS, GuardedAllocations, GuardedArguments
+
+
+@dataclass(frozen=True)
+class Result:
+    op: str
+    case: str
+    backend: str
+    dtype: str
+    status: Literal["passed", "failed", "not run"]
+    reason: str = ""
+    """Why it failed or did not run."""
+    nmse: float | None = None
+    """Of the result that came nearest to its limit."""
+    nmse_limit: float | None = None
+    max_error: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.op}: {self.case} [{self.backend}, {self.dtype}] {self.status}. {self.reason}".rstrip()
+
+
+def check(case: Case, backend: Backend | str, dtype: torch.dtype, seed: int = 0) -> Result:
+    """Runs a case twice, on differently poisoned memory. An error from the op is a failure, and is not raised."""
+    backend = _resolve(backend)
+    result = Result(case.op, case.name, backend.name, str(dtype).removeprefix("torch."), "failed")
+    if reason := backend.absence() or backend.objection(arguments := case.arguments(dtype, seed), dtype):
+        return replace(result, status="not run", reason=reason)
+    try:
+        (first, damage), (second, more_damage) = (_run(case, backend, arguments, poison) for poison in POISONS)
+    except Exception as error:
+        return replace(result, reason=f"raised {type(error).__name__}: {error}")
+
+    accuracies = _accuracies(case, arguments, first)
+    problems = damage or more_damage
+    problems += [f"{name} {accuracy.problem}" for name, accuracy in accuracies.items() if accuracy.problem]
+    if not problems:
+        unsteady = [name for name in first if differing(first[name], second[name]).any()]
+        problems = [
+            f"{name} differs between two runs: a race, or memory read before it is written" for name in unsteady
+        ]
+    worst = max(accuracies.values(), key=lambda each: each.nmse / (each.nmse_limit or 1), default=Accuracy())
+    return replace(
+        result,
+        status="failed" if problems else "passed",
+        reason="; ".join(problems),
+        nmse=worst.nmse,
+        nmse_limit=worst.nmse_limit,
+        max_error=max((accuracy.max_error for accuracy in accuracies.values()), default=0.0),
+    )
+
+
+def check_all(
+    cases: Sequence[Case], backends: Iterable[Backend | str] = ("cpu", "cuda"), seed: int = 0
+) -> Iterator[Result]:
+    """Checks every case in each of its dtypes, on one back end after another."""
+    runs = [(case, dtype) for case in cases for dtype in case.dtypes]
+    for backend in map(_resolve, backends):
+        if backend.device.type != "cpu" and not backend.absence():
+            _compile(runs, backend)
+        for case, dtype in runs:
+            yield check(case, backend, dtype, seed)
+
+
+def assert_passes(case: Case, backend: Backend | str, dtype: torch.dtype, seed: int = 0) -> None:
+    """Raises `AssertionError` unless the case ran and passed."""
+    result = check(case, backend, dtype, seed)
+    if result.status != "passed":
+        raise AssertionError(str(result))
+
+
+def _resolve(backend: Backend | str) -> Backend:
+    if isinstance(backend, str) and backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
+    return BACKENDS[backend] if isinstance(backend, str) else backend
+
+
+def _compile(runs: Sequence[tuple[Case, torch.dtype]], backend: Backend) -> None:
+    # Whatever fails here fails again in the case's own run, which reports it.
+    with contextlib.suppress(Exception), backend.active(), compile_ahead(backend.device):
+        for case, dtype in runs:
+            if getattr(case.function, "namespace", None) == "ferrum":
+                with contextlib.suppress(Exception):
+                    case.function(**GuardedArguments(case.arguments(dtype), backend.device).values)
+
+
+def _results(case: Case, returned: Any, arguments: Arguments) -> dict[str, Tensor]:
+    """What a call returned and what it mutated, by name and on the CPU."""
+    outputs = [returned] if isinstance(returned, Tensor) else returned or ()
+    named = {f"output {index}": output for index, output in enumerate(outputs)}
+    named |= {name: arguments[name] for name in case.mutates if arguments.get(name) is not None}
+    return {name: tensor.detach().cpu() for name, tensor in named.items()}
+
+
+def _run(case: Case, backend: Backend, arguments: Arguments, poison: int) -> tuple[dict[str, Tensor], list[str]]:
+    guarded = GuardedArguments(arguments, backend.device, poison)
+    with backend.active(), GuardedAllocations(poison) as allocations:
+        returned = case.function(**guarded.values)
+    results = _results(case, returned, guarded.values)
+    return results, [*guarded.damage([name for name in case.mutates if name in results]), *allocations.damage()]
+
+
+def _reference(case: Case, arguments: Arguments, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    copies = arguments | {
+        name: value.to(dtype if dtype and value.is_floating_point() else value.dtype, copy=True)
+        for name, value in arguments.items()
+        if isinstance(value, Tensor)
+    }
+    return _results(case, case.reference(**copies), copies)
+
+
+def _accuracies(case: Case, arguments: Arguments, actual: dict[str, Tensor]) -> dict[str, Accuracy]:
+    exact, peer = _reference(case, arguments, torch.float64), _reference(case, arguments, None)
+    if actual.keys() != exact.keys():
+        return {"the op": Accuracy(problem=f"gave {list(actual)}, expected {list(exact)}")}
+    if not actual:
+        return {"the op": Accuracy(problem="returned nothing, and the case names no argument that it mutates")}
+    return {
+        name: measure(actual[name], exact[name], peer[name], rounds=not case.exact, before=arguments.get(name))
+        for name in actual
+    }
