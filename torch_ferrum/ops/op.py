@@ -122,8 +122,7 @@ class Op:
         position = {at: len(outputs) + index for index, at in enumerate(self.tensors)}
         written = [position[at] for at in self.written]
         if isinstance(launch, Candidates):
-            staged = {position[at]: specs[at] for at in copied}
-            call = tuning.Call(self.name, tensors, len(outputs), written, staged, backends.module(device, "device"))
+            call = tuning.Call(self.name, device, len(outputs), written, functools.partial(backends.module, device))
             launch = tuning.choose(launch, call)
         if copied:
             launch = layout.through_copies(launch, [position[at] for at in copied], written)

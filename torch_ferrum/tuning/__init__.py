@@ -1,5 +1,21 @@
-"""Picks among an op's candidates, after proving them right."""
+"""Picks among an op's candidates, after proving them right. Nothing is tuned outside `enabled`."""
 
-from torch_ferrum.tuning.choice import Call, choice_cache, choose, forced, forget_choices, offered
+from torch_ferrum.tuning.acceptance import equivalent
+from torch_ferrum.tuning.call import Call, TuningError
+from torch_ferrum.tuning.choice import choice_cache, choose, enabled, forced, forget_choices, offered
+from torch_ferrum.tuning.search import Result
+from torch_ferrum.tuning.store import results_file
 
-__all__ = ["Call", "choice_cache", "choose", "forced", "forget_choices", "offered"]
+__all__ = [
+    "Call",
+    "Result",
+    "TuningError",
+    "choice_cache",
+    "choose",
+    "enabled",
+    "equivalent",
+    "forced",
+    "forget_choices",
+    "offered",
+    "results_file",
+]

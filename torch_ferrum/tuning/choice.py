@@ -1,32 +1,25 @@
-"""Picks the candidate that an op runs."""
+"""Picks the candidate that an op runs: a forced one, a saved one, or the default."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from torch import Tensor
 
-from torch_ferrum.launch import Candidates, Launch, Spec
+from torch_ferrum.launch import Candidates, Launch
+from torch_ferrum.tuning import store
+from torch_ferrum.tuning.call import CIRCUMSTANCES, Call, TuningError, log, summary
+from torch_ferrum.tuning.search import Result
+from torch_ferrum.tuning.session import Session
+
+DEFAULT_BUDGET = 600.0
+
+Picker = Callable[[str, Candidates], str]
+Item = TypeVar("Item")
 
 _caches: list[dict] = []
-_pickers: list[Callable[[str, Candidates], str]] = []
-
-
-class Call(NamedTuple):
-    """The call for which a candidate is needed."""
-
-    op: str
-    tensors: Sequence[Tensor | None]
-    """What a launch takes. They belong to the caller."""
-    outputs: int
-    """This many leading tensors are fresh outputs."""
-    written: Sequence[int]
-    """Positions of the arguments that the op mutates."""
-    staged: Mapping[int, Spec]
-    """Positions that reach the launch as a copy, with the copy's layout."""
-    backend: ModuleType
-    """The back end's `device` module."""
+_pickers: list[Picker] = []
+_sessions: list[Session] = []
 
 
 def choice_cache() -> dict:
@@ -41,15 +34,24 @@ def forget_choices() -> None:
 
 
 @contextlib.contextmanager
-def forced(pick: Callable[[str, Candidates], str]) -> Iterator[None]:
+def enabled(
+    budget: float = DEFAULT_BUDGET, retune: bool = False, on_result: Callable[[Result], object] | None = None
+) -> Iterator[list[Result]]:
+    """In this block, in all threads, an op's first call on each problem tunes it. Gives the list of results so far.
+
+    `budget` limits the seconds spent on tuning. A problem with a saved result is left alone unless `retune` is set.
+    """
+    if not budget >= 0:
+        raise ValueError(f"budget must be zero or more seconds, got {budget!r}")
+    store.reload()
+    session = Session(budget, retune, on_result)
+    with _in_force(_sessions, session):
+        yield session.results
+
+
+def forced(pick: Picker) -> contextlib.AbstractContextManager[None]:
     """In this block, in all threads, an op with candidates runs the one that `pick(op, candidates)` names."""
-    _pickers.append(pick)
-    forget_choices()
-    try:
-        yield
-    finally:
-        _pickers.remove(pick)
-        forget_choices()
+    return _in_force(_pickers, pick)
 
 
 def offered(run: Callable[[], object]) -> list[Candidates]:
@@ -66,5 +68,64 @@ def offered(run: Callable[[], object]) -> list[Candidates]:
 
 
 def choose(candidates: Candidates, call: Call) -> Launch:
-    name = _pickers[-1](call.op, candidates) if _pickers else candidates.default
-    return candidates.options[name]()
+    _require(candidates, call, "fallback", candidates.fallback)
+    _require(candidates, call, "default", candidates.default)
+    if _pickers:
+        name = _pickers[-1](call.op, candidates)
+        _require(candidates, call, "forced candidate", name)
+        return candidates.options[name]()
+    return _tuning_first(_sessions[-1], candidates, call) if _sessions else _saved_or_default(candidates, call)
+
+
+def _require(candidates: Candidates, call: Call, role: str, name: str) -> None:
+    if name not in candidates.options:
+        among = ", ".join(candidates.options) or "none"
+        raise TuningError(f"ferrum.{call.op} ({candidates.problem}): the {role} {name!r} is not a candidate: {among}")
+
+
+@contextlib.contextmanager
+def _in_force(stack: list[Item], item: Item) -> Iterator[None]:
+    stack.append(item)
+    forget_choices()
+    try:
+        yield
+    finally:
+        stack.remove(item)
+        forget_choices()
+
+
+def _tuning_first(session: Session, candidates: Candidates, call: Call) -> Launch:
+    """Tunes when launched, not when planned: a plan made during a capture is kept, and serves later calls too."""
+    settled: Launch | None = None
+
+    def launch(*tensors: Tensor | None) -> None:
+        nonlocal settled
+        if settled is None and session in _sessions and session.settle(candidates, call, tensors):
+            settled = _saved_or_default(candidates, call)
+        (settled or _saved_or_default(candidates, call))(*tensors)
+
+    return launch
+
+
+def _saved_or_default(candidates: Candidates, call: Call) -> Launch:
+    name, build_default = store.saved(call, candidates.problem), candidates.options[candidates.default]
+    if name is None or name == candidates.default or name not in candidates.options:
+        return build_default()
+    chosen: Launch | None = None
+
+    # The result may come from a neighbour in the same bucket, and kernels compile only when they are launched.
+    def launch(*tensors: Tensor | None) -> None:
+        nonlocal chosen
+        try:
+            chosen = chosen or candidates.options[name]()
+            chosen(*tensors)
+        except CIRCUMSTANCES:
+            raise
+        except Exception as error:
+            chosen = build_default()
+            log.warning(
+                "ferrum.%s (%s): the saved choice %r failed: %s", call.op, candidates.problem, name, summary(error)
+            )
+            chosen(*tensors)
+
+    return launch

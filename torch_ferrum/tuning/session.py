@@ -1,0 +1,58 @@
+"""One stretch of tuning: its budget, and what it has found."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from torch_ferrum.launch import Candidates
+from torch_ferrum.tuning import store
+from torch_ferrum.tuning.call import Call, Inconclusive, log, summary
+from torch_ferrum.tuning.search import Result, Search
+
+_one_at_a_time = threading.RLock()
+
+
+class Session:
+    def __init__(self, budget: float, retune: bool, on_result: Callable[[Result], object] | None) -> None:
+        self.results: list[Result] = []
+        self._seconds_left, self._retune, self._on_result = budget, retune, on_result
+        self._settled: set[store.Key] = set()
+        self._warned: set[store.Key] = set()
+
+    def settle(self, candidates: Candidates, call: Call, tensors: Sequence[Tensor | None]) -> bool:
+        """Tunes the problem if it is still open and this call allows. Returns whether no later call need try."""
+        if call.backend("device").is_capturing() or torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+            return False
+        with _one_at_a_time:
+            key = store.key(call, candidates.problem)
+            known = key in self._settled or not self._retune
+            if len(candidates.options) == 1 or (known and store.saved(call, candidates.problem) in candidates.options):
+                return True
+            try:
+                result = self._search(candidates, call, tensors)
+            except (Inconclusive, torch.OutOfMemoryError) as error:
+                if key not in self._warned:
+                    reason = error if isinstance(error, Inconclusive) else summary(error)
+                    log.warning("ferrum.%s (%s) is not tuned yet: %s", call.op, candidates.problem, reason)
+                self._warned.add(key)
+                return self._seconds_left <= 0
+            store.save(key, result.choice)
+            self._settled.add(key)
+            self.results.append(result)
+            if self._on_result:
+                self._on_result(result)
+            return True
+
+    def _search(self, candidates: Candidates, call: Call, tensors: Sequence[Tensor | None]) -> Result:
+        if self._seconds_left <= 0:
+            raise Inconclusive("the time budget is spent")
+        deadline = time.monotonic() + self._seconds_left
+        try:
+            with torch.inference_mode():
+                return Search(candidates, call, deadline).run(tensors)
+        finally:
+            self._seconds_left = deadline - time.monotonic()
