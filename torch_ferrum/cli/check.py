@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", nargs="+", choices=BACKENDS, default=["cpu", "cuda"], help="default: cpu cuda")
     parser.add_argument("--op", nargs="+", choices=OPS, metavar="OP", help=f"default: all of {', '.join(OPS)}")
     parser.add_argument("--case", default="", metavar="TEXT", help="only the cases with this text in their name")
+    parser.add_argument("--candidates", action="store_true", help="also every kernel that the tuner may pick")
     parser.add_argument("--seed", type=int, default=0, help="for the inputs (default: 0)")
     parser.add_argument("--json", action="store_true", help="print every result as JSON")
 
@@ -27,8 +28,9 @@ def run(args: argparse.Namespace) -> int:
     if "interpreter" in args.device:
         os.environ["TRITON_INTERPRET"] = "1"
     cases = [case for case in CASES if case.op in (args.op or OPS) and args.case in case.name]
-    total = len(args.device) * sum(len(case.dtypes) for case in cases)
-    results = list(tqdm(check_all(cases, args.device, args.seed), total=total, unit="case", leave=False, disable=None))
+    total = None if args.candidates else len(args.device) * sum(len(case.dtypes) for case in cases)
+    checks = check_all(cases, args.device, args.seed, args.candidates)
+    results = list(tqdm(checks, total=total, unit="case", leave=False, disable=None))
     counts = Counter(result.status for result in results)
     if args.json:
         print(json.dumps([dataclasses.asdict(result) for result in results], indent=2))

@@ -1,6 +1,7 @@
 """Runs cases and judges the results."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from torch_ferrum import tuning
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.testing.accuracy import Accuracy, differing, measure
 from torch_ferrum.testing.backend import BACKENDS, Backend
@@ -21,6 +23,8 @@ class Result:
     case: str
     backend: str
     dtype: str
+    candidate: str | None
+    """The way to run that was forced, if any."""
     status: Literal["passed", "failed", "not run"]
     reason: str = ""
     """Why it failed or did not run."""
@@ -30,17 +34,21 @@ class Result:
     max_error: float | None = None
 
     def __str__(self) -> str:
-        return f"{self.op}: {self.case} [{self.backend}, {self.dtype}] {self.status}. {self.reason}".rstrip()
+        where = ", ".join(filter(None, (self.backend, self.dtype, self.candidate)))
+        return f"{self.op}: {self.case} [{where}] {self.status}. {self.reason}".rstrip()
 
 
-def check(case: Case, backend: Backend | str, dtype: torch.dtype, seed: int = 0) -> Result:
+def check(
+    case: Case, backend: Backend | str, dtype: torch.dtype, seed: int = 0, candidate: str | None = None
+) -> Result:
     """Runs a case twice, on differently poisoned memory. An error from the op is a failure, and is not raised."""
     backend = _resolve(backend)
-    result = Result(case.op, case.name, backend.name, str(dtype).removeprefix("torch."), "failed")
+    result = Result(case.op, case.name, backend.name, str(dtype).removeprefix("torch."), candidate, "failed")
     if reason := backend.absence() or backend.objection(arguments := case.arguments(dtype, seed), dtype):
         return replace(result, status="not run", reason=reason)
     try:
-        (first, damage), (second, more_damage) = (_run(case, backend, arguments, poison) for poison in POISONS)
+        with backend.active(), _forcing(candidate):
+            (first, damage), (second, more_damage) = (_run(case, backend, arguments, poison) for poison in POISONS)
     except Exception as error:
         return replace(result, reason=f"raised {type(error).__name__}: {error}")
 
@@ -64,15 +72,15 @@ def check(case: Case, backend: Backend | str, dtype: torch.dtype, seed: int = 0)
 
 
 def check_all(
-    cases: Sequence[Case], backends: Iterable[Backend | str] = ("cpu", "cuda"), seed: int = 0
+    cases: Sequence[Case], backends: Iterable[Backend | str] = ("cpu", "cuda"), seed: int = 0, candidates: bool = False
 ) -> Iterator[Result]:
-    """Checks every case in each of its dtypes, on one back end after another."""
+    """Checks every case in each of its dtypes. With `candidates`, also every kernel that the tuner may pick."""
     runs = [(case, dtype) for case in cases for dtype in case.dtypes]
     for backend in map(_resolve, backends):
-        if backend.device.type != "cpu" and not backend.absence():
-            _compile(runs, backend)
-        for case, dtype in runs:
-            yield check(case, backend, dtype, seed)
+        others = _prepare(runs, backend, seed, candidates)
+        for index, (case, dtype) in enumerate(runs):
+            for candidate in (None, *others.get(index, ())):
+                yield check(case, backend, dtype, seed, candidate)
 
 
 def assert_passes(case: Case, backend: Backend | str, dtype: torch.dtype, seed: int = 0) -> None:
@@ -88,28 +96,47 @@ def _resolve(backend: Backend | str) -> Backend:
     return BACKENDS[backend] if isinstance(backend, str) else backend
 
 
-def _compile(runs: Sequence[tuple[Case, torch.dtype]], backend: Backend) -> None:
+def _forcing(candidate: str | None) -> contextlib.AbstractContextManager:
+    return contextlib.nullcontext() if candidate is None else tuning.forced(lambda op, offer: candidate)
+
+
+def _prepare(
+    runs: Sequence[tuple[Case, torch.dtype]], backend: Backend, seed: int, candidates: bool
+) -> dict[int, list[str]]:
+    """Compiles the kernels of our own ops side by side. Returns the further candidates to check, by run."""
+    others: dict[int, list[str]] = {}
+    if backend.absence() or (backend.device.type == "cpu" and not candidates):
+        return others
     # Whatever fails here fails again in the case's own run, which reports it.
     with contextlib.suppress(Exception), backend.active(), compile_ahead(backend.device):
-        for case, dtype in runs:
-            if getattr(case.function, "namespace", None) == "ferrum":
-                with contextlib.suppress(Exception):
-                    case.function(**GuardedArguments(case.arguments(dtype), backend.device).values)
+        for index, (case, dtype) in enumerate(runs):
+            arguments = case.arguments(dtype, seed)
+            if getattr(case.function, "namespace", None) != "ferrum" or backend.objection(arguments, dtype):
+                continue
+            call = functools.partial(case.function, **GuardedArguments(arguments, backend.device).values)
+            with contextlib.suppress(Exception):
+                offers = tuning.offered(call)
+                if candidates:
+                    others[index] = [name for offer in offers for name in offer.options if name != offer.default]
+                for name in others.get(index, ()):
+                    with _forcing(name):
+                        call()
+    return others
 
 
-def _results(case: Case, returned: Any, arguments: Arguments) -> dict[str, Tensor]:
-    """What a call returned and what it mutated, by name and on the CPU."""
+def outcome(case: Case, returned: Any, arguments: Arguments) -> dict[str, Tensor]:
+    """What a call returned and what it mutated, by name, copied to the CPU."""
     outputs = [returned] if isinstance(returned, Tensor) else returned or ()
     named = {f"output {index}": output for index, output in enumerate(outputs)}
     named |= {name: arguments[name] for name in case.mutates if arguments.get(name) is not None}
-    return {name: tensor.detach().cpu() for name, tensor in named.items()}
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in named.items()}
 
 
 def _run(case: Case, backend: Backend, arguments: Arguments, poison: int) -> tuple[dict[str, Tensor], list[str]]:
     guarded = GuardedArguments(arguments, backend.device, poison)
-    with backend.active(), GuardedAllocations(poison) as allocations:
+    with GuardedAllocations(poison) as allocations:
         returned = case.function(**guarded.values)
-    results = _results(case, returned, guarded.values)
+    results = outcome(case, returned, guarded.values)
     return results, [*guarded.damage([name for name in case.mutates if name in results]), *allocations.damage()]
 
 
@@ -119,7 +146,7 @@ def _reference(case: Case, arguments: Arguments, dtype: torch.dtype | None) -> d
         for name, value in arguments.items()
         if isinstance(value, Tensor)
     }
-    return _results(case, case.reference(**copies), copies)
+    return outcome(case, case.reference(**copies), copies)
 
 
 def _accuracies(case: Case, arguments: Arguments, actual: dict[str, Tensor]) -> dict[str, Accuracy]:

@@ -1,0 +1,126 @@
+"""What the tests of the ops share."""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from torch_ferrum.testing import BACKENDS, CASES, check
+from torch_ferrum.testing.accuracy import differing
+from torch_ferrum.testing.guards import GuardedArguments
+from torch_ferrum.testing.runs import outcome
+
+SAMPLES = {case.op: case for case in reversed(CASES)}
+"""Each op's first case: small, and with every tensor argument."""
+MUTATING = [op for op, case in SAMPLES.items() if case.mutates]
+MANY = 66_000
+"""More than CUDA allows on the second and third axis of a grid."""
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+each_op = pytest.mark.parametrize("op", SAMPLES)
+_TRITON = "cuda" if torch.cuda.is_available() else "interpreter"
+each_backend = pytest.mark.parametrize("backend", [BACKENDS["cpu"], BACKENDS[_TRITON]], ids=lambda each: each.name)
+
+
+def each_case(*ops):
+    """Parametrizes over the kit's cases. The slow interpreter runs each in one dtype, and the samples in two."""
+    runs = [
+        pytest.param(case, backend, dtype, id=f"{case.op}-{case.name}-{backend}-{str(dtype)[6:]}")
+        for case in CASES
+        if case.op in ops
+        for backend in ("cpu", _TRITON)
+        for dtype in case.dtypes
+        if backend != "interpreter" or dtype == torch.float16 or (case is SAMPLES[case.op] and dtype != torch.bfloat16)
+    ]
+    return pytest.mark.parametrize(("case", "backend", "dtype"), runs)
+
+
+def prove(case, backend, dtype=torch.float16):
+    result = check(case, backend, dtype)
+    if result.status == "not run":
+        pytest.skip(result.reason)
+    assert result.status == "passed", str(result)
+
+
+def named(op, name):
+    (case,) = (case for case in CASES if (case.op, case.name) == (op, name))
+    return case
+
+
+WITH_WORKSPACES = [
+    named("gemm", "long K, 7 rows"),
+    named("gemm", "norm and gate, 512 rows"),
+    named("gemm.out", "into every other column"),
+    named("gemm.out", "into x"),
+    named("copy_slice", "overlap, large"),
+    named("flash_attention", "decode, long context"),
+    named("paged_attention", "decode, long context"),
+    named("decode_attention", "long context"),
+    named("argmax", "one row of 128,256"),
+    named("sample", "every setting among 50,257"),
+]
+"""Cases that need scratch memory on some back end."""
+
+
+def with_tensors(case, change):
+    """The case with `change(name, tensor)` in place of each tensor."""
+
+    def build(draw):
+        return {name: change(name, x) if torch.is_tensor(x) else x for name, x in case.build(draw).items()}
+
+    return dataclasses.replace(case, build=build)
+
+
+def on(device, arguments):
+    return GuardedArguments(arguments, device).values
+
+
+def inputs(case, device, dtype=torch.float16, seed=0):
+    """Ordinary tensors, with zeros in place of the NaN that marks unused memory."""
+    plain = with_tensors(case, lambda name, tensor: tensor.nan_to_num().to(device))
+    return plain.arguments(dtype, seed)
+
+
+def tensors_of(arguments):
+    return {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+
+
+def run(case, arguments):
+    return outcome(case, case.function(**arguments), arguments)
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert actual[name].shape == expected[name].shape, name
+        assert not differing(actual[name].cpu(), expected[name].cpu()).any(), name
+
+
+def assert_near(actual, expected, message=None):
+    """For float16 results of two kernels that may sum in different orders."""
+    torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3, equal_nan=True, check_device=False, msg=message)
+
+
+def run_with_bad_index(case, backend, arguments):
+    """The outcome, or None on the CPU, which must raise. Nothing outside the arguments may be written."""
+    guarded, results = GuardedArguments(arguments, backend.device), None
+    refusal = pytest.raises(IndexError, match=case.op) if backend.name == "cpu" else contextlib.nullcontext()
+    with backend.active(), refusal:
+        results = run(case, guarded.values)
+    assert not list(guarded.damage([name for name in case.mutates if name in arguments]))
+    return results
+
+
+def run_python(code, **environment):
+    """Runs `code` in a new process that can import the package and the test modules. Returns what it printed."""
+    tests = Path(__file__).parent
+    path = os.pathsep.join([str(tests), str(tests.parent), *sys.path])
+    environment = os.environ | {"PYTHONPATH": path} | environment
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,141 @@
+"""A bad argument raises before anything is written, and names the op, the argument, the need and what it got."""
+
+import inspect
+import math
+import re
+
+import pytest
+import torch
+from proving import MUTATING, SAMPLES, each_op, inputs, needs_gpu, tensors_of
+
+import torch_ferrum as ferrum
+from torch_ferrum.ops.registry import OPS
+from torch_ferrum.testing.guards import GuardedArguments
+
+
+def assert_refused(op, changes, error, name, got, device="cpu"):
+    case = SAMPLES[op]
+    guarded = GuardedArguments(case.arguments(torch.float16), torch.device(device))
+    arguments = guarded.values | {
+        key: new(guarded.values[key]) if callable(new) else new for key, new in changes.items()
+    }
+    for _ in range(2):  # A refusal must not leave a plan behind.
+        with pytest.raises(error, match=rf"^ferrum\.{OPS[op].name}: {name} must .+, got .*{re.escape(got)}"):
+            case.function(**arguments)
+    assert not list(guarded.damage([]))
+
+
+def one_short(tensor):
+    return tensor[..., :-1]
+
+
+def one_fewer(tensor):
+    return tensor[:-1]
+
+
+def extra_dimension(tensor):
+    return tensor[None]
+
+
+def half(*shape):
+    return torch.zeros(shape, dtype=torch.float16)
+
+
+TENSORS = [(op, name) for op, case in SAMPLES.items() for name in tensors_of(case.arguments(torch.float16))]
+EPS = [op for op, spec in OPS.items() if "eps" in spec.names]
+ATTENTION = ["flash_attention", "paged_attention", "decode_attention"]
+BAD_VALUES = [
+    *((op, {"eps": eps}, "eps", str(eps)) for op in EPS for eps in (-1.0, math.nan, math.inf)),
+    *((op, {"window": window}, "window", str(window)) for op in ATTENTION for window in (0, -1)),
+    *((op, {"scale": scale}, "scale", str(scale)) for op in ATTENTION for scale in (math.nan, math.inf)),
+    *((op, {"activation": "swish"}, "activation", "'swish'") for op in ("gemm", "gemm.out", "gated_activation")),
+    *((op, {"x": half()}, "x", "[]") for op in ("gemm", "gated_activation", "rms_norm", "layer_norm", "softmax")),
+    ("gated_activation", {"x": one_short}, "x", "73]"),
+    ("gemm", {"weight": one_fewer}, "weight", "[33, 19]"),
+    ("add_inplace", {"y": extra_dimension}, "y", "[1, 7, 37]"),
+    ("copy_slice", {"length": -1}, "length", "-1"),
+    ("copy_slice", {"src_offset": -1}, "src_offset", "-1"),
+    ("copy_slice", {"src_offset": 13}, "src_offset", "13"),
+    ("copy_slice", {"dst_offset": 15}, "dst_offset", "15"),
+    ("copy_slice", {"dst_offset": 2**63 - 1}, "dst_offset", str(2**63 - 1)),
+    ("embedding_lookup", {"table": extra_dimension}, "table", "[1, 50, 37]"),
+    ("qk_norm_rope", {"kv_heads": 0}, "kv_heads", "0"),
+    ("qk_norm_rope", {"kv_heads": 4}, "qkv", "[5, 8, 32]"),
+    ("qk_norm_rope", {"cos_sin": torch.zeros(9, 34)}, "cos_sin", "[9, 34]"),
+    ("flash_attention", {"causal": False, "window": 4}, "causal", "False"),
+    ("flash_attention", {"q": half(2, 3, 19, 32)}, "k", "2"),
+    ("flash_attention", {"q": half(2, 4, 19, 513)}, "q", "513]"),
+    ("flash_attention", {"k": one_fewer}, "k", "[1, 2, 19, 32]"),
+    ("paged_attention", {"q": half(26, 3, 32)}, "k_cache", "2"),
+    ("paged_attention", {"k_cache": half(4, 0, 2, 32)}, "k_cache", "[4, 0, 2, 32]"),
+    ("decode_attention", {"qkv": half(4, 7, 32)}, "k_cache", "2"),
+    ("decode_attention", {"block_table": one_fewer}, "block_table", "[3, 4]"),
+    ("argmax", {"logits": half(3, 0)}, "logits", "[3, 0]"),
+    ("sample", {"seen": None}, "seen", "None"),
+]
+FIXED_WIDTHS = {
+    "add_inplace": "y",
+    "rms_norm": "weight",
+    "fused_add_rms_norm": "residual weight",
+    "layer_norm": "weight bias",
+    "gemm": "weight bias residual norm_weight",
+    "gemm.out": "out",
+    "qk_norm_rope": "positions cos_sin q_norm k_norm",
+    "kv_cache_append": "v k_cache v_cache slots",
+    "flash_attention": "k v",
+    "paged_attention": "k_cache v_cache cu_seqlens_q seq_lens",
+    "decode_attention": "qkv cos_sin v_cache seq_lens q_norm k_norm",
+    "sample": "seeds temperature top_k top_p min_p repetition_penalty seen mask",
+}
+
+
+@pytest.mark.parametrize(("op", "changes", "name", "got"), BAD_VALUES)
+def test_bad_value(op, changes, name, got):
+    assert_refused(op, changes, ValueError, name, got)
+
+
+@pytest.mark.parametrize(("op", "name"), [(op, name) for op, names in FIXED_WIDTHS.items() for name in names.split()])
+def test_bad_shape(op, name):
+    shape = list(one_short(SAMPLES[op].arguments(torch.float16)[name]).shape)
+    assert_refused(op, {name: one_short}, ValueError, name, str(shape))
+
+
+@pytest.mark.parametrize(("op", "name"), [pair for pair in TENSORS if pair != ("copy_slice", "src")])
+def test_bad_dtype(op, name):
+    assert_refused(op, {name: torch.Tensor.double}, TypeError, name, "torch.float64")
+
+
+@pytest.mark.parametrize("other", ["meta", pytest.param("cuda", marks=needs_gpu)])
+@each_op
+def test_mixed_devices(op, other):
+    names = [OPS[op].names[at] for at in OPS[op].tensors]
+    for name in names[1:]:
+        assert_refused(op, {name: lambda tensor: tensor.to(other)}, ValueError, name, other)
+
+
+@pytest.mark.parametrize(("op", "name"), [(op, name) for op in MUTATING for name in SAMPLES[op].mutates])
+def test_a_written_argument_must_not_repeat_elements(op, name, device):
+    assert_refused(op, {name: lambda tensor: tensor[:1].expand_as(tensor)}, ValueError, name, "strides [0", device)
+
+
+@pytest.mark.parametrize("op", ["kv_cache_append", "decode_attention"])
+def test_the_caches_must_not_overlap(op, device):
+    arguments = inputs(SAMPLES[op], device)
+    SAMPLES[op].function(**arguments)  # The refusal must not depend on the plan being new.
+    with pytest.raises(ValueError, match=f"ferrum.{op}: k_cache and v_cache must not overlap"):
+        SAMPLES[op].function(**arguments | {"v_cache": arguments["k_cache"]})
+
+
+@each_op
+def test_the_python_function_matches_the_schema(op):
+    function = getattr(ferrum, OPS[op].name)
+    parameters = inspect.signature(function).parameters
+    schema = SAMPLES[op].function._schema.arguments
+    assert [name for name in parameters if name != "out" or op == "gemm.out"] == [each.name for each in schema]
+    for argument in schema:
+        default = parameters[argument.name].default
+        if argument.has_default_value():
+            assert default == argument.default_value
+        else:
+            assert default is inspect.Parameter.empty or argument.name in ("out", "seeds")
+    assert function.__doc__

@@ -1,0 +1,139 @@
+"""Seeded random shapes, strides, offsets and dtypes, judged by the kit."""
+
+import pytest
+from hypothesis import HealthCheck, Phase, assume, given, settings
+from hypothesis import strategies as st
+from proving import each_backend, each_op, with_tensors
+
+from torch_ferrum.ops.activation import ACTIVATIONS
+from torch_ferrum.ops.checks import FLOATS, INDICES
+from torch_ferrum.testing import builtin, check
+from torch_ferrum.testing.cases import (
+    activation,
+    attention,
+    gemm,
+    inplace,
+    kv_cache,
+    movement,
+    norm,
+    paged,
+    rope,
+    sampling,
+)
+
+# A new shape can cost a GPU a compilation, and the interpreter is slow.
+EXAMPLES = {"cpu": 25, "cuda": 4, "interpreter": 3}
+
+
+def random_case(op, pick):
+    def number(low, high):
+        return pick(st.integers(low, high))
+
+    def one_of(*choices):
+        return pick(st.sampled_from(choices))
+
+    def some_of(*names):
+        return [name for name in names if pick(st.booleans())]
+
+    def shape():
+        return [
+            *pick(st.lists(st.integers(1, 5), max_size=2)),
+            2 * number(4, 150) - (op != "gated_activation") * number(0, 1),
+        ]
+
+    def heads():
+        kv_heads = number(1, 3)
+        return kv_heads * number(1, 5), kv_heads
+
+    def window():
+        return {"window": pick(st.none() | st.integers(1, 50))}
+
+    def pages():
+        return {"block_size": number(1, 20), "index": one_of(*INDICES), **window()}
+
+    def turn(size):
+        return {"turned": 2 * number(0, size // 2), "interleaved": pick(st.booleans())}
+
+    size = number(16, 70)
+    match op:
+        case "embedding_lookup":
+            return builtin(
+                op, "", movement.lookup, number(1, 30), size, *shape()[:-1], index=one_of(*INDICES), exact=True
+            )
+        case "copy_slice":
+            return builtin(op, "", movement.copied, number(0, 40), number(0, 40), number(0, 300), exact=True)
+        case "scale_inplace":
+            return builtin(op, "", inplace.scaled, *shape(), scale=number(-30, 30) / 7)
+        case "add_inplace":
+            full = shape()
+            broadcast = [one_of(each, 1) for each in full[number(0, len(full)) :]]
+            return builtin(op, "", inplace.added, full, broadcast, number(-30, 30) / 7)
+        case "gelu":
+            return builtin(op, "", activation.values, *shape())
+        case "gated_activation":
+            return builtin(op, "", activation.values, *shape(), activation=one_of(*ACTIVATIONS))
+        case "rms_norm" | "fused_add_rms_norm" | "layer_norm" | "softmax":
+            return builtin(op, "", norm.rows, op, *shape())
+        case "gemm" | "gemm.out":
+            extras = some_of("bias", "residual", "norm_weight") + ["out"] * (op == "gemm.out")
+            gated = pick(st.booleans())
+            sizes = one_of(number(1, 17), number(1, 140)), size * (1 + gated), number(0, 200)
+            return builtin(op, "", gemm.product, *sizes, *extras, activation=one_of(*ACTIVATIONS), gated=gated)
+        case "qk_norm_rope":
+            return builtin(op, "", rope.rotated, number(1, 9), *heads(), size, *some_of(*rope.NORMS), **turn(size))
+        case "kv_cache_append":
+            return builtin(op, "", kv_cache.appended, number(1, 30), number(1, 20), number(1, 3), size, exact=True)
+        case "flash_attention":
+            mask = {"causal": True, **window()} if pick(st.booleans()) else {}
+            return builtin(
+                op, "", attention.attended, number(1, 2), *heads(), number(1, 70), number(0, 140), size, **mask
+            )
+        case "paged_attention":
+            sequences = [(queries := number(0, 35), queries + number(0, 70)) for _ in range(number(1, 4))]
+            return builtin(op, "", paged.paged, sequences, *heads(), size, number(0, 3), **pages())
+        case "decode_attention":
+            lengths = pick(st.lists(st.integers(0, 140), min_size=1, max_size=4))
+            return builtin(
+                op, "", paged.decoded, lengths, *heads(), size, *some_of(*rope.NORMS), **turn(size), **pages()
+            )
+        case "argmax":
+            return builtin(op, "", sampling.logits, *shape(), levels=one_of(None, 9))
+        case "sample":
+            names = some_of(*sampling.ALL)
+            names += ["seen"] * ("repetition_penalty" in names)
+            return builtin(op, "", sampling.sampled, number(1, 9), number(1, 400), *names, levels=one_of(None, 9))
+    pytest.fail(f"{op} has no random cases")
+
+
+def in_random_layout(tensor, rng):
+    """The same values behind any offset, with gaps and steps, and with the dimensions in any order."""
+    order = list(range(tensor.dim()))
+    if rng.random() < 0.3:
+        rng.shuffle(order)
+    strides, span = [0] * tensor.dim(), 1
+    for axis in reversed(order):
+        strides[axis] = span * rng.choice([1, 1, 1, 1, 2])
+        span = strides[axis] * max(tensor.shape[axis], 1) + rng.choice([0, 0, 0, 1, 8])
+    offset = rng.choice([0, 0, 1, 3, 8])
+    return tensor.new_zeros(offset + span).as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+@each_op
+@each_backend
+def test_any_shape_layout_and_dtype(op, backend):
+    @settings(
+        max_examples=EXAMPLES[backend.name],
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, Phase.shrink] if backend.name == "cpu" else [Phase.generate],
+    )
+    @given(st.data(), st.sampled_from(FLOATS), st.randoms(use_true_random=True), st.integers(0, 2**32))
+    def holds(data, dtype, rng, seed):
+        case = with_tensors(random_case(op, data.draw), lambda name, tensor: in_random_layout(tensor, rng))
+        result = check(case, backend, dtype, seed)
+        assume(result.status != "not run")
+        assert result.status == "passed", str(result)
+
+    holds()
