@@ -1,0 +1,104 @@
+"""Times torch_ferrum beside its peers and the machine's ceilings, and says which targets are met."""
+
+import argparse
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from benchmarks import ceilings, host, isolation, kernels, models, scaling, startup
+from benchmarks.cases import gemm
+from benchmarks.isolation import Job
+from benchmarks.options import Options
+from benchmarks.peers.llama_cpp import LlamaBench
+from benchmarks.report import Report
+from benchmarks.shapes import SHAPES
+
+_MODEL_HELP = f"a Hub name, a folder, or random weights in the shape of {', '.join(SHAPES)}"
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False)
+    add = shared.add_argument
+    add("--device", type=torch.device, help="default: cuda if there is a GPU, else cpu")
+    add("--only", nargs="+", default=[], type=re.compile, metavar="REGEX", help="the rows whose names have a match")
+    add("--skip", nargs="+", default=[], type=re.compile, metavar="REGEX", help="the rows to leave out")
+    add("--peers", nargs="*", type=re.compile, metavar="REGEX", help="full matches of PEER or PEER@ROW (default: all)")
+    add("--rounds", type=int, help="the most timings of each contender (default: 7, and 3 for models)")
+    add("--prepare", action="store_true", help="only fill the compilers' caches on disk and save checkpoints")
+    add("--tuned", action="store_true", help="use saved tuning results (default: the built-in choices)")
+    add("--timeout", type=float, default=900, help="seconds after which a row is given up (default: 900)")
+    add("--json", type=Path, metavar="FILE", help="also append each row to this file, as a line of JSON")
+    add("--list", action="store_true", help="print the names of the rows and run nothing")
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    parsers = {}
+    for module in (ceilings, kernels, models, startup, scaling):
+        name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
+        parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
+    parsers["kernels"].add_argument("--candidates", action="store_true", help="also time each of an op's candidates")
+    add = parsers["models"].add_argument
+    add("--model", nargs="+", default=[], help=_MODEL_HELP)
+    add("--tokens", nargs=2, type=int, default=(128, 128), metavar=("PROMPT", "NEW"), help="default: 128 128")
+    add("--llama-bench", type=Path, help="llama.cpp's program; llama-batched-bench must lie beside it")
+    add("--gguf", type=Path, help="the same model with 16-bit weights, for llama.cpp")
+    add = parsers["startup"].add_argument
+    add("--model", help=_MODEL_HELP)
+    add("--checkpoints", type=Path, help="a folder in which to keep the random checkpoint (default: a temporary one)")
+    return parser
+
+
+def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable[Job]:
+    if args.command == "kernels":
+        found = kernels.jobs(options, args.candidates)  # it applies the filters itself, to compile only what is wanted
+        return found + [job for job in host.jobs(options) if options.wants(job.name) and not options.prepare]
+    every: Iterable[Job]
+    if args.command == "models":
+        every = models.jobs(options, args.model, args.tokens, args.gguf and LlamaBench(args.llama_bench, args.gguf))
+    elif args.command == "startup":
+        every = startup.jobs(options, args.model, args.checkpoints or scratch, scratch)
+    else:
+        every = scaling.jobs(options) if args.command == "scaling" else ceilings.jobs(options.device)
+    return [job for job in every if options.wants(job.name) or job.name == "startup/checkpoint"]
+
+
+def main() -> int:
+    parser = _parser()
+    args = parser.parse_args()
+    if args.command == "models":
+        if bool(args.llama_bench) != bool(args.gguf) or (args.gguf and len(args.model) != 1):
+            parser.error("--llama-bench and --gguf go together, with exactly one --model")
+        if args.tokens[0] < 1 or args.tokens[1] < 2:
+            parser.error("--tokens needs at least 1 prompt token and 2 new ones")
+    if args.rounds is not None and args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    # Unlike `is_available`, counting devices does not start CUDA, which a forked worker could not then use.
+    device = args.device or torch.device("cuda" if args.command != "scaling" and torch.cuda.device_count() else "cpu")
+    if args.command == "scaling" and device.type != "cpu":
+        parser.error("scaling is for the CPU")
+    device = torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+    rounds = args.rounds or (3 if args.command == "models" else 7)
+    options = Options(device, rounds, args.only, args.skip, args.peers, args.prepare)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if not args.tuned:
+            os.environ["FERRUM_CACHE_DIR"] = scratch
+        jobs = list(_jobs(args, options, Path(scratch)))
+        if not jobs:
+            parser.error("no row matches; --list without filters shows them all")
+        if args.list:
+            print(*(job.name for job in jobs), sep="\n")
+            return 0
+        report = Report(args.json)
+        for row in isolation.run([ceilings.machine_job(device), *jobs], device, args.timeout):
+            report.add(row)
+    return report.finish(gemm.MEAN_TARGETS[device.type])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,59 @@
+// Loops that do nothing but read or multiply. Compiled for the machine at hand by ceilings.py.
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+enum { WIDTH = 64, CHAINS = 16 };
+#elif defined(__AVX__)
+enum { WIDTH = 32, CHAINS = 12 };
+#elif defined(__aarch64__)
+enum { WIDTH = 16, CHAINS = 24 };
+#else
+enum { WIDTH = 16, CHAINS = 12 };
+#endif
+
+typedef float Floats __attribute__((vector_size(WIDTH)));
+typedef uint32_t Words __attribute__((vector_size(WIDTH)));
+
+// Volatile, so that the compiler can neither predict the operands nor drop the results.
+static volatile Floats operand, float_sink;
+static volatile Words word_sink;
+
+// Each thread reads its share as `streams` interleaved runs. Returns the bytes read.
+double read_bytes(const char* data, size_t size, int streams, int threads) {
+  size_t run = size / threads / streams / 64 * 64;
+#pragma omp parallel for num_threads(threads)
+  for (int thread = 0; thread < threads; thread++) {
+    const char* share = data + (size_t)thread * streams * run;
+    Words total = {0};
+    for (size_t at = 0; at < run; at += 64)
+      for (int stream = 0; stream < streams; stream++)
+        for (int part = 0; part < 64; part += WIDTH) total += *(const Words*)(share + stream * run + at + part);
+    word_sink = total;
+  }
+  return (double)run * streams * threads;
+}
+
+// Advances CHAINS independent sums `steps` times on each thread. Returns the operations done.
+#define PEAK(name, next, operations_per_lane)                                                      \
+  double name(long steps, int threads) {                                                           \
+    _Pragma("omp parallel num_threads(threads)") {                                                 \
+      Floats x = operand, sums[CHAINS];                                                            \
+      _Pragma("GCC unroll 24") for (int chain = 0; chain < CHAINS; chain++) sums[chain] = operand; \
+      for (long step = 0; step < steps; step++) {                                                  \
+        _Pragma("GCC unroll 24") for (int chain = 0; chain < CHAINS; chain++) {                    \
+          Floats sum = sums[chain];                                                                \
+          sums[chain] = next;                                                                      \
+        }                                                                                          \
+      }                                                                                            \
+      _Pragma("GCC unroll 24") for (int chain = 0; chain < CHAINS; chain++) float_sink = sums[chain]; \
+    }                                                                                              \
+    return (double)steps * threads * CHAINS * (WIDTH / 4) * operations_per_lane;                   \
+  }
+
+PEAK(multiply_float32, sum + sum * x, 2)
+
+#if defined(__AVX512BF16__)
+PEAK(multiply_bfloat16, _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x), 4)
+#endif

@@ -1,0 +1,120 @@
+"""The machine's limits: read bandwidth and matrix rates."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks import timing
+from benchmarks.isolation import Job
+from benchmarks.report import Row
+from torch_ferrum.ops import backends
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def read_rate(device: torch.device) -> float:
+    """Bytes per second, on the CPU with torch's present number of threads."""
+    return _gpu_read_rate(device) if device.type == "cuda" else _cpu_read_rate(torch.get_num_threads())
+
+
+def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Floating-point operations per second."""
+    return (
+        _gpu_matrix_rate(device, dtype) if device.type == "cuda" else _cpu_matrix_rate(dtype, torch.get_num_threads())
+    )
+
+
+def machine_job(device: torch.device) -> Job:
+    """Says what the figures were measured on."""
+
+    def run(row: Row) -> None:
+        facts = {**backends.module(device, "device").describe(device), "torch": torch.__version__}
+        row.notes = [f"{name} {value}" for name, value in {**facts, "threads": torch.get_num_threads()}.items()]
+
+    return Job("machine", run)
+
+
+def jobs(device: torch.device) -> list[Job]:
+    def read(row: Row) -> None:
+        row.unit, row.figures = "GB/s", {"read": read_rate(device) / 1e9}
+
+    def matrix(row: Row) -> None:
+        row.unit, row.figures = "GFLOP/s", {name: matrix_rate(device, dtype) / 1e9 for name, dtype in DTYPES.items()}
+
+    return [Job("ceiling/memory", read), Job("ceiling/matrix", matrix)]
+
+
+def _best_gpu_seconds(run: timing.Run, device: torch.device) -> float:
+    return min(timing.cold_seconds(run, device) for _ in range(8))
+
+
+@functools.cache
+def _gpu_read_rate(device: torch.device) -> float:
+    from benchmarks.gpu_read import read
+
+    data = torch.randn(1 << 29, device=device)
+    return data.nbytes / _best_gpu_seconds(lambda: read(data), device)
+
+
+@functools.cache
+def _gpu_matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    x, weight = (torch.randn(rows, 4096, device=device, dtype=dtype) for rows in (4096, 14336))
+    return 2 * len(x) * weight.numel() / _best_gpu_seconds(lambda: F.linear(x, weight), device)
+
+
+@functools.cache
+def _loops() -> ctypes.CDLL:
+    flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_suffix(".c"), f"{folder}/ceilings.so"
+        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
+        return ctypes.CDLL(library)
+
+
+def _best_cpu_rate(work: Callable[[], float]) -> float:
+    """`work` returns how much it did."""
+
+    def rate() -> float:
+        start = time.perf_counter()
+        return work() / (time.perf_counter() - start)
+
+    return max(rate() for _ in range(5))
+
+
+def _loop_rate(name: str, *args: object) -> float:
+    loop = _loops()[name]
+    loop.restype = ctypes.c_double
+    return _best_cpu_rate(lambda: loop(*args))
+
+
+@functools.cache
+def _cpu_read_rate(threads: int) -> float:
+    size = 4 * timing.cold_bytes(torch.device("cpu"))
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    data = torch.frombuffer(memory, dtype=torch.int64)
+    torch.arange(len(data), out=data)
+    where = ctypes.c_void_p(data.data_ptr()), ctypes.c_size_t(size)
+    return max(_loop_rate("read_bytes", *where, streams, threads) for streams in (1, 4, 16))
+
+
+@functools.cache
+def _cpu_matrix_rate(dtype: torch.dtype, threads: int) -> float:
+    """The best of the vector instructions, and of torch's own product, which may have a matrix unit to use."""
+    names = ["multiply_float32", f"multiply_{str(dtype).removeprefix('torch.')}"]
+    rates = [_loop_rate(name, ctypes.c_long(5_000_000), threads) for name in set(names) if hasattr(_loops(), name)]
+    if dtype != torch.float32 and torch.cpu._is_amx_tile_supported():
+        x = torch.randn(4096, 2048).to(dtype)
+        rates.append(_best_cpu_rate(lambda: 2 * F.linear(x, x).numel() * x.shape[1]))
+    return max(rates)

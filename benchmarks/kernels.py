@@ -1,0 +1,143 @@
+"""Checks, then times, each kernel beside its peers.
+
+A timed run calls the op once on each of several copies of the inputs, after the cache was flushed, so that every call
+reads from memory. On a GPU the run is a CUDA graph.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+import torch_ferrum
+from benchmarks import ceilings, timing
+from benchmarks.cases import all_cases
+from benchmarks.cases.case import Case, Contender, Inputs
+from benchmarks.isolation import Job, attempt
+from benchmarks.options import Options
+from benchmarks.peers import flashinfer
+from benchmarks.report import OURS, Ratio, Row, quotient
+from torch_ferrum import tuning
+from torch_ferrum.ops.capture import compile_ahead
+
+MAX_COPIES = 48
+MIN_GRAPH_CALLS = 8
+"""Spreads the cost of starting a graph."""
+
+
+def jobs(options: Options, candidates: bool) -> list[Job]:
+    cases = [case for case in all_cases(options.device) if options.wants(case.name)]
+    found = []
+    if cases and options.device.type == "cuda":
+        found.append(Job("compile", functools.partial(_compile, cases, options.device, candidates)))
+    if options.prepare:
+        return [*found, Job("compile/peers", functools.partial(_compile_peers, cases, options))]
+    return found + [Job(case.name, functools.partial(measure, case, options, candidates=candidates)) for case in cases]
+
+
+def measure(case: Case, options: Options, row: Row, candidates: bool = False) -> None:
+    device, inputs, peers = options.device, case.make(), options.chosen(case.peers, case.name)
+    count = min(-(-timing.cold_bytes(device) // sum(x.nbytes for x in inputs)), MAX_COPIES)
+    check, copies = case.checker(*inputs), [_copy(inputs) for _ in range(count)]
+    clocks: dict[str, Callable[[], float]] = {}
+
+    def enter(who: str, contender: Contender, captured: bool) -> None:
+        with attempt(row, who):
+            check(contender(*_copy(inputs))())
+            clocks[who] = _clock([contender(*copy) for copy in copies], device, captured)
+
+    for who, contender in {OURS: case.ours, **case.variants, **peers}.items():
+        enter(who, contender, captured=device.type == "cuda" and who not in case.eager)
+    if candidates and OURS in clocks:
+        for name in _candidate_names(case.ours(*copies[0]), row):
+            with _forcing(name):  # only a capture keeps the choice beyond this block
+                enter(f"[{name}]", case.ours, captured=True)
+
+    seconds = timing.in_turn(clocks, options.rounds)
+    row.unit, row.figures = "us", {who: value * 1e6 for who, value in seconds.items()}
+    rivals = case.against or peers
+    best = min(
+        (who for who in rivals if who in seconds), key=seconds.__getitem__, default=" or ".join(rivals) or "peer"
+    )
+    row.speedup = quotient(seconds.get(best), seconds.get(OURS))
+    row.ratios.append(Ratio(f"x {best}", row.speedup, case.target))
+    if OURS in seconds:
+        row.notes.append(_share_of_ceiling(case, inputs[0].dtype, device, seconds[OURS]))
+
+
+def _copy(inputs: Inputs) -> Inputs:
+    return tuple(x.clone() for x in inputs)
+
+
+def _clock(calls: Sequence[timing.Run], device: torch.device, captured: bool) -> Callable[[], float]:
+    """Reads seconds per call."""
+    count = max(len(calls), MIN_GRAPH_CALLS) if device.type == "cuda" else len(calls)
+
+    def call_all() -> None:
+        for call in itertools.islice(itertools.cycle(calls), count):
+            call()
+
+    graph = torch_ferrum.capture(call_all, device=device) if captured else None
+
+    def run() -> None:
+        # Naming `call_all` here also keeps alive the tensors that the graph reads.
+        graph.replay() if graph else call_all()
+
+    run()
+    return lambda: timing.cold_seconds(run, device) / count
+
+
+def _share_of_ceiling(case: Case, dtype: torch.dtype, device: torch.device, seconds: float) -> str:
+    reading = case.moved_bytes / ceilings.read_rate(device)
+    multiplying = case.operations and case.operations / ceilings.matrix_rate(device, dtype)
+    amount, unit = (case.moved_bytes, "GB/s") if reading > multiplying else (case.operations, "GFLOP/s")
+    return f"{amount / seconds / 1e9:,.1f} {unit}, {max(reading, multiplying) / seconds:.0%} of ceiling"
+
+
+def _forcing(name: str) -> contextlib.AbstractContextManager[None]:
+    return tuning.forced(lambda op, candidates: name if name in candidates.options else candidates.default)
+
+
+def _candidate_names(call: timing.Run, row: Row) -> list[str]:
+    offers = tuning.offered(call)
+    row.notes += [f"default [{offer.default}]" for offer in offers]
+    return list(dict.fromkeys(name for offer in offers for name in offer.options))
+
+
+def _compile(cases: Sequence[Case], device: torch.device, candidates: bool, row: Row) -> None:
+    def compile_all() -> None:
+        with compile_ahead(device):
+            for case in cases:
+                with contextlib.suppress(Exception):  # the case's own row will tell
+                    _plan(case, candidates)
+
+    row.unit, row.figures = "s", {OURS: timing.wall_seconds(compile_all, device)}
+
+
+def _plan(case: Case, candidates: bool) -> None:
+    inputs = case.make()
+    for contender in (case.ours, *case.variants.values()):
+        contender(*inputs)()
+    for name in _candidate_names(case.ours(*inputs), Row(case.name)) if candidates else ():
+        with _forcing(name), contextlib.suppress(Exception):
+            case.ours(*inputs)()
+
+
+def _compile_peers(cases: Sequence[Case], options: Options, row: Row) -> None:
+    """Builds FlashInfer's modules side by side. Within a group, all cases use the same ones."""
+
+    def warm(case: Case) -> Any:
+        with attempt(row, case.name):
+            return case.peers[flashinfer.NAME](*case.make())()
+
+    users = [case for case in reversed(cases) if flashinfer.NAME in options.chosen(case.peers, case.name)]
+    firsts = {case.name.split("/")[-2]: case for case in users}
+    if firsts:
+        flashinfer.library()
+        with ThreadPoolExecutor(len(firsts)) as pool:
+            seconds = timing.wall_seconds(lambda: list(pool.map(warm, firsts.values())), options.device)
+        row.unit, row.figures = "s", {flashinfer.NAME: seconds}

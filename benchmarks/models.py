@@ -1,0 +1,158 @@
+"""Whole models in bf16, in tokens per second. All contenders share one set of weights.
+
+Decode speed is `batch * (new - 1) / (time for all new tokens - time for the first)`, so prefill is subtracted and
+sampling is included. Prefill speed is the prompt's length over the time for the first token.
+"""
+
+import functools
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from benchmarks import ceilings, timing
+from benchmarks.isolation import Job, attempt
+from benchmarks.options import Options
+from benchmarks.peers import llama_cpp, transformers
+from benchmarks.peers.lean import Lean
+from benchmarks.report import OURS, Ratio, Row, quotient
+from benchmarks.shapes import SHAPES, Shape
+from torch_ferrum.runner import LLM
+
+DTYPE = torch.bfloat16
+EAGER, COMPILED, LEAN, CEILING, BEST_PEER = "transformers", "transformers-compiled", "lean", "ceiling", "best peer"
+DEFAULT_MODELS = {"cuda": ["qwen3-0.6b", "llama-1b", "llama-8b"], "cpu": ["smollm2-360m"]}
+BATCHES = {"cuda": (1, 16, 64), "cpu": (1, 16)}
+PREFILL = {"cuda": 2048, "cpu": 512}
+
+_GPU_TARGETS: dict[str, dict[str, float]] = {
+    "qwen3-0.6b/decode-1": {LEAN: 2},
+    "llama-1b/decode-1": {CEILING: 0.8, COMPILED: 3, LEAN: 1.25},
+    "llama-8b/decode-1": {CEILING: 0.9},
+    "llama-8b/decode-16": {llama_cpp.NAME: 2},
+    "llama-8b/decode-64": {llama_cpp.NAME: 2},
+    "llama-8b/prefill-2048": {CEILING: 0.7},
+}
+_CPU_TARGETS: dict[str, dict[str, float]] = {
+    "decode-1": {CEILING: 0.92, llama_cpp.NAME: 1, EAGER: 2.5},
+    "decode-16": {BEST_PEER: 2, CEILING: 0.7},
+    "prefill-512": {BEST_PEER: 2, CEILING: 0.7, EAGER: 1},
+}
+
+Generate = Callable[[list[list[int]], int], list[list[int]]]
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    batch: int
+    prompt: int
+    new: int
+
+    @property
+    def kind(self) -> str:
+        return f"decode-{self.batch}" if self.new > 1 else f"prefill-{self.prompt}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}/{self.kind}"
+
+
+def jobs(
+    options: Options, models: Sequence[str], lengths: tuple[int, int], bench: llama_cpp.LlamaBench | None
+) -> Iterator[Job]:
+    kind = options.device.type
+    for model in models or DEFAULT_MODELS[kind]:
+        decodes = [Work(model, batch, *lengths) for batch in BATCHES[kind]]
+        for work in decodes[:1] if options.prepare else [*decodes, replace(decodes[0], prompt=PREFILL[kind], new=1)]:
+            yield Job(work.name, functools.partial(_measure, work, options, bench))
+
+
+_loaded: dict[str, LLM] = {}
+
+
+def _load(model: str, device: torch.device) -> LLM:
+    """Keeps one model at a time."""
+    if model not in _loaded:
+        _loaded.clear()
+        torch.compiler.reset()
+        gc.collect()
+        load, source = (LLM.from_config, SHAPES[model].config()) if model in SHAPES else (LLM, model)
+        _loaded[model] = load(source, device, DTYPE, max_batch=max(BATCHES[device.type]))
+    return _loaded[model]
+
+
+def _measure(work: Work, options: Options, bench: llama_cpp.LlamaBench | None, row: Row) -> None:
+    device, llm = options.device, _load(work.model, options.device)
+    judge, shape = transformers.twin(llm), Shape.of(llm.config)
+    prompts = torch.randint(shape.vocabulary, (work.batch, work.prompt)).tolist()
+
+    def ours(prompts: list[list[int]], count: int) -> list[list[int]]:
+        return [result.token_ids for result in llm.generate(prompts, count, temperature=0, ignore_eos=True)]
+
+    peers: dict[str, Callable[[], Generate]] = {EAGER: lambda: functools.partial(transformers.generate, judge)}
+    if work.batch == 1 and work.new > 1 and device.type == "cuda":
+        peers[COMPILED] = lambda: functools.partial(transformers.generate, judge, compiled=True)
+        peers[LEAN] = lambda: Lean(llm, judge.model.rotary_emb, work.prompt + work.new).generate
+    clocks = {}
+    for who, build in {OURS: lambda: ours, **options.chosen(peers, work.name)}.items():
+        with attempt(row, who):
+            generate = build()
+            transformers.check_greedy(judge, prompts, generate(prompts, work.new), work.new)
+            clocks[who] = functools.partial(_tokens_per_second, generate, prompts, work, device)
+            if who in (OURS, COMPILED):  # these capture on their first calls
+                clocks[who]()
+    if options.prepare:
+        row.notes.append(f"compiled {', '.join(clocks)}")
+        return
+
+    row.unit, row.figures = "tokens/s", timing.in_turn(clocks, options.rounds)
+    binding = ceilings.read_rate(device) if work.new > 1 else ceilings.matrix_rate(device, DTYPE)
+    if bench:
+        with attempt(row, llama_cpp.NAME):
+            row.figures[llama_cpp.NAME] = bench.tokens_per_second(device, work.batch, work.prompt, work.new)
+    elif estimate := llama_cpp.estimate(device, f"{_known_as(shape)}/{work.kind}", binding):
+        row.figures[llama_cpp.ESTIMATE] = estimate
+    row.figures[CEILING] = _ceiling(work, shape, device)
+    on_gpu = _GPU_TARGETS.get(f"{_known_as(shape)}/{work.kind}", {})
+    row.ratios = _ratios(row.figures, on_gpu if device.type == "cuda" else _CPU_TARGETS[work.kind])
+
+
+def _known_as(shape: Shape) -> str | None:
+    """A real checkpoint has the targets of its shape."""
+    return next((name for name, known in SHAPES.items() if known == shape), None)
+
+
+def _tokens_per_second(generate: Generate, prompts: list[list[int]], work: Work, device: torch.device) -> float:
+    first = timing.wall_seconds(lambda: generate(prompts, 1), device)
+    if work.new == 1:
+        return work.prompt / first
+    return work.batch * (work.new - 1) / (timing.wall_seconds(lambda: generate(prompts, work.new), device) - first)
+
+
+def _ceiling(work: Work, shape: Shape, device: torch.device) -> float:
+    """A step must read every weight once and do its multiplications. Reading the KV cache is not counted."""
+    tokens = work.batch if work.new > 1 else work.prompt
+    keys = work.prompt + work.new / 2 if work.new > 1 else work.prompt / 2
+    attention = 2 * shape.layers * shape.heads * shape.head_size * keys
+    operations = 2 * (tokens * (shape.layer_weights + attention) + work.batch * shape.head_weights)
+    reading = (shape.layer_weights + shape.head_weights) * DTYPE.itemsize / ceilings.read_rate(device)
+    return tokens / max(reading, operations / ceilings.matrix_rate(device, DTYPE))
+
+
+def _ratios(figures: Mapping[str, float], targets: Mapping[str, float]) -> list[Ratio]:
+    others = {who: figure for who, figure in figures.items() if who != OURS}
+    targets = dict(targets)
+    if llama_cpp.ESTIMATE in others and llama_cpp.NAME in targets:
+        targets[llama_cpp.ESTIMATE] = targets.pop(llama_cpp.NAME)
+    if BEST_PEER in targets:
+        others[BEST_PEER] = max((figure for who, figure in others.items() if who != CEILING), default=0)
+    ratios = {
+        who: Ratio(f"x {who}", quotient(figures.get(OURS), others.get(who)), targets.get(who))
+        for who in [*others, *targets]
+    }
+    if BEST_PEER in targets:  # either this target or the ceiling's will do, so only the nearer one is kept
+        further = min((BEST_PEER, CEILING), key=lambda who: (ratios[who].value or 0) / targets[who])
+        ratios[further] = replace(ratios[further], target=None)
+    return list(ratios.values())
