@@ -1,0 +1,32 @@
+import shutil
+
+import pytest
+import tiny_models
+import torch
+
+from torch_ferrum import LLM
+from torch_ferrum.runner.executor import Pace
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny checkpoint with a tokenizer. Do not change it."""
+    folder = tiny_models.save(tmp_path_factory.mktemp("llama"))
+    tiny_models.save_byte_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    """A copy of `llama` to change."""
+    return shutil.copytree(llama, tmp_path / "model")
+
+
+@pytest.fixture(params=["cpu", "cpu-ahead", "cuda"])
+def load(request, monkeypatch):
+    """Loads a folder on each device, and on the CPU as if it were a GPU: running ahead, in bursts, with padding."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if request.param == "cpu-ahead":
+        monkeypatch.setattr(Pace, "of", lambda model: Pace(lead=1, burst=4, captured_tokens=16, row_bits=1))
+    return lambda folder, **limits: LLM(folder, request.param.partition("-")[0], **tiny_models.LIMITS | limits)

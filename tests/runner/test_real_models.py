@@ -1,0 +1,66 @@
+"""SmolLM2's trained weights against transformers."""
+
+import os
+
+import pytest
+import torch
+from tiny_models import (
+    assert_as_close_as_transformers,
+    assert_greedy,
+    assert_same_logits,
+    oracle,
+    random_prompts,
+    tokens,
+)
+
+from torch_ferrum import LLM
+
+SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+CHECKPOINT = os.environ.get("FERRUM_TEST_CHECKPOINT")
+TEXT = "Iron is a chemical element. By mass it is the most common one on Earth, and forms much of the planet's core."
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", [SMALL, LARGER])
+def test_float32_gives_transformers_greedy_tokens(name):
+    llm, model = LLM(name, "cpu", "float32"), oracle(name)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    results = llm.generate([chat, TEXT, "1, 2, 3,"], 12)
+    assert (results[0].text, results[0].finish_reason) == ("The capital of France is Paris.", "stop")
+    for result in results:
+        prompt = torch.tensor([result.prompt_token_ids])
+        expected = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=12, do_sample=False)
+        assert result.token_ids == expected[0, prompt.shape[1] :].tolist()
+    assert "".join(llm.stream(TEXT, 12)) == results[1].text
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", [SMALL, LARGER])
+def test_bfloat16_logits_are_as_close_as_those_of_transformers(name):
+    llm = LLM(name, "cpu")
+    assert llm.dtype == torch.bfloat16
+    assert_as_close_as_transformers(llm, name, llm.tokenizer.encode(TEXT))
+
+
+@pytest.fixture(scope="module", params=[CHECKPOINT or pytest.param(SMALL, marks=pytest.mark.hub)], ids=["smollm2"])
+def first_layers(request, tmp_path_factory):
+    """Three layers of the Hub model, or of the folder in FERRUM_TEST_CHECKPOINT."""
+    model, folder = oracle(request.param, torch.bfloat16), tmp_path_factory.mktemp("layers")
+    model.model.layers, model.config.num_hidden_layers = model.model.layers[:3], 3
+    model.resize_token_embeddings(8192)
+    model.save_pretrained(folder)
+    return folder
+
+
+def test_real_layers_in_float32(first_layers, device):
+    llm, model = LLM(first_layers, device, "float32", max_batch=2, chunk_tokens=32), oracle(first_layers)
+    prompts = random_prompts(5, 70, vocabulary=8192)
+    for prompt, new_tokens in zip(prompts, tokens(llm, prompts, 10, ignore_eos=True), strict=True):
+        assert_greedy(model, prompt, new_tokens)
+        assert tokens(llm, [prompt], 10, ignore_eos=True) == [new_tokens]
+    assert_same_logits(llm, model, prompts[1])
+
+
+def test_real_layers_in_bfloat16(first_layers, device):
+    llm = LLM(first_layers, device, max_batch=1, chunk_tokens=32)
+    assert_as_close_as_transformers(llm, first_layers, random_prompts(96, vocabulary=8192)[0])

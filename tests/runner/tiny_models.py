@@ -1,0 +1,106 @@
+"""Tiny random checkpoints saved by transformers, which is also the oracle. One set of sizes keeps compiles few."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+VOCABULARY, CONTEXT = 320, 640
+LIMITS = {"max_batch": 8, "chunk_tokens": 32}
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.15,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+FAMILIES = {
+    "llama": {},
+    "llama-biased": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 24},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+    "qwen3": {"tie_word_embeddings": True},
+}
+
+
+def config_of(family="llama", **changes):
+    return transformers.AutoConfig.for_model(family.partition("-")[0], **SIZES | FAMILIES[family] | changes)
+
+
+def save(folder, family="llama", shard_size="1GB", **changes):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config_of(family, **changes))
+    for weight in model.parameters():
+        if weight.dim() == 1:  # biases start at zero and norms at one, which would hide a mix-up
+            weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def edit_config(folder, drop=(), **changes):
+    fields = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in fields.items() if k not in drop} | changes))
+
+
+def edit_weights(folder, changes):
+    """None removes a weight."""
+    weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()} | changes
+    save_file({k: v for k, v in weights.items() if v is not None}, folder / "model.safetensors", {"format": "pt"})
+
+
+def random_prompts(*lengths, vocabulary=VOCABULARY):
+    generator = torch.Generator().manual_seed(sum(lengths))
+    return [torch.randint(vocabulary, (length,), generator=generator).tolist() for length in lengths]
+
+
+def tokens(llm, prompts, *args, **options):
+    return [result.token_ids for result in llm.generate(prompts, *args, **options)]
+
+
+def oracle(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
+
+
+def oracle_logits(model, ids):
+    return model(torch.tensor([ids], device=model.device)).logits[0].float().cpu()
+
+
+def assert_greedy(model, prompt, new_tokens):
+    """Greedy decoding gives these tokens exactly if each is the best after those before it."""
+    assert new_tokens == oracle_logits(model, prompt + new_tokens[:-1])[len(prompt) - 1 :].argmax(-1).tolist()
+
+
+def assert_same_logits(llm, model, ids):
+    torch.testing.assert_close(llm.logits(ids).cpu(), oracle_logits(model, ids), atol=5e-4, rtol=1e-4)
+
+
+def assert_as_close_as_transformers(llm, folder, ids):
+    exact = oracle_logits(oracle(folder), ids)
+    theirs = oracle_logits(oracle(folder, llm.dtype).to(llm.device), ids)
+    assert (llm.logits(ids).float().cpu() - exact).norm() <= (theirs - exact).norm()
+
+
+def save_byte_tokenizer(folder):
+    """One token per byte, so that most characters span several."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pairs = [a + b for a in "abcdefgh" for b in "abcdefgh"]
+    core = Tokenizer(models.BPE({token: id for id, token in enumerate(alphabet + pairs)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ '<bot>' if add_generation_prompt }}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template).save_pretrained(folder)
+
+
+def assert_no_page_taken(llm):
+    scheduler = llm._engine.scheduler
+    assert scheduler.pool.available == scheduler.pool.limit
+    assert not scheduler.running
+    assert not scheduler.waiting

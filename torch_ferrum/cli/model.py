@@ -1,0 +1,23 @@
+"""The options of every command that loads a model."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch_ferrum.runner import LLM
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
+    group.add_argument("--device", help="such as cpu, cuda or cuda:1 (default: the best one present)")
+    group.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
+
+
+def load_model(args: argparse.Namespace) -> "LLM":
+    from torch_ferrum.runner import LLM  # takes seconds, and needs the models extra
+
+    return LLM(args.model, args.device, args.dtype, progress=sys.stderr.isatty())

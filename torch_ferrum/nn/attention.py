@@ -1,0 +1,81 @@
+"""Causal self-attention over a paged KV cache."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import ops
+from torch_ferrum.nn.linear import Linear
+from torch_ferrum.nn.norm import RMSNorm
+
+
+class KVCache(NamedTuple):
+    """One layer's keys and values, each `[blocks, block_size, kv_heads, D]`."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Queries(NamedTuple):
+    """Where the new tokens of a batch belong. See `paged_attention`, `qk_norm_rope` and `kv_cache_append`."""
+
+    cu_seqlens: Tensor
+    positions: Tensor
+    slots: Tensor
+
+
+class PagedBatch(NamedTuple):
+    """The sequences of one forward pass. Without `queries`, each has one new token."""
+
+    cos_sin: Tensor
+    block_table: Tensor
+    seq_lens: Tensor
+    queries: Queries | None = None
+
+
+class PagedAttention(torch.nn.Module):
+    """Grouped-query attention with RoPE, from the QKV projection to the output projection. Decode is three launches."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm_eps: float | None = None,
+        window: int | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.heads, self.kv_heads, self.head_size, self.window = heads, kv_heads, head_size, window
+        self.qkv_proj = Linear(width, (heads + 2 * kv_heads) * head_size, qkv_bias, device, dtype)
+        self.o_proj = Linear(heads * head_size, width, output_bias, device, dtype)
+        self.q_norm, self.k_norm = (
+            None if qk_norm_eps is None else RMSNorm(head_size, qk_norm_eps, device=device, dtype=dtype) for _ in "qk"
+        )
+
+    def empty_cache(self, blocks: int, block_size: int = 16) -> KVCache:
+        """An unwritten cache, in which the block of one head is contiguous."""
+        shape = (blocks, self.kv_heads, block_size, self.head_size)
+        return KVCache(*(self.o_proj.weight.new_empty(shape).transpose(1, 2) for _ in "kv"))
+
+    def forward(
+        self, x: Tensor, batch: PagedBatch, cache: KVCache, norm: RMSNorm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Appends the keys and values of `x [tokens, width]` to the cache, and attends."""
+        qkv = self.qkv_proj(x, norm).view(-1, self.heads + 2 * self.kv_heads, self.head_size)
+        cos_sin, table, lengths, queries = batch
+        q_norm, k_norm = self.q_norm, self.k_norm
+        norms = (q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else (None, None, 1e-6)
+        if queries is None:
+            attended = ops.decode_attention(qkv, cos_sin, *cache, table, lengths, *norms, window=self.window)
+        else:
+            q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, *norms)
+            ops.kv_cache_append(k, v, *cache, queries.slots)
+            attended = ops.paged_attention(q, *cache, table, queries.cu_seqlens, lengths, window=self.window)
+        return self.o_proj(attended.flatten(1), residual=residual)

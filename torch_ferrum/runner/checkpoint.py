@@ -1,0 +1,77 @@
+"""A model's files, in a folder or on the Hub. Nothing in them is unpickled or run."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+
+from torch_ferrum.runner.architecture import check_family
+from torch_ferrum.runner.weights import StoredTensor, read_header
+
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint:
+    """Downloads each file when it is first needed, so that an unsupported model fails before its weights arrive."""
+
+    def __init__(self, source: str | os.PathLike) -> None:
+        self._source = source
+        self._is_local = Path(source).expanduser().is_dir()
+        if not self._is_local and Path(source).expanduser().exists():
+            raise ValueError(f"{source} is a file; pass the folder that holds config.json and the safetensors files")
+        self._folder = self._fetch("*config.json", _INDEX, "*token*.json", "merges.txt", "*.jinja", *_TOKENIZERS)
+
+    def config(self) -> Any:
+        fields = self._json("config.json")
+        check_family(fields.get("model_type"), fields.get("architectures"))
+        nested = fields.pop("text_config", None) or {}
+        if "tie_word_embeddings" in nested:
+            nested["tie_word_embeddings"] |= bool(fields.get("tie_word_embeddings"))
+        try:
+            return transformers.AutoConfig.for_model(**fields | nested)
+        except Exception as error:  # transformers' validators raise classes of their own
+            raise ValueError(f"config.json of {self._source} is not valid: {error}") from error
+
+    def eos_token_id(self) -> int | list[int] | None:
+        """Chat models list the token that ends a turn here, and not always in their config."""
+        name = "generation_config.json"
+        return self._json(name).get("eos_token_id") if (self._folder / name).exists() else None
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        files = ["model.safetensors"]
+        # As in transformers, a single file wins over an index that an earlier save left behind.
+        if (self._folder / _INDEX).exists() and not (self._folder / files[0]).exists():
+            files = sorted(set(self._json(_INDEX).get("weight_map", {}).values()))
+        folder = self._fetch(*files)
+        for file in files:
+            if not (folder / file).is_file():
+                raise FileNotFoundError(f"{self._source} has no {file}; weights are read only from safetensors files")
+        return {name: tensor for file in files for name, tensor in read_header(folder / file).items()}
+
+    def tokenizer(self) -> Any:
+        if not any((self._folder / name).exists() for name in _TOKENIZERS):
+            raise FileNotFoundError(f"{self._source} has no tokenizer, so it takes and gives only token ids")
+        return transformers.AutoTokenizer.from_pretrained(self._folder, config=self.config(), trust_remote_code=False)
+
+    def _fetch(self, *patterns: str) -> Path:
+        if self._is_local:
+            return Path(self._source).expanduser().resolve()
+        try:
+            return Path(huggingface_hub.snapshot_download(os.fspath(self._source), allow_patterns=list(patterns)))
+        except (OSError, ValueError) as error:
+            raise FileNotFoundError(f"{self._source} is neither a folder nor available on the Hub: {error}") from error
+
+    def _json(self, name: str) -> dict[str, Any]:
+        if not (self._folder / name).is_file():
+            raise FileNotFoundError(f"{self._source} has no {name}")
+        try:
+            fields = json.loads((self._folder / name).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{name} of {self._source} is not valid JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise ValueError(f"{name} of {self._source} must hold a JSON object")
+        return fields

@@ -1,0 +1,126 @@
+"""Runs requests to their end. There is no worker thread: whoever waits for a request takes the next step for all."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import memory, nn
+from torch_ferrum.runner import metadata, rehearsal
+from torch_ferrum.runner.executor import Executor, Pace
+from torch_ferrum.runner.model import Decoder
+from torch_ferrum.runner.options import Limits, Options
+from torch_ferrum.runner.pages import PagedMemory, pages_for
+from torch_ferrum.runner.request import Request
+from torch_ferrum.runner.scheduler import Scheduler, Step
+from torch_ferrum.runner.transfer import Download
+
+_FIRST_PAGES = 64
+_GROWTH = 1.25  # each growth costs a copy and new captures; what it adds may stay unused
+
+
+class Engine:
+    scheduler: Scheduler
+    executor: Executor
+
+    def __init__(self, model: Decoder, limits: Limits, page_limit: int) -> None:
+        self._model, self._limits, self._page_limit, self._pace = model, limits, page_limit, Pace.of(model)
+        self._device_module = torch.get_device_module(model.device)
+        self._stream = self._device_module.current_stream(model.device)
+        self._lock = threading.Lock()
+        self._calls: dict[int, list[Request]] = {}  # all else can be rebuilt from these
+        self._in_flight: deque[tuple[list[Request], Download]] = deque()
+        self._is_intact = False
+        self._take_turn(self._tidy)
+
+    @contextlib.contextmanager
+    def serving(self, requests: list[Request]) -> Iterator[None]:
+        """The requests take part in every step until the block ends, for whatever reason."""
+        try:
+            with self._lock:
+                self._calls[id(requests)] = requests
+                self.scheduler.waiting += requests
+            yield
+        finally:
+            self._calls.pop(id(requests), None)
+            for request in requests:
+                request.finish_reason = request.finish_reason or "cancelled"
+            # The garbage collector may close a stream in the middle of a step. The next step then frees its pages.
+            if not self._lock.locked():
+                self._take_turn(self._tidy)
+
+    def step(self) -> None:
+        if len(self._calls) > 1:
+            time.sleep(0)  # locks are not fair: let another caller in
+        self._take_turn(self._step)
+
+    def logits(self, ids: list[int]) -> Tensor:
+        """Runs on a cache of its own, so running requests lose no page."""
+        model, pages, chunk = self._model, pages_for(len(ids)), self._limits.chunk_tokens
+        logits = torch.empty(len(ids), model.shape.vocabulary, dtype=model.dtype, device=model.device)
+        request = Request(ids, len(ids) + 1, Options(), pages=list(range(pages)))
+        with self._lock, torch.inference_mode():
+            scratch = PagedMemory(model)
+            scratch.grow(pages)
+            for part in logits.split(chunk):
+                width = metadata.table_width(request.cached + len(part))
+                arrays = metadata.prefill_arrays(Step([request], [len(part)]), len(part), 1, width)
+                tokens, _, table, lengths, *queries = (torch.tensor(array, device=model.device) for array in arrays)
+                batch = nn.PagedBatch(scratch.cos_sin, table, lengths, nn.Queries(*queries))
+                part.copy_(model(tokens, batch, scratch.caches))
+                request.cached += len(part)
+        return logits
+
+    def warm_up(self) -> None:
+        with self._lock:
+            self.executor.forget_captures()  # they hold the kernels that were chosen before
+            rehearsal.run_steps(self._model, self._limits)
+
+    def _take_turn(self, work: Callable[[], None]) -> None:
+        """An exception, Ctrl-C included, may strike anywhere in the work. The next turn then starts afresh."""
+        with self._lock, torch.inference_mode(), self._device_module.stream(self._stream):
+            if not self._is_intact:
+                self._start_afresh()
+            self._is_intact = False
+            work()
+            self._is_intact = True
+
+    def _step(self) -> None:
+        """Queues the next step, then hands out the tokens of the oldest, unless that would leave the device idle."""
+        step = self.scheduler.next_step()
+        if step:
+            self._grow_cache()
+            tokens = Download(self.executor.run(step))
+            self._in_flight.append((self.scheduler.advance(step), tokens))
+        if len(self._in_flight) > (self._pace.lead if step else 0):
+            requests, tokens = self._in_flight.popleft()
+            for drawn in tokens.wait():
+                for request, token in zip(requests, drawn, strict=False):
+                    request.accept(token)
+
+    def _tidy(self) -> None:
+        self.scheduler.retire()
+        if not self._calls:
+            self.scheduler.waiting.clear()
+            self._in_flight.clear()
+
+    def _start_afresh(self) -> None:
+        """Drops all pages and queued steps. Unfinished requests are recomputed from the tokens that they have."""
+        self._in_flight.clear()
+        self.scheduler = Scheduler(self._limits, self._page_limit, self._pace.burst)
+        self.executor = Executor(self._model, self._limits, self._pace)
+        for requests in list(self._calls.values()):
+            for request in requests:
+                request.rewind()
+            self.scheduler.waiting += requests
+
+    def _grow_cache(self) -> None:
+        needed, held = self.scheduler.pool.extent, self.executor.memory.pages
+        if needed > held:
+            self.executor.grow(min(max(needed, int(held * _GROWTH), _FIRST_PAGES), self._page_limit))
+            if held:
+                memory.empty(self._model.device)  # the old cache is too small for any later one to reuse

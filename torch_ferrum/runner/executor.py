@@ -1,0 +1,135 @@
+"""Queues steps on the device. Tokens pass from one step to the next without a visit to the host."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import nn, ops
+from torch_ferrum.launch import ALIGNMENT, bucket
+from torch_ferrum.runner import metadata
+from torch_ferrum.runner.model import Decoder
+from torch_ferrum.runner.options import Limits
+from torch_ferrum.runner.pages import PagedMemory
+from torch_ferrum.runner.request import Request
+from torch_ferrum.runner.sampler import Mode, Sampler
+from torch_ferrum.runner.scheduler import Step
+from torch_ferrum.runner.transfer import Mailbox, is_asynchronous, upload
+
+
+class Pace(NamedTuple):
+    """How to keep a device busy. The defaults suit one that computes while the host waits."""
+
+    lead: int = 0
+    """Steps that stay queued while the host reads the tokens of an earlier one."""
+    burst: int = 1
+    """Decode passes in one captured step."""
+    captured_tokens: int = 0
+    """Prefill steps up to this size are padded and captured, since the host could not launch them fast enough."""
+    row_bits: int = 3
+    """A batch is padded until its size has this many significant bits: fewer captures for more idle rows."""
+
+    @classmethod
+    def of(cls, model: Decoder) -> "Pace":
+        if not is_asynchronous(model.device):
+            return cls()
+        # Bursts hide the microseconds between replays, but run on after a stop. Only small models gain.
+        return cls(lead=1, burst=4 if model.weight_bytes < 2**32 else 1, captured_tokens=256, row_bits=1)
+
+    def padded_rows(self, rows: int) -> int:
+        unit = 1 << max(rows.bit_length() - self.row_bits, 0)
+        return rows + -rows % unit
+
+
+class Executor:
+    def __init__(self, model: Decoder, limits: Limits, pace: Pace, captures: bool = True) -> None:
+        self.memory = PagedMemory(model)
+        self._model, self._pace, self._captures = model, pace, captures
+        rows, width = bucket(limits.max_rows), metadata.table_width(model.shape.rope.context)
+        integers = 3 * bucket(limits.chunk_tokens) + (rows + ALIGNMENT) * (width + pace.burst + 8)
+        self._mailbox = Mailbox(4 * integers, model.device)
+        self._sampler = Sampler(rows, model.shape.vocabulary, model.device)
+        self._latest = torch.zeros(rows, dtype=torch.int64, device=model.device)  # each row's last token
+        self._captured: dict[Hashable, ops.Captured[Tensor]] = {}
+        self._decoding: tuple | None = None  # the batch whose metadata is on the device
+        self._inputs: list[Tensor] = []
+
+    def grow(self, pages: int) -> None:
+        self.forget_captures()
+        self.memory.grow(pages)
+
+    def forget_captures(self) -> None:
+        self._captured.clear()
+
+    def run(self, step: Step) -> Tensor:
+        """Queues `step`. Returns its tokens `[passes, rows]`, which the next step may overwrite; -1 for NaN logits."""
+        width = metadata.table_width(max(request.cached + count for request, count in zip(*step, strict=True)))
+        return self._run_decode(step, width) if step.only_decodes else self._run_prefill(step, width)
+
+    def _run_decode(self, step: Step, width: int) -> Tensor:
+        requests, passes = step.requests, step.counts[0]
+        rows = self._pace.padded_rows(len(requests))
+        batch = (requests, width, sum(len(request.pages) for request in requests))
+        if batch != self._decoding:
+            self._seat(requests, rows)
+            self._inputs = self._mailbox.send(*metadata.decode_arrays(requests, rows, width, self._pace.burst))
+            self._decoding = batch
+        return self._replay(("decode", passes, rows, width), functools.partial(self._decode, passes, *self._inputs))
+
+    def _run_prefill(self, step: Step, width: int) -> Tensor:
+        self._decoding = None
+        tokens, rows = sum(step.counts), len(step.requests)
+        is_small = tokens <= self._pace.captured_tokens
+        if is_small:
+            tokens, rows = bucket(tokens), bucket(rows)
+        decoding = self._seat(step.requests, rows)
+        inputs = self._mailbox.send(*metadata.prefill_arrays(step, tokens, rows, width))
+        if decoding:
+            inputs[0][:decoding] = self._latest[:decoding]
+        prefill = functools.partial(self._prefill, *inputs)
+        return self._replay(("prefill", tokens, rows, width), prefill) if is_small else prefill()
+
+    def _seat(self, requests: list[Request], rows: int) -> int:
+        """Moves what the device holds for each request to its new row. Returns how many requests decode."""
+        former = [request.row for request in requests if request.row is not None]
+        moved_from = None
+        if former != list(range(len(former))):
+            moved_from = upload(former, self._model.device)
+            self._latest[: len(former)] = self._latest[moved_from]
+        self._sampler.prepare(requests, rows, moved_from)
+        return len(former)
+
+    def _replay(self, shape: tuple, function: Callable[[], Tensor]) -> Tensor:
+        if not self._captures:
+            return function()
+        key = (shape, self._sampler.mode)
+        if key not in self._captured:
+            other = next(iter(self._captured.values()), None)
+            self._captured[key] = ops.capture(function, device=self._model.device, share_memory_with=other)
+        return self._captured[key].replay()
+
+    def _decode(self, passes: int, table: Tensor, lengths: Tensor, growth: Tensor) -> Tensor:
+        rows, drawn = len(table), []
+        ids = self._latest[:rows]
+        for index in range(passes):
+            if drawn:
+                ids = drawn[-1] if self._sampler.mode is Mode.GREEDY else drawn[-1].clamp(min=0)
+            batch = nn.PagedBatch(self.memory.cos_sin, table, lengths[index, :rows])
+            drawn.append(self._sampler.draw(self._model(ids, batch, self.memory.caches)))
+        self._keep(drawn[-1])
+        lengths.add_(growth, alpha=passes)
+        return torch.stack(drawn) if passes > 1 else drawn[0][None]
+
+    def _prefill(self, ids: Tensor, last_rows: Tensor, table: Tensor, lengths: Tensor, *queries: Tensor) -> Tensor:
+        batch = nn.PagedBatch(self.memory.cos_sin, table, lengths, nn.Queries(*queries))
+        logits = self._model(ids, batch, self.memory.caches, last_rows)
+        tokens = self._sampler.draw(logits)
+        self._keep(tokens)
+        # An overflow in the model turns a whole row into NaN, which argmax would take for token 0.
+        return tokens.masked_fill(logits[:, 0].isnan(), -1)[None]
+
+    def _keep(self, tokens: Tensor) -> None:
+        """The next step is queued before the host can see a -1, and must find a real token."""
+        torch.clamp(tokens, min=0, out=self._latest[: len(tokens)])

@@ -1,0 +1,108 @@
+"""One decoder for every family. Its modules are named as in transformers' checkpoints."""
+
+import copy
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import nn, ops
+from torch_ferrum.runner.architecture import Architecture
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, shape: Architecture, window: int | None) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(shape.width, shape.eps)
+        self.self_attn = nn.PagedAttention(
+            shape.width,
+            shape.heads,
+            shape.kv_heads,
+            shape.head_size,
+            qkv_bias=shape.qkv_bias,
+            output_bias=shape.output_bias,
+            qk_norm_eps=shape.eps if shape.qk_norm else None,
+            window=window,
+        )
+        self.post_attention_layernorm = nn.RMSNorm(shape.width, shape.eps)
+        self.mlp = nn.GatedMLP(shape.width, shape.inner_width, shape.activation, bias=shape.mlp_bias)
+
+    def forward(self, x: Tensor, batch: nn.PagedBatch, cache: nn.KVCache, rows: Tensor | None) -> Tensor:
+        x = self.self_attn(x, batch, cache, self.input_layernorm, residual=x)
+        if rows is not None:
+            x = ops.embedding_lookup(x, rows)
+        return self.mlp(x, self.post_attention_layernorm, residual=x)
+
+
+class Decoder(torch.nn.Module):
+    """Starts with weights that have only shapes, so that a checkpoint can be checked before any memory is taken."""
+
+    def __init__(self, shape: Architecture, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shape, self.device, self.dtype = shape, device, dtype
+        with torch.device("meta"):
+            self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
+            self.layers = torch.nn.ModuleList(Layer(shape, window) for window in shape.windows)
+            self.norm = nn.RMSNorm(shape.width, shape.eps)
+            self.lm_head = nn.Linear(shape.width, shape.vocabulary, bias=False)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                module.constant_weight = True
+        self._tie()
+
+    def allocate(self) -> None:
+        """Gives the weights memory, unwritten. They must be complete before the first call, and never change."""
+        for name, planned in list(self.named_parameters()):
+            owner, _, field = name.rpartition(".")
+            weight = torch.empty(planned.shape, device=self.device, dtype=self.dtype)
+            setattr(self.get_submodule(owner), field, torch.nn.Parameter(weight, requires_grad=False))
+        self._tie()
+
+    def _tie(self) -> None:
+        if self.shape.tied:
+            self.lm_head.weight = self.embed_tokens.weight
+
+    def forward(
+        self, ids: Tensor, batch: nn.PagedBatch, caches: Sequence[nn.KVCache], rows: Tensor | None = None
+    ) -> Tensor:
+        """The logits that follow each token of `ids`, or only the tokens at `rows`."""
+        x = self.embed_tokens(ids)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, batch, cache, rows if cache is caches[-1] else None)
+        return self.lm_head(x, self.norm)
+
+    @property
+    def attentions(self) -> list[nn.PagedAttention]:
+        return [module for module in self.modules() if isinstance(module, nn.PagedAttention)]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.parameters())
+
+    def outline(self) -> "Decoder":
+        """The same weights with one layer of each kind and the last: it launches every kernel that the whole does."""
+        kinds = dict(zip(self.shape.windows[:-1], self.layers, strict=False))
+        outline = copy.copy(self)
+        outline._modules = {**self._modules, "layers": torch.nn.ModuleList([*kinds.values(), self.layers[-1]])}
+        return outline
+
+    def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor of a checkpoint by name, and the part of a weight that it fills."""
+        shape = self.shape
+        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        fused = {
+            "qkv_proj": {"q_proj": queries, "k_proj": keys, "v_proj": keys},
+            "gate_up_proj": {"gate_proj": shape.inner_width, "up_proj": shape.inner_width},
+        }
+        for name, weight in self.named_parameters():
+            module = name.split(".")[-2]
+            stored = name if module == "lm_head" else f"model.{name}"
+            parts = fused.get(module, {module: len(weight)})
+            for part, rows in zip(parts, weight.split(list(parts.values())), strict=True):
+                yield stored.replace(module, part), rows
+
+    def randomize(self, deviation: float) -> None:
+        """Draws the weights, the same ones each time."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        for name, weight in self.named_parameters():
+            weight.normal_(1 if name.endswith("norm.weight") else 0, deviation, generator=generator)

@@ -1,0 +1,83 @@
+"""The settings of a request and of an LLM, checked when they are made."""
+
+import numbers
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_ferrum.ops.checks import require
+
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _check_integer(name: str, value: Any, least: int) -> None:
+    require(is_integer(value) and value >= least, name, f"be an integer of at least {least}", value)
+
+
+def _check_number(name: str, value: Any, low: float, high: float, need: str) -> None:
+    require(isinstance(value, numbers.Real) and low <= float(value) <= high, name, need, value)
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to continue a prompt. See `sample` for the order in which the settings apply."""
+
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    """Without one, torch's generator supplies one for each prompt."""
+    stop: str | Collection[str] = ()
+    stop_token_ids: Collection[int] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        _check_integer("max_new_tokens", self.max_new_tokens, 0)
+        _check_number("temperature", self.temperature, 0, _FLOAT32.max, "be finite and not negative")
+        _check_integer("top_k", self.top_k, 0)
+        _check_number("top_p", self.top_p, _FLOAT32.tiny, 1, "be above 0 and at most 1")
+        _check_number("min_p", self.min_p, 0, 1, "be from 0 to 1")
+        penalty = self.repetition_penalty
+        _check_number("repetition_penalty", penalty, _FLOAT32.tiny, _FLOAT32.max, "be finite and positive")
+        require(self.seed is None or is_integer(self.seed), "seed", "be an integer or None", self.seed)
+        texts = isinstance(self.stop, Collection) and all(isinstance(s, str) and s for s in self.stop_strings)
+        require(texts, "stop", "be a string or a list of strings, none of them empty", self.stop)
+        ids = self.stop_token_ids
+        require(isinstance(ids, Collection) and all(map(is_integer, ids)), "stop_token_ids", "be a list of ids", ids)
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much work and memory an LLM takes on at once."""
+
+    max_batch: int = 256
+    """Sequences in one step."""
+    chunk_tokens: int = 2048
+    """Tokens in one step. Longer prompts take several."""
+    kv_cache_tokens: int | None = None
+    """How far the KV cache may grow. By default, to 80% of the memory that is free after loading."""
+
+    def __post_init__(self) -> None:
+        _check_integer("max_batch", self.max_batch, 1)
+        _check_integer("chunk_tokens", self.chunk_tokens, 1)
+        if self.kv_cache_tokens is not None:
+            _check_integer("kv_cache_tokens", self.kv_cache_tokens, 1)
+
+    @property
+    def max_rows(self) -> int:
+        """Each sequence of a step takes at least one token."""
+        return min(self.max_batch, self.chunk_tokens)

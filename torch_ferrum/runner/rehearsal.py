@@ -1,0 +1,74 @@
+"""Dummy steps of every shape that the engine uses, to compile or tune their kernels."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from torch_ferrum.launch import bucket
+from torch_ferrum.ops.capture import compile_ahead
+from torch_ferrum.runner.executor import Executor, Pace
+from torch_ferrum.runner.metadata import NARROWEST_CONTEXT
+from torch_ferrum.runner.model import Decoder
+from torch_ferrum.runner.options import Limits, Options
+from torch_ferrum.runner.pages import pages_for
+from torch_ferrum.runner.request import Request
+from torch_ferrum.runner.scheduler import Step
+
+_GREEDY = Options()
+_SAMPLING = (Options(temperature=1), Options(repetition_penalty=2))
+_CONTEXTS = (NARROWEST_CONTEXT, 1024, 4096)
+_MAX_CACHED_TOKENS = 2**16
+
+
+def _sizes(largest: int) -> list[int]:
+    """One size from each power-of-two bucket."""
+    return [min(1 << power, largest) for power in range(bucket(largest).bit_length())]
+
+
+def _step(rows: int, count: int, length: int, pages: Iterator[int], decodes: bool, options: Options = _GREEDY) -> Step:
+    requests = [Request([0] * length, length + 1, options, cached=length - count) for _ in range(rows)]
+    for row, request in enumerate(requests):
+        request.pages = list(itertools.islice(pages, pages_for(length)))
+        request.row = row if decodes else None
+    return Step(requests, [count] * rows)
+
+
+def _steps(limits: Limits, contexts: list[int], max_cached: int, pages: Iterator[int]) -> Iterable[Step]:
+    for length in contexts:
+        for rows in _sizes(limits.max_rows):
+            if rows * length <= max_cached:
+                yield _step(rows, 1, length, pages, decodes=True)
+        for tokens in _sizes(limits.chunk_tokens):
+            # A step that is longer than the context holds several prompts.
+            rows = min(-(-tokens // contexts[-1]), limits.max_rows)
+            count = min(tokens // rows, contexts[-1])
+            yield _step(rows, count, max(length, count), pages, decodes=False)
+    for rows, options in itertools.product(_sizes(limits.max_rows), _SAMPLING):
+        yield _step(rows, 1, 1, pages, decodes=True, options=options)
+
+
+@torch.inference_mode()
+def compile_steps(model: Decoder, limits: Limits) -> None:
+    """Compiles the kernels of every step, and runs none. The weights need not be there yet."""
+    context = model.shape.rope.context
+    executor = Executor(model.outline(), limits, Pace.of(model), captures=False)
+    executor.grow(16)
+    contexts = sorted({min(NARROWEST_CONTEXT, context), context})
+    with compile_ahead(model.device):
+        for step in _steps(limits, contexts, max(context, limits.max_rows * contexts[0]), itertools.repeat(0)):
+            executor.run(step)
+
+
+@torch.inference_mode()
+def run_steps(model: Decoder, limits: Limits) -> None:
+    """Runs every batch size and prefill size at a few context lengths, uncaptured and on a cache of its own."""
+    contexts = sorted({min(length, model.shape.rope.context) for length in _CONTEXTS})
+    max_cached = max(min(_MAX_CACHED_TOKENS, limits.max_rows * contexts[-1]), limits.max_rows * contexts[0])
+    pages = pages_for(max(max_cached, limits.chunk_tokens)) + limits.max_rows
+    executor = Executor(model.outline(), limits, Pace.of(model), captures=False)
+    executor.grow(pages)
+    for tensor in itertools.chain(*executor.memory.caches):
+        tensor.zero_()
+    for step in _steps(limits, contexts, max_cached, itertools.cycle(range(pages))):
+        executor.run(step)

@@ -1,0 +1,41 @@
+"""The angles of rotary position embedding."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+# The other types change their frequencies as a sequence grows, which would make the cached keys stale.
+TYPES = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor
+    amplitude: float
+    context: int
+    """The number of positions that the model is made for."""
+
+    @classmethod
+    def of(cls, config: Any, head_size: int) -> "Rope":
+        parameters, context = config.rope_parameters, config.max_position_embeddings
+        kind = parameters["rope_type"]
+        if kind not in TYPES:
+            raise ValueError(f"unsupported RoPE type {kind!r}; supported: {', '.join(TYPES)}")
+        if parameters.get("partial_rotary_factor", 1) != 1:
+            raise ValueError(f"unsupported RoPE option for {config.model_type}: partial_rotary_factor")
+        if kind == "default":
+            return cls(1 / parameters["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1, context)
+        if kind == "yarn" and parameters.get("factor"):
+            # Qwen's instructions for long inputs add the factor and leave max_position_embeddings as it was.
+            context = max(context, int(parameters["original_max_position_embeddings"] * parameters["factor"]))
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+        return cls(frequencies, amplitude, context)
+
+    def table(self, positions: int, device: torch.device) -> Tensor:
+        """The `cos_sin` of `qk_norm_rope`. The angles are rounded to float32, as they were in training."""
+        steps = torch.arange(min(positions, self.context), dtype=torch.float32, device=device)
+        angles = steps[:, None] * self.frequencies.to(device)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.amplitude)
