@@ -27,3 +27,8 @@ def kernel_device(request):
     else:
         with triton_on_cpu():
             yield torch.device("cpu")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_saved_tuning(tmp_path_factory):
+    os.environ["FERRUM_CACHE_DIR"] = str(tmp_path_factory.mktemp("tuning"))
