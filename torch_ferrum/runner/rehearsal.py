@@ -68,7 +68,8 @@ def run_steps(model: Decoder, limits: Limits) -> None:
     pages = pages_for(max(max_cached, limits.chunk_tokens)) + limits.max_rows
     executor = Executor(model.outline(), limits, Pace.of(model), captures=False)
     executor.grow(pages)
+    generator = torch.Generator(model.device).manual_seed(0)
     for tensor in itertools.chain(*executor.memory.caches):
-        tensor.zero_()
+        tensor.normal_(generator=generator)  # on zeros, the tuner could not tell a wrong attention from a right one
     for step in _steps(limits, contexts, max_cached, itertools.cycle(range(pages))):
         executor.run(step)
