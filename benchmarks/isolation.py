@@ -70,6 +70,7 @@ def _work(jobs: Sequence[Job], device: torch.device, sender: Connection) -> None
         with attempt(row, "row"):
             if device.type == "cuda":
                 torch.cuda.set_device(device)
+                torch.cuda.empty_cache()  # a capture cannot reclaim what earlier rows left cached
             job.run(row)
         with attempt(row, "device"):
             healthy = not row.errors or bool(torch.rand(1, device=device) < 1)

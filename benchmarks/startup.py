@@ -47,8 +47,6 @@ def _save(model: str, path: Path, device: torch.device, row: Row) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent) as draft:
             weights.save_pretrained(Path(draft, model), max_shard_size="5GB")
             Path(draft, model).rename(path)
-        del weights
-        torch.cuda.empty_cache()
     for file in path.iterdir():  # into the page cache
         with file.open("rb", buffering=0) as stream:
             buffer = bytearray(16 << 20)

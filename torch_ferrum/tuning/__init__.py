@@ -2,11 +2,12 @@
 
 from torch_ferrum.tuning.acceptance import equivalent
 from torch_ferrum.tuning.call import Call, TuningError
-from torch_ferrum.tuning.choice import choice_cache, choose, enabled, forced, forget_choices, offered
+from torch_ferrum.tuning.choice import DEFAULT_BUDGET, choice_cache, choose, enabled, forced, forget_choices, offered
 from torch_ferrum.tuning.search import Result
 from torch_ferrum.tuning.store import results_file
 
 __all__ = [
+    "DEFAULT_BUDGET",
     "Call",
     "Result",
     "TuningError",

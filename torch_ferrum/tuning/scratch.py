@@ -10,6 +10,7 @@ from torch_ferrum.launch import Spec
 MARGIN = 256
 """Bytes of guard on each side. An address also keeps its remainder by this, which covers what any library looks at."""
 
+_PERIOD = 8191  # a prime, so that no row width is in step with it
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -37,9 +38,14 @@ class Scratch:
         return memory.as_strided(self._original.shape, self._original.stride(), self._offset)
 
     def load(self) -> None:
-        """Takes the original's values. Where those repeat in memory, `copy_` would refuse a shaped destination."""
+        """Takes the original's values, with floats shrunk unevenly: equal rows would hide a mix-up of rows."""
         span = Spec.of(self._original).span
-        if span < self._original.numel() or 0 in self._original.stride():
+        if span < self._original.numel() or 0 in self._original.stride():  # `copy_` refuses repeated elements
             self.memory[self._offset :][:span] = self._original.as_strided((span,), (1,))
         else:
             self.tensor.copy_(self._original)
+        if self.memory.is_floating_point():
+            factors = torch.empty(_PERIOD, device="cpu").uniform_(0.5, 1, generator=torch.Generator().manual_seed(0))
+            factors, rest = factors.to(self.memory), len(self.memory) % _PERIOD
+            self.memory[:rest] *= factors[:rest]
+            self.memory[rest:].view(-1, _PERIOD).mul_(factors)
