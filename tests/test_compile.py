@@ -3,7 +3,7 @@
 import pytest
 import torch
 from proving import MUTATING, SAMPLES, assert_same_bits, each_op, inputs, run, tensors_of
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import config
 
 import torch_ferrum as ferrum
 from torch_ferrum.ops.registry import OPS
@@ -16,7 +16,7 @@ from torch_ferrum.testing.runs import outcome
 def fresh_compiler():
     torch.compiler.reset()
     # Torch's caches on disk know nothing of our source; a pool of compilers per test process would swamp the machine.
-    with torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1):
+    with config.patch(fx_graph_cache=False, compile_threads=1):
         yield
 
 
@@ -55,13 +55,19 @@ SIZED = {
 
 @pytest.mark.parametrize("op", SIZED)
 def test_the_checks_fix_no_size(op):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(getattr(ferrum, op), backend=counter, fullgraph=True, dynamic=True)
-    for size in (11, 19):
+    compiled = torch.compile(getattr(ferrum, op), backend="aot_eager", fullgraph=True, dynamic=True)
+    for size, stance in ((11, "default"), (19, "fail_on_recompile")):
         arguments = SIZED[op](Draw(torch.float16), size)
-        actual = outcome(SAMPLES[op], compiled(**arguments), arguments)
+        with torch.compiler.set_stance(stance):
+            actual = outcome(SAMPLES[op], compiled(**arguments), arguments)
         assert_same_bits(actual, run(SAMPLES[op], SIZED[op](Draw(torch.float16), size)))
-    assert counter.frame_count == 1
+
+
+def test_a_float_argument_is_not_frozen(device):
+    compiled, x = torch.compile(ferrum.scale_inplace, fullgraph=True, dynamic=True), torch.ones(4, device=device)
+    for scale in (2.0, 3.0, 5.0):
+        compiled(x, scale)
+    assert x.tolist() == [30] * 4
 
 
 def test_a_bad_argument_is_named_while_tracing():
@@ -87,6 +93,18 @@ def copy_into_a_clone(x):
     clone = x.clone()
     ferrum.copy_slice(x, 0, clone, 3, 50)
     return clone
+
+
+def scale_a_view_of_a_cloned_view(x):
+    clone = x[1].clone()
+    ferrum.scale_inplace(clone[:, 2], 2.0)
+    return clone
+
+
+def scale_a_product_with_one(x):
+    product = x[1:] * 1
+    ferrum.scale_inplace(product[1], 2.0)
+    return product
 
 
 def scale_one_view(x):
@@ -124,7 +142,8 @@ def append_to_views_of_two_tensors(x):
     return values
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("start", [0, 1], ids=["whole", "offset"])
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize(
     "function",
     [
@@ -132,6 +151,8 @@ def append_to_views_of_two_tensors(x):
         add_a_clone,
         multiply_into_a_clone,
         copy_into_a_clone,
+        scale_a_view_of_a_cloned_view,
+        scale_a_product_with_one,
         scale_one_view,
         add_one_view_to_another,
         add_to_a_view_of_a_temporary,
@@ -141,12 +162,12 @@ def append_to_views_of_two_tensors(x):
         append_to_views_of_two_tensors,
     ],
 )
-def test_inductor_keeps_clones_and_views_apart(function, dynamic, device):
+def test_inductor_keeps_clones_and_views_apart(function, dynamic, start, device):
     """Inductor has been seen to drop a clone that is then written, and to lose the offset of a written view."""
 
     def results(call):
-        x = Draw(torch.float32).integers(4, 6, 6, high=9, dtype=torch.float32).to(device)
-        return call(x), x
+        x = Draw(torch.float32).integers(4 + start, 6, 6, high=9, dtype=torch.float32).to(device)
+        return call(x[start:]), x
 
     actual = results(torch.compile(function, fullgraph=True, dynamic=dynamic))
     torch.testing.assert_close(actual, results(function), rtol=0, atol=0)

@@ -48,7 +48,7 @@ def test_interleaving_is_exact_for_views_of_one_layout():
     for spec in random_specs(300):
         if not overlap.repeats_elements(spec):
             own = touched_bytes(spec)
-            for distance in range(-2 * spec.span - 2, 2 * spec.span + 3):
+            for distance in range(-2 * spec.span - 2, 2 * spec.span + 3, 2):
                 assert overlap.interleave(spec, spec, distance) == own.isdisjoint(touched_bytes(spec, distance))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from torch_ferrum.ops.op import Op
 
@@ -59,6 +60,12 @@ class _ReferenceBackward(torch.autograd.Function):
         live_outputs, live_grads = zip(*live, strict=True)
         found = iter(torch.autograd.grad(live_outputs, inputs, live_grads, create_graph=differentiate_again))
         return None, None, *(next(found) if need else None for need in needed)
+
+
+def refuse_tangents(op: Op, args: tuple) -> None:
+    """Torch would take a dropped tangent for a derivative of zero."""
+    if any(args[at] is not None and unpack_dual(args[at]).tangent is not None for at in op.tensors):
+        raise RuntimeError(f"ferrum.{op.name} has no forward-mode derivative")
 
 
 def track(op: Op, differentiable: bool, kernel: Callable[[], Any], args: tuple) -> Any:

@@ -64,7 +64,7 @@ class Op:
         return args + self._defaults[len(args) :]
 
     def check(self, *args: Any, out: Tensor | None = None) -> Any:
-        """Checks the arguments and allocates the outputs. This is also the fake kernel."""
+        """Checks the arguments and allocates the outputs."""
         args = self.bind(args, out)
         first = self.tensors[0]
         with self._named_errors():

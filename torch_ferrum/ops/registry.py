@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from torch_ferrum import tuning
-from torch_ferrum.ops import autograd, backends
+from torch_ferrum.ops import autograd, backends, inductor
 from torch_ferrum.ops.layout import Layout
 from torch_ferrum.ops.op import Op
 
@@ -41,8 +42,17 @@ def define(
     for key in _DEVICE_KEYS:
         _library.impl(name, op.run, key.name)
     _library.impl(name, _autograd_kernel(op, overload, differentiable), "Autograd", with_keyset=True)
-    torch.library.register_fake(f"ferrum::{name}", op.check, lib=_library)
+    torch.library.register_fake(f"ferrum::{name}", _fake_kernel(op), lib=_library)
     return overload
+
+
+def _fake_kernel(op: Op) -> Callable[..., Any]:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if op.written:
+            inductor.protect_writes()
+        return op.check(*args, **kwargs)
+
+    return kernel
 
 
 def _autograd_kernel(op: Op, overload: Any, differentiable: bool) -> Callable[..., Any]:
@@ -54,6 +64,8 @@ def _autograd_kernel(op: Op, overload: Any, differentiable: bool) -> Callable[..
             with torch._C._AutoDispatchBelowAutograd():
                 return overload.redispatch(keys & below, *args, **kwargs)
 
+        if forward_ad._current_level >= 0:
+            autograd.refuse_tangents(op, op.bind(args, **kwargs))
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs):
             return autograd.track(op, differentiable, redispatch, op.bind(args, **kwargs))
         # For plain tensors, a second trip through the dispatcher would double the cost of a call.

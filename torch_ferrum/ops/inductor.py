@@ -1,0 +1,50 @@
+"""Keeps Inductor from sending a write to the wrong part of a tensor.
+
+Inductor rebuilds each written argument of a custom op from its base and the storage offsets seen while tracing. Two of
+its faults make those offsets silently wrong.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+@functools.cache
+def protect_writes() -> None:
+    """Registers both repairs. Importing Inductor takes seconds, so this waits until a mutating op is traced."""
+    with _disable_current_modes():
+        from torch._inductor.fx_passes.post_grad import pass_patterns
+        from torch._inductor.lowering import register_lowering
+        from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+
+    register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)(_traced_offset)
+    mutation = CallFunctionVarArgs(torch.ops.higher_order.auto_functionalized_v2)
+    register_graph_pattern(mutation, pass_dict=pass_patterns[-1])(_restore_copies)
+
+
+def _traced_offset(view: Any) -> Any:
+    """Inductor has no lowering of its own, and its fallback answers 0: a write to `x[1]` would land on `x[0]`."""
+    from torch._inductor.virtualized import V
+
+    offset = V.graph.current_node.meta["val"]
+    return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+
+def _restore_copies(match: Any, op: Any, **arguments: Any) -> None:
+    """Inductor replaces a written `x[1:].clone()` by `x[1:]`, but still takes it to start at offset 0."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    (node,) = match.nodes
+    if getattr(op, "namespace", None) != "ferrum" or "eager_input_vals" not in node.meta:
+        return
+    bases = list(arguments["_all_bases"])
+    for index, traced in enumerate(node.meta["eager_input_vals"][1]["_all_bases"]):
+        value = bases[index].meta["val"]
+        if not statically_known_true(value.storage_offset() == traced.storage_offset()):
+            with node.graph.inserting_before(node):
+                bases[index] = node.graph.call_function(torch.ops.aten.clone.default, (bases[index],))
+            with value.fake_mode:
+                bases[index].meta["val"] = value.clone()
+    node.update_kwarg("_all_bases", bases)
