@@ -51,6 +51,7 @@ class Op:
         self.names = [argument.name for argument in arguments]
         self.tensors = [at for at, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
         self.written = [at for at, argument in enumerate(arguments) if argument.is_write]
+        self._floats = [at for at, argument in enumerate(arguments) if str(argument.type) == "float"]
         self._defaults = tuple(argument.default_value for argument in arguments)
         self._check = check
         self._layouts = {at: layouts.get(self.names[at], layout.dense) for at in self.tensors}
@@ -82,6 +83,9 @@ class Op:
             tensors.append(tensor := args[at])
             if tensor is not None:
                 key[at] = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT)
+        for at in self._floats:
+            if not args[at]:
+                key[at] = repr(args[at])  # 0.0 and -0.0 are equal as keys, but not as factors.
         plan = self._plans.get(tuple(key))
         if plan is None:
             if len(self._plans) >= PLAN_LIMIT:
