@@ -1,0 +1,1 @@
+"""The CPU back end: C++ kernels, and the planners that launch them."""

@@ -1,0 +1,34 @@
+// Activation functions.
+#include "activation.h"
+
+#include "kernel.h"
+
+namespace ferrum::FERRUM_ISA {
+namespace {
+
+template <class T>
+void gelu(Tensor<T> out, Tensor<const T> x) {
+  parallel_pieces(out.shape[0], out.shape[1], [&](Int row, Int start, Int length) {
+    const T* from = x.at(row, start);
+    T* to = out.at(row, start);
+    each_vector(length, [&](Int at, Int count) FERRUM_LAMBDA { store(to + at, exact_gelu(load(from + at, count)), count); });
+  });
+}
+
+template <class T>
+void gated_activation(Tensor<T> out, Tensor<const T> x, Activation activation) {
+  parallel_pieces(out.shape[0], out.shape[1], [&](Int row, Int start, Int length) {
+    const T *gate = x.at(row, start), *up = gate + out.shape[1];
+    T* to = out.at(row, start);
+    each_vector(length, [&, activation](Int at, Int count) FERRUM_LAMBDA {
+      store(to + at, activate(activation, load(gate + at, count)) * load(up + at, count), count);
+    });
+  });
+}
+
+}  // namespace
+
+FERRUM_KERNEL(gelu)
+FERRUM_KERNEL(gated_activation)
+
+}  // namespace ferrum::FERRUM_ISA

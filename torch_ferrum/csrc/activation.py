@@ -1,0 +1,17 @@
+"""Activation functions."""
+
+from torch_ferrum.csrc import native
+from torch_ferrum.launch import Launch, Spec
+
+ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
+"""In the order of activation.h."""
+
+
+def gelu(out: Spec, x: Spec) -> Launch:
+    if x.matrix() == out.matrix():
+        out = x = Spec.dense((1, x.numel), x.dtype, x.device)  # short rows would waste lanes
+    return native.launch("gelu", out.matrix(), x.matrix())
+
+
+def gated_activation(out: Spec, x: Spec, activation: str) -> Launch:
+    return native.launch("gated_activation", out.matrix(), x.matrix(), ACTIVATIONS.index(activation))

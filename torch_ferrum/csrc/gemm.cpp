@@ -1,0 +1,39 @@
+// Matrix products, with the neighbouring steps of a transformer layer fused in.
+#include "gemm_few_rows.h"
+#include "gemm_tiled.h"
+
+namespace ferrum::FERRUM_ISA {
+namespace {
+
+// As in gemm.py. `widened_tiles` multiplies bfloat16 as float32.
+enum class Method { dots, transposed, tiles, widened_tiles };
+
+template <class T>
+void gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const T> bias, Tensor<const T> residual,
+          Tensor<const T> norm_weight, Activation activation, bool gated, float eps, Method method, Int block_rows,
+          Workspace& workspace) {
+  const Prologue<T> prologue{x, norm_weight, eps};
+  const Epilogue<T> epilogue{out, bias, residual, activation, gated};
+  switch (method) {
+    case Method::dots: return gemm_dots<FormatFor<T>>(prologue, weight, epilogue, workspace);
+    case Method::transposed: return gemm_transposed(prologue, weight, epilogue, workspace);
+    case Method::tiles: return TiledGemm<FormatFor<T>, T>{prologue, weight, epilogue, block_rows}.run(workspace);
+    case Method::widened_tiles: return TiledGemm<Singles, T>{prologue, weight, epilogue, block_rows}.run(workspace);
+  }
+}
+
+// The steps that follow a product from another library.
+template <class T>
+void gemm_epilogue(Tensor<T> out, Tensor<const T> product, Tensor<const T> residual, Activation activation, bool gated) {
+  const Epilogue<T> epilogue{out, {}, residual, activation, gated};
+  parallel_pieces(out.shape[0], out.shape[1], [&](Int row, Int start, Int length) {
+    epilogue.finish(row, 1, start, length, product.at(row, start), 0, out.shape[1]);
+  });
+}
+
+}  // namespace
+
+FERRUM_KERNEL(gemm)
+FERRUM_KERNEL(gemm_epilogue)
+
+}  // namespace ferrum::FERRUM_ISA

@@ -1,0 +1,60 @@
+// What every way of running gemm shares: the norm before the product, and the steps after it.
+#pragma once
+
+#include "activation.h"
+#include "norm.h"
+#include "product.h"
+
+namespace ferrum::FERRUM_ISA {
+
+template <class T>
+struct Prologue {
+  Tensor<const T> x, norm_weight;
+  float eps;
+
+  NormedRow<T> row(Int index) const { return {x.at(index), norm_weight.data, x.shape[1], eps}; }
+
+  // Writes each row as whole vectors of words, `stride` words after the one before.
+  template <class Format>
+  void write_rows(float* to, Int stride) const {
+    parallel(x.shape[0], x.shape[1] / 2, [&](Int index) {
+      const NormedRow<T> values = row(index);
+      float* words = to + index * stride;
+      each_vector<Format::STEP>(x.shape[1], [&](Int at, Int count) FERRUM_LAMBDA {
+        store(words + at / Format::PER_WORD, Format::encode(values, at, count));
+      });
+    });
+  }
+};
+
+template <class T>
+struct Epilogue {
+  Tensor<T> out;
+  Tensor<const T> bias, residual;
+  Activation activation;
+  bool gated;
+
+  // Each output column takes the products with this many weight rows, `out.shape[1]` apart.
+  int parts() const { return gated ? 2 : 1; }
+
+  // Finishes a block of the output. Its sums are at `sums[row * row_stride + part * part_stride + column]`.
+  template <class Sum>
+  FERRUM_NOINLINE void finish(Int first_row, Int rows, Int first_column, Int columns, const Sum* sums, Int row_stride,
+              Int part_stride) const {
+    for (Int row = first_row; row < first_row + rows; ++row, sums += row_stride) {
+      T* to = out.at(row, first_column);
+      const T* added = residual ? residual.at(row, first_column) : nullptr;
+      each_vector(columns, [&](Int at, Int count) FERRUM_LAMBDA {
+        const auto part = [&](int index) FERRUM_LAMBDA {
+          const F32 value = load(sums + index * part_stride + at, count);
+          return bias ? value + load(bias.data + index * out.shape[1] + first_column + at, count) : value;
+        };
+        F32 value = activate(activation, part(0));
+        if (gated) value *= part(1);
+        store(to + at, added ? value + load(added + at, count) : value, count);
+      });
+    }
+  }
+};
+
+}  // namespace ferrum::FERRUM_ISA

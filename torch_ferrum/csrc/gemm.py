@@ -1,0 +1,86 @@
+"""Matrix products: our kernels, and oneDNN or the platform's BLAS through torch."""
+
+import enum
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_ferrum.csrc import device, native, norm
+from torch_ferrum.csrc.activation import ACTIVATIONS
+from torch_ferrum.launch import Candidates, Launch, Spec, bucket
+
+FEW_ROWS = 24
+"""Up to here, reading the weight as it lies beats packing for tiles."""
+
+
+class Method(enum.IntEnum):
+    """As in gemm.cpp."""
+
+    DOTS = 0
+    TRANSPOSED = 1
+    TILES = 2
+    WIDENED_TILES = 3
+
+
+def gemm(
+    out: Spec,
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    activation: str,
+    residual: Spec | None,
+    gated: bool,
+    norm_weight: Spec | None,
+    eps: float,
+    constant_weight: bool,
+) -> Candidates:
+    (columns, depth), rows = weight.shape, out.matrix().shape[0]
+    tensors = (out.matrix(), x.matrix(), weight, bias, native.matrix(residual), norm_weight)
+
+    def ours(method: Method, block_rows: int = 0) -> Callable[[], Launch]:
+        settings = (ACTIVATIONS.index(activation), gated, float(eps), method, block_rows)
+        return functools.partial(native.launch, "gemm", *tensors, *settings)
+
+    options = {f"tiles of {size} rows": ours(Method.TILES, size) for size in (96, 192, 288)}
+    default = "tiles of 192 rows"
+    if x.dtype == torch.bfloat16 and native.instruction_set() == "avx512":
+        options["float32 tiles"] = ours(Method.WIDENED_TILES, 192)
+        if "Intel" in device.processor():  # its bfloat16 dot product is no faster than two float32 ones
+            default = "float32 tiles"
+
+    order = "rows" if weight.strides[1] == 1 or depth <= 1 else "columns" if weight.strides[0] == 1 else "strided"
+    if order != "strided" and bucket(rows) <= 64:
+        options["few rows"] = ours(Method.DOTS if order == "rows" else Method.TRANSPOSED)
+        if rows <= FEW_ROWS:
+            default = "few rows"
+    options["torch"] = functools.partial(_through_torch, out, x, activation, residual, gated, norm_weight, eps)
+
+    fused = [name for name, present in (("norm", norm_weight), ("gated", gated)) if present]
+    problem = " ".join([f"{bucket(rows)}x{columns}x{depth}", str(x.dtype).removeprefix("torch."), order, *fused])
+    return Candidates(problem, options, default, fallback=default)
+
+
+def _through_torch(
+    out: Spec, x: Spec, activation: str, residual: Spec | None, gated: bool, norm_weight: Spec | None, eps: float
+) -> Launch:
+    """torch's product between our prologue and epilogue. It can use matrix units, such as AMX, that we do not."""
+    normed = Spec.dense(x.shape, x.dtype, x.device)
+    prologue = norm.rms_norm(normed, x, norm_weight, eps) if norm_weight and x.numel else None
+    rows, columns = out.matrix().shape
+    product = Spec.dense((rows, 2 * columns if gated else columns), x.dtype, x.device)
+    settings = (native.matrix(residual), ACTIVATIONS.index(activation), gated)
+    epilogue = native.launch("gemm_epilogue", out.matrix(), product, *settings)
+
+    def run(
+        out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, norm_weight: Tensor | None
+    ) -> None:
+        if prologue:
+            x, raw = normed.empty(), x
+            prologue(x, raw, norm_weight)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            epilogue(out, F.linear(x, weight, bias).contiguous(), residual)
+
+    return run

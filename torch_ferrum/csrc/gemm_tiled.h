@@ -1,0 +1,117 @@
+// gemm for many rows, where the arithmetic takes most of the time.
+//
+// Only x is packed, once per call. A task multiplies a block of it, which stays in the second-level cache, by panels
+// of a few weight rows, each staged in the first-level cache while the next one is prefetched.
+#pragma once
+
+#include "gemm.h"
+
+namespace ferrum::FERRUM_ISA {
+
+template <class Format, class T>
+struct TiledGemm {
+  static constexpr Int PANEL_WORDS = 512, PANEL_DEPTH = PANEL_WORDS * Format::PER_WORD;
+  static constexpr Int PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / sizeof(float);
+  static constexpr Int MAX_ROWS = 288, MAX_COLUMNS = 128, MIN_COLUMNS = 16;
+
+  const Prologue<T>& prologue;
+  Tensor<const T> weight;
+  const Epilogue<T>& epilogue;
+  Int block_rows;
+
+  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
+  const Int words = padded_words<Format>(depth), vectors = ceil_div(rows, LANES);
+  const Int tiles = ceil_div(vectors, OUTER_VECTORS);
+  float* packed = nullptr;
+
+  // Tiles share the vectors of rows evenly, since a tile of one vector cannot keep the multipliers busy.
+  Int first_vector(Int tile) const { return tile * vectors / tiles; }
+
+  void run(Workspace& workspace) {
+    packed = workspace.take<float>(vectors * LANES * words);
+    if (workspace.measuring) return;
+    parallel(vectors, LANES * depth, [&](Int vector) { pack(vector); });
+
+    // How the output is cut into tasks changes no sum, so it may depend on the number of threads.
+    const Int row_blocks = ceil_div(tiles, std::clamp<Int>(block_rows, OUTER_ROWS, MAX_ROWS) / OUTER_ROWS);
+    const Int enough = 12 * thread_count();
+    Int width = MAX_COLUMNS / epilogue.parts();
+    while (width > MIN_COLUMNS && row_blocks * ceil_div(columns, width) < enough) width /= 2;
+    const Int blocks = ceil_div(columns, width);
+    parallel(row_blocks * blocks, width * depth * vectors / row_blocks, [&](Int task) {
+      const Int block = task / blocks, first = task % blocks * width;
+      multiply(block * tiles / row_blocks, (block + 1) * tiles / row_blocks, first, std::min(width, columns - first));
+    });
+  }
+
+  void pack(Int vector) const {
+    const Int tile = ((vector + 1) * tiles - 1) / vectors, start = first_vector(tile);
+    const Int height = std::min<Int>(LANES, rows - vector * LANES);
+    NormedRow<T> values[LANES];
+    for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * LANES + row);
+    pack_rows<Format>(packed + (start * words + vector - start) * LANES, (first_vector(tile + 1) - start) * LANES, height, depth,
+                      [&](int row, Int at, Int count) FERRUM_LAMBDA {
+      return values[row].weight ? Format::encode(values[row], at, count) : Format::words(values[row].x + at, count);
+    });
+  }
+
+  // Rows past the weight's end repeat its last one.
+  void stage_panel(float* panel, Int first, Int start, Int size) const {
+    for (int at = 0; at < OUTER_COLUMNS; ++at) {
+      const T* from = weight.at(std::min(first + at, weight.shape[0] - 1), start);
+      stage<Format>(panel + at * PANEL_STRIDE, from, weight.strides[1], size);
+    }
+  }
+
+  void multiply(Int first_tile, Int end_tile, Int first, Int width) const {
+    const Int base = first_vector(first_tile), height = (first_vector(end_tile) - base) * LANES;
+    const Int padded = round_up(width, MIN_COLUMNS), parts = epilogue.parts();
+    Int starts[MAX_ROWS / OUTER_ROWS + 1];
+    for (Int tile = first_tile; tile <= end_tile; ++tile) starts[tile - first_tile] = first_vector(tile);
+
+    alignas(CACHE_LINE) float sums[MAX_COLUMNS * MAX_ROWS];  // [part][column][row]
+    alignas(CACHE_LINE) float panel[OUTER_COLUMNS * PANEL_STRIDE];
+    std::fill_n(sums, parts * padded * height, 0.f);
+    const Int row_bytes = weight.strides[0] * sizeof(T);
+    for (Int start = 0; start < depth; start += PANEL_DEPTH) {
+      const Int size = std::min(PANEL_DEPTH, depth - start), panel_words = ceil_div(size, Format::PER_WORD);
+      for (Int part = 0; part < parts; ++part) {
+        for (Int column = 0; column < width; column += OUTER_COLUMNS) {
+          stage_panel(panel, part * columns + first + column, start, size);
+          const T* next = column + OUTER_COLUMNS < width ? weight.at(part * columns + first + column + OUTER_COLUMNS, start)
+                          : part + 1 < parts             ? weight.at(columns + first, start)
+                          : start + size < depth         ? weight.at(first, start + size)
+                                                         : weight.at(std::min(first + width, columns - 1));
+          for (Int tile = 0; tile < end_tile - first_tile; ++tile) {
+            float* to = sums + (part * padded + column) * height + (starts[tile] - base) * LANES;
+            with_constant<OUTER_VECTORS>(starts[tile + 1] - starts[tile], [&](auto count) FERRUM_LAMBDA {
+              const float* x = packed + (starts[tile] * words + start / Format::PER_WORD * count) * LANES;
+              add_tile<count>(to, height, x, panel, panel_words, tile == 0 ? next : nullptr, row_bytes);
+            });
+          }
+        }
+      }
+    }
+
+    for (Int row = 0; row < height; row += LANES) {
+      alignas(F32) float block[LANES][MAX_COLUMNS];
+      for (Int at = 0; at < parts * padded; at += LANES) unpack_rows(block[0] + at, MAX_COLUMNS, sums + at * height + row, height);
+      const Int first_row = base * LANES + row;
+      epilogue.finish(first_row, std::min<Int>(LANES, rows - first_row), first, width, block[0], MAX_COLUMNS, padded);
+    }
+  }
+
+  template <int VECTORS>
+  FERRUM_NOINLINE static void add_tile(float* sums, Int stride, const float* x, const float* panel, Int words, const T* next, Int row_bytes) {
+    const auto prefetch_next = [&](Int word) FERRUM_LAMBDA {
+      if (!next) return;
+      FERRUM_UNROLL for (int row = 0; row < OUTER_COLUMNS; ++row) prefetch(next, row * row_bytes + word * Format::PER_WORD * sizeof(T));
+    };
+    outer_tile<Format, VECTORS, PANEL_STRIDE, 1>(x, panel, words, prefetch_next, [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
+      float* to = sums + column * stride + vector * LANES;
+      store(to, load(to) + sum);
+    });
+  }
+};
+
+}  // namespace ferrum::FERRUM_ISA

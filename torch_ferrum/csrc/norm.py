@@ -1,0 +1,20 @@
+"""Normalizations over the last dimension."""
+
+from torch_ferrum.csrc import native
+from torch_ferrum.launch import Launch, Spec
+
+
+def rms_norm(out: Spec, x: Spec, weight: Spec | None, eps: float) -> Launch:
+    return native.launch("rms_norm", out.matrix(), x.matrix(), weight, float(eps))
+
+
+def fused_add_rms_norm(out: Spec, total: Spec, x: Spec, residual: Spec, weight: Spec | None, eps: float) -> Launch:
+    return native.launch("fused_add_rms_norm", *map(Spec.matrix, (out, total, x, residual)), weight, float(eps))
+
+
+def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:
+    return native.launch("layer_norm", out.matrix(), x.matrix(), weight, bias, float(eps))
+
+
+def softmax(out: Spec, x: Spec) -> Launch:
+    return native.launch("softmax", out.matrix(), x.matrix())

@@ -1,0 +1,43 @@
+"""Causal attention over a paged KV cache."""
+
+from torch_ferrum.csrc import native
+from torch_ferrum.csrc.attention import score_scale
+from torch_ferrum.launch import Launch, Spec
+
+
+def _one_batch(spec: Spec) -> Spec:
+    return spec.broadcast_to((1, *spec.shape))
+
+
+def paged_attention(
+    out: Spec,
+    q: Spec,
+    k_cache: Spec,
+    v_cache: Spec,
+    block_table: Spec,
+    cu_seqlens_q: Spec,
+    seq_lens: Spec,
+    scale: float | None,
+    window: int | None,
+) -> Launch:
+    tensors = (_one_batch(out), _one_batch(q), k_cache, v_cache, block_table, cu_seqlens_q, seq_lens)
+    return native.launch("paged_attention", *tensors, score_scale(out, scale), window or 0)
+
+
+def decode_attention(
+    out: Spec,
+    qkv: Spec,
+    cos_sin: Spec,
+    k_cache: Spec,
+    v_cache: Spec,
+    block_table: Spec,
+    seq_lens: Spec,
+    q_norm: Spec | None,
+    k_norm: Spec | None,
+    eps: float,
+    interleaved: bool,
+    scale: float | None,
+    window: int | None,
+) -> Launch:
+    tensors = (_one_batch(out), qkv, cos_sin, k_cache, v_cache, block_table, seq_lens, q_norm, k_norm)
+    return native.launch("decode_attention", *tensors, float(eps), interleaved, score_scale(out, scale), window or 0)

@@ -1,0 +1,150 @@
+// The register tiles behind every matrix product, in gemm and in attention.
+//
+// Operands are held as 32-bit words. A format says what a word is: one float32, or two bfloat16 that are neighbours
+// along the summed dimension.
+#pragma once
+
+#include "kernel.h"
+
+namespace ferrum::FERRUM_ISA {
+
+struct Singles {
+  static constexpr int PER_WORD = 1, STEP = LANES;
+
+  // A vector of words from `count` elements, or from STEP if there are more.
+  template <class T>
+  static FERRUM_INLINE F32 words(const T* from, Int count) { return load(from, count); }
+
+  // The same, where `values(start, count)` gives the elements as float32.
+  template <class Values>
+  static FERRUM_INLINE F32 encode(const Values& values, Int start, Int count) { return values(start, count); }
+
+  // Words whose elements are the lanes of `values(0)` to `values(PER_WORD - 1)`.
+  template <class Values>
+  static FERRUM_INLINE F32 stack(const Values& values) { return values(0); }
+
+  static FERRUM_INLINE F32 add_products(F32 total, F32 a, F32 b) { return total + a * b; }
+};
+
+struct Pairs {
+  static constexpr int PER_WORD = 2, STEP = 2 * LANES;
+
+  static FERRUM_INLINE F32 words(const BFloat16* from, Int count) { return read<F32>(from, 2 * count); }
+
+  template <class Values>
+  static FERRUM_INLINE F32 encode(const Values& values, Int start, Int count) {
+    return round_to_pairs(values(start, count), count > LANES ? values(start + LANES, count - LANES) : F32{});
+  }
+
+  template <class Values>
+  static FERRUM_INLINE F32 stack(const Values& values) { return round_and_interleave(values(0), values(1)); }
+
+  static FERRUM_INLINE F32 add_products(F32 total, F32 a, F32 b) { return add_pair_products(total, a, b); }
+};
+
+// The fastest format for T.
+template <class T>
+using FormatFor = std::conditional_t<HAS_PAIR_PRODUCTS && std::is_same_v<T, BFloat16>, Pairs, Singles>;
+
+// The words that `size` elements fill, in whole vectors.
+template <class Format>
+constexpr Int padded_words(Int size) { return ceil_div(size, Format::STEP) * LANES; }
+
+// Copies `size` elements, `stride` apart, to whole vectors of words.
+template <class Format, class T>
+FERRUM_INLINE void stage(float* to, const T* from, Int stride, Int size) {
+  each_vector<Format::STEP>(size, [&](Int at, Int count) FERRUM_LAMBDA {
+    if (stride == 1) return store(to + at / Format::PER_WORD, Format::words(from + at, count));
+    T dense[Format::STEP] = {};
+    for (Int index = 0; index < count; ++index) dense[index] = from[(at + index) * stride];
+    store(to + at / Format::PER_WORD, Format::words(dense, Format::STEP));
+  });
+}
+
+// A dot tile suits few rows: its lanes run along the summed dimension, so the other operand is read as it lies.
+constexpr int DOT_COLUMNS = 4, DOT_ROWS = REGISTERS == 32 ? 6 : 2;
+
+// out[row * out_stride + column] = the dot product of the words at `rows + row * row_stride` and of the `size`
+// elements at `columns[column]`. `each_step(element)` is the place for prefetches.
+template <class Format, int ROWS, class T, class Hook>
+FERRUM_INLINE void dot_tile(float* out, Int out_stride, const float* rows, Int row_stride,
+                            const T* const (&columns)[DOT_COLUMNS], Int size, const Hook& each_step) {
+  F32 totals[ROWS][DOT_COLUMNS] = {};
+  each_vector<Format::STEP>(size, [&](Int at, Int count) FERRUM_LAMBDA {
+    each_step(at);
+    F32 words[DOT_COLUMNS];
+    FERRUM_UNROLL for (int column = 0; column < DOT_COLUMNS; ++column) words[column] = Format::words(columns[column] + at, count);
+    FERRUM_UNROLL for (int row = 0; row < ROWS; ++row) {
+      const F32 x = in_register(load(rows + row * row_stride));
+      FERRUM_UNROLL for (int column = 0; column < DOT_COLUMNS; ++column) {
+        totals[row][column] = Format::add_products(totals[row][column], x, words[column]);
+      }
+    }
+    rows += LANES;
+  });
+  FERRUM_UNROLL for (int row = 0; row < ROWS; ++row) {
+    write(out + row * out_stride, sums(totals[row][0], totals[row][1], totals[row][2], totals[row][3]));
+  }
+}
+
+// Calls `body(first, Constant<count>)` for nearly equal runs of at most MAX that cover `size`.
+template <int MAX, class Body>
+FERRUM_INLINE void each_even_run(Int size, const Body& body) {
+  for (Int start = 0, runs = ceil_div(size, MAX); runs > 0; --runs) {
+    const int count = runs == 1 ? size - start : ceil_div(size - start, runs);
+    with_constant<MAX>(count, [&](auto constant) FERRUM_LAMBDA { body(start, constant); });
+    start += count;
+  }
+}
+
+// An outer tile suits many rows: its lanes run along the rows, and each word of the other operand is broadcast.
+constexpr int OUTER_COLUMNS = REGISTERS == 32 ? 8 : 4, OUTER_VECTORS = 3, OUTER_ROWS = OUTER_VECTORS * LANES;
+
+// Sums rows[word][vector] * columns[column * COLUMN_STRIDE + word * WORD_STRIDE] over `depth` words, and hands each
+// sum to `finish(column, vector, sum)`. `each_line(word)` is the place for prefetches.
+template <class Format, int VECTORS, int COLUMN_STRIDE, int WORD_STRIDE, class Hook, class Finish>
+FERRUM_INLINE void outer_tile(const float* rows, const float* columns, Int depth, const Hook& each_line,
+                              const Finish& finish) {
+  constexpr Int LINE = CACHE_LINE / sizeof(float);
+  F32 totals[OUTER_COLUMNS][VECTORS] = {};
+  for (Int word = 0; word < depth;) {
+    each_line(word);
+    for (const Int end = std::min(word + LINE, depth); word < end; ++word) {
+      F32 x[VECTORS];
+      FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) x[vector] = load(rows + (word * VECTORS + vector) * LANES);
+      FERRUM_UNROLL for (int column = 0; column < OUTER_COLUMNS; ++column) {
+        const F32 factor = F32(U32{} + read<std::uint32_t>(columns + column * COLUMN_STRIDE + word * WORD_STRIDE));
+        FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+          totals[column][vector] = Format::add_products(totals[column][vector], x[vector], factor);
+        }
+      }
+    }
+  }
+  FERRUM_UNROLL for (int column = 0; column < OUTER_COLUMNS; ++column) {
+    FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) finish(column, vector, totals[column][vector]);
+  }
+}
+
+// Lays out up to LANES rows of `size` elements for outer tiles: word w of each goes to the vector at `to + w * stride`.
+// `words(row, start, count)` gives a vector of a row's words.
+template <class Format, class Words>
+FERRUM_INLINE void pack_rows(float* to, Int stride, Int rows, Int size, const Words& words) {
+  for (Int at = 0; at < size; at += Format::STEP, to += LANES * stride) {
+    F32 block[LANES];
+    for (int row = 0; row < LANES; ++row) block[row] = row < rows ? words(row, at, size - at) : F32{};
+    transpose(block);
+    FERRUM_UNROLL for (int word = 0; word < LANES; ++word) store(to + word * stride, block[word]);
+  }
+}
+
+// The reverse, for results: turns LANES vectors that are `stride` apart into LANES rows, `to_stride` apart.
+inline void unpack_rows(float* to, Int to_stride, const float* from, Int stride) {
+  F32 block[LANES];
+  FERRUM_UNROLL for (int column = 0; column < LANES; ++column) block[column] = load(from + column * stride);
+  transpose(block);
+  FERRUM_UNROLL for (int row = 0; row < LANES; ++row) store(to + row * to_stride, block[row]);
+}
+
+constexpr auto no_prefetch = [](Int) {};
+
+}  // namespace ferrum::FERRUM_ISA

@@ -1,0 +1,40 @@
+// Rotary position embedding of one head.
+#pragma once
+
+#include "kernel.h"
+#include "norm.h"
+
+namespace ferrum::FERRUM_ISA {
+
+constexpr int MAX_HEAD_SIZE = 512;
+
+struct Rope {
+  Tensor<const float> cos_sin;
+  Int head_size;
+  float eps;
+  bool interleaved;
+
+  // Norms `head` if there is a `norm` weight, and turns it to `position`.
+  template <class T>
+  void apply(T* out, const T* head, const T* norm, Int position) const {
+    const NormedRow<T> x(head, norm, head_size, eps);
+    const Int turned = cos_sin.shape[1], pairs = turned / 2;
+    const float *cosines = cos_sin.at(position), *sines = cosines + pairs;
+    if (interleaved) {
+      each_vector(turned, [&](Int at, Int count) FERRUM_LAMBDA {
+        const F32 value = x(at, count), cos = load(cosines + at / 2, count / 2), sin = load(sines + at / 2, count / 2);
+        const F32 partner = shuffle(value, value, [](int lane) { return lane ^ 1; });
+        store(out + at, value * zip<0>(cos, cos) + partner * zip<0>(-sin, sin), count);
+      });
+    } else {
+      each_vector(pairs, [&](Int at, Int count) FERRUM_LAMBDA {
+        const F32 a = x(at, count), b = x(pairs + at, count), cos = load(cosines + at, count), sin = load(sines + at, count);
+        store(out + at, a * cos - b * sin, count);
+        store(out + pairs + at, b * cos + a * sin, count);
+      });
+    }
+    for (Int at = turned; at < head_size; at += LANES) store(out + at, x(at, head_size - at), head_size - at);
+  }
+};
+
+}  // namespace ferrum::FERRUM_ISA

@@ -1,0 +1,201 @@
+// Picks tokens from logits, as ops/sampling.py defines it, with no sort.
+#include <cmath>
+
+#include "activation.h"
+#include "kernel.h"
+
+namespace ferrum::FERRUM_ISA {
+namespace {
+
+// The lowest index of the largest value, where NaN counts as largest.
+template <class T>
+Int index_of_largest(const T* values, Int size) {
+  I32 has_nan{};
+  const float top = reduce(size, -INF, larger, [&](Int at, Int count) FERRUM_LAMBDA {
+    const F32 value = load(values + at, count);
+    return has_nan |= value != value, value;
+  });
+  const float wanted = any(has_nan) ? __builtin_nanf("") : top;
+  for (Int at = 0; at < size; at += LANES) {
+    const F32 value = load(values + at, size - at);
+    const I32 found = (value == wanted) | (value != value);
+    if (!any(found)) continue;
+    for (int lane = 0; lane < LANES; ++lane) {
+      if (found[lane]) return at + lane;
+    }
+  }
+  return 0;
+}
+
+template <class T>
+void argmax(Tensor<Int> out, Tensor<const T> logits) {
+  const Int size = logits.shape[1];
+  parallel(logits.shape[0], size, [&](Int row) { *out.at(row) = index_of_largest(logits.at(row), size); });
+}
+
+// Tokens rank by score, and by index on ties.
+struct Token {
+  float score;
+  std::int32_t index;
+
+  bool operator<(Token other) const { return score > other.score || (score == other.score && index < other.index); }
+};
+
+// Worse than every token that may be drawn, and better than the rest.
+constexpr Token NO_LIMIT{-INF, -1};
+
+// One row's scores, padded to whole vectors with -inf, which also marks the tokens that are never drawn.
+struct Draw {
+  const float* scores;
+  Int size;
+  Token best;
+  float temperature;
+  std::uint64_t key;
+
+  FERRUM_INLINE I32 ranks_before(Int at, Token limit) const {
+    const F32 score = load(scores + at);
+    return (score > limit.score) | ((score == limit.score) & (iota() + int(at) < limit.index));
+  }
+
+  // Calls `body(start, which)` for each vector that has tokens ranking before `limit`, which may change on the way.
+  template <class Body>
+  FERRUM_INLINE void each_before(const Token& limit, const Body& body) const {
+    for (Int at = 0; at < size; at += LANES) {
+      if (any(load(scores + at) >= limit.score)) body(at, ranks_before(at, limit));
+    }
+  }
+
+  FERRUM_INLINE F32 tempered(Int at) const { return (load(scores + at) - best.score) / temperature; }
+  double tempered(Token token) const { return (double(token.score) - best.score) / temperature; }
+
+  // The best token after the k best. `kept` has room for `size` tokens.
+  Token after_top(Int k, Token* kept) const {
+    Token limit = NO_LIMIT;
+    Int count = 0;
+    const auto prune = [&] {
+      std::nth_element(kept, kept + k, kept + count);
+      limit = kept[k];
+      count = k;
+    };
+    each_before(limit, [&](Int at, I32 which) FERRUM_LAMBDA {
+      for (int lane = 0; lane < LANES; ++lane) {
+        if (which[lane]) kept[count++] = {scores[at + lane], std::int32_t(at + lane)};
+      }
+      if (count > 2 * k + 32) prune();
+    });
+    if (count > k) prune();
+    return limit;
+  }
+
+  // The sum of the weights of the tokens that rank before `limit`. The best one weighs 1.
+  double mass_before(Token limit) const {
+    double mass = 0;
+    F32 recent{};
+    int terms = 0;
+    each_before(limit, [&](Int at, I32 which) FERRUM_LAMBDA {
+      recent += which ? exp_of_negative(tempered(at)) : F32{};
+      if (++terms % 16 == 0) mass += sum(recent), recent = F32{};
+    });
+    return mass + sum(recent);
+  }
+
+  // MurmurHash3's finalizer.
+  template <class Bits>
+  static FERRUM_INLINE Bits mix(Bits bits) {
+    bits = (bits ^ bits >> 16) * 0x85EBCA6B;
+    bits = (bits ^ bits >> 13) * 0xC2B2AE35;
+    return bits ^ bits >> 16;
+  }
+
+  template <class Bits>
+  FERRUM_INLINE Bits random_bits(Bits index) const { return mix(mix(index ^ std::uint32_t(key)) + std::uint32_t(key >> 32)); }
+
+  double noisy(Token token) const {
+    const double uniform = std::min((random_bits<std::uint32_t>(token.index) + 0.5) * 0x1p-32, 1 - 0x1p-24);
+    return tempered(token) - std::log(-std::log1p(-uniform));
+  }
+
+  // The token with the highest noisy score among those that rank before `limit`.
+  Token winner_before(Token limit) const {
+    Token winner = best;
+    double record = noisy(best);
+    each_before(limit, [&](Int at, I32 which) FERRUM_LAMBDA {
+      // The noise is below -log(uniform), which rules out nearly every token without a logarithm.
+      const F32 uniform = __builtin_convertvector(I32(random_bits(U32(iota() + int(at))) >> 1), F32) * 0x1p-31f;
+      which &= 0.99f * uniform < exp_of_negative(min(tempered(at) - float(record), F32{}));
+      if (!any(which)) return;
+      for (int lane = 0; lane < LANES; ++lane) {
+        if (!which[lane]) continue;
+        const Token token{scores[at + lane], std::int32_t(at + lane)};
+        if (const double value = noisy(token); value > record) record = value, winner = token;
+      }
+    });
+    return winner;
+  }
+
+  // Each filter keeps a run of the best tokens. So if the winner fails one, the draw is among those ranking before it.
+  Int token(Int top_k, float top_p, float min_p, Token* scratch) const {
+    Token limit = 0 < top_k && top_k < size ? after_top(top_k, scratch) : NO_LIMIT;
+    const double allowed_mass = top_p < 1 ? top_p * mass_before(limit) : 0;
+    while (true) {
+      limit = winner_before(limit);
+      if (limit.index == best.index) return best.index;
+      if (!(std::exp(tempered(limit)) < min_p) && (!(top_p < 1) || mass_before(limit) < allowed_mass)) return limit.index;
+    }
+  }
+};
+
+// SplitMix64.
+std::uint64_t next_key(std::uint64_t& seed) {
+  std::uint64_t key = seed += 0x9E3779B97F4A7C15;
+  key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9;
+  key = (key ^ key >> 27) * 0x94D049BB133111EB;
+  return key ^ key >> 31;
+}
+
+template <class T>
+void write_scores(float* scores, const T* logits, Int size, const bool* penalized, float penalty, const bool* mask) {
+  each_vector(size, [&](Int at, Int count) FERRUM_LAMBDA {
+    F32 score = load(logits + at, count);
+    if (penalized) score = load(penalized + at, count) ? (score > 0 ? score / penalty : score * penalty) : score;
+    if (mask) score = load(mask + at, count) ? score : splat(-INF);
+    store(scores + at, first(max(score, splat(-INF)), count, -INF));
+  });
+}
+
+template <class T>
+void sample(Tensor<Int> out, Tensor<const T> logits, Tensor<std::uint64_t> seeds, Tensor<const float> temperature,
+            Indices top_k, Tensor<const float> top_p, Tensor<const float> min_p, Tensor<const float> penalty,
+            Tensor<bool> seen, Tensor<const bool> mask, Workspace& workspace) {
+  constexpr Int MAX_WORKERS = 32;  // bounds the workspace
+  const Int rows = logits.shape[0], size = logits.shape[1], padded = round_up(size, LANES);
+  const Int slots = std::min(rows, MAX_WORKERS);
+  float* all_scores = workspace.take<float>(slots * padded);
+  Token* scratch = workspace.take<Token>(top_k ? slots * size : 0);
+  if (workspace.measuring) return;
+
+  const Int workers = std::min<Int>(slots, thread_count());
+  parallel(workers, rows / workers * size * 2, [&](Int worker) {
+    float* scores = all_scores + worker * padded;
+    for (Int row = worker; row < rows; row += workers) {
+      const auto setting = [&](Tensor<const float> values, float absent) { return values ? *values.at(row) : absent; };
+      write_scores(scores, logits.at(row), size, penalty ? seen.at(row) : nullptr, setting(penalty, 1), mask ? mask.at(row) : nullptr);
+      Int token = index_of_largest(scores, padded);
+      const Draw draw{scores, size, {scores[token], std::int32_t(token)}, setting(temperature, 1), next_key(*seeds.at(row))};
+      if (draw.best.score == -INF) {
+        token = -1;
+      } else if (draw.temperature > 0 && draw.best.score < INF) {
+        token = draw.token(top_k ? top_k(row) : 0, setting(top_p, 1), setting(min_p, 0), top_k ? scratch + worker * size : nullptr);
+      }
+      *out.at(row) = token;
+      if (seen && token >= 0) *seen.at(row, token) = true;
+    }
+  });
+}
+
+}  // namespace
+
+FERRUM_KERNEL(argmax)
+FERRUM_KERNEL(sample)
+
+}  // namespace ferrum::FERRUM_ISA
