@@ -18,7 +18,8 @@ def twin(llm: LLM) -> Any:
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(llm.config, dtype=llm.dtype)
-    model.load_state_dict({"lm_head.weight": llm.model.lm_head.weight, **dict(llm.model.stored_weights())}, assign=True)
+    weights = {"lm_head.weight": llm.model.lm_head.weight.data, **dict(llm.model.stored_weights())}
+    model.requires_grad_(False).load_state_dict(weights, assign=True)
     model.model.rotary_emb = type(model.model.rotary_emb)(llm.config).to(llm.device)
     model.generation_config.eos_token_id = None
     return model.eval()
