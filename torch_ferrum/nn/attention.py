@@ -70,12 +70,13 @@ class PagedAttention(torch.nn.Module):
         """Appends the keys and values of `x [tokens, width]` to the cache, and attends."""
         qkv = self.qkv_proj(x, norm).view(-1, self.heads + 2 * self.kv_heads, self.head_size)
         cos_sin, table, lengths, queries = batch
-        q_norm, k_norm = self.q_norm, self.k_norm
-        norms = (q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else (None, None, 1e-6)
+        norms: dict[str, Any] = {}
+        if self.q_norm and self.k_norm:
+            norms = {"q_norm": self.q_norm.weight, "k_norm": self.k_norm.weight, "eps": self.q_norm.eps}
         if queries is None:
-            attended = ops.decode_attention(qkv, cos_sin, *cache, table, lengths, *norms, window=self.window)
+            attended = ops.decode_attention(qkv, cos_sin, *cache, table, lengths, window=self.window, **norms)
         else:
-            q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, *norms)
+            q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, **norms)
             ops.kv_cache_append(k, v, *cache, queries.slots)
             attended = ops.paged_attention(q, *cache, table, queries.cu_seqlens, lengths, window=self.window)
         return self.o_proj(attended.flatten(1), residual=residual)

@@ -111,8 +111,9 @@ class Executor:
         return self._captured[key].replay()
 
     def _decode(self, passes: int, table: Tensor, lengths: Tensor, growth: Tensor) -> Tensor:
-        rows, drawn = len(table), []
+        rows = len(table)
         ids = self._latest[:rows]
+        drawn: list[Tensor] = []
         for index in range(passes):
             if drawn:
                 ids = drawn[-1] if self._sampler.mode is Mode.GREEDY else drawn[-1].clamp(min=0)

@@ -34,7 +34,8 @@ class Scheduler:
     def next_step(self) -> Step | None:
         self.retire()
         self._make_room()
-        counts, budget = [], self._limits.chunk_tokens
+        counts: list[int] = []
+        budget = self._limits.chunk_tokens
         while budget and (len(counts) < len(self.running) or self._admit()):
             request = self.running[len(counts)]
             counts.append(min(request.length - request.cached, budget))

@@ -1,0 +1,101 @@
+"""What the runner asks of memory, of the compiler and of the host."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from tiny_models import LIMITS, random_prompts, save, tokens
+
+from torch_ferrum import LLM, ops
+from torch_ferrum.launch import bucket
+from torch_ferrum.runner.transfer import Mailbox
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or original(*args, **kwargs))
+    return calls
+
+
+def test_steady_decoding_uploads_and_captures_nothing(load, llama, monkeypatch):
+    llm = load(llama)
+    tokens(llm, [[1], [2, 3]], 120)
+    uploads, captures = count_calls(monkeypatch, Mailbox, "send"), count_calls(monkeypatch, ops, "capture")
+    tokens(llm, [[4], [5, 6]], 120)
+    assert (len(uploads), len(captures)) == (2, 0)  # one upload for the prompts and one for all decoding
+
+
+def test_the_cache_grows_with_its_use_and_keeps_its_contents(load, llama):
+    llm, prompts = load(llama), random_prompts(*[200] * 8)
+    alone = [tokens(llm, [prompt], 60)[0] for prompt in prompts]
+    assert llm._engine.executor.memory.pages == 64
+    assert tokens(llm, prompts, 60) == alone
+    assert 64 < llm._engine.executor.memory.pages <= 1.25 * 8 * 17
+
+
+def test_warm_up_runs_every_size_and_changes_no_result(load, llama, monkeypatch):
+    llm = load(llama)
+    before = tokens(llm, [[1, 2]], 5)
+    decodes, prefills = (count_calls(monkeypatch, ops, name) for name in ("decode_attention", "paged_attention"))
+    llm.warm_up()
+    assert {len(args[0]) for args in decodes} == {1, 2, 4, 8}
+    assert {bucket(len(args[0])) for args in prefills} == {1, 2, 4, 8, 16, 32}
+    assert {args[4].shape[1] for args in decodes} == {16, 64}
+    assert tokens(llm, [[1, 2]], 5) == before
+
+
+@needs_gpu
+def test_a_steady_loop_asks_the_driver_for_nothing_more(llama):
+    llm, prompts = LLM(llama, "cuda", **LIMITS), random_prompts(3, 40, 100)
+
+    def driver_calls_after(calls):
+        for _ in range(calls):
+            llm.generate(prompts, 20)
+            llm.generate(prompts, 20, temperature=1, repetition_penalty=1.1)
+        return torch.cuda.memory_stats()["num_device_alloc"]
+
+    assert driver_calls_after(2) == driver_calls_after(10)
+
+
+@needs_gpu
+def test_a_new_prompt_length_or_batch_size_compiles_nothing(llama):
+    from torch_ferrum.triton import compiler
+
+    llm = LLM(llama, "cuda", **LIMITS)
+    compiled = compiler.load.cache_info().currsize
+    for batch in range(1, 10):
+        prompts = random_prompts(*(1 + (37 * batch * index) % 600 for index in range(1, batch + 1)))
+        llm.generate(prompts, 7, temperature=batch % 2, repetition_penalty=1 + batch % 3 / 2)
+    assert compiler.load.cache_info().currsize == compiled
+
+
+@needs_gpu
+def test_the_host_waits_only_for_events(llama):
+    llm, prompts = LLM(llama, "cuda", **LIMITS), random_prompts(3, 40, 100)
+    options = {"max_new_tokens": [30, 5, 12], "temperature": 1, "seed": 0, "repetition_penalty": 1.1}
+    expected = tokens(llm, prompts, **options)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert tokens(llm, prompts, **options) == expected
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_holds_no_second_copy(llama, tmp_path):
+    save(tmp_path, hidden_size=512, intermediate_size=4096, num_hidden_layers=6)
+    script = """
+import re, sys
+from pathlib import Path
+from torch_ferrum import LLM
+resident = lambda field: 1024 * int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+LLM(sys.argv[1], "cpu").generate([[1]], 2)  # brings in the code
+before = resident("VmRSS")
+llm = LLM(sys.argv[2], "cpu")
+llm.generate([[1, 2, 3]], 8)
+print((resident("VmHWM") - before) / llm.model.weight_bytes)
+"""
+    assert 0.9 < float(subprocess.check_output([sys.executable, "-c", script, llama, tmp_path])) < 1.1
