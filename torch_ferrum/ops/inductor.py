@@ -1,7 +1,7 @@
 """Keeps Inductor from sending a write to the wrong part of a tensor.
 
-Inductor rebuilds each written argument of a custom op from its base and the storage offsets seen while tracing. Two of
-its faults make those offsets silently wrong.
+Inductor rebuilds each written argument of a custom op from its base and the storage offsets seen while tracing. Three
+of its faults make those offsets silently wrong. Two are repaired here; the third, fixed in later torch, is refused.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 @functools.cache
 def protect_writes() -> None:
-    """Registers both repairs. Importing Inductor takes seconds, so this waits until a mutating op is traced."""
+    """Registers the repairs. Importing Inductor takes seconds, so this waits until a mutating op is traced."""
     with _disable_current_modes():
         from torch._inductor.fx_passes.post_grad import pass_patterns
         from torch._inductor.lowering import register_lowering
@@ -47,4 +47,17 @@ def _restore_copies(match: Any, op: Any, **arguments: Any) -> None:
                 bases[index] = node.graph.call_function(torch.ops.aten.clone.default, (bases[index],))
             with value.fake_mode:
                 bases[index].meta["val"] = value.clone()
+        elif torch.__version__ < "2.13" and not statically_known_true(value.storage_offset() == 0):
+            _refuse_offset_counted_twice(op, arguments, index)
     node.update_kwarg("_all_bases", bases)
+
+
+def _refuse_offset_counted_twice(op: Any, arguments: dict[str, Any], index: int) -> None:
+    """Before torch 2.13, Inductor adds an input's own offset again when it rebuilds a view of it or copies it."""
+    may_be_copied = len(arguments["_all_bases"][index].users) > 2  # besides this op and the write back
+    for name in (argument.name for argument in op._schema.arguments):
+        if arguments.get(f"_{name}_base_index") == index and (may_be_copied or f"_{name}_storage_offset" in arguments):
+            raise RuntimeError(
+                f"{op}: {name} must not be part of an input that starts inside its storage, as `x[1:]` does: "
+                "Inductor would write to the wrong place. Pass the whole tensor or a clone, or use torch 2.13 or later"
+            )
