@@ -28,7 +28,9 @@ def test_a_replay_equals_an_eager_call(case, device):
 
 def test_the_very_first_call_can_be_captured(device):
     code = f"""
-from test_capture import *
+import torch
+from proving import SAMPLES, named
+from test_capture import assert_replays_follow_the_inputs
 for case in [*SAMPLES.values(), named("gemm", "512 x 256 x 512")]:
     assert_replays_follow_the_inputs(case, torch.device("{device}"))
 print("done")

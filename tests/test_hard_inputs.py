@@ -39,7 +39,7 @@ from torch_ferrum.testing.cases import (
 
 
 def transposed(tensor):
-    return torch.empty_permuted(tensor.shape, range(tensor.dim())[::-1], dtype=tensor.dtype).copy_(tensor)
+    return torch.empty_permuted(tensor.shape, list(range(tensor.dim()))[::-1], dtype=tensor.dtype).copy_(tensor)
 
 
 def stepped(tensor):

@@ -108,7 +108,8 @@ def _prepare(
     if backend.absence() or (backend.device.type == "cpu" and not candidates):
         return others
     # Whatever fails here fails again in the case's own run, which reports it.
-    with contextlib.suppress(Exception), backend.active(), compile_ahead(backend.device):
+    with backend.active(), contextlib.ExitStack() as compiling:
+        compiling.enter_context(compile_ahead(backend.device))
         for index, (case, dtype) in enumerate(runs):
             arguments = case.arguments(dtype, seed)
             if getattr(case.function, "namespace", None) != "ferrum" or backend.objection(arguments, dtype):
@@ -121,6 +122,8 @@ def _prepare(
                 for name in others.get(index, ()):
                     with _forcing(name):
                         call()
+        with contextlib.suppress(Exception):
+            compiling.close()
     return others
 
 
