@@ -17,7 +17,7 @@ CALLS = 500
 
 # Each op, torch's own, and the shapes of the inputs.
 _OPS: dict[str, tuple[Callable, list[tuple[int, ...]]]] = {
-    "rms_norm": (lambda x, weight: torch.rms_norm(x, (64,), weight, 1e-6), [(1, 64), (64,)]),
+    "rms_norm": (lambda x, weight: F.rms_norm(x, (64,), weight, 1e-6), [(1, 64), (64,)]),
     "gelu": (F.gelu, [(1, 64)]),
     "gemm": (F.linear, [(1, 64), (16, 64)]),
 }

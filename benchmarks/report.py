@@ -12,6 +12,8 @@ OURS = "ferrum"
 UNTUNED = "untuned/"
 UNTUNED_SHARE = 0.9
 """Shapes that no kernel was tuned on must keep this share of the tuned shapes' speed-up."""
+MIN_GROUP = 3
+"""Fewer rows than this get no mean."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,9 @@ class Report:
         for row in self.rows:
             if row.speedup:
                 speedups[row.name.rpartition("/")[0]].append(row.speedup)
-        means = {group: statistics.geometric_mean(values) for group, values in speedups.items()}
+        means = {
+            group: statistics.geometric_mean(values) for group, values in speedups.items() if len(values) >= MIN_GROUP
+        }
         for group, mean in means.items():
             ratios = [Ratio(f"geometric mean speed-up of {len(speedups[group])}", mean, targets.get(group))]
             if group.startswith(UNTUNED):

@@ -69,7 +69,9 @@ def test_verdicts_and_means(tmp_path):
     report = Report(tmp_path / "rows.jsonl")
     report.add(Row("gemm/a", speedup=1, ratios=[Ratio("time", 2, 1.7, at_most=True)]))
     report.add(Row("gemm/b", speedup=4))
-    report.add(Row("untuned/gemm/c", speedup=1.7))
+    report.add(Row("gemm/c", speedup=2))
+    for name in "def":
+        report.add(Row(f"untuned/gemm/{name}", speedup=1.7))
     assert report.finish({"gemm": 1.3}) == 0
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     ratios = [(round(ratio["value"], 3), ratio["verdict"]) for row in rows for ratio in row["ratios"]]

@@ -78,8 +78,7 @@ def test_a_winner_beats_fallback_and_default_by_three_percent(rig, default, othe
     assert tune(lambda: ferrum.gelu(rig.random(4, 8)))[0].choice == choice
 
 
-def test_a_lucky_streak_does_not_win(rig, monkeypatch):
-    monkeypatch.setattr("torch_ferrum.tuning.search.MAX_ROUNDS", 3)
+def test_a_lucky_streak_does_not_win(rig):
     rig.plant("gelu", BOTH, {"fast": itertools.chain([1] * 3, itertools.repeat(11)).__next__})
     assert tune(lambda: ferrum.gelu(rig.random(4, 8)))[0].choice == "trusted"
 

@@ -41,8 +41,8 @@ def enabled(
 
     `budget` limits the seconds spent on tuning. A problem with a saved result is left alone unless `retune` is set.
     """
-    if not budget >= 0:
-        raise ValueError(f"budget must be zero or more seconds, got {budget!r}")
+    if not budget > 0:
+        raise ValueError(f"budget must be a positive number of seconds, got {budget!r}")
     store.reload()
     session = Session(budget, retune, on_result)
     with _in_force(_sessions, session):

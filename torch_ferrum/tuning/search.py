@@ -15,6 +15,8 @@ from torch_ferrum.tuning.trial import Trial
 
 MARGIN = 0.03
 MIN_ROUNDS, MAX_ROUNDS = 3, 25
+HOPELESS = 1.5
+"""A candidate this many times slower than the best gets only the least number of rounds."""
 PATIENCE = 0.5
 """Seconds after which a race stops, once it has had its least number of rounds."""
 
@@ -103,8 +105,11 @@ class Search:
         readings: dict[str, list[float]] = {name: [] for name in names}
         start = time.monotonic()
         for done in range(MAX_ROUNDS):
-            if done >= MIN_ROUNDS and time.monotonic() - start > PATIENCE:
-                break
+            if done >= MIN_ROUNDS:
+                bests = {name: min(times) for name, times in readings.items() if name in self._launches}
+                names = [name for name, best in bests.items() if best <= HOPELESS * min(bests.values())]
+                if len(names) == 1 or time.monotonic() - start > PATIENCE:
+                    break
             for name in [name for name in names if name in self._launches]:
                 self._require_time()
                 trial.reset()

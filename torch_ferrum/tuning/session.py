@@ -29,17 +29,17 @@ class Session:
             return False
         with _one_at_a_time:
             key = store.key(call, candidates.problem)
-            known = key in self._settled or not self._retune
-            if len(candidates.options) == 1 or (known and store.saved(call, candidates.problem) in candidates.options):
+            is_known = key in self._settled if self._retune else store.saved(call, candidates.problem)
+            if is_known or len(candidates.options) == 1 or self._seconds_left <= 0:
                 return True
             try:
                 result = self._search(candidates, call, tensors)
             except (Inconclusive, torch.OutOfMemoryError) as error:
-                if key not in self._warned:
+                if key not in self._warned and self._seconds_left > 0:
                     reason = error if isinstance(error, Inconclusive) else summary(error)
                     log.warning("ferrum.%s (%s) is not tuned yet: %s", call.op, candidates.problem, reason)
                 self._warned.add(key)
-                return self._seconds_left <= 0
+                return False
             store.save(key, result.choice)
             self._settled.add(key)
             self.results.append(result)
@@ -48,11 +48,11 @@ class Session:
             return True
 
     def _search(self, candidates: Candidates, call: Call, tensors: Sequence[Tensor | None]) -> Result:
-        if self._seconds_left <= 0:
-            raise Inconclusive("the time budget is spent")
         deadline = time.monotonic() + self._seconds_left
         try:
             with torch.inference_mode():
                 return Search(candidates, call, deadline).run(tensors)
         finally:
             self._seconds_left = deadline - time.monotonic()
+            if self._seconds_left <= 0:
+                log.warning("the time budget is spent: the remaining problems are not tuned")

@@ -40,8 +40,8 @@ def saved(call: Call, problem: str) -> str | None:
 
 def key(call: Call, problem: str) -> Key:
     backend = call.backend("device")
-    facts = [*backend.describe(call.device).values(), f"torch {torch.__version__}", _source_digest(backend)]
-    return Key(", ".join(facts), call.op, problem)
+    facts = {**backend.describe(call.device), "torch": torch.__version__, "kernels": _source_digest(backend)}
+    return Key(", ".join(f"{name} {value}" for name, value in facts.items()), call.op, problem)
 
 
 def save(key: Key, choice: str) -> None:
@@ -115,4 +115,4 @@ def _source_digest(backend: ModuleType) -> str:
     for path in sorted(Path(str(backend.__file__)).parent.rglob("*")):
         if path.suffix in _SOURCE_SUFFIXES:
             digest.update(path.read_bytes())
-    return f"kernels {digest.hexdigest()[:16]}"
+    return digest.hexdigest()[:16]
