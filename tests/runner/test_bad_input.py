@@ -73,10 +73,16 @@ def test_truncated_file(folder, name, message, size):
         LLM(folder, "cpu")
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_truncated_tokenizer(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"tokenizer of .* cannot be read"):
+        LLM(folder, "cpu", **LIMITS).generate("hi")
+
+
 def test_json_saved_on_windows(llm, folder):
-    for path in folder.glob("*config.json"):
-        if "tokenizer" not in path.name:
-            path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert tokens(LLM(folder, "cpu", **LIMITS), ["hi"], 3) == tokens(llm, ["hi"], 3)
 
 

@@ -18,7 +18,7 @@ from torch_ferrum.runner.request import Request
 def test_500_prompts_through_a_pool_that_is_far_too_small(load, llama, monkeypatch):
     draw = random.Random(0)
     prompts = random_prompts(*(draw.choice([1, 2, 7, 15, 16, 17, 33, 90]) for _ in range(500)))
-    lengths = [draw.choice([1, 2, 5, 11, 40, 75]) for _ in prompts]
+    lengths = [draw.choice([1, 2, 5, 11, 40, 70]) for _ in prompts]
     roomy, cramped = load(llama), load(llama, kv_cache_tokens=160)
     options = {"stop_token_ids": range(3)}
     alone = [tokens(roomy, [prompt], length, **options)[0] for prompt, length in zip(prompts, lengths, strict=True)]

@@ -7,12 +7,21 @@ from typing import Any
 
 import huggingface_hub
 import transformers
+from tqdm import tqdm
 
 from torch_ferrum.runner.architecture import check_family
 from torch_ferrum.runner.weights import StoredTensor, read_header
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _INDEX = "model.safetensors.index.json"
+
+
+class _PassingBar(tqdm):
+    """The Hub client draws bars even when every file is cached. These show only on a terminal, and leave no trace."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)
+        super().__init__(*args, **options | {"disable": None, "leave": False})
 
 
 class Checkpoint:
@@ -55,13 +64,18 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         if not any((self._folder / name).exists() for name in _TOKENIZERS):
             raise FileNotFoundError(f"{self._source} has no tokenizer, so it takes and gives only token ids")
-        return transformers.AutoTokenizer.from_pretrained(self._folder, config=self.config(), trust_remote_code=False)
+        config = self.config()
+        try:
+            return transformers.AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            raise ValueError(f"the tokenizer of {self._source} cannot be read: {error}") from error
 
     def _fetch(self, *patterns: str) -> Path:
         if self._is_local:
             return Path(self._source).expanduser().resolve()
         try:
-            return Path(huggingface_hub.snapshot_download(os.fspath(self._source), allow_patterns=list(patterns)))
+            name = os.fspath(self._source)
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_PassingBar))
         except (OSError, ValueError) as error:
             raise FileNotFoundError(f"{self._source} is neither a folder nor available on the Hub: {error}") from error
 
