@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torch_ferrum import memory as memory
 from torch_ferrum import nn as nn
 from torch_ferrum.ops import *  # noqa: F403
 
