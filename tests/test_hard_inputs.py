@@ -20,7 +20,6 @@ from proving import (
 )
 
 import torch_ferrum as ferrum
-from torch_ferrum.memory import empty as empty_cache
 from torch_ferrum.ops import backends
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.testing import Draw, builtin, check_all
@@ -224,7 +223,7 @@ def test_offsets_past_32_bits(backend):
         ferrum.copy_slice(memory, 0, memory, len(memory) - 9, 9)
         assert ends[1].tolist() == list(range(9))
     del memory, ends, arguments
-    empty_cache(device)
+    ferrum.memory.empty(device)
 
 
 @needs_gpu
@@ -246,7 +245,7 @@ def test_outputs_past_32_bits():
         ferrum.scale_inplace(output, -1.0)
         assert_near(output[-2:].clone(), -expected, lambda text, name=name: f"{name}: {text}")
         del output
-    empty_cache()
+    ferrum.memory.empty()
 
 
 @pytest.mark.parametrize(

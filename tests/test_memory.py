@@ -35,12 +35,11 @@ def test_an_unknown_or_absent_device_is_refused(monkeypatch):
 
 @pytest.fixture
 def x():
-    """Large enough that an output of its size gets a block of its own."""
+    """An output of this size gets a block of its own. The side stream keeps it out of blocks that other tests left."""
     gc.collect()
-    tensor = torch.ones(46 * 2**20, dtype=torch.float16, device="cuda")
-    ferrum.gelu(tensor)
     memory.empty()
-    yield tensor
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield torch.ones(46 * 2**20, dtype=torch.float16, device="cuda")
     memory.enable()
 
 

@@ -48,7 +48,7 @@ def _out_window(draw: Draw, columns: slice) -> Arguments:
 
 
 _ALL = ("bias", "residual", "norm_weight")
-_LAYER = {"activation": "silu", "gated": True, "eps": 1e-5, "constant_weight": True}
+_LAYER: Arguments = {"activation": "silu", "gated": True, "eps": 1e-5, "constant_weight": True}
 _FLOAT32 = (torch.float32,)
 
 CASES = [
