@@ -36,6 +36,9 @@ from torch_ferrum.testing.cases import (
     sampling,
 )
 
+NORMS = ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax")
+HEAD_OPS = ("qk_norm_rope", "kv_cache_append", "flash_attention", "paged_attention", "decode_attention")
+
 
 def transposed(tensor):
     return torch.empty_permuted(tensor.shape, list(range(tensor.dim()))[::-1], dtype=tensor.dtype).copy_(tensor)
@@ -108,15 +111,12 @@ ALIGNED = [
     builtin("scale_inplace", "", inplace.scaled, 4, 256),
     builtin("add_inplace", "", inplace.added, (4, 256), (256,)),
     *(builtin(op, "", activation.values, 4, 256) for op in ("gelu", "gated_activation")),
-    *(builtin(op, "", norm.rows, op, 4, 256) for op in ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax")),
+    *(builtin(op, "", norm.rows, op, 4, 256) for op in NORMS),
     *(
         builtin("gemm.out", f"{rows} rows", gemm.product, rows, 32, 32, "bias", "residual", "out")
         for rows in (1, 8, 256)
     ),
-    *(
-        SAMPLES[op]
-        for op in ("qk_norm_rope", "kv_cache_append", "flash_attention", "paged_attention", "decode_attention")
-    ),
+    *(SAMPLES[op] for op in HEAD_OPS),
     builtin("argmax", "", sampling.logits, 2, 512),
     builtin("sample", "", sampling.sampled, 2, 512, *sampling.ALL),
 ]
@@ -143,11 +143,7 @@ EMPTY = [
         for op in ("gelu", "gated_activation")
         for shape in ([0, 8], [3, 0])
     ),
-    *(
-        builtin(op, f"{shape}", norm.rows, op, *shape)
-        for op in ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax")
-        for shape in ([0, 8], [3, 0])
-    ),
+    *(builtin(op, f"{shape}", norm.rows, op, *shape) for op in NORMS for shape in ([0, 8], [3, 0])),
     builtin("gemm", "no rows", gemm.product, (2, 0), 8, 8, "bias", "residual"),
     builtin("gemm", "no columns", gemm.product, 3, 0, 8, "bias"),
     builtin("gemm.out", "", gemm.product, 0, 8, 8, "out"),
@@ -180,7 +176,7 @@ def spread(arguments, names, axis, memory):
     moved = {}
     for index, name in enumerate(names):
         tensor = arguments[name]
-        if tensor.dim() >= 2 and tensor.itemsize <= 2 and axis < tensor.dim():
+        if tensor.dim() >= 2 and tensor.itemsize <= 2 and axis < tensor.dim() and tensor.shape[axis] > 1:
             strides = list(tensor.stride())
             strides[axis] = FAR // (tensor.shape[axis] - 1) // STRIDE_STEP * STRIDE_STEP
             moved[name] = memory.view(tensor.dtype).as_strided(tensor.shape, strides, index * 2**17 // tensor.itemsize)
@@ -188,17 +184,19 @@ def spread(arguments, names, axis, memory):
     return arguments | moved if moved else None
 
 
+FAR_CASES = [
+    *(SAMPLES[op] for op in ("embedding_lookup", "copy_slice", "scale_inplace", "add_inplace", "sample")),
+    *(SAMPLES[op] for op in HEAD_OPS),
+    *(builtin("gemm.out", f"{rows} rows", gemm.product, rows, 48, 32, "residual", "out") for rows in (1, 3, 70, 256)),
+    *(builtin(op, "", norm.rows, op, 3, 37) for op in NORMS),
+    *(builtin(op, "", activation.values, 3, 38) for op in ("gelu", "gated_activation")),
+    builtin("argmax", "", sampling.logits, 3, 37),
+]
+
+
 def far_calls(device, memory):
-    """Yields each case with far arguments. A read argument inside the span of a written one would be copied."""
-    cases = [case for op, case in SAMPLES.items() if not op.startswith("gemm")]
-    cases += [builtin("gemm.out", f"{rows} rows", gemm.product, rows, 34, 19, "residual", "out") for rows in (3, 70)]
-    cases += [
-        builtin(op, "matrix", norm.rows, op, 3, 37)
-        for op in ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax")
-    ]
-    cases += [builtin(op, "matrix", activation.values, 3, 38) for op in ("gelu", "gated_activation")]
-    cases += [builtin("argmax", "matrix", sampling.logits, 3, 37)]
-    for case in {(case.op, case.name if case.op == "gemm.out" else ""): case for case in cases}.values():
+    """Read and written arguments take turns, since one inside the span of a written one would be copied."""
+    for case in FAR_CASES:
         read = [name for name in tensors_of(case.arguments(torch.float16)) if name not in case.mutates]
         for names, axis in itertools.product((read, case.mutates), range(3)):
             if arguments := spread(inputs(case, device), names, axis, memory):
