@@ -51,10 +51,9 @@ def _print_table(results: list[Result]) -> None:
     for (backend, op, dtype), group in itertools.groupby(shown, row_of):
         row = list(group)
         counts = Counter(result.status for result in row)
-        worst = max(row, key=lambda result: (result.nmse or 0) / (result.nmse_limit or 1))
-        figures = (
-            "-" if value is None else f"{value:.1e}" for value in (worst.nmse, worst.nmse_limit, worst.max_error)
-        )
+        worst = max(row, key=lambda result: -1 if result.nmse is None else result.nmse / (result.nmse_limit or 1))
+        largest = max((result.max_error for result in row if result.max_error is not None), default=None)
+        figures = ("-" if value is None else f"{value:.1e}" for value in (worst.nmse, worst.nmse_limit, largest))
         print(_ROW.format(op, backend, dtype, counts["passed"], counts["failed"], counts["not run"], *figures))
 
 
