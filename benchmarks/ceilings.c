@@ -36,20 +36,20 @@ double read_bytes(const char* data, size_t size, int streams, int threads) {
 }
 
 // Advances CHAINS independent sums `steps` times on each thread. Returns the operations done.
-#define PEAK(name, next, operations_per_lane)                                                      \
-  double name(long steps, int threads) {                                                           \
-    _Pragma("omp parallel num_threads(threads)") {                                                 \
-      Floats x = operand, sums[CHAINS];                                                            \
-      _Pragma("GCC unroll 24") for (int chain = 0; chain < CHAINS; chain++) sums[chain] = operand; \
-      for (long step = 0; step < steps; step++) {                                                  \
-        _Pragma("GCC unroll 24") for (int chain = 0; chain < CHAINS; chain++) {                    \
-          Floats sum = sums[chain];                                                                \
-          sums[chain] = next;                                                                      \
-        }                                                                                          \
-      }                                                                                            \
+#define PEAK(name, next, operations_per_lane)                                                         \
+  double name(long steps, int threads) {                                                              \
+    _Pragma("omp parallel num_threads(threads)") {                                                    \
+      Floats x = operand, sums[CHAINS];                                                               \
+      _Pragma("GCC unroll 24") for (int chain = 0; chain < CHAINS; chain++) sums[chain] = operand;    \
+      for (long step = 0; step < steps; step++) {                                                     \
+        _Pragma("GCC unroll 24") for (int chain = 0; chain < CHAINS; chain++) {                       \
+          Floats sum = sums[chain];                                                                   \
+          sums[chain] = next;                                                                         \
+        }                                                                                             \
+      }                                                                                               \
       _Pragma("GCC unroll 24") for (int chain = 0; chain < CHAINS; chain++) float_sink = sums[chain]; \
-    }                                                                                              \
-    return (double)steps * threads * CHAINS * (WIDTH / 4) * operations_per_lane;                   \
+    }                                                                                                 \
+    return (double)steps * threads * CHAINS * (WIDTH / 4) * operations_per_lane;                      \
   }
 
 PEAK(multiply_float32, sum + sum * x, 2)

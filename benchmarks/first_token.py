@@ -2,7 +2,7 @@
 
 import json
 import os
-import resource
+import re
 import sys
 import time
 from pathlib import Path
@@ -30,15 +30,16 @@ def generating(checkpoint: str, device_name: str) -> dict[str, object]:
     from torch_ferrum.runner import LLM
 
     device, imported = torch.device(device_name), time.time()
-    if device.type == "cpu":  # the runner will import this, and it is no part of the model's memory
-        from transformers import AutoConfig  # noqa: F401
+    if device.type == "cpu":  # the modules that this loads are no part of the model's memory
+        from transformers import AutoConfig
 
-    resident = _peak_resident()
+        AutoConfig.from_pretrained(checkpoint)
+        resident = _memory("VmRSS")
     llm = LLM(checkpoint, device)
     loaded, prompt = time.time(), list(range(PROMPT_TOKENS))
     (first,) = llm.generate([prompt], 1, ignore_eos=True)
     times = {"imported": imported, "loaded": loaded, "first token": time.time()}
-    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _peak_resident() - resident
+    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _memory("VmHWM") - resident
 
     kernels = _compiled_kernels()
     shapes = [(1, 3), (1, 301), (3, 77), (21, 5)] + [(1, 2500), (70, 40)] * (device.type == "cuda")
@@ -56,8 +57,9 @@ def generating(checkpoint: str, device_name: str) -> dict[str, object]:
     return {"times": times, "peak": peak, "allowance": allowance, "kernels": len(kernels), "later": compiled_later}
 
 
-def _peak_resident() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+def _memory(field: str) -> int:
+    """Not `getrusage`, whose peak is inherited from the parent."""
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
 def _compiled_kernels() -> set[Path]:

@@ -95,19 +95,20 @@ def _measure(work: Work, options: Options, bench: llama_cpp.LlamaBench | None, r
     if work.batch == 1 and work.new > 1 and device.type == "cuda":
         peers[COMPILED] = lambda: functools.partial(transformers.generate, judge, compiled=True)
         peers[LEAN] = lambda: Lean(llm, judge.model.rotary_emb, work.prompt + work.new).generate
-    clocks = {}
+    generators = {}
     for who, build in {OURS: lambda: ours, **options.chosen(peers, work.name)}.items():
         with attempt(row, who):
             generate = build()
             transformers.check_greedy(judge, prompts, generate(prompts, work.new), work.new)
-            clocks[who] = functools.partial(_tokens_per_second, generate, prompts, work, device)
             if who in (OURS, COMPILED):  # these capture on their first calls
-                clocks[who]()
+                for count in (1, work.new):
+                    generate(prompts, count)
+            generators[who] = generate
     if options.prepare:
-        row.notes.append(f"compiled {', '.join(clocks)}")
+        row.notes.append(f"compiled {', '.join(generators)}")
         return
 
-    row.unit, row.figures = "tokens/s", timing.in_turn(clocks, options.rounds)
+    _time(generators, prompts, work, options, row)
     binding = ceilings.read_rate(device) if work.new > 1 else ceilings.matrix_rate(device, DTYPE)
     if bench:
         with attempt(row, llama_cpp.NAME):
@@ -124,11 +125,23 @@ def _known_as(shape: Shape) -> str | None:
     return next((name for name, known in SHAPES.items() if known == shape), None)
 
 
-def _tokens_per_second(generate: Generate, prompts: list[list[int]], work: Work, device: torch.device) -> float:
-    first = timing.wall_seconds(lambda: generate(prompts, 1), device)
-    if work.new == 1:
-        return work.prompt / first
-    return work.batch * (work.new - 1) / (timing.wall_seconds(lambda: generate(prompts, work.new), device) - first)
+def _time(generators: Mapping[str, Generate], prompts: list[list[int]], work: Work, options: Options, row: Row) -> None:
+    clocks = {
+        (who, count): functools.partial(
+            timing.wall_seconds, functools.partial(generate, prompts, count), options.device
+        )
+        for who, generate in generators.items()
+        for count in sorted({1, work.new})
+    }
+    row.unit, seconds = "tokens/s", timing.in_turn(clocks, options.rounds)
+    for who in generators:
+        first, whole = seconds[who, 1], seconds[who, work.new]
+        if work.new == 1:
+            row.figures[who] = work.prompt / first
+        elif whole > first:
+            row.figures[who] = work.batch * (work.new - 1) / (whole - first)
+        else:
+            row.notes.append(f"{who}: the decode time is lost in noise")
 
 
 def _ceiling(work: Work, shape: Shape, device: torch.device) -> float:

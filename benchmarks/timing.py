@@ -4,6 +4,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch_ferrum.ops import backends
 
 Run = Callable[[], object]
+Name = TypeVar("Name")
 
 PATIENCE = 2.0
 """After this many seconds on one row, three rounds are enough."""
@@ -54,9 +56,9 @@ def cold_seconds(run: Run, device: torch.device) -> float:
     return start.elapsed_time(end) / 1e3
 
 
-def in_turn(clocks: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def in_turn(clocks: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, float]:
     """The median reading of each clock."""
-    readings: dict[str, list[float]] = {who: [] for who in clocks}
+    readings: dict[Name, list[float]] = {who: [] for who in clocks}
     start = time.perf_counter()
     for done in range(rounds):
         if done >= 3 and time.perf_counter() - start > PATIENCE:

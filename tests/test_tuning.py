@@ -83,6 +83,12 @@ def test_a_lucky_streak_does_not_win(rig):
     assert tune(lambda: ferrum.gelu(rig.random(4, 8)))[0].choice == "trusted"
 
 
+def test_a_busy_machine_does_not_unseat_the_default(rig):
+    disturbed = itertools.chain([50] * 3, itertools.cycle([50, 50, 10]))
+    rig.plant("gelu", BOTH, {"trusted": disturbed.__next__, "fast": 20})
+    assert tune(lambda: ferrum.gelu(rig.random(4, 8)))[0].choice == "trusted"
+
+
 def explode(*tensors):
     raise RuntimeError("does not compile")
 

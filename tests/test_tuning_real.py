@@ -1,5 +1,6 @@
 """The tuner and its command on the back ends' own candidates."""
 
+import itertools
 import re
 
 import pytest
@@ -8,7 +9,10 @@ import torch
 import torch_ferrum as ferrum
 from benchmarks.shapes import SHAPES
 from torch_ferrum import cli, tuning
+from torch_ferrum.launch import Candidates, skip
 from torch_ferrum.ops import backends
+from torch_ferrum.ops.registry import OPS
+from torch_ferrum.testing import CASES
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +49,25 @@ def test_the_command_tunes_a_model_once(device, monkeypatch, capsys, caplog):
     assert cli.main(["tune"]) == 0
     assert "Tuned 0 of" in capsys.readouterr().out
     assert llm.generate([[5, 9, 2]], 6, ignore_eos=True)[0].token_ids == before
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu")], ids=str)
+@pytest.mark.parametrize("op", OPS)
+def test_on_every_op_a_right_kernel_passes_and_an_idle_one_does_not(device, monkeypatch, op):
+    family, name = backends.module(device, OPS[op].family), OPS[op].name
+    planner, problems = getattr(family, name), itertools.count()
+
+    def offering(*specs):
+        plan = planner(*specs)
+        launch = plan.options[plan.default]() if isinstance(plan, Candidates) else plan
+        options = {"trusted": lambda: launch, "same": lambda: launch, "idle": lambda: skip}
+        return Candidates(str(next(problems)), options, "trusted", "trusted")
+
+    monkeypatch.setattr(family, name, offering)
+    monkeypatch.setattr("torch_ferrum.tuning.search.MAX_ROUNDS", 1)
+    with tuning.enabled() as results:
+        for case in CASES:
+            if case.op == op:
+                case.function(**case.arguments(case.dtypes[-1]))
+    assert results
+    assert {tuple(result.dropped) for result in results} == {("idle",)}

@@ -3,13 +3,18 @@
 import argparse
 import statistics
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from torch_ferrum import tuning
 from torch_ferrum.cli.model import add_model_arguments, load_model
+from torch_ferrum.launch import Candidates
 from torch_ferrum.ops.capture import compile_ahead
+
+if TYPE_CHECKING:
+    from torch_ferrum.runner import LLM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,12 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     llm = load_model(args)
-    with compile_ahead(llm.device):
-        offers = tuning.offered(llm.warm_up)
-    if not offers:
+    total = _count_problems(llm)
+    if not total:
         print(f"Nothing to tune: on {llm.device}, each op of this model has one way to run.")
         return 0
-    total = len({offer.problem for offer in offers if len(offer.options) > 1})
     with (
         tqdm(total=total, unit="problem", leave=False, disable=None) as bar,
         logging_redirect_tqdm(),
@@ -46,6 +49,20 @@ def run(args: argparse.Namespace) -> int:
     if len(results) < total:
         print("The others have a saved result (see --retune), or a warning above says why they were left.")
     return 0
+
+
+def _count_problems(llm: "LLM") -> int:
+    """Runs no kernel, but compiles the default ones side by side."""
+    problems = set()
+
+    def note(op: str, candidates: Candidates) -> str:
+        if len(candidates.options) > 1:
+            problems.add((op, candidates.problem))
+        return candidates.default
+
+    with tuning.forced(note), compile_ahead(llm.device):
+        llm.warm_up()
+    return len(problems)
 
 
 def _seconds(text: str) -> float:

@@ -1,7 +1,6 @@
 """Settles one problem: proves each candidate right, times those that are, and names the winner."""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from torch_ferrum.tuning.call import CIRCUMSTANCES, Call, Inconclusive, TuningEr
 from torch_ferrum.tuning.trial import Trial
 
 MARGIN = 0.03
-MIN_ROUNDS, MAX_ROUNDS = 3, 25
+HEAT_ROUNDS, FINAL_ROUNDS, MAX_ROUNDS = 3, 11, 25
 HOPELESS = 1.5
 """A candidate this many times slower than the best gets only the least number of rounds."""
 PATIENCE = 0.5
@@ -29,7 +28,7 @@ class Result(NamedTuple):
     default: str
     choice: str
     seconds: Mapping[str, float]
-    """The median time of each candidate that was right."""
+    """The time of each candidate that was right."""
     dropped: Mapping[str, str]
     """Why each of the others was dropped."""
 
@@ -46,12 +45,12 @@ class Search:
         candidates, trial = self._candidates, Trial(self._call, tensors)
         self._build(trial)
         self._prove(trial)
-        seconds = self._race(trial, list(self._launches))
+        seconds = self._race(trial, list(self._launches), HEAT_ROUNDS)
         choice = self._winner(seconds)
-        if choice not in (candidates.default, candidates.fallback):
+        if choice != candidates.default:
             # The best of many is partly the luckiest, so it must win again.
             finalists = [name for name in seconds if name in (candidates.default, candidates.fallback, choice)]
-            rematch = self._race(trial, finalists)
+            rematch = self._race(trial, finalists, FINAL_ROUNDS)
             choice, seconds = self._winner(rematch), seconds | rematch
         seconds = {name: value for name, value in seconds.items() if name not in self._dropped}
         return Result(self._call.op, candidates.problem, candidates.default, choice, seconds, self._dropped)
@@ -98,14 +97,14 @@ class Search:
                         return True
         return False
 
-    def _race(self, trial: Trial, names: Sequence[str]) -> dict[str, float]:
-        """Times the candidates in turn, each from a cold cache."""
+    def _race(self, trial: Trial, names: Sequence[str], least_rounds: int) -> dict[str, float]:
+        """Times the candidates in turn, each from a cold cache. Noise only adds time, so the lower quartile counts."""
         device, backend = self._call.device, self._call.backend("device")
         ballast = torch.ones(backend.cache_bytes(device) // 2, dtype=torch.float32, device=device)  # twice the cache
         readings: dict[str, list[float]] = {name: [] for name in names}
         start = time.monotonic()
         for done in range(MAX_ROUNDS):
-            if done >= MIN_ROUNDS:
+            if done >= least_rounds:
                 bests = {name: min(times) for name, times in readings.items() if name in self._launches}
                 names = [name for name, best in bests.items() if best <= HOPELESS * min(bests.values())]
                 if len(names) == 1 or time.monotonic() - start > PATIENCE:
@@ -116,7 +115,7 @@ class Search:
                 ballast.sum()
                 with self._dropping(name):
                     readings[name].append(backend.seconds(trial.bound(self._launches[name]), device))
-        return {name: statistics.median(times) for name, times in readings.items() if name in self._launches}
+        return {name: sorted(times)[len(times) // 4] for name, times in readings.items() if name in self._launches}
 
     def _winner(self, seconds: Mapping[str, float]) -> str:
         """The fastest if it beats both the fallback and the default by the margin, else the faster of those two."""
