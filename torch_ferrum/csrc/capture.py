@@ -1,12 +1,11 @@
 """Capture on the CPU: a list of launches that C++ replays, with Python steps for any torch ops between them."""
 
-import contextlib
 import ctypes
 import functools
 import itertools
 import struct
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -169,18 +168,9 @@ class _Recorder(TorchDispatchMode):
         return View.of(tensor, buffer)
 
 
-@contextlib.contextmanager
-def _diverted(sink: Callable[[native.Plan, Sequence[Tensor | None]], None]) -> Iterator[None]:
-    previous, native.diversion.sink = native.diversion.sink, sink
-    try:
-        yield
-    finally:
-        native.diversion.sink = previous
-
-
 def record(function: Callable[[], Result], device: torch.device, shared: Recording | None) -> tuple[Recording, Result]:
     recorder = _Recorder()
-    with _diverted(recorder.launch), _NoHostReads(), recorder:
+    with native.diverted(recorder.launch), _NoHostReads(), recorder:
         result = function()
     for storage, buffer in recorder.buffers.items():
         buffer.storage = storage  # someone still holds it, so it stays where it is
@@ -188,5 +178,5 @@ def record(function: Callable[[], Result], device: torch.device, shared: Recordi
     return Recording(recorder.steps, arena.place(dead, shared.memory if shared else None)), result
 
 
-compile_ahead = functools.partial(_diverted, lambda plan, tensors: None)
+compile_ahead = functools.partial(native.diverted, lambda plan, tensors: None)
 """The kernels are already compiled, so this only skips launches."""

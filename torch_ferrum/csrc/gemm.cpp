@@ -6,7 +6,7 @@ namespace ferrum::FERRUM_ISA {
 namespace {
 
 // As in gemm.py. `widened_tiles` multiplies bfloat16 as float32.
-enum class Method { dots, transposed, tiles, widened_tiles };
+enum class Method { streamed, transposed, tiles, widened_tiles };
 
 template <class T>
 void gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const T> bias, Tensor<const T> residual,
@@ -15,7 +15,7 @@ void gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const
   const Prologue<T> prologue{x, norm_weight, eps};
   const Epilogue<T> epilogue{out, bias, residual, activation, gated};
   switch (method) {
-    case Method::dots: return gemm_dots<FormatFor<T>>(prologue, weight, epilogue, workspace);
+    case Method::streamed: return gemm_streamed(prologue, weight, epilogue, workspace);
     case Method::transposed: return gemm_transposed(prologue, weight, epilogue, workspace);
     case Method::tiles: return TiledGemm<FormatFor<T>, T>{prologue, weight, epilogue, block_rows}.run(workspace);
     case Method::widened_tiles: return TiledGemm<Singles, T>{prologue, weight, epilogue, block_rows}.run(workspace);

@@ -13,19 +13,13 @@ struct Prologue {
   float eps;
 
   NormedRow<T> row(Int index) const { return {x.at(index), norm_weight.data, x.shape[1], eps}; }
-
-  // Writes each row as whole vectors of words, `stride` words after the one before.
-  template <class Format>
-  void write_rows(float* to, Int stride) const {
-    parallel(x.shape[0], x.shape[1] / 2, [&](Int index) {
-      const NormedRow<T> values = row(index);
-      float* words = to + index * stride;
-      each_vector<Format::STEP>(x.shape[1], [&](Int at, Int count) FERRUM_LAMBDA {
-        store(words + at / Format::PER_WORD, Format::encode(values, at, count));
-      });
-    });
-  }
 };
+
+// A vector of a row's words.
+template <class Format, class T>
+FERRUM_INLINE F32 words_of(const NormedRow<T>& row, Int start, Int count) {
+  return row.weight ? Format::encode(row, start, count) : Format::words(row.x + start, count);
+}
 
 template <class T>
 struct Epilogue {

@@ -12,14 +12,14 @@ from torch_ferrum.csrc import device, native, norm
 from torch_ferrum.csrc.activation import ACTIVATIONS
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
 
-FEW_ROWS = 24
-"""Up to here, reading the weight as it lies beats packing for tiles."""
+MAX_FEW_ROWS = 32
+"""As in gemm_few_rows.h."""
 
 
 class Method(enum.IntEnum):
     """As in gemm.cpp."""
 
-    DOTS = 0
+    STREAMED = 0
     TRANSPOSED = 1
     TILES = 2
     WIDENED_TILES = 3
@@ -52,10 +52,9 @@ def gemm(
             default = "float32 tiles"
 
     order = "rows" if weight.strides[1] == 1 or depth <= 1 else "columns" if weight.strides[0] == 1 else "strided"
-    if order != "strided" and bucket(rows) <= 64:
-        options["few rows"] = ours(Method.DOTS if order == "rows" else Method.TRANSPOSED)
-        if rows <= FEW_ROWS:
-            default = "few rows"
+    if order != "strided" and rows <= MAX_FEW_ROWS:
+        options["few rows"] = ours(Method.STREAMED if order == "rows" else Method.TRANSPOSED)
+        default = "few rows"
     options["torch"] = functools.partial(_through_torch, out, x, activation, residual, gated, norm_weight, eps)
 
     fused = [name for name, present in (("norm", norm_weight), ("gated", gated)) if present]

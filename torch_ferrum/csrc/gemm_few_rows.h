@@ -5,78 +5,169 @@
 
 namespace ferrum::FERRUM_ISA {
 
-// The rows that one task handles. More rows mean more trips through the weight.
-constexpr Int FEW_ROWS = 32;
+constexpr Int MAX_FEW_ROWS = 32;  // as in gemm.py
 
-// For a weight with contiguous rows.
-template <class Format, class T>
-void gemm_dots(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue, Workspace& workspace) {
-  constexpr Int COLUMNS = 16;
+// For a weight with contiguous rows. Memory is fastest when read as a few long runs, so the weight is cut into STREAMS
+// far-apart bands, and a tile takes one row from each.
+//
+// A vector of x holds SPAN words from each of LANES / SPAN rows, and meets SPAN words of a weight row, repeated. With
+// a short span, one trip along the weight serves many rows, so the memory never waits for the arithmetic to catch up.
+template <class Format, int SPAN, int STREAMS, class T>
+struct StreamedGemm {
+  static constexpr int VECTOR_ROWS = LANES / SPAN, MAX_VECTORS = (REGISTERS - 1) / (STREAMS + 1);
+  static constexpr Int TASK_COLUMNS = 16, ROW_STRIDE = STREAMS * TASK_COLUMNS;
+
+  const Prologue<T>& prologue;
+  Tensor<const T> weight;
+  const Epilogue<T>& epilogue;
+
   const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
-  const Int stride = padded_words<Format>(depth) | LANES;  // odd in vectors, to spread the rows over the cache's sets
-  float* x = workspace.take<float>(rows * stride);
-  if (workspace.measuring) return;
-  prologue.template write_rows<Format>(x, stride);
+  const Int vectors = ceil_div(rows, VECTOR_ROWS);
+  const Int bands = STREAMS / epilogue.parts(), band_width = ceil_div(columns, bands);
+  float* packed = nullptr;  // [span][row][SPAN]
 
-  const Int blocks = ceil_div(columns, COLUMNS), ahead = DOT_COLUMNS * weight.strides[0] * sizeof(T);
-  parallel(ceil_div(rows, FEW_ROWS) * blocks, COLUMNS * depth, [&](Int task) {
-    const Int first_row = task / blocks * FEW_ROWS, height = std::min(FEW_ROWS, rows - first_row);
-    const Int first = task % blocks * COLUMNS, width = std::min(COLUMNS, columns - first);
-    alignas(F32) float sums[FEW_ROWS][2][COLUMNS];
-    for (int part = 0; part < epilogue.parts(); ++part) {
-      for (Int column = 0; column < width; column += DOT_COLUMNS) {
-        const T* weights[DOT_COLUMNS];
-        for (int at = 0; at < DOT_COLUMNS; ++at) weights[at] = weight.at(part * columns + first + std::min(column + at, width - 1));
-        each_even_run<DOT_ROWS>(height, [&](Int row, auto count) FERRUM_LAMBDA {
-          dot_tile<Format, count>(&sums[row][part][column], 2 * COLUMNS, x + (first_row + row) * stride, stride, weights, depth, [&](Int at) FERRUM_LAMBDA {
-            FERRUM_UNROLL for (const T* row : weights) prefetch(row + at, ahead);
-          });
-        });
+  void run(Workspace& workspace) {
+    packed = workspace.take<float>(vectors * VECTOR_ROWS * padded_words<Format>(depth));
+    if (workspace.measuring) return;
+    parallel(vectors, VECTOR_ROWS * depth * 3, [&](Int vector) { pack(vector); });
+    const Int threads = thread_count();
+    const Int tasks = std::min(band_width, std::max(round_up(ceil_div(band_width, TASK_COLUMNS), threads), 2 * threads));
+    parallel(tasks, band_width / tasks * STREAMS * depth,
+             [&](Int task) { multiply(task * band_width / tasks, (task + 1) * band_width / tasks); });
+  }
+
+  void pack(Int vector) const {
+    const Int step = vectors * LANES, height = std::min<Int>(VECTOR_ROWS, rows - vector * VECTOR_ROWS);
+    NormedRow<T> values[VECTOR_ROWS];
+    for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * VECTOR_ROWS + row);
+    pack_rows<Format, SPAN>(packed + vector * LANES, step, height, depth, [&](int row, Int at, Int count) FERRUM_LAMBDA {
+      return words_of<Format>(values[row], at, count);
+    });
+  }
+
+  // Computes the columns from `begin` to `end` of every band.
+  void multiply(Int begin, Int end) const {
+    alignas(F32) float sums[MAX_FEW_ROWS * ROW_STRIDE];  // [row][part][band][column]
+    Int part_starts[STREAMS], band_starts[STREAMS];
+    for (int at = 0; at < STREAMS; ++at) part_starts[at] = at / bands * columns, band_starts[at] = at % bands * band_width;
+    for (Int column = begin; column < end; ++column) {
+      const T* streams[STREAMS];
+      for (int at = 0; at < STREAMS; ++at) streams[at] = weight.at(part_starts[at] + std::min(band_starts[at] + column, columns - 1));
+      each_even_run<MAX_VECTORS>(vectors, [&](Int vector, auto count) FERRUM_LAMBDA {
+        tile<count>(sums + vector * VECTOR_ROWS * ROW_STRIDE + column - begin, packed + vector * LANES, streams);
+      });
+    }
+    for (Int band = 0; band < bands; ++band) {
+      const Int first = band_starts[band] + begin, width = std::min(end - begin, columns - first);
+      if (width > 0) epilogue.finish(0, rows, first, width, sums + band * TASK_COLUMNS, ROW_STRIDE, bands * TASK_COLUMNS);
+    }
+  }
+
+  // SPAN words, repeated to fill a vector.
+  static FERRUM_INLINE F32 repeated(const T* from) {
+    if constexpr (SPAN == LANES) {
+      return Format::words(from, Format::STEP);
+    } else {
+      using Bits = std::conditional_t<SPAN * Format::PER_WORD * sizeof(T) == 8, std::uint64_t, std::uint32_t>;
+      typedef Bits Copies __attribute__((vector_size(Format::STEP * sizeof(T))));
+      const Copies copies = Copies{} + read<Bits>(from);
+      return Format::words(reinterpret_cast<const T*>(&copies), Format::STEP);
+    }
+  }
+
+  template <int VECTORS>
+  FERRUM_NOINLINE void tile(float* sums, const float* x, const T* const* streams) const {
+    constexpr Int AHEAD = 768;  // bytes
+    const Int whole = depth / Format::STEP * Format::STEP, step = vectors * LANES;
+    F32 totals[STREAMS][VECTORS] = {};
+    const auto add = [&](const T* const* from, Int size) FERRUM_LAMBDA {
+      for (Int start = 0; start < size; start += Format::STEP) {
+        FERRUM_UNROLL for (int stream = 0; stream < STREAMS; ++stream) prefetch(from[stream] + start, AHEAD);
+        FERRUM_UNROLL for (int at = 0; at < Format::STEP; at += SPAN * Format::PER_WORD) {
+          F32 words[VECTORS];
+          FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) words[vector] = in_register(load(x + vector * LANES));
+          FERRUM_UNROLL for (int stream = 0; stream < STREAMS; ++stream) {
+            const F32 factor = in_register(repeated(from[stream] + start + at));
+            FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+              totals[stream][vector] = Format::add_products(totals[stream][vector], words[vector], factor);
+            }
+          }
+          x += step;
+        }
+      }
+    };
+    add(streams, whole);
+    if (whole < depth) {
+      T padded[STREAMS][Format::STEP] = {};
+      const T* tails[STREAMS];
+      for (int at = 0; at < STREAMS; ++at) std::copy(streams[at] + whole, streams[at] + depth, padded[at]), tails[at] = padded[at];
+      add(tails, Format::STEP);
+    }
+
+    alignas(F32) float folded[STREAMS][VECTORS * LANES];
+    FERRUM_UNROLL for (int stream = 0; stream < STREAMS; ++stream) {
+      FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+        store(folded[stream] + vector * LANES, fold<1, SPAN / 2>(totals[stream][vector], plus));
       }
     }
-    epilogue.finish(first_row, height, first, width, sums[0][0], 2 * COLUMNS, COLUMNS);
-  });
+    for (int row = 0; row < VECTORS * VECTOR_ROWS; ++row) {
+      FERRUM_UNROLL for (int at = 0; at < STREAMS; ++at) sums[row * ROW_STRIDE + at * TASK_COLUMNS] = folded[at][row * SPAN];
+    }
+  }
+};
+
+template <class T>
+void gemm_streamed(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue, Workspace& workspace) {
+  using WholeVectors = StreamedGemm<FormatFor<T>, LANES, 4, T>;
+  if constexpr (LANES >= 8) {
+    if (epilogue.out.shape[0] > WholeVectors::MAX_VECTORS) {
+      return StreamedGemm<FormatFor<T>, 2, REGISTERS / 4, T>{prologue, weight, epilogue}.run(workspace);
+    }
+  }
+  WholeVectors{prologue, weight, epilogue}.run(workspace);
 }
 
 // For a transposed weight, whose columns are contiguous: each output row is a weighted sum of them.
 template <class T>
 void gemm_transposed(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue, Workspace& workspace) {
-  constexpr Int MAX_COLUMNS = 512, TERMS = 8;
+  constexpr Int MAX_SUMS = 8192, TERMS = 8;
   const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
-  const Int stride = round_up(padded_words<Singles>(depth), TERMS);
+  const Int stride = padded_words<Singles>(depth), step = weight.strides[1], parts = epilogue.parts();
   float* x = workspace.take<float>(rows * stride);
   if (workspace.measuring) return;
-  prologue.template write_rows<Singles>(x, stride);
+  parallel(rows, depth, [&](Int row) {
+    const NormedRow<T> values = prologue.row(row);
+    for (Int at = 0; at < depth; at += LANES) store(x + row * stride + at, values(at, depth - at));
+  });
 
-  const Int block = std::min(MAX_COLUMNS, round_up(ceil_div(columns, thread_count()), 32)), blocks = ceil_div(columns, block);
-  parallel(ceil_div(rows, FEW_ROWS) * blocks, block * depth, [&](Int task) {
-    const Int first_row = task / blocks * FEW_ROWS, height = std::min(FEW_ROWS, rows - first_row);
-    const Int first = task % blocks * block, width = std::min(block, columns - first), step = weight.strides[1];
-    alignas(F32) float sums[FEW_ROWS * 2 * MAX_COLUMNS];
-    const Int padded = block + LANES * (block < MAX_COLUMNS), row_stride = epilogue.parts() * padded;
-    std::fill_n(sums, height * row_stride, 0.f);
-    for (int part = 0; part < epilogue.parts(); ++part) {
+  // The widest blocks that fit give the longest runs in memory.
+  const Int blocks = round_up(ceil_div(columns, (MAX_SUMS / (rows * parts) - LANES) / 32 * 32), thread_count());
+  const Int block = round_up(ceil_div(columns, blocks), 32), padded = block + LANES;
+  parallel(ceil_div(columns, block), block * depth, [&](Int task) {
+    const Int first = task * block, width = std::min(block, columns - first);
+    alignas(F32) float sums[MAX_SUMS];  // [row][part][column]
+    std::fill_n(sums, rows * parts * padded, 0.f);
+    for (Int part = 0; part < parts; ++part) {
       each_vector<TERMS>(depth, [&](Int k, Int terms) FERRUM_LAMBDA {
         const T* from = weight.at(part * columns + first, k);
         for (Int at = 0; at < width; at += LANES) {
           F32 values[TERMS];
           FERRUM_UNROLL for (int term = 0; term < TERMS; ++term) {
-            prefetch(from + at, (term + TERMS) * step * sizeof(T));
+            prefetch_later(from + at, (term + TERMS) * step * sizeof(T));
             values[term] = term < terms ? load(from + term * step + at, width - at) : F32{};
           }
-          for (Int row = 0; row < height; ++row) {
-            const float* factors = x + (first_row + row) * stride + k;
+          for (Int row = 0; row < rows; ++row) {
             F32 total{};
             FERRUM_UNROLL for (int term = 0; term < TERMS; ++term) {
-              if (term < terms) total += factors[term] * values[term];
+              if (term < terms) total += x[row * stride + k + term] * values[term];
             }
-            float* to = sums + row * row_stride + part * padded + at;
+            float* to = sums + (row * parts + part) * padded + at;
             store(to, load(to) + total);
           }
         }
       });
     }
-    epilogue.finish(first_row, height, first, width, sums, row_stride, padded);
+    epilogue.finish(0, rows, first, width, sums, parts * padded, padded);
   });
 }
 

@@ -51,7 +51,7 @@ struct TiledGemm {
     for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * LANES + row);
     pack_rows<Format>(packed + (start * words + vector - start) * LANES, (first_vector(tile + 1) - start) * LANES, height, depth,
                       [&](int row, Int at, Int count) FERRUM_LAMBDA {
-      return values[row].weight ? Format::encode(values[row], at, count) : Format::words(values[row].x + at, count);
+      return words_of<Format>(values[row], at, count);
     });
   }
 
@@ -105,7 +105,7 @@ struct TiledGemm {
   FERRUM_NOINLINE static void add_tile(float* sums, Int stride, const float* x, const float* panel, Int words, const T* next, Int row_bytes) {
     const auto prefetch_next = [&](Int word) FERRUM_LAMBDA {
       if (!next) return;
-      FERRUM_UNROLL for (int row = 0; row < OUTER_COLUMNS; ++row) prefetch(next, row * row_bytes + word * Format::PER_WORD * sizeof(T));
+      FERRUM_UNROLL for (int row = 0; row < OUTER_COLUMNS; ++row) prefetch_later(next, row * row_bytes + word * Format::PER_WORD * sizeof(T));
     };
     outer_tile<Format, VECTORS, PANEL_STRIDE, 1>(x, panel, words, prefetch_next, [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
       float* to = sums + column * stride + vector * LANES;

@@ -1,12 +1,13 @@
 """Loads the C++ library and makes launches of its kernels. kernel.h is the other side."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import struct
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -25,17 +26,28 @@ class Plan(NamedTuple):
     """A kernel and all of its arguments but the tensors' addresses."""
 
     kernel: str
-    arguments: Sequence[Argument]
     encoded: bytes
     """The kernel's address, then the arguments."""
 
 
+Sink = Callable[[Plan, Sequence[Tensor | None]], None]
+
+
 class _Diversion(threading.local):
-    sink: Callable[[Plan, Sequence[Tensor | None]], None] | None = None
-    """If set, takes the thread's launches, which then do not run. It gets the workspace as a last tensor."""
+    sink: Sink | None = None
 
 
 diversion = _Diversion()
+
+
+@contextlib.contextmanager
+def diverted(sink: Sink) -> Iterator[None]:
+    """Hands the calling thread's launches to `sink` in place of running them. The workspace is a last tensor."""
+    previous, diversion.sink = diversion.sink, sink
+    try:
+        yield
+    finally:
+        diversion.sink = previous
 
 
 @functools.cache
@@ -100,7 +112,7 @@ def launch(name: str, *arguments: Argument, dtype: torch.dtype | None = None) ->
     kernel = f"{name}_{str(dtype).removeprefix('torch.')}"
     address = ctypes.cast(library()[f"ferrum_{instruction_set()}_{kernel}"], ctypes.c_void_p).value
     encoded = b"".join([struct.pack("P", address), *map(_encode, arguments), struct.pack("q", 0)])
-    plan = Plan(kernel, arguments, encoded)
+    plan = Plan(kernel, encoded)
     workspace_bytes = library().ferrum_workspace(encoded)
     if workspace_bytes < 0:
         raise TypeError(f"the kernel {kernel} does not take the arguments {arguments}")

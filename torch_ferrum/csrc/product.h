@@ -125,15 +125,16 @@ FERRUM_INLINE void outer_tile(const float* rows, const float* columns, Int depth
   }
 }
 
-// Lays out up to LANES rows of `size` elements for outer tiles: word w of each goes to the vector at `to + w * stride`.
-// `words(row, start, count)` gives a vector of a row's words.
-template <class Format, class Words>
+// Lays out up to LANES / SPAN rows of `size` elements side by side: the vector at `to + i * stride` gets the i-th SPAN
+// words of each. `words(row, start, count)` gives a vector of a row's words.
+template <class Format, int SPAN = 1, class Words>
 FERRUM_INLINE void pack_rows(float* to, Int stride, Int rows, Int size, const Words& words) {
-  for (Int at = 0; at < size; at += Format::STEP, to += LANES * stride) {
-    F32 block[LANES];
-    for (int row = 0; row < LANES; ++row) block[row] = row < rows ? words(row, at, size - at) : F32{};
+  constexpr int ROWS = LANES / SPAN;
+  for (Int at = 0; at < size; at += Format::STEP, to += ROWS * stride) {
+    F32 block[ROWS];
+    for (int row = 0; row < ROWS; ++row) block[row] = row < rows ? words(row, at, size - at) : F32{};
     transpose(block);
-    FERRUM_UNROLL for (int word = 0; word < LANES; ++word) store(to + word * stride, block[word]);
+    FERRUM_UNROLL for (int span = 0; span < ROWS; ++span) store(to + span * stride, block[span]);
   }
 }
 

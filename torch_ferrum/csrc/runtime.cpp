@@ -14,13 +14,9 @@
 namespace ferrum {
 namespace {
 
-// From torch/csrc/stable/c/shim.h. They arrive as pointers, so the library links against no torch.
-using ParallelFor = std::int32_t (*)(Int begin, Int end, Int grain, void (*)(Int, Int, void*), void* context);
-using GetNumThreads = std::int32_t (*)(std::uint32_t*);
 ParallelFor torch_parallel_for;
 GetNumThreads torch_get_num_threads;
 
-enum class Status { ok, bad_index, bad_signature };
 thread_local char error_message[256];
 
 // Each thread works through its own share of the tasks, then helps with the others', so a slow core delays nobody.
@@ -86,13 +82,12 @@ void run_tasks(Int count, void (*task)(const void*, Int), const void* context) {
   torch_parallel_for(0, job.count, 1, Job::work, &job);
 }
 
-FERRUM_EXPORT void ferrum_use_threads(ParallelFor parallel_for, GetNumThreads get_num_threads) {
+void ferrum_use_threads(ParallelFor parallel_for, GetNumThreads get_num_threads) {
   torch_parallel_for = parallel_for;
   torch_get_num_threads = get_num_threads;
 }
 
-// The instruction sets that this processor runs, from the plainest to the best.
-FERRUM_EXPORT const char* ferrum_instruction_sets() {
+const char* ferrum_instruction_sets() {
 #if defined(__x86_64__)
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
@@ -110,7 +105,7 @@ FERRUM_EXPORT const char* ferrum_instruction_sets() {
 #endif
 }
 
-FERRUM_EXPORT const char* ferrum_compiler() {
+const char* ferrum_compiler() {
 #if defined(__clang__)
   return "clang " __clang_version__;
 #else
@@ -118,22 +113,19 @@ FERRUM_EXPORT const char* ferrum_compiler() {
 #endif
 }
 
-// Why the calling thread's last launch or replay failed.
-FERRUM_EXPORT const char* ferrum_error() { return error_message; }
+const char* ferrum_error() { return error_message; }
 
-// The bytes of workspace that a plan takes, or -1 if it does not fit its kernel.
-FERRUM_EXPORT Int ferrum_workspace(const Int* plan) {
+Int ferrum_workspace(const Int* plan) {
   Int bytes = -1;
   guarded([&] { bytes = call(plan, nullptr); });
   return bytes;
 }
 
-FERRUM_EXPORT Status ferrum_launch(const Int* plan, void* const* pointers) {
+Status ferrum_launch(const Int* plan, void* const* pointers) {
   return guarded([&] { call(plan, pointers); });
 }
 
-// Each step is the number of its pointers, its plan, and the pointers. A step that starts with 0 ends the list.
-FERRUM_EXPORT Status ferrum_replay(void* const* steps) {
+Status ferrum_replay(void* const* steps) {
   return guarded([&] {
     for (; steps[0]; steps += 2 + reinterpret_cast<Int>(steps[0])) call(static_cast<const Int*>(steps[1]), steps + 2);
   });

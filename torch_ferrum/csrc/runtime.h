@@ -34,4 +34,29 @@ int thread_count();
 // Runs `task(context, 0 .. count - 1)` on torch's threads. A thread mostly gets consecutive tasks.
 void run_tasks(Int count, void (*task)(const void* context, Int index), const void* context);
 
+// The rest is what Python calls.
+
+enum class Status { ok, bad_index, bad_signature };
+
+// From torch/csrc/stable/c/shim.h. They arrive as pointers, so the library links against no torch.
+using ParallelFor = std::int32_t (*)(Int begin, Int end, Int grain, void (*)(Int, Int, void*), void* context);
+using GetNumThreads = std::int32_t (*)(std::uint32_t*);
+FERRUM_EXPORT void ferrum_use_threads(ParallelFor parallel_for, GetNumThreads get_num_threads);
+
+// The instruction sets that this processor runs, from the plainest to the best.
+FERRUM_EXPORT const char* ferrum_instruction_sets();
+
+FERRUM_EXPORT const char* ferrum_compiler();
+
+// Why the calling thread's last launch or replay failed.
+FERRUM_EXPORT const char* ferrum_error();
+
+// The bytes of workspace that a plan takes, or -1 if it does not fit its kernel.
+FERRUM_EXPORT Int ferrum_workspace(const Int* plan);
+
+FERRUM_EXPORT Status ferrum_launch(const Int* plan, void* const* pointers);
+
+// Each step is the number of its pointers, its plan, and the pointers. A step that starts with 0 ends the list.
+FERRUM_EXPORT Status ferrum_replay(void* const* steps);
+
 }  // namespace ferrum

@@ -15,10 +15,15 @@
 #include <arm_neon.h>
 #endif
 
-#define FERRUM_LAMBDA __attribute__((always_inline))
-#define FERRUM_INLINE inline FERRUM_LAMBDA
 #define FERRUM_NOINLINE __attribute__((noinline))
+#define FERRUM_INLINE inline FERRUM_LAMBDA
+#if defined(__SANITIZE_ADDRESS__)  // instrumenting every inlined and unrolled copy takes minutes
+#define FERRUM_LAMBDA
+#define FERRUM_UNROLL
+#else
+#define FERRUM_LAMBDA __attribute__((always_inline))
 #define FERRUM_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 // AddressSanitizer does not see masked accesses, so under it they become plain copies of the same bytes.
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
@@ -241,21 +246,24 @@ FERRUM_INLINE float reduce(Int size, float neutral, Combine combine, const Term&
   return fold(total, combine)[0];
 }
 
-// The lanes of the first and of the second half of `a`, alternating with those of `b`.
-template <int HALF>
+// The first or the second HALF of `a`, alternating with that of `b` in runs of SPAN lanes.
+template <int HALF, int SPAN = 1>
 FERRUM_INLINE F32 zip(F32 a, F32 b) {
-  return shuffle(a, b, [](int lane) { return HALF * LANES / 2 + lane / 2 + lane % 2 * LANES; });
+  return shuffle(a, b, [](int lane) { return HALF * LANES / 2 + lane / SPAN / 2 * SPAN + lane % SPAN + lane / SPAN % 2 * LANES; });
 }
 
-// Transposes LANES x LANES values.
-FERRUM_INLINE void transpose(F32 (&rows)[LANES]) {
-  FERRUM_UNROLL for (int round = 1; round < LANES; round *= 2) {
-    F32 mixed[LANES];
-    FERRUM_UNROLL for (int at = 0; at < LANES / 2; ++at) {
-      mixed[2 * at] = zip<0>(rows[at], rows[at + LANES / 2]);
-      mixed[2 * at + 1] = zip<1>(rows[at], rows[at + LANES / 2]);
+// Transposes SIZE x SIZE runs of lanes.
+template <int SIZE>
+FERRUM_INLINE void transpose(F32 (&rows)[SIZE]) {
+  if constexpr (SIZE > 1) {
+    FERRUM_UNROLL for (int round = 0; round < __builtin_ctz(SIZE); ++round) {
+      F32 mixed[SIZE];
+      FERRUM_UNROLL for (int at = 0; at < SIZE / 2; ++at) {
+        mixed[2 * at] = zip<0, LANES / SIZE>(rows[at], rows[at + SIZE / 2]);
+        mixed[2 * at + 1] = zip<1, LANES / SIZE>(rows[at], rows[at + SIZE / 2]);
+      }
+      FERRUM_UNROLL for (int at = 0; at < SIZE; ++at) rows[at] = mixed[at];
     }
-    FERRUM_UNROLL for (int at = 0; at < LANES; ++at) rows[at] = mixed[at];
   }
 }
 
@@ -288,9 +296,13 @@ FERRUM_INLINE F32 in_register(F32 x) {
   return x;
 }
 
-// Starts to read into the cache. The address need not be valid, so it is formed as an integer.
+// Starts to read into the first-level cache. The address need not be valid, so it is formed as an integer.
+template <int LOCALITY = 3>
 FERRUM_INLINE void prefetch(const void* base, Int bytes_on = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes_on), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes_on), 0, LOCALITY);
 }
+
+// The same for the second-level cache.
+FERRUM_INLINE void prefetch_later(const void* base, Int bytes_on = 0) { prefetch<2>(base, bytes_on); }
 
 }  // namespace ferrum::FERRUM_ISA

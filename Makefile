@@ -1,0 +1,37 @@
+# Each target sets up what it needs in .venv. TORCH picks a release, as in `make test TORCH=torch==2.13.0`.
+PYTHON ?= python3
+TORCH ?= torch
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue?
+
+BIN := .venv/bin
+CPP := $(wildcard torch_ferrum/csrc/*.cpp torch_ferrum/csrc/*.h tests/sanitizers/*.cpp)
+
+.PHONY: run test sanitize lint kernels
+
+run: .venv/installed-models kernels
+	$(BIN)/ferrum generate "$(PROMPT)" --model $(MODEL) $(ARGS)
+
+test: .venv/installed-dev kernels
+	$(BIN)/python -m pytest $(ARGS)
+
+sanitize: .venv/installed-dev kernels
+	$(BIN)/python -m pytest tests/sanitizers/check_kernels.py $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+kernels: .venv/installed-tools
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+.venv/installed-tools:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "setuptools>=77" ninja
+	touch $@
+
+.venv/installed-models .venv/installed-dev: .venv/installed-%: .venv/installed-tools pyproject.toml
+	$(BIN)/python -m pip install --no-build-isolation "$(TORCH)" --editable ".[$*]"
+	touch $@
