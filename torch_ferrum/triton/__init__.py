@@ -1,0 +1,1 @@
+"""Triton kernels and their planners: the CUDA back end."""

@@ -1,0 +1,84 @@
+"""Attention over dense keys and values."""
+
+import triton
+import triton.language as tl
+
+from torch_ferrum.launch import Candidates, Launch, Spec
+from torch_ferrum.triton.attention_tiles import Tile, Work, candidates
+from torch_ferrum.triton.kernel import Kernel
+from torch_ferrum.triton.language import Const, Count, Extents, Pointer, Real, begin
+from torch_ferrum.triton.online_softmax import assignment, attend, empty_state, load_queries, share, store_rows
+
+
+@triton.jit
+def _flash_attention(
+    out: Pointer,
+    q: Pointer,
+    k: Pointer,
+    v: Pointer,
+    q_strides: Extents,
+    k_strides: Extents,
+    v_strides: Extents,
+    batch: Count,
+    queries: Count,
+    keys: Count,
+    splits: Count,
+    window: Count,
+    scale: Real,
+    SIGN: Const,
+    CAUSAL: Const,
+    SPLIT: Const,
+    KV_HEADS: Const,
+    GROUP: Const,
+    TILE_HEADS: Const,
+    D: Const,
+    BLOCK_M: Const,
+    BLOCK_N: Const,
+    BLOCK_D: Const,
+    PRECISION: Const,
+    PDL: Const,
+) -> None:
+    begin(PDL)
+    tile, kv_head, split, step, head, live = assignment(splits, KV_HEADS, GROUP, TILE_HEADS, BLOCK_M)
+    tokens: Const = BLOCK_M // TILE_HEADS
+    # The last queries see the most keys, so they go first.
+    sequence, first = (tile % batch).to(tl.int64), (tl.cdiv(queries, tokens) - 1 - tile // batch) * tokens
+    token = first + step
+    live &= token < queries
+    rows = q + sequence * q_strides[0] + head * q_strides[1] + token.to(tl.int64) * q_strides[2]
+    block = load_queries(rows, live, SIGN, D, BLOCK_D)
+
+    start, end, newest = tl.zeros((), tl.int32), keys, None
+    if CAUSAL:
+        start, newest = tl.maximum(keys - queries + first + 1, window) - window, keys - queries + token
+        end = tl.minimum(keys - queries + first + tokens, keys)
+    start, end = share(start, end, split, splits, BLOCK_N)
+    source = (k, v, k_strides, v_strides, kv_head, None, sequence)
+    state = attend(block, empty_state(block), source, start, end, newest, window, scale, D, 0, BLOCK_N, PRECISION)
+    store_rows(out, state, (sequence * KV_HEADS * GROUP + head) * queries + token, live, split, splits, D, SPLIT)
+
+
+def flash_attention(
+    out: Spec, q: Spec, k: Spec, v: Spec, causal: bool, scale: float | None, window: int | None
+) -> Candidates:
+    (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
+    work = Work(out, batch, batch * queries, heads, kv_heads, keys, scale, window)
+
+    def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
+        token_tiles = batch * triton.cdiv(queries, tile.rows // work.heads_per_tile(tile))
+        return Kernel(
+            _flash_attention,
+            work.programs(tile, token_tiles),
+            *(target, q, k, v),
+            q_strides=q.strides[:3],
+            k_strides=(k.strides[0], k.strides[2], k.strides[1], 1),
+            v_strides=(v.strides[0], v.strides[2], v.strides[1], 1),
+            batch=batch,
+            queries=queries,
+            keys=keys,
+            CAUSAL=causal,
+            PRECISION=precision,
+            **work.arguments(tile),
+        )
+
+    return candidates(work, kernel)

@@ -1,0 +1,58 @@
+"""Matrix products: the kernels on offer for a problem, and the one that runs by default."""
+
+import functools
+
+import torch
+import triton
+from torch import Tensor
+
+from torch_ferrum.launch import Candidates, Launch, Spec, bucket
+from torch_ferrum.triton.gemm.choices import Config, configs
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.vector import Vector
+from torch_ferrum.triton.norm import rms_norm
+
+
+def _plan(config: Config, problem: Problem) -> Launch:
+    if isinstance(config, Vector):
+        return config.plan(problem)
+    if problem.norm_weight is None or problem.depth == 0:
+        product = config.plan(problem)
+        return lambda *tensors: product(*tensors[:5])
+    # With several rows, each program would repeat too much work: the norm gets its own kernel.
+    normed = Spec.dense(problem.x.shape, problem.x.dtype, problem.x.device)
+    norm = rms_norm(normed, problem.x, problem.norm_weight, problem.eps)
+    product = config.plan(problem._replace(x=normed))
+
+    def run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, norm_weight: Tensor) -> None:
+        norm(workspace := normed.empty(), x, norm_weight)
+        product(out, workspace, weight, bias, residual)
+
+    return run
+
+
+def gemm(
+    out: Spec,
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    activation: str,
+    residual: Spec | None,
+    gated: bool,
+    norm_weight: Spec | None,
+    eps: float,
+    constant_weight: bool,
+) -> Candidates:
+    tensors = (out.matrix(), x.matrix(), weight.matrix(), bias, residual and residual.matrix(), norm_weight)
+    problem = Problem(*tensors, activation, gated, eps, constant_weight)
+    offered = configs(problem)
+    options = {_name(config): functools.partial(_plan, config, problem) for config in offered}
+    steps = {"bias": bias, activation: activation != "none", "gated": gated, "residual": residual, "norm": norm_weight}
+    traits = {**steps, "transposed": problem.weight.strides[1] != 1, "constant": constant_weight}
+    shape = f"{bucket(problem.rows)}x{weight.shape[0]}x{problem.depth}"
+    name = " ".join([str(x.dtype).removeprefix("torch."), shape, *(trait for trait, has in traits.items() if has)])
+    return Candidates(name, options, default=_name(offered[0]), fallback=_name(offered[-1]))
+
+
+def _name(config: Config) -> str:
+    return "-".join([type(config).__name__.lower(), *map(str, config)])

@@ -1,0 +1,91 @@
+"""What follows the product: bias, activation, gate and residual. Also the sum over a split depth."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_ferrum.launch import Launch, Spec
+from torch_ferrum.triton.activation import activate
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.kernel import Kernel, tiling
+from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, begin, load_float, tile
+
+
+@triton.jit
+def halves(block: Block) -> tuple[Block, Block]:
+    """The left and the right half of a matrix."""
+    return block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def weight_rows(block: Block, width: Extent, BLOCK_N: Const, GATED: Const) -> tuple[Block, Block]:
+    """The weight rows of a block of columns, and which exist. When gated, the first half are the gate's."""
+    columns: Const = BLOCK_N // 2 if GATED else BLOCK_N
+    column = block * columns + tl.arange(0, BLOCK_N) % columns
+    return column + tl.arange(0, BLOCK_N) // columns * width, column < width
+
+
+@triton.jit
+def finish(
+    value: Block, up: Block, bias: Pointer, added: Block, column: Block, width: Extent, ACTIVATION: Const
+) -> Block:
+    if bias is not None:
+        value += load_float(bias + column, column < width)
+    value = activate(value, ACTIVATION)
+    if up is not None:
+        if bias is not None:
+            up += load_float(bias + width + column, column < width)
+        value *= up
+    if added is not None:
+        value += added.to(tl.float32)
+    return value
+
+
+@triton.jit
+def _sum_splits(
+    out: Pointer,
+    partial: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    rows: Count,
+    width: Extent,
+    output_strides: Extents,
+    ACTIVATION: Const,
+    GATED: Const,
+    SPLITS: Const,
+    ROWS: Const,
+    COLUMNS: Const,
+    PDL: Const,
+) -> None:
+    begin(PDL)
+    row, column, inside = tile(rows, width, ROWS, COLUMNS)
+    added = tl.load(residual + row * output_strides[1] + column, inside) if residual is not None else None
+    value, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for split in tl.static_range(SPLITS):
+        source = partial + (split * rows + row) * width * (2 if GATED else 1) + column
+        value += tl.load(source, inside)
+        if GATED:
+            up += tl.load(source + width, inside)
+    value = finish(value, up if GATED else None, bias, added, column, width, ACTIVATION)
+    tl.store(out + row * output_strides[0] + column, value, inside)
+
+
+def split_depth(problem: Problem, splits: int, plan: Callable[[Problem], Launch]) -> Launch:
+    """Runs `plan`'s kernel, which writes each split's bare product `rows` further down, then sums in a fixed order."""
+    if splits == 1:
+        return plan(problem)
+    partial = Spec.dense((splits, problem.rows, problem.weight.shape[0]), torch.float32, problem.out.device)
+    first = Spec.dense(partial.shape[1:], partial.dtype, partial.device)
+    product = plan(problem._replace(out=first, bias=None, residual=None, activation="none", gated=False))
+    programs, cut = tiling(problem.rows, problem.width, elements=512)
+    pointers = (problem.out, partial, problem.bias, problem.residual)
+    total = Kernel(_sum_splits, programs, *pointers, SPLITS=splits, **{**problem.epilogue, **cut})
+
+    def run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
+        product(workspace := partial.empty(), x, weight, None, None)
+        total(out, workspace, bias, residual)
+
+    return run

@@ -1,0 +1,40 @@
+"""One call of gemm, as the kernels' planners see it."""
+
+from typing import NamedTuple
+
+from torch_ferrum.launch import Spec
+
+
+class Problem(NamedTuple):
+    """`out`, `x` and `residual` are matrices. Launches take the six tensors in this order."""
+
+    out: Spec
+    x: Spec
+    weight: Spec
+    bias: Spec | None
+    residual: Spec | None
+    norm_weight: Spec | None
+    activation: str
+    gated: bool
+    eps: float
+    constant_weight: bool
+
+    @property
+    def rows(self) -> int:
+        return self.out.shape[0]
+
+    @property
+    def width(self) -> int:
+        """Output columns: half of the weight's rows when gated."""
+        return self.out.shape[1]
+
+    @property
+    def depth(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def epilogue(self) -> dict[str, object]:
+        """The arguments of every kernel that writes the output."""
+        strides = (self.out.strides[0], self.residual.strides[0] if self.residual else 0)
+        sizes = {"rows": self.rows, "width": self.width, "output_strides": strides}
+        return {**sizes, "ACTIVATION": self.activation, "GATED": self.gated}

@@ -1,0 +1,116 @@
+"""gemm for one row: each program streams a few weight rows through registers, with the norm folded in."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from torch_ferrum.launch import Launch
+from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.kernel import Kernel, in_aligned_rows
+from torch_ferrum.triton.language import (
+    Block,
+    Const,
+    Extent,
+    Pointer,
+    Real,
+    await_earlier_kernels,
+    let_next_kernel_start,
+    load_float,
+    prefetch,
+    program,
+)
+
+
+class Vector(NamedTuple):
+    block_n: int
+    block_k: int
+    warps: int
+    early: int = 1
+    prefetch: int = 0
+
+    def plan(self, problem: Problem) -> Launch:
+        return Kernel(
+            _gemv,
+            triton.cdiv(problem.weight.shape[0], self.block_n),
+            *problem[:6],
+            depth=problem.depth,
+            weight_stride=problem.weight.strides[0],
+            eps=problem.eps,
+            BLOCK_N=self.block_n,
+            BLOCK_K=self.block_k,
+            STEPS=triton.cdiv(problem.depth, self.block_k),
+            EARLY=self.early * problem.constant_weight,
+            PREFETCH=self.prefetch * in_aligned_rows(problem.weight),
+            THREADS=32 * self.warps,
+            num_warps=self.warps,
+            **problem.epilogue,
+        )
+
+
+@triton.jit
+def _sum_eights(block: Block) -> Block:
+    """Neighbours share a thread, so summing them at once is free and saves registers."""
+    return tl.sum(block.reshape(block.shape[0], block.shape[1] // 8, 8), 2)
+
+
+@triton.jit
+def _gemv(
+    out: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    norm_weight: Pointer,
+    width: Extent,
+    depth: Extent,
+    weight_stride: Extent,
+    eps: Real,
+    ACTIVATION: Const,
+    GATED: Const,
+    BLOCK_N: Const,
+    BLOCK_K: Const,
+    STEPS: Const,
+    EARLY: Const,
+    PREFETCH: Const,
+    THREADS: Const,
+    PDL: Const,
+) -> None:
+    let_next_kernel_start(PDL)
+    n, live = weight_rows(program(), width, BLOCK_N, GATED)
+    k, length = tl.arange(0, BLOCK_K)[None, :], tl.cast(depth, tl.int32)
+    source, live = weight + n[:, None] * weight_stride + k, live[:, None]
+    tiles = ()
+    for step in tl.static_range(min(EARLY, STEPS)):
+        tiles += (
+            tl.load(source + step * BLOCK_K, live & (k < length - step * BLOCK_K), 0.0, eviction_policy="evict_first"),
+        )
+    if PDL and PREFETCH and EARLY < STEPS:
+        ahead, exists = weight_rows(program(), width, BLOCK_N, GATED)
+        first = tl.arange(0, THREADS)[None, :] == 0
+        starts = weight + ahead[:, None] * weight_stride + EARLY * BLOCK_K + tl.zeros((1, THREADS), tl.int32)
+        prefetch(starts, exists[:, None] & first & (tl.program_id(0) < PREFETCH), length - EARLY * BLOCK_K)
+    await_earlier_kernels(PDL)
+
+    columns: Const = BLOCK_N // 2 if GATED else BLOCK_N
+    column = program() * columns + tl.arange(0, columns)[None, :]
+    added = tl.load(residual + column, column < width) if residual is not None else None
+    products, squares = tl.zeros((BLOCK_N, BLOCK_K // 8), tl.float32), tl.zeros((1, BLOCK_K // 8), tl.float32)
+    for step in tl.static_range(STEPS):
+        inside = k < length - step * BLOCK_K
+        if step < EARLY:
+            weights = tiles[step]
+        else:
+            weights = tl.load(source + step * BLOCK_K, live & inside, 0.0, eviction_policy="evict_first")
+        values = load_float(x + step * BLOCK_K + k, inside)
+        if norm_weight is not None:
+            squares += _sum_eights(values * values)
+            values *= load_float(norm_weight + step * BLOCK_K + k, inside)
+        products += _sum_eights(weights.to(tl.float32) * values)
+    value, up = tl.sum(products, 1)[None, :], None
+    if norm_weight is not None:
+        value *= tl.rsqrt(tl.sum(squares) / length + eps)
+    if GATED:
+        value, up = halves(value)
+    tl.store(out + column, finish(value, up, bias, added, column, width, ACTIVATION), column < width)

@@ -1,0 +1,77 @@
+"""The vocabulary that all kernels share.
+
+Annotations tell `Kernel` how to pass an argument, and so decide when a kernel is compiled anew.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+Pointer = tl.tensor
+Block = tl.tensor
+Const = tl.constexpr
+Real = tl.float32
+Count = tl.int32
+"""An integer whose value never causes a compilation."""
+Extent = tl.int64
+"""A width or a stride. Kernels are specialized on whether it is 1 or a multiple of 8, which allows vector loads."""
+Extents = tl.tuple
+
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def let_next_kernel_start(PDL: Const) -> None:
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_earlier_kernels(PDL: Const) -> None:
+    """Under programmatic dependent launch, nothing may be written before this, and only constants read."""
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
+def begin(PDL: Const) -> None:
+    """Opens a kernel that has nothing to do early."""
+    let_next_kernel_start(PDL)
+    await_earlier_kernels(PDL)
+
+
+@triton.jit
+def prefetch(starts: Pointer, wanted: Block, length: Block) -> None:
+    """Asks for runs of `length` elements in L2. Every write passes through L2, so this is safe before the wait.
+
+    Runs must be 16-byte aligned. Give one per thread: a smaller block is replicated, and so are its requests.
+    """
+    size = tl.where(wanted, length * (starts.dtype.element_ty.primitive_bitwidth // 8), 0).to(tl.int32)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [starts, size],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def load_float(pointers: Pointer, mask: Block) -> Block:
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def program() -> Block:
+    """This program's place on the one grid axis that we use; the others end at 65,535."""
+    return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
+def tile(rows: Count, width: Extent, ROWS: Const, COLUMNS: Const) -> tuple[Block, Block, Block]:
+    """This program's row indices, column indices and mask in a matrix cut by `kernel.tiling`."""
+    across = tl.cast((width + COLUMNS - 1) // COLUMNS, tl.int32)
+    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return row, column, (row < rows) & (column < width)

@@ -1,0 +1,155 @@
+"""Normalizations over the last dimension. A row stays in registers; only what exceeds `COLUMNS` is read again."""
+
+import triton
+import triton.language as tl
+
+from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.triton.kernel import Kernel
+from torch_ferrum.triton.language import INF, Block, Const, Count, Extent, Pointer, Real, begin, load_float, program
+
+_MAX_COLUMNS = 16384
+_MIN_TILE = 1024
+
+
+@triton.jit
+def _load_sum(x: Pointer, residual: Pointer, column: Block, inside: Block) -> Block:
+    value = load_float(x + column, inside)
+    if residual is not None:
+        value += load_float(residual + column, inside)
+    return value
+
+
+@triton.jit
+def _store_affine(
+    out: Pointer, normed: Block, weight: Pointer, bias: Pointer, column: Block, width: Extent, live: Block
+) -> None:
+    if weight is not None:
+        normed *= load_float(weight + column, column < width)
+    if bias is not None:
+        normed += load_float(bias + column, column < width)
+    tl.store(out + column, normed, live & (column < width))
+
+
+@triton.jit
+def _norm(
+    out: Pointer,
+    total: Pointer,
+    x: Pointer,
+    residual: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    rows: Count,
+    width: Extent,
+    x_stride: Extent,
+    residual_stride: Extent,
+    eps: Real,
+    CENTERED: Const,
+    WIDE: Const,
+    ROWS: Const,
+    COLUMNS: Const,
+    PDL: Const,
+) -> None:
+    begin(PDL)
+    row, column = program() * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    live, count = row < rows, tl.cast(width, tl.float32)
+    inside, end = live & (column < width), width if WIDE else COLUMNS
+    x, out = x + row * x_stride, out + row * width
+    if residual is not None:
+        residual, total = residual + row * residual_stride, total + row * width
+
+    held = _load_sum(x, residual, column, inside)
+    if residual is not None:
+        tl.store(total + column, held, inside)
+    mean = tl.zeros((ROWS, 1), tl.float32)
+    if CENTERED:
+        sums = held
+        for start in range(COLUMNS, end, COLUMNS):
+            sums += _load_sum(x, residual, start + column, live & (start + column < width))
+        mean = tl.sum(sums, 1, keep_dims=True) / count
+        held = tl.where(inside, held - mean, 0.0)
+    squares = held * held
+    for start in range(COLUMNS, end, COLUMNS):
+        more = live & (start + column < width)
+        value = tl.where(more, _load_sum(x, residual, start + column, more) - mean, 0.0)
+        squares += value * value
+    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / count + eps)
+
+    _store_affine(out, held * scale, weight, bias, column, width, live)
+    for start in range(COLUMNS, end, COLUMNS):
+        more = live & (start + column < width)
+        value = _load_sum(x, residual, start + column, more)
+        if residual is not None:
+            tl.store(total + start + column, value, more)
+        _store_affine(out, (value - mean) * scale, weight, bias, start + column, width, live)
+
+
+@triton.jit
+def _softmax(
+    out: Pointer,
+    x: Pointer,
+    rows: Count,
+    width: Extent,
+    x_stride: Extent,
+    WIDE: Const,
+    ROWS: Const,
+    COLUMNS: Const,
+    PDL: Const,
+) -> None:
+    begin(PDL)
+    row, column = program() * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    live, end = row < rows, width if WIDE else COLUMNS
+    x, out = x + row * x_stride + column, out + row * width + column
+
+    held = tl.load(x, live & (column < width), -INF).to(tl.float32)
+    peaks = held
+    for start in range(COLUMNS, end, COLUMNS):
+        peaks = tl.maximum(peaks, tl.load(x + start, live & (start + column < width), -INF).to(tl.float32))
+    peak = tl.max(peaks, 1, keep_dims=True)
+    held = tl.exp(held - peak)
+    sums = held
+    for start in range(COLUMNS, end, COLUMNS):
+        sums += tl.exp(tl.load(x + start, live & (start + column < width), -INF).to(tl.float32) - peak)
+    scale = 1 / tl.sum(sums, 1, keep_dims=True)
+
+    tl.store(out, held * scale, live & (column < width))
+    for start in range(COLUMNS, end, COLUMNS):
+        more = live & (start + column < width)
+        tl.store(out + start, tl.exp(load_float(x + start, more) - peak) * scale, more)
+
+
+def _by_rows(x: Spec) -> tuple[int, dict[str, int]]:
+    (rows, width), (stride, _) = x.matrix().shape, x.matrix().strides
+    columns = min(bucket(width), _MAX_COLUMNS)
+    height = max(_MIN_TILE // columns, 1)
+    warps = min(max(columns // 512, 4), 16)
+    sizes = {"rows": rows, "width": width, "x_stride": stride, "WIDE": width > columns}
+    return triton.cdiv(rows, height), {**sizes, "ROWS": height, "COLUMNS": columns, "num_warps": warps}
+
+
+def _plan_norm(
+    out: Spec, x: Spec, residual: Spec | None, weight: Spec | None, bias: Spec | None, eps: float, centered: bool
+) -> Launch:
+    programs, cut = _by_rows(x)
+    stride = residual.matrix().strides[0] if residual else 0
+    pointers = (out, residual and out, x, residual, weight, bias)
+    return Kernel(_norm, programs, *pointers, residual_stride=stride, eps=eps, CENTERED=centered, **cut)
+
+
+def rms_norm(out: Spec, x: Spec, weight: Spec | None, eps: float) -> Launch:
+    norm = _plan_norm(out, x, None, weight, None, eps, centered=False)
+    return lambda out, x, weight: norm(out, None, x, None, weight, None)
+
+
+def fused_add_rms_norm(out: Spec, total: Spec, x: Spec, residual: Spec, weight: Spec | None, eps: float) -> Launch:
+    norm = _plan_norm(out, x, residual, weight, None, eps, centered=False)
+    return lambda *tensors: norm(*tensors, None)
+
+
+def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:
+    norm = _plan_norm(out, x, None, weight, bias, eps, centered=True)
+    return lambda out, x, weight, bias: norm(out, None, x, None, weight, bias)
+
+
+def softmax(out: Spec, x: Spec) -> Launch:
+    programs, cut = _by_rows(x)
+    return Kernel(_softmax, programs, out, x, **cut)

@@ -1,0 +1,173 @@
+"""The core of every attention kernel: a pass over keys with a running softmax, and the merge of split passes."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.triton.kernel import Kernel
+from torch_ferrum.triton.kv_cache import cache_entry
+from torch_ferrum.triton.language import INF, Block, Const, Count, Extents, Pointer, Real, begin, prefetch, program
+
+
+@triton.jit
+def assignment(splits: Count, KV_HEADS: Const, GROUP: Const, TILE_HEADS: Const, BLOCK_M: Const) -> tuple[Block, ...]:
+    """This program's tile of tokens, KV head and split; and each row's token in the tile, head, and whether in use."""
+    parts: Const = (GROUP + TILE_HEADS - 1) // TILE_HEADS
+    part, rest = tl.program_id(0) % (KV_HEADS * parts), tl.program_id(0) // (KV_HEADS * parts)
+    kv_head, row = (part // parts).to(tl.int64), tl.arange(0, BLOCK_M)
+    member = part % parts * TILE_HEADS + row % TILE_HEADS
+    live = (row < BLOCK_M // TILE_HEADS * TILE_HEADS) & (member < GROUP)
+    return rest // splits, kv_head, rest % splits, row // TILE_HEADS, kv_head * GROUP + member, live
+
+
+@triton.jit
+def load_queries(rows: Pointer, live: Block, SIGN: Const, D: Const, BLOCK_D: Const) -> Block:
+    d = tl.arange(0, BLOCK_D)[None, :]
+    q = tl.load(rows[:, None] + d, live[:, None] & (d < D), 0.0)
+    return q if SIGN == 1 else (q.to(tl.float32) * SIGN).to(q.dtype)
+
+
+@triton.jit
+def empty_state(q: Block) -> tuple[Block, Block, Block]:
+    rows: Const = q.shape[0]
+    return tl.zeros(q.shape, tl.float32), tl.full((rows,), -INF, tl.float32), tl.zeros((rows,), tl.float32)
+
+
+@triton.jit
+def place(table: Pointer, position: Block, wanted: Block, blocks: Count, BLOCK_SIZE: Const) -> tuple[Block, ...]:
+    """The block and offset of cached positions, and whether the block exists."""
+    block = tl.load(table + position // BLOCK_SIZE, wanted, 0)
+    return block, position % BLOCK_SIZE, (block >= 0) & (block < blocks)
+
+
+@triton.jit
+def share(start: Block, end: Block, split: Block, splits: Count, BLOCK_N: Const) -> tuple[Block, Block]:
+    """One split's part of a range of keys."""
+    each = tl.cdiv(tl.maximum(end - start, 0), splits * BLOCK_N) * BLOCK_N
+    return start + split * each, tl.minimum(start + (split + 1) * each, end)
+
+
+@triton.jit
+def prefetch_keys(source: Extents, start: Block, end: Block, D: Const, BLOCK_SIZE: Const, THREADS: Const) -> None:
+    """Asks for the first keys and values of a range. The table may still change, so it is read past L1."""
+    k, v, k_strides, v_strides, head, table, blocks = source
+    for first in range(start, end, THREADS):
+        position = first + tl.arange(0, THREADS)
+        block = tl.load(table + position // BLOCK_SIZE, position < end, -1, volatile=True)
+        wanted = (block >= 0) & (block < blocks)
+        prefetch(cache_entry(k, k_strides, block, position % BLOCK_SIZE, head, 0), wanted, D)
+        prefetch(cache_entry(v, v_strides, block, position % BLOCK_SIZE, head, 0), wanted, D)
+
+
+@triton.jit
+def attend(
+    q: Block,
+    state: Extents,
+    source: Extents,
+    start: Block,
+    end: Block,
+    newest: Block,
+    window: Count,
+    scale: Real,
+    D: Const,
+    BLOCK_SIZE: Const,
+    BLOCK_N: Const,
+    PRECISION: Const,
+) -> tuple[Block, Block, Block]:
+    """Adds the keys from `start` to `end` to the state: each row's weighted values, peak score and total weight.
+
+    A row sees the `window` keys up to its `newest`; if that is None, it sees all. `scale` gives scores in bits and
+    must be positive. Without a table, `blocks` is the batch index of dense keys.
+    """
+    values, peak, total = state
+    k, v, k_strides, v_strides, head, table, blocks = source
+    d = tl.arange(0, q.shape[1])[None, :]
+    clear_from, clear_to = start, end
+    if newest is not None:
+        clear_from, clear_to = tl.max(newest) - window + 1, tl.minimum(tl.min(newest) + 1, end)
+    if table is not None:
+        faults = tl.zeros((256,), tl.int32)
+        for first in range(start // BLOCK_SIZE, tl.where(start < end, tl.cdiv(end, BLOCK_SIZE), 0), 256):
+            entry = (first + tl.arange(0, 256)) * BLOCK_SIZE
+            faults |= (~place(table, entry, entry < end, blocks, BLOCK_SIZE)[2]).to(tl.int32)
+        total = tl.where(tl.max(faults) > 0, float("nan"), total)
+
+    for first in range(start, end, BLOCK_N):
+        position = first + tl.arange(0, BLOCK_N)
+        block, offset, live = blocks, position[:, None], position[:, None] < end
+        if table is not None:
+            block, offset, exists = place(table, offset, live, blocks, BLOCK_SIZE)
+            live &= exists
+        else:
+            offset = offset.to(tl.int64)
+        keys = tl.load(cache_entry(k, k_strides, block, offset, head, d), live & (d < D), 0.0)
+        scores = tl.dot(q, keys.T, input_precision=PRECISION)
+        if (first < clear_from) | (first + BLOCK_N > clear_to):
+            visible = position[None, :] < end
+            if newest is not None:
+                age = newest[:, None] - position[None, :]
+                visible = visible & (age >= 0) & (age < window)
+            scores = tl.where(visible, scores, -INF)
+        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+        base = tl.where(higher == -INF, 0.0, higher)
+        weights, decay = tl.exp2(scores * scale - base[:, None]), tl.exp2(peak - base)
+        peak, total = higher, total * decay + tl.sum(weights, 1)
+        more = tl.load(cache_entry(v, v_strides, block, offset, head, d), live & (d < D), 0.0)
+        values = tl.dot(weights.to(q.dtype), more, values * decay[:, None], input_precision=PRECISION)
+    return values, peak, total
+
+
+@triton.jit
+def store_rows(
+    out: Pointer, state: Extents, row: Block, live: Block, split: Block, splits: Count, D: Const, SPLIT: Const
+) -> None:
+    """Writes finished rows of the output, or one split's rows with their log weights behind them."""
+    values, peak, total = state
+    d = tl.arange(0, values.shape[1])[None, :]
+    if SPLIT:
+        out += (row * splits + split) * (D + 4)
+        tl.store(out + D, peak + tl.log2(total), live)
+    else:
+        out += row * D
+    tl.store(out[:, None] + d, values * tl.where(total == 0, 0.0, 1 / total)[:, None], live[:, None] & (d < D))
+
+
+@triton.jit
+def _merge(out: Pointer, partial: Pointer, splits: Count, D: Const, SPLITS: Const, BLOCK_D: Const, PDL: Const) -> None:
+    begin(PDL)
+    pieces: Const = (D + BLOCK_D - 1) // BLOCK_D
+    row, d = program() // pieces, program() % pieces * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    split = tl.arange(0, SPLITS)[:, None]
+    partial += (row * splits + split) * (D + 4)
+    values = tl.load(partial + d, (split < splits) & (d < D), 0.0)
+    log_weight = tl.load(partial + D, split < splits, -INF)
+    peak = tl.max(log_weight)
+    weight = tl.exp2(log_weight - tl.where(peak == -INF, 0.0, peak))
+    total = tl.sum(weight)
+    tl.store(
+        out + row * D + d, tl.sum(values * weight, 0, keep_dims=True) * tl.where(total == 0, 0.0, 1 / total), d < D
+    )
+
+
+MAX_SPLITS = 64
+
+
+def split_keys(out: Spec, splits: int, plan: Callable[[Spec], Launch]) -> Launch:
+    """Runs `plan`'s kernel on the output, or on a workspace of `splits` parts per row that are then merged."""
+    if splits == 1:
+        return plan(out)
+    rows, size = out.matrix().shape
+    partial = Spec.dense((rows, splits, size + 4), torch.float32, out.device)
+    attention, piece = plan(partial), min(bucket(size), 128)
+    sizes = {"splits": splits, "D": size, "SPLITS": 16 if splits <= 16 else MAX_SPLITS, "BLOCK_D": piece}
+    merge = Kernel(_merge, rows * triton.cdiv(size, piece), out, partial, **sizes)
+
+    def run(out: Tensor, *tensors: Tensor | None) -> None:
+        attention(workspace := partial.empty(), *tensors)
+        merge(out, workspace)
+
+    return run
