@@ -110,7 +110,7 @@ class Kernel:
             typed = [t if t is None or t.dtype == p.dtype else triton.reinterpret(t, p.dtype) for p, t in pairs]  # type: ignore[union-attr]
             named = zip(self._function.arg_names[len(typed) :], self._values, strict=True)
             kinds = self._function.fn.__annotations__
-            values = [tl.constexpr(value) if kinds[name] is language.Const else value for name, value in named]
+            values = [_interpreted(value, kinds[name]) for name, value in named]
             self._function[self._programs,](*typed, *values)
         elif isinstance(self._function, triton.JITFunction):
             compiler.ahead.wanted[self._variant(), self._device] = None
@@ -140,6 +140,21 @@ class Kernel:
         types = tuple(type_of(value, kinds[name], (at,)) for at, (name, value) in enumerate(arguments))
         tables = (tuple(table.items()) for table in (constants, divisors, self._options))
         return compiler.Variant(self._function, types, *tables, self._hardware.capability)  # type: ignore[call-arg]
+
+
+def _interpreted(value: Any, kind: Any) -> Any:
+    """An argument with the type that it has on a GPU. Left alone, the interpreter would give a stride 32 bits."""
+    import numpy as np
+    from triton.runtime.interpreter import TensorHandle
+
+    if kind is language.Const:
+        return tl.constexpr(value)
+    if value is None or kind is language.Count:
+        return value
+    if kind is language.Extents:
+        return tuple(_interpreted(item, language.Extent) for item in value)
+    data = np.array([value], np.float32 if kind is language.Real else np.int64)
+    return tl.tensor(TensorHandle(data, kind), kind)
 
 
 class Tiling(NamedTuple):
