@@ -1,5 +1,6 @@
 // Shares the work of attention among threads, splitting long key ranges when there are few tiles.
-#include "attention_tile.h"
+#include "attention_narrow.h"
+#include "attention_wide.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {
@@ -15,6 +16,14 @@ Int max_tile_rows(const Attention<T>& attention) {
   return std::min<Int>(OUTER_ROWS, attention.q.shape[1] * attention.group());
 }
 
+template <class T, class Finish>
+void run_tile(const TileTask<T>& task, const TileTask<T>& following, const Finish& finish) {
+  const Attention<T>& attention = task.attention;
+  const bool contiguous = attention.k.strides[3] == 1 && attention.v.strides[3] == 1;
+  if (task.tile.rows <= NARROW_ROWS && contiguous) return NarrowAttention<T>{task, following}.run(finish);
+  with_constant<OUTER_VECTORS>(ceil_div(task.tile.rows, LANES), [&](auto vectors) { WideAttention<T, vectors>{task}.run(finish); });
+}
+
 template <class T>
 void write_row(T* out, Int size, float total, const float* weighted) {
   const float scale = total == 0 ? 0 : 1 / total;
@@ -28,9 +37,9 @@ void merge_splits(T* out, Int size, const float* partials, Int splits) {
   float top = -INF, total = 0;
   alignas(F32) float weighted[MAX_HEAD_SIZE];
   std::fill_n(weighted, round_up(size, LANES), 0.f);
-  for (Int split = 0; split < splits; ++split) top = std::max(top, read<Softmax>(partials + split * (STATE_WORDS + size)).top);
+  for (Int split = 0; split < splits; ++split) top = std::max(top, partials[split * (STATE_WORDS + size)]);
   for (Int split = 0; split < splits; ++split, partials += STATE_WORDS + size) {
-    const auto state = read<Softmax>(partials);
+    const Softmax state{partials[0], partials[1]};
     const F32 share = exp_of_negative(splat(state.top - top));
     total += share[0] * state.total;
     for (Int at = 0; at < size; at += LANES) store(weighted + at, load(weighted + at) + share * load(partials + STATE_WORDS + at, size - at));
@@ -60,12 +69,7 @@ void Attention<T>::add(Int sequence, Int first_token, Int queries, Int keys) {
 template <class T>
 void Attention<T>::run() const {
   const Int kv_heads = k.shape[2], size = q.shape[3], partial_size = STATE_WORDS + size;
-  const auto whole = [&](Int index, Int kv_head) {
-    TileTask<T> task{*this, tiles[index], kv_head, 0, 0};
-    task.begin = task.oldest(0);
-    task.end = task.newest(task.tile.rows - 1);
-    return task;
-  };
+  const auto whole = [&](Int index, Int kv_head) { return TileTask<T>{*this, tiles[index], kv_head}; };
   Int longest = 0;
   for (Int index = 0; index < tile_count; ++index) {
     const auto task = whole(index, 0);
@@ -75,21 +79,25 @@ void Attention<T>::run() const {
   const auto partial = [&](Int pair, Int row) { return partials + (pair * rows + row) * splits * partial_size; };
 
   // Neighbouring tasks read the same keys, or keys that lie side by side.
-  const bool decoding = rows <= TileTask<T>::NARROW_ROWS || tile_count == 0 || tiles[0].queries == 1;
+  const bool decoding = rows <= NARROW_ROWS || tile_count == 0 || tiles[0].queries == 1;
   const auto task_of = [&](Int pair) {
     return decoding ? whole(pair / kv_heads, pair % kv_heads) : whole(tile_count - 1 - pair % tile_count, pair / tile_count);
   };
   const Int pairs = tile_count * kv_heads;
+  const auto split_of = [&](Int index) {
+    TileTask<T> task = task_of(index % pairs);
+    const Int share = round_up(ceil_div(task.end - task.begin, splits), 16);
+    task.begin += index / pairs * share;
+    task.end = std::min(task.end, task.begin + share);
+    return task;
+  };
   parallel(pairs * splits, longest / splits * size * (rows + 1), [&](Int index) {
     const Int pair = index % pairs, split = index / pairs;
-    TileTask<T> task = task_of(pair);
-    const Int share = round_up(ceil_div(task.end - task.begin, splits), 16);
-    task.begin += split * share;
-    task.end = std::min(task.end, task.begin + share);
-    task.run([&](Int row, Softmax state, const float* weighted) {
+    const TileTask<T> task = split_of(index);
+    run_tile(task, split_of(index + 1), [&](Int row, Softmax state, const float* weighted) {
       if (splits == 1) return write_row(task.row_of(out, row), size, state.total, weighted);
       float* to = partial(pair, row) + split * partial_size;
-      write(to, state);
+      to[0] = state.top, to[1] = state.total;
       std::copy_n(weighted, size, to + STATE_WORDS);
     });
   });

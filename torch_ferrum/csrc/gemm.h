@@ -31,6 +31,14 @@ struct Epilogue {
   // Each output column takes the products with this many weight rows, `out.shape[1]` apart.
   int parts() const { return gated ? 2 : 1; }
 
+  // For a block under a cache line wide. Another core has often used these lines last, which makes them slow to get.
+  void prefetch_block(Int rows, Int first_column, Int columns) const {
+    for (Int row = 0; row < rows; ++row) {
+      prefetch(out.at(row, first_column), (columns - 1) * sizeof(T));
+      if (residual) prefetch(residual.at(row, first_column), (columns - 1) * sizeof(T));
+    }
+  }
+
   // Finishes a block of the output. Its sums are at `sums[row * row_stride + part * part_stride + column]`.
   template <class Sum>
   FERRUM_NOINLINE void finish(Int first_row, Int rows, Int first_column, Int columns, const Sum* sums, Int row_stride,

@@ -44,10 +44,11 @@ def gemm(
         settings = (ACTIVATIONS.index(activation), gated, float(eps), method, block_rows)
         return functools.partial(native.launch, "gemm", *tensors, *settings)
 
+    block_rows = 288 if native.instruction_set() == "avx512" else 192  # such cores have 1 MB or more of cache each
     options = {f"tiles of {size} rows": ours(Method.TILES, size) for size in (96, 192, 288)}
-    default = "tiles of 192 rows"
+    default = f"tiles of {block_rows} rows"
     if x.dtype == torch.bfloat16 and native.instruction_set() == "avx512":
-        options["float32 tiles"] = ours(Method.WIDENED_TILES, 192)
+        options["float32 tiles"] = ours(Method.WIDENED_TILES, block_rows)
         if "Intel" in device.processor():  # its bfloat16 dot product is no faster than two float32 ones
             default = "float32 tiles"
 

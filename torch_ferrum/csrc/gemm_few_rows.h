@@ -30,8 +30,7 @@ struct StreamedGemm {
     packed = workspace.take<float>(vectors * VECTOR_ROWS * padded_words<Format>(depth));
     if (workspace.measuring) return;
     parallel(vectors, VECTOR_ROWS * depth * 3, [&](Int vector) { pack(vector); });
-    const Int threads = thread_count();
-    const Int tasks = std::min(band_width, std::max(round_up(ceil_div(band_width, TASK_COLUMNS), threads), 2 * threads));
+    const Int tasks = std::min(band_width, round_up(ceil_div(band_width, TASK_COLUMNS), thread_count()));
     parallel(tasks, band_width / tasks * STREAMS * depth,
              [&](Int task) { multiply(task * band_width / tasks, (task + 1) * band_width / tasks); });
   }
@@ -50,6 +49,7 @@ struct StreamedGemm {
     alignas(F32) float sums[MAX_FEW_ROWS * ROW_STRIDE];  // [row][part][band][column]
     Int part_starts[STREAMS], band_starts[STREAMS];
     for (int at = 0; at < STREAMS; ++at) part_starts[at] = at / bands * columns, band_starts[at] = at % bands * band_width;
+    for (Int band = 0; band < bands; ++band) epilogue.prefetch_block(rows, std::min(band_starts[band] + begin, columns - 1), end - begin);
     for (Int column = begin; column < end; ++column) {
       const T* streams[STREAMS];
       for (int at = 0; at < STREAMS; ++at) streams[at] = weight.at(part_starts[at] + std::min(band_starts[at] + column, columns - 1));
@@ -77,7 +77,7 @@ struct StreamedGemm {
 
   template <int VECTORS>
   FERRUM_NOINLINE void tile(float* sums, const float* x, const T* const* streams) const {
-    constexpr Int AHEAD = 768;  // bytes
+    constexpr Int AHEAD = SPAN == LANES ? 1024 : 768;  // bytes
     const Int whole = depth / Format::STEP * Format::STEP, step = vectors * LANES;
     F32 totals[STREAMS][VECTORS] = {};
     const auto add = [&](const T* const* from, Int size) FERRUM_LAMBDA {

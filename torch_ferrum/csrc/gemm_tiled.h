@@ -71,7 +71,7 @@ struct TiledGemm {
 
     alignas(CACHE_LINE) float sums[MAX_COLUMNS * MAX_ROWS];  // [part][column][row]
     alignas(CACHE_LINE) float panel[OUTER_COLUMNS * PANEL_STRIDE];
-    std::fill_n(sums, parts * padded * height, 0.f);
+    if (depth == 0 || width < padded) std::fill_n(sums, parts * padded * height, 0.f);
     const Int row_bytes = weight.strides[0] * sizeof(T);
     for (Int start = 0; start < depth; start += PANEL_DEPTH) {
       const Int size = std::min(PANEL_DEPTH, depth - start), panel_words = ceil_div(size, Format::PER_WORD);
@@ -86,7 +86,7 @@ struct TiledGemm {
             float* to = sums + (part * padded + column) * height + (starts[tile] - base) * LANES;
             with_constant<OUTER_VECTORS>(starts[tile + 1] - starts[tile], [&](auto count) FERRUM_LAMBDA {
               const float* x = packed + (starts[tile] * words + start / Format::PER_WORD * count) * LANES;
-              add_tile<count>(to, height, x, panel, panel_words, tile == 0 ? next : nullptr, row_bytes);
+              add_tile<count>(to, height, start == 0, x, panel, panel_words, tile == 0 ? next : nullptr, row_bytes);
             });
           }
         }
@@ -102,14 +102,14 @@ struct TiledGemm {
   }
 
   template <int VECTORS>
-  FERRUM_NOINLINE static void add_tile(float* sums, Int stride, const float* x, const float* panel, Int words, const T* next, Int row_bytes) {
+  FERRUM_NOINLINE static void add_tile(float* sums, Int stride, bool is_first, const float* x, const float* panel, Int words, const T* next, Int row_bytes) {
     const auto prefetch_next = [&](Int word) FERRUM_LAMBDA {
       if (!next) return;
       FERRUM_UNROLL for (int row = 0; row < OUTER_COLUMNS; ++row) prefetch_later(next, row * row_bytes + word * Format::PER_WORD * sizeof(T));
     };
     outer_tile<Format, VECTORS, PANEL_STRIDE, 1>(x, panel, words, prefetch_next, [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
       float* to = sums + column * stride + vector * LANES;
-      store(to, load(to) + sum);
+      store(to, is_first ? sum : load(to) + sum);
     });
   }
 };

@@ -68,6 +68,13 @@ struct Workspace {
   }
 };
 
+// A workspace of up to this many bytes lies on the stack, since allocating it would take longer than the kernel.
+#if defined(__SANITIZE_ADDRESS__)
+constexpr Int SMALL_WORKSPACE = 1;  // so that each gets an allocation of exactly its size
+#else
+constexpr Int SMALL_WORKSPACE = 16384;
+#endif
+
 // Less work than this many elements is not worth handing to another thread.
 constexpr Int TASK_ELEMENTS = 16384;
 
@@ -97,6 +104,7 @@ void parallel_pieces(Int rows, Int width, const Body& body) {
 struct Arguments {
   static constexpr Int INTEGER = -1, REAL = -2;
   Call call;
+  char* small_workspace;
   Workspace workspace{};
 
   template <class T>
@@ -122,7 +130,8 @@ struct Arguments {
   template <class Parameter>
   Parameter next() {
     if constexpr (std::is_same_v<Parameter, Workspace&>) {
-      workspace = {call.pointers ? static_cast<char*>(*call.pointers) : nullptr, !call.pointers};
+      char* given = call.pointers ? static_cast<char*>(*call.pointers) : nullptr;
+      workspace = {given ? given : small_workspace, !call.pointers};
       return workspace;
     } else {
       Parameter value;
@@ -134,11 +143,12 @@ struct Arguments {
 
 template <class... Parameters>
 Int invoke(void (*kernel)(Parameters...), Call call) {
-  Arguments arguments{call};
+  alignas(CACHE_LINE) char small_workspace[SMALL_WORKSPACE];
+  Arguments arguments{call, small_workspace};
   std::tuple<Parameters...> values{arguments.next<Parameters>()...};
   if (*arguments.call.words != 0) bad_signature();
   if (call.pointers || arguments.workspace.measuring) std::apply(kernel, values);
-  return arguments.workspace.used;
+  return arguments.workspace.used > SMALL_WORKSPACE ? arguments.workspace.used : 0;
 }
 
 }  // namespace ferrum::FERRUM_ISA

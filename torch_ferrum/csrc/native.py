@@ -8,6 +8,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -117,13 +118,16 @@ def launch(name: str, *arguments: Argument, dtype: torch.dtype | None = None) ->
     if workspace_bytes < 0:
         raise TypeError(f"the kernel {kernel} does not take the arguments {arguments}")
     workspace = Spec.dense((workspace_bytes,), torch.uint8, torch.device("cpu")) if workspace_bytes else None
-    run, pack = library().ferrum_launch, struct.Struct(f"{len(specs) + 1}P").pack
+    present = [spec is not None for spec in (*specs, workspace)]
+    run, address_of = library().ferrum_launch, Tensor.data_ptr
+    pack = struct.Struct("".join("P" if is_present else "8x" for is_present in present)).pack  # 8x is a null pointer
 
     def call(*tensors: Tensor | None) -> None:
-        tensors += (workspace and workspace.empty(),)
+        if workspace:
+            tensors += (workspace.empty(),)
         if diversion.sink is not None:
-            diversion.sink(plan, tensors)
-        elif run(encoded, pack(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors])):
+            diversion.sink(plan, tensors if workspace else (*tensors, None))
+        elif run(encoded, pack(*map(address_of, compress(tensors, present)))):  # type: ignore[arg-type]
             raise_last_error()
 
     return call

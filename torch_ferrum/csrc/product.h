@@ -1,4 +1,4 @@
-// The register tiles behind every matrix product, in gemm and in attention.
+// What the matrix products in gemm and in attention share.
 //
 // Operands are held as 32-bit words. A format says what a word is: one float32, or two bfloat16 that are neighbours
 // along the summed dimension.
@@ -59,32 +59,6 @@ FERRUM_INLINE void stage(float* to, const T* from, Int stride, Int size) {
     for (Int index = 0; index < count; ++index) dense[index] = from[(at + index) * stride];
     store(to + at / Format::PER_WORD, Format::words(dense, Format::STEP));
   });
-}
-
-// A dot tile suits few rows: its lanes run along the summed dimension, so the other operand is read as it lies.
-constexpr int DOT_COLUMNS = 4, DOT_ROWS = REGISTERS == 32 ? 6 : 2;
-
-// out[row * out_stride + column] = the dot product of the words at `rows + row * row_stride` and of the `size`
-// elements at `columns[column]`. `each_step(element)` is the place for prefetches.
-template <class Format, int ROWS, class T, class Hook>
-FERRUM_INLINE void dot_tile(float* out, Int out_stride, const float* rows, Int row_stride,
-                            const T* const (&columns)[DOT_COLUMNS], Int size, const Hook& each_step) {
-  F32 totals[ROWS][DOT_COLUMNS] = {};
-  each_vector<Format::STEP>(size, [&](Int at, Int count) FERRUM_LAMBDA {
-    each_step(at);
-    F32 words[DOT_COLUMNS];
-    FERRUM_UNROLL for (int column = 0; column < DOT_COLUMNS; ++column) words[column] = Format::words(columns[column] + at, count);
-    FERRUM_UNROLL for (int row = 0; row < ROWS; ++row) {
-      const F32 x = in_register(load(rows + row * row_stride));
-      FERRUM_UNROLL for (int column = 0; column < DOT_COLUMNS; ++column) {
-        totals[row][column] = Format::add_products(totals[row][column], x, words[column]);
-      }
-    }
-    rows += LANES;
-  });
-  FERRUM_UNROLL for (int row = 0; row < ROWS; ++row) {
-    write(out + row * out_stride, sums(totals[row][0], totals[row][1], totals[row][2], totals[row][3]));
-  }
 }
 
 // Calls `body(first, Constant<count>)` for nearly equal runs of at most MAX that cover `size`.

@@ -2,8 +2,10 @@
 #include "runtime.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cinttypes>
 #include <cstdio>
+#include <thread>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -31,17 +33,67 @@ struct Job {
   int count;
   Share shares[MAX_SHARES];
 
-  static void work(Int first, Int, void* self) {
-    Job& job = *static_cast<Job*>(self);
-    for (int turn = 0; turn < job.count; ++turn) {
-      Share& share = job.shares[(first + turn) % job.count];
+  void work(Int first) {
+    for (int turn = 0; turn < count; ++turn) {
+      Share& share = shares[(first + turn) % count];
       while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
         const Int index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
-        if (index < share.end) job.task(job.context, index);
+        if (index < share.end) task(context, index);
       }
     }
   }
 };
+
+template <class Body>
+void on_threads(int count, Body body) {
+  torch_parallel_for(0, count, 1, [](Int thread, Int, void* self) { (*static_cast<Body*>(self))(thread); }, &body);
+}
+
+template <class Condition>
+void spin_until(Condition holds) {
+  for (int spins = 0; !holds(); ++spins) {
+    if (spins > 2000) std::this_thread::yield();  // the thread awaited may need this core
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+// A replay keeps torch's threads for its whole length, which saves waking and gathering them for every kernel. The
+// calling thread leads. A job waits only for the helpers that joined it.
+class Team {
+ public:
+  const int size = thread_count();
+
+  void run(Job& job) {
+    job_ = &job;
+    ++phase_;
+    job.work(0);
+    ++phase_;
+    spin_until([&] { return joined_ == 0; });
+  }
+
+  void help(Int thread) {
+    for (Int seen = 0;;) {
+      spin_until([&] { return phase_ != seen; });
+      if ((seen = phase_) == DISMISSED) return;
+      if (seen % 2 == 0) continue;
+      ++joined_;
+      if (phase_ == seen && thread < job_->count) job_->work(thread);
+      --joined_;
+    }
+  }
+
+  void dismiss() { phase_ = DISMISSED; }
+
+ private:
+  static constexpr Int DISMISSED = -1;
+  alignas(128) std::atomic<Int> phase_ = 0;  // odd while a job is open
+  Job* job_ = nullptr;
+  alignas(128) std::atomic<int> joined_ = 0;
+};
+
+thread_local Team* led_team;
 
 // A plan is the kernel's address, followed by its arguments.
 Int call(const Int* plan, void* const* pointers) { return reinterpret_cast<Kernel>(plan[0])({plan + 1, pointers}); }
@@ -68,6 +120,7 @@ void bad_index(const char* op, const char* argument, Int value, Int low, Int hig
 void bad_signature() { throw Status::bad_signature; }
 
 int thread_count() {
+  if (led_team) return led_team->size;
   std::uint32_t count = 1;
   torch_get_num_threads(&count);
   return count;
@@ -79,7 +132,8 @@ void run_tasks(Int count, void (*task)(const void*, Int), const void* context) {
   job.context = context;
   job.count = std::min<Int>({count, thread_count(), Job::MAX_SHARES});
   for (int at = 0; at < job.count; ++at) job.shares[at] = {count * at / job.count, count * (at + 1) / job.count};
-  torch_parallel_for(0, job.count, 1, Job::work, &job);
+  if (led_team) return led_team->run(job);
+  on_threads(job.count, [&](Int thread) { job.work(thread); });
 }
 
 void ferrum_use_threads(ParallelFor parallel_for, GetNumThreads get_num_threads) {
@@ -126,9 +180,18 @@ Status ferrum_launch(const Int* plan, void* const* pointers) {
 }
 
 Status ferrum_replay(void* const* steps) {
-  return guarded([&] {
-    for (; steps[0]; steps += 2 + reinterpret_cast<Int>(steps[0])) call(static_cast<const Int*>(steps[1]), steps + 2);
+  Team team;
+  Status status = Status::ok;
+  on_threads(team.size, [&](Int thread) {
+    if (thread > 0) return team.help(thread);
+    led_team = &team;
+    status = guarded([&] {
+      for (; steps[0]; steps += 2 + reinterpret_cast<Int>(steps[0])) call(static_cast<const Int*>(steps[1]), steps + 2);
+    });
+    led_team = nullptr;
+    team.dismiss();
   });
+  return status;
 }
 
 }  // namespace ferrum

@@ -44,13 +44,22 @@ struct Token {
 // Worse than every token that may be drawn, and better than the rest.
 constexpr Token NO_LIMIT{-INF, -1};
 
-// One row's scores, padded to whole vectors with -inf, which also marks the tokens that are never drawn.
+// A search passes over a group of this many tokens after one look at its peaks, the largest score in each lane.
+constexpr Int GROUP = 16 * LANES;
+
+// One row's scores, padded to whole groups with -inf, which also marks the tokens that are never drawn.
 struct Draw {
-  const float* scores;
+  const float *scores, *peaks;
   Int size;
-  Token best;
   float temperature;
   std::uint64_t key;
+  Token best = find_best();
+
+  Token find_best() const {
+    const Int group = index_of_largest(peaks, ceil_div(size, GROUP) * LANES) / LANES * GROUP;
+    const Int index = group + index_of_largest(scores + group, GROUP);
+    return {scores[index], std::int32_t(index)};
+  }
 
   FERRUM_INLINE I32 ranks_before(Int at, Token limit) const {
     const F32 score = load(scores + at);
@@ -60,8 +69,11 @@ struct Draw {
   // Calls `body(start, which)` for each vector that has tokens ranking before `limit`, which may change on the way.
   template <class Body>
   FERRUM_INLINE void each_before(const Token& limit, const Body& body) const {
-    for (Int at = 0; at < size; at += LANES) {
-      if (any(load(scores + at) >= limit.score)) body(at, ranks_before(at, limit));
+    for (Int group = 0; group * GROUP < size; ++group) {
+      if (!any(load(peaks + group * LANES) >= limit.score)) continue;
+      for (Int at = group * GROUP; at < (group + 1) * GROUP; at += LANES) {
+        if (const I32 which = ranks_before(at, limit); any(which)) body(at, which);
+      }
     }
   }
 
@@ -154,13 +166,21 @@ std::uint64_t next_key(std::uint64_t& seed) {
 }
 
 template <class T>
-void write_scores(float* scores, const T* logits, Int size, const bool* penalized, float penalty, const bool* mask) {
-  each_vector(size, [&](Int at, Int count) FERRUM_LAMBDA {
-    F32 score = load(logits + at, count);
-    if (penalized) score = load(penalized + at, count) ? (score > 0 ? score / penalty : score * penalty) : score;
-    if (mask) score = load(mask + at, count) ? score : splat(-INF);
-    store(scores + at, first(max(score, splat(-INF)), count, -INF));
-  });
+void write_scores(float* scores, float* peaks, const T* logits, Int size, const bool* penalized, float penalty, const bool* mask) {
+  std::fill(scores + size, scores + round_up(size, GROUP), -INF);
+  for (Int start = 0; start < size; start += GROUP, peaks += LANES) {
+    F32 peak = splat(-INF);
+    each_vector(std::min(GROUP, size - start), [&](Int offset, Int count) FERRUM_LAMBDA {
+      const Int at = start + offset;
+      F32 score = load(logits + at, count);
+      if (penalized) score = load(penalized + at, count) ? (score > 0 ? score / penalty : score * penalty) : score;
+      if (mask) score = load(mask + at, count) ? score : splat(-INF);
+      score = first(max(score, splat(-INF)), count, -INF);
+      store(scores + at, score);
+      peak = max(score, peak);
+    });
+    store(peaks, peak);
+  }
 }
 
 template <class T>
@@ -168,20 +188,21 @@ void sample(Tensor<Int> out, Tensor<const T> logits, Tensor<std::uint64_t> seeds
             Indices top_k, Tensor<const float> top_p, Tensor<const float> min_p, Tensor<const float> penalty,
             Tensor<bool> seen, Tensor<const bool> mask, Workspace& workspace) {
   constexpr Int MAX_WORKERS = 32;  // bounds the workspace
-  const Int rows = logits.shape[0], size = logits.shape[1], padded = round_up(size, LANES);
+  const Int rows = logits.shape[0], size = logits.shape[1], padded = round_up(size, GROUP);
   const Int slots = std::min(rows, MAX_WORKERS);
-  float* all_scores = workspace.take<float>(slots * padded);
+  const Int peak_count = padded / GROUP * LANES;
+  float* floats = workspace.take<float>(slots * (padded + peak_count));
   Token* scratch = workspace.take<Token>(top_k ? slots * size : 0);
   if (workspace.measuring) return;
 
   const Int workers = std::min<Int>(slots, thread_count());
   parallel(workers, rows / workers * size * 2, [&](Int worker) {
-    float* scores = all_scores + worker * padded;
+    float *scores = floats + worker * (padded + peak_count), *peaks = scores + padded;
     for (Int row = worker; row < rows; row += workers) {
       const auto setting = [&](Tensor<const float> values, float absent) { return values ? *values.at(row) : absent; };
-      write_scores(scores, logits.at(row), size, penalty ? seen.at(row) : nullptr, setting(penalty, 1), mask ? mask.at(row) : nullptr);
-      Int token = index_of_largest(scores, padded);
-      const Draw draw{scores, size, {scores[token], std::int32_t(token)}, setting(temperature, 1), next_key(*seeds.at(row))};
+      write_scores(scores, peaks, logits.at(row), size, penalty ? seen.at(row) : nullptr, setting(penalty, 1), mask ? mask.at(row) : nullptr);
+      const Draw draw{scores, peaks, size, setting(temperature, 1), next_key(*seeds.at(row))};
+      Int token = draw.best.index;
       if (draw.best.score == -INF) {
         token = -1;
       } else if (draw.temperature > 0 && draw.best.score < INF) {

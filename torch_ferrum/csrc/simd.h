@@ -95,15 +95,15 @@ FERRUM_INLINE I32 iota() {
   return lanes([](int lane) { return lane; });
 }
 
-// Lane i holds element `index(i)` of `a` followed by `b`.
+// Lane i holds element `Index{}(i)` of `a` followed by `b`.
 template <class Index>
-FERRUM_INLINE F32 shuffle(F32 a, F32 b, Index index) {
+FERRUM_INLINE F32 shuffle(F32 a, F32 b, Index) {
 #if defined(__clang__)
   return [&]<int... lane>(std::integer_sequence<int, lane...>) {
     return __builtin_shufflevector(a, b, Index{}(lane)...);
   }(std::make_integer_sequence<int, LANES>{});
 #else
-  return __builtin_shuffle(a, b, lanes(index));
+  return __builtin_shuffle(a, b, lanes(Index{}));
 #endif
 }
 
@@ -161,12 +161,14 @@ FERRUM_INLINE U16 to_float16(F32 x) {
 #endif
 }
 
-// Rounds to the nearest bfloat16, which is left in the high half of each lane.
-FERRUM_INLINE U32 round_to_bfloat16(F32 x) {
-  return x == x ? U32(x) + 0x7FFF + (U32(x) >> 16 & 1) : U32{} + 0x7FC00000;
+FERRUM_INLINE U16 to_bfloat16(F32 x) {
+#if defined(__AVX512BF16__)
+  constexpr int SUBNORMAL = 0x20;  // which the instruction would take for zero
+  if (__builtin_expect(!_mm512_fpclass_ps_mask(x, SUBNORMAL), 1)) return U16(_mm512_cvtneps_pbh(x));
+#endif
+  const U32 rounded = x == x ? U32(x) + 0x7FFF + (U32(x) >> 16 & 1) : U32{} + 0x7FC00000;
+  return __builtin_convertvector(rounded >> 16, U16);
 }
-
-FERRUM_INLINE U16 to_bfloat16(F32 x) { return __builtin_convertvector(round_to_bfloat16(x) >> 16, U16); }
 
 // Loads give zeros past `count` elements, and neither loads nor stores touch memory there.
 FERRUM_INLINE F32 load(const float* from, Int count = LANES) { return read<F32>(from, 4 * count); }
