@@ -21,7 +21,8 @@ void run_tile(const TileTask<T>& task, const TileTask<T>& following, const Finis
   const Attention<T>& attention = task.attention;
   const bool contiguous = attention.k.strides[3] == 1 && attention.v.strides[3] == 1;
   if (task.tile.rows <= NARROW_ROWS && contiguous) return NarrowAttention<T>{task, following}.run(finish);
-  with_constant<OUTER_VECTORS>(ceil_div(task.tile.rows, LANES), [&](auto vectors) { WideAttention<T, vectors>{task}.run(finish); });
+  with_constant<OUTER_VECTORS>(ceil_div(task.tile.rows, LANES),
+                               [&](auto vectors) { WideAttention<T, vectors>{task}.run(finish); });
 }
 
 template <class T>
@@ -42,7 +43,9 @@ void merge_splits(T* out, Int size, const float* partials, Int splits) {
     const Softmax state{partials[0], partials[1]};
     const F32 share = exp_of_negative(splat(state.top - top));
     total += share[0] * state.total;
-    for (Int at = 0; at < size; at += LANES) store(weighted + at, load(weighted + at) + share * load(partials + STATE_WORDS + at, size - at));
+    for (Int at = 0; at < size; at += LANES) {
+      store(weighted + at, load(weighted + at) + share * load(partials + STATE_WORDS + at, size - at));
+    }
   }
   write_row(out, size, total, weighted);
 }
@@ -56,7 +59,10 @@ void Attention<T>::reserve(Workspace& workspace, Int sequences) {
   const Int max_keys = k.shape[1] * (block_table ? block_table.shape[1] : 1);
   max_splits = std::max<Int>(std::min(ENOUGH_TASKS / (least_tiles * kv_heads), max_keys / MIN_SPLIT_KEYS), 1);
   tiles = workspace.take<Tile>(max_tiles);
-  if (max_splits > 1) partials = workspace.take<float>(max_tiles * kv_heads * max_tile_rows(*this) * max_splits * (STATE_WORDS + q.shape[3]));
+  if (max_splits > 1) {
+    partials =
+        workspace.take<float>(max_tiles * kv_heads * max_tile_rows(*this) * max_splits * (STATE_WORDS + q.shape[3]));
+  }
 }
 
 template <class T>
@@ -81,7 +87,8 @@ void Attention<T>::run() const {
   // Neighbouring tasks read the same keys, or keys that lie side by side.
   const bool decoding = rows <= NARROW_ROWS || tile_count == 0 || tiles[0].queries == 1;
   const auto task_of = [&](Int pair) {
-    return decoding ? whole(pair / kv_heads, pair % kv_heads) : whole(tile_count - 1 - pair % tile_count, pair / tile_count);
+    return decoding ? whole(pair / kv_heads, pair % kv_heads)
+                    : whole(tile_count - 1 - pair % tile_count, pair / tile_count);
   };
   const Int pairs = tile_count * kv_heads;
   const auto split_of = [&](Int index) {
@@ -104,7 +111,9 @@ void Attention<T>::run() const {
   if (splits == 1) return;
   parallel(pairs, rows * splits * size, [&](Int pair) {
     const TileTask<T> task = task_of(pair);
-    for (Int row = 0; row < task.tile.rows; ++row) merge_splits(task.row_of(out, row), size, partial(pair, row), splits);
+    for (Int row = 0; row < task.tile.rows; ++row) {
+      merge_splits(task.row_of(out, row), size, partial(pair, row), splits);
+    }
   });
 }
 
@@ -114,8 +123,8 @@ template struct Attention<BFloat16>;
 
 // Every tensor is [batch, tokens, heads, D].
 template <class T>
-static void flash_attention(Tensor<T> out, Tensor<const T> q, Tensor<const T> k, Tensor<const T> v, float scale, bool causal,
-                     Int window, Workspace& workspace) {
+static void flash_attention(Tensor<T> out, Tensor<const T> q, Tensor<const T> k, Tensor<const T> v, float scale,
+                            bool causal, Int window, Workspace& workspace) {
   Attention<T> attention{out, q, k, v, {}, scale, causal, window};
   attention.reserve(workspace, q.shape[0]);
   if (workspace.measuring) return;

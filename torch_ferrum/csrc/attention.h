@@ -16,10 +16,10 @@ struct Tile {
 
 template <class T>
 struct Attention {
-  Tensor<T> out;           // [batch, tokens, heads, D]; paged sequences all lie in batch 0
-  Tensor<const T> q;       // likewise
-  Tensor<const T> k, v;    // [blocks, block_size, kv_heads, D]
-  Indices block_table;     // if absent, sequence s is block s and batch s
+  Tensor<T> out;         // [batch, tokens, heads, D]; paged sequences all lie in batch 0
+  Tensor<const T> q;     // likewise
+  Tensor<const T> k, v;  // [blocks, block_size, kv_heads, D]
+  Indices block_table;   // if absent, sequence s is block s and batch s
   float scale;
   bool causal;
   Int window;  // 0 for none
@@ -32,7 +32,9 @@ struct Attention {
   Int group() const { return q.shape[2] / k.shape[2]; }
 
   // The keys from `oldest` up to but not including `newest` are visible to the sequence's query with this index.
-  Int newest(Int query, Int queries, Int keys) const { return causal ? std::max<Int>(keys - queries + query + 1, 0) : keys; }
+  Int newest(Int query, Int queries, Int keys) const {
+    return causal ? std::max<Int>(keys - queries + query + 1, 0) : keys;
+  }
   Int oldest(Int query, Int queries, Int keys) const {
     return window ? std::max<Int>(newest(query, queries, keys) - window, 0) : 0;
   }

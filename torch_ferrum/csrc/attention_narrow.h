@@ -36,20 +36,30 @@ struct NarrowAttention {
     for (Int start = task.begin, turn = 0; start < task.end; start += KEYS, turn ^= 1) {
       const Block& block = blocks[turn];
       Block& next = blocks[!turn];
-      if (start + KEYS < task.end) next.locate(task, start + KEYS);
-      else if (following.begin < following.end) next.locate(following, following.begin);
-      else next = block;
-      each_even_run<RUN_ROWS>(rows, [&](Int row, auto count) FERRUM_LAMBDA {
-        score<count>(scores[row], queries + row * stride, block, next);
-      });
+      if (start + KEYS < task.end) {
+        next.locate(task, start + KEYS);
+      } else if (following.begin < following.end) {
+        next.locate(following, following.begin);
+      } else {
+        next = block;
+      }
+      each_even_run<RUN_ROWS>(
+          rows, [&](Int row, auto count)
+                    FERRUM_LAMBDA { score<count>(scores[row], queries + row * stride, block, next); });
       for (Int row = 0; row < rows; ++row) {
         const float shrink = weigh(scores[row], block.place_of(oldest[row]), block.place_of(newest[row]), state[row]);
-        for (Int at = row * stride; at < (row + 1) * stride; at += LANES) store(weighted + at, load(weighted + at) * shrink);
+        for (Int at = row * stride; at < (row + 1) * stride; at += LANES) {
+          store(weighted + at, load(weighted + at) * shrink);
+        }
       }
       each_even_run<RUN_ROWS>(rows, [&](Int row, auto count) FERRUM_LAMBDA {
         Int at = 0;
-        for (; at + 4 * LANES <= size; at += 4 * LANES) add_values<count, 4>(weighted + row * stride, scores[row], block, next, at, LANES);
-        for (; at < size; at += LANES) add_values<count, 1>(weighted + row * stride, scores[row], block, next, at, size - at);
+        for (; at + 4 * LANES <= size; at += 4 * LANES) {
+          add_values<count, 4>(weighted + row * stride, scores[row], block, next, at, LANES);
+        }
+        for (; at < size; at += LANES) {
+          add_values<count, 1>(weighted + row * stride, scores[row], block, next, at, size - at);
+        }
       });
     }
     for (Int row = 0; row < rows; ++row) finish(row, state[row], weighted + row * stride);
@@ -57,7 +67,9 @@ struct NarrowAttention {
 
   void prefetch_block(const Block& block) const {
     for (Int key = 0; key < block.count; ++key) {
-      for (Int at = 0; at < size; at += CACHE_LINE / sizeof(T)) prefetch_later(block.keys[key] + at), prefetch_later(block.values[key] + at);
+      for (Int at = 0; at < size; at += CACHE_LINE / sizeof(T)) {
+        prefetch_later(block.keys[key] + at), prefetch_later(block.values[key] + at);
+      }
     }
   }
 
@@ -67,16 +79,18 @@ struct NarrowAttention {
       F32 totals[ROWS][4] = {};
       each_vector<Format::STEP>(size, [&](Int at, Int count) FERRUM_LAMBDA {
         F32 words[4];
-        FERRUM_UNROLL for (int index = 0; index < 4; ++index) {
+        unrolled_for (int index = 0; index < 4; ++index) {
           prefetch_later(next.keys[key + index] + at);
           words[index] = Format::words(block.keys[key + index] + at, count);
         }
-        FERRUM_UNROLL for (int row = 0; row < ROWS; ++row) {
+        unrolled_for (int row = 0; row < ROWS; ++row) {
           const F32 query = in_register(load(queries + row * stride + at / Format::PER_WORD));
-          FERRUM_UNROLL for (int index = 0; index < 4; ++index) totals[row][index] = Format::add_products(totals[row][index], query, words[index]);
+          unrolled_for (int index = 0; index < 4; ++index) {
+            totals[row][index] = Format::add_products(totals[row][index], query, words[index]);
+          }
         }
       });
-      FERRUM_UNROLL for (int row = 0; row < ROWS; ++row) {
+      unrolled_for (int row = 0; row < ROWS; ++row) {
         write(scores + row * KEYS + key, sums(totals[row][0], totals[row][1], totals[row][2], totals[row][3]));
       }
     }
@@ -86,7 +100,7 @@ struct NarrowAttention {
   // the weights of earlier keys shrink.
   float weigh(float* scores, int low, int high, Softmax& state) const {
     F32 top = splat(state.top), total{}, scaled[KEYS / LANES];
-    FERRUM_UNROLL for (int at = 0; at < KEYS; at += LANES) {
+    unrolled_for (int at = 0; at < KEYS; at += LANES) {
       const I32 visible = (iota() + at >= low) & (iota() + at < high);
       scaled[at / LANES] = visible ? load(scores + at) * task.attention.scale : splat(-INF);
       top = max(scaled[at / LANES], top);
@@ -104,17 +118,18 @@ struct NarrowAttention {
 
   // For VECTORS vectors of each head from `start` on, each of `count` elements.
   template <int ROWS, int VECTORS>
-  FERRUM_INLINE void add_values(float* weighted, const float* weights, const Block& block, const Block& next, Int start, Int count) const {
+  FERRUM_INLINE void add_values(float* weighted, const float* weights, const Block& block, const Block& next, Int start,
+                         Int count) const {
     F32 totals[ROWS][VECTORS] = {};
     for (Int key = 0; key < block.count; ++key) {
-      FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
         if (vector * LANES * sizeof(T) % CACHE_LINE == 0) prefetch_later(next.values[key] + start + vector * LANES);
         const F32 value = in_register(load(block.values[key] + start + vector * LANES, count));
-        FERRUM_UNROLL for (int row = 0; row < ROWS; ++row) totals[row][vector] += weights[row * KEYS + key] * value;
+        unrolled_for (int row = 0; row < ROWS; ++row) totals[row][vector] += weights[row * KEYS + key] * value;
       }
     }
-    FERRUM_UNROLL for (int row = 0; row < ROWS; ++row) {
-      FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+    unrolled_for (int row = 0; row < ROWS; ++row) {
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
         float* to = weighted + row * stride + start + vector * LANES;
         store(to, load(to) + totals[row][vector]);
       }

@@ -21,7 +21,8 @@ struct TileTask {
 
   template <class Element>
   Element* row_of(const Tensor<Element>& tensor, Int row) const {
-    const Int index = tile.first_row + row, group = attention.group(), batch = attention.block_table ? 0 : tile.sequence;
+    const Int index = tile.first_row + row, group = attention.group(),
+              batch = attention.block_table ? 0 : tile.sequence;
     return tensor.at(batch, tile.first_token + index / group, kv_head * group + index % group);
   }
 

@@ -31,9 +31,11 @@ struct WideAttention {
     F32 top[VECTORS], total[VECTORS] = {}, shrink[VECTORS];
     for (int vector = 0; vector < VECTORS; ++vector) {
       top[vector] = splat(Softmax{}.top);
-      pack_rows<Format>(queries + vector * LANES, ROWS, rows - vector * LANES, size, [&](int row, Int at, Int count) FERRUM_LAMBDA {
-        return Format::words(query_rows[vector * LANES + row] + at, count);
-      });
+      pack_rows<Format>(queries + vector * LANES, ROWS, rows - vector * LANES, size,
+                        [&](int row, Int at, Int count)
+                            FERRUM_LAMBDA {
+                          return Format::words(query_rows[vector * LANES + row] + at, count);
+                        });
     }
     std::fill_n(weighted, round_up(size, STRIP) * ROWS, 0.f);
 
@@ -47,9 +49,12 @@ struct WideAttention {
 
     for (Int first = 0; first < rows; first += LANES) {
       float* unpacked = queries;  // no longer needed
-      for (Int at = 0; at < size; at += LANES) unpack_rows(unpacked + at, MAX_HEAD_SIZE, weighted + at * ROWS + first, ROWS);
+      for (Int at = 0; at < size; at += LANES) {
+        unpack_rows(unpacked + at, MAX_HEAD_SIZE, weighted + at * ROWS + first, ROWS);
+      }
       for (Int lane = 0; lane < std::min<Int>(LANES, rows - first); ++lane) {
-        finish(first + lane, Softmax{top[first / LANES][lane], total[first / LANES][lane]}, unpacked + lane * MAX_HEAD_SIZE);
+        finish(first + lane, Softmax{top[first / LANES][lane], total[first / LANES][lane]},
+               unpacked + lane * MAX_HEAD_SIZE);
       }
     }
   }
@@ -61,16 +66,19 @@ struct WideAttention {
     const Int step = attention.k.strides[3], length = size;
     for (Int key = 0; key < block.count; key += OUTER_COLUMNS, scores += OUTER_COLUMNS * ROWS) {
       for (int at = 0; at < OUTER_COLUMNS; ++at) stage<Format>(panel + at * STRIDE, block.keys[key + at], step, length);
-      outer_tile<Format, VECTORS, STRIDE, 1>(queries, panel, ceil_div(length, Format::PER_WORD), no_prefetch, [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
-        store(scores + column * ROWS + vector * LANES, sum * scale);
-      });
+      outer_tile<Format, VECTORS, STRIDE, 1>(queries, panel, ceil_div(length, Format::PER_WORD), no_prefetch,
+                                             [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
+                                               store(scores + column * ROWS + vector * LANES, sum * scale);
+                                             });
     }
   }
 
   static void hide(float* scores, const Block& block, const Int* oldest, const Int* newest) {
     for (int first = 0; first < ROWS; first += LANES) {
       I32 low, high;
-      for (int lane = 0; lane < LANES; ++lane) low[lane] = block.place_of(oldest[first + lane]), high[lane] = block.place_of(newest[first + lane]);
+      for (int lane = 0; lane < LANES; ++lane) {
+        low[lane] = block.place_of(oldest[first + lane]), high[lane] = block.place_of(newest[first + lane]);
+      }
       for (int key = 0, count = block.count; key < count; ++key) {
         float* at = scores + key * ROWS + first;
         store(at, (key >= low) & (key < high) ? load(at) : splat(-INF));
@@ -82,22 +90,24 @@ struct WideAttention {
   FERRUM_NOINLINE static void weigh(float* scores, Int count, F32* top, F32* total, F32* shrink) {
     const auto at = [&](Int key, int vector) { return scores + (key * VECTORS + vector) * LANES; };
     F32 highest[VECTORS], added[VECTORS] = {};
-    FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+    unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
       highest[vector] = top[vector];
       if (count % Format::PER_WORD) store(at(count, vector), splat(-INF));
     }
     for (Int key = 0; key < count; ++key) {
-      FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) highest[vector] = max(load(at(key, vector)), highest[vector]);
-    }
-    for (Int word = 0; word * Format::PER_WORD < count; ++word) {
-      FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
-        store(at(word, vector), Format::stack([&](int part) FERRUM_LAMBDA {
-          const F32 weight = exp_of_negative(load(at(word * Format::PER_WORD + part, vector)) - highest[vector]);
-          return added[vector] += weight, weight;
-        }));
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+        highest[vector] = max(load(at(key, vector)), highest[vector]);
       }
     }
-    FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+    for (Int word = 0; word * Format::PER_WORD < count; ++word) {
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+        store(at(word, vector), Format::stack([&](int part) FERRUM_LAMBDA {
+                const F32 weight = exp_of_negative(load(at(word * Format::PER_WORD + part, vector)) - highest[vector]);
+                return added[vector] += weight, weight;
+              }));
+      }
+    }
+    unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
       shrink[vector] = exp_of_negative(top[vector] - highest[vector]);
       top[vector] = highest[vector];
       total[vector] = total[vector] * shrink[vector] + added[vector];
@@ -107,22 +117,28 @@ struct WideAttention {
   FERRUM_NOINLINE void add_values(float* weighted, const F32* shrink, const float* weights, const Block& block) const {
     alignas(CACHE_LINE) float panel[KEYS * STRIP];
     const Int words = ceil_div(block.count, Format::PER_WORD), step = attention.v.strides[3];
-    const auto stage_values = [&](float* to, Int start, Int stride, Int count) FERRUM_LAMBDA {
+    const auto stage_values = [&](float* to, Int start, Int stride, Int count)
+                                  FERRUM_LAMBDA {
       for (Int word = 0; word < words; ++word) {
         const T* const* values = block.values + word * Format::PER_WORD;
-        store(to + word * STRIP, Format::stack([&](int part) FERRUM_LAMBDA { return gather(values[part] + start * stride, stride, count); }));
+        store(to + word * STRIP,
+              Format::stack([&](int part) FERRUM_LAMBDA { return gather(values[part] + start * stride, stride, count); }));
       }
     };
     for (Int start = 0; start < size; start += STRIP) {
       for (Int at = start; at < std::min(start + STRIP, round_up(size, OUTER_COLUMNS)); at += LANES) {
-        if (step == 1 && at + LANES <= size) stage_values(panel + at - start, at, 1, LANES);
-        else stage_values(panel + at - start, std::min(at, size - 1), step, std::max<Int>(size - at, 0));
+        if (step == 1 && at + LANES <= size) {
+          stage_values(panel + at - start, at, 1, LANES);
+        } else {
+          stage_values(panel + at - start, std::min(at, size - 1), step, std::max<Int>(size - at, 0));
+        }
       }
       for (Int at = start; at < std::min(start + STRIP, size); at += OUTER_COLUMNS) {
-        outer_tile<Format, VECTORS, 1, STRIP>(weights, panel + at - start, words, no_prefetch, [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
-          float* to = weighted + (at + column) * ROWS + vector * LANES;
-          store(to, load(to) * shrink[vector] + sum);
-        });
+        outer_tile<Format, VECTORS, 1, STRIP>(weights, panel + at - start, words, no_prefetch,
+                                              [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
+                                                float* to = weighted + (at + column) * ROWS + vector * LANES;
+                                                store(to, load(to) * shrink[vector] + sum);
+                                              });
       }
     }
   }

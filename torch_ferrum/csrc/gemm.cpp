@@ -24,7 +24,8 @@ void gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const
 
 // The steps that follow a product from another library.
 template <class T>
-void gemm_epilogue(Tensor<T> out, Tensor<const T> product, Tensor<const T> residual, Activation activation, bool gated) {
+void gemm_epilogue(Tensor<T> out, Tensor<const T> product, Tensor<const T> residual, Activation activation,
+                   bool gated) {
   const Epilogue<T> epilogue{out, {}, residual, activation, gated};
   parallel_pieces(out.shape[0], out.shape[1], [&](Int row, Int start, Int length) {
     epilogue.finish(row, 1, start, length, product.at(row, start), 0, out.shape[1]);

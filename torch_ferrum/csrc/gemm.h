@@ -42,7 +42,7 @@ struct Epilogue {
   // Finishes a block of the output. Its sums are at `sums[row * row_stride + part * part_stride + column]`.
   template <class Sum>
   FERRUM_NOINLINE void finish(Int first_row, Int rows, Int first_column, Int columns, const Sum* sums, Int row_stride,
-              Int part_stride) const {
+                     Int part_stride) const {
     for (Int row = first_row; row < first_row + rows; ++row, sums += row_stride) {
       T* to = out.at(row, first_column);
       const T* added = residual ? residual.at(row, first_column) : nullptr;

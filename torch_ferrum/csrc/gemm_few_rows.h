@@ -30,7 +30,9 @@ struct StreamedGemm {
     packed = workspace.take<float>(vectors * VECTOR_ROWS * padded_words<Format>(depth));
     if (workspace.measuring) return;
     parallel(vectors, VECTOR_ROWS * depth * 3, [&](Int vector) { pack(vector); });
-    const Int tasks = std::min(band_width, round_up(ceil_div(band_width, TASK_COLUMNS), thread_count()));
+    // Equal shares for the threads, each of several tasks if the weight is large, so that fast cores can take more.
+    const Int threads = thread_count(), several = std::min(4 * threads, columns * depth / (4 * TASK_ELEMENTS));
+    const Int tasks = std::min(band_width, round_up(std::max(ceil_div(band_width, TASK_COLUMNS), several), threads));
     parallel(tasks, band_width / tasks * STREAMS * depth,
              [&](Int task) { multiply(task * band_width / tasks, (task + 1) * band_width / tasks); });
   }
@@ -39,7 +41,8 @@ struct StreamedGemm {
     const Int step = vectors * LANES, height = std::min<Int>(VECTOR_ROWS, rows - vector * VECTOR_ROWS);
     NormedRow<T> values[VECTOR_ROWS];
     for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * VECTOR_ROWS + row);
-    pack_rows<Format, SPAN>(packed + vector * LANES, step, height, depth, [&](int row, Int at, Int count) FERRUM_LAMBDA {
+    pack_rows<Format, SPAN>(packed + vector * LANES, step, height, depth, [&](int row, Int at, Int count)
+                                FERRUM_LAMBDA {
       return words_of<Format>(values[row], at, count);
     });
   }
@@ -48,18 +51,27 @@ struct StreamedGemm {
   void multiply(Int begin, Int end) const {
     alignas(F32) float sums[MAX_FEW_ROWS * ROW_STRIDE];  // [row][part][band][column]
     Int part_starts[STREAMS], band_starts[STREAMS];
-    for (int at = 0; at < STREAMS; ++at) part_starts[at] = at / bands * columns, band_starts[at] = at % bands * band_width;
-    for (Int band = 0; band < bands; ++band) epilogue.prefetch_block(rows, std::min(band_starts[band] + begin, columns - 1), end - begin);
+    for (int at = 0; at < STREAMS; ++at) {
+      part_starts[at] = at / bands * columns;
+      band_starts[at] = at % bands * band_width;
+    }
+    for (Int band = 0; band < bands; ++band) {
+      epilogue.prefetch_block(rows, std::min(band_starts[band] + begin, columns - 1), end - begin);
+    }
     for (Int column = begin; column < end; ++column) {
       const T* streams[STREAMS];
-      for (int at = 0; at < STREAMS; ++at) streams[at] = weight.at(part_starts[at] + std::min(band_starts[at] + column, columns - 1));
+      for (int at = 0; at < STREAMS; ++at) {
+        streams[at] = weight.at(part_starts[at] + std::min(band_starts[at] + column, columns - 1));
+      }
       each_even_run<MAX_VECTORS>(vectors, [&](Int vector, auto count) FERRUM_LAMBDA {
         tile<count>(sums + vector * VECTOR_ROWS * ROW_STRIDE + column - begin, packed + vector * LANES, streams);
       });
     }
     for (Int band = 0; band < bands; ++band) {
       const Int first = band_starts[band] + begin, width = std::min(end - begin, columns - first);
-      if (width > 0) epilogue.finish(0, rows, first, width, sums + band * TASK_COLUMNS, ROW_STRIDE, bands * TASK_COLUMNS);
+      if (width > 0) {
+        epilogue.finish(0, rows, first, width, sums + band * TASK_COLUMNS, ROW_STRIDE, bands * TASK_COLUMNS);
+      }
     }
   }
 
@@ -82,13 +94,15 @@ struct StreamedGemm {
     F32 totals[STREAMS][VECTORS] = {};
     const auto add = [&](const T* const* from, Int size) FERRUM_LAMBDA {
       for (Int start = 0; start < size; start += Format::STEP) {
-        FERRUM_UNROLL for (int stream = 0; stream < STREAMS; ++stream) prefetch(from[stream] + start, AHEAD);
-        FERRUM_UNROLL for (int at = 0; at < Format::STEP; at += SPAN * Format::PER_WORD) {
+        unrolled_for (int stream = 0; stream < STREAMS; ++stream) prefetch(from[stream] + start, AHEAD);
+        unrolled_for (int at = 0; at < Format::STEP; at += SPAN * Format::PER_WORD) {
           F32 words[VECTORS];
-          FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) words[vector] = in_register(load(x + vector * LANES));
-          FERRUM_UNROLL for (int stream = 0; stream < STREAMS; ++stream) {
+          unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+            words[vector] = in_register(load(x + vector * LANES));
+          }
+          unrolled_for (int stream = 0; stream < STREAMS; ++stream) {
             const F32 factor = in_register(repeated(from[stream] + start + at));
-            FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+            unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
               totals[stream][vector] = Format::add_products(totals[stream][vector], words[vector], factor);
             }
           }
@@ -100,24 +114,28 @@ struct StreamedGemm {
     if (whole < depth) {
       T padded[STREAMS][Format::STEP] = {};
       const T* tails[STREAMS];
-      for (int at = 0; at < STREAMS; ++at) std::copy(streams[at] + whole, streams[at] + depth, padded[at]), tails[at] = padded[at];
+      for (int at = 0; at < STREAMS; ++at) {
+        std::copy(streams[at] + whole, streams[at] + depth, padded[at]);
+        tails[at] = padded[at];
+      }
       add(tails, Format::STEP);
     }
 
     alignas(F32) float folded[STREAMS][VECTORS * LANES];
-    FERRUM_UNROLL for (int stream = 0; stream < STREAMS; ++stream) {
-      FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+    unrolled_for (int stream = 0; stream < STREAMS; ++stream) {
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
         store(folded[stream] + vector * LANES, fold<1, SPAN / 2>(totals[stream][vector], plus));
       }
     }
     for (int row = 0; row < VECTORS * VECTOR_ROWS; ++row) {
-      FERRUM_UNROLL for (int at = 0; at < STREAMS; ++at) sums[row * ROW_STRIDE + at * TASK_COLUMNS] = folded[at][row * SPAN];
+      unrolled_for (int at = 0; at < STREAMS; ++at) sums[row * ROW_STRIDE + at * TASK_COLUMNS] = folded[at][row * SPAN];
     }
   }
 };
 
 template <class T>
-void gemm_streamed(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue, Workspace& workspace) {
+void gemm_streamed(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue,
+                   Workspace& workspace) {
   using WholeVectors = StreamedGemm<FormatFor<T>, LANES, 4, T>;
   if constexpr (LANES >= 8) {
     if (epilogue.out.shape[0] > WholeVectors::MAX_VECTORS) {
@@ -129,7 +147,8 @@ void gemm_streamed(const Prologue<T>& prologue, Tensor<const T> weight, const Ep
 
 // For a transposed weight, whose columns are contiguous: each output row is a weighted sum of them.
 template <class T>
-void gemm_transposed(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue, Workspace& workspace) {
+void gemm_transposed(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue,
+                     Workspace& workspace) {
   constexpr Int MAX_SUMS = 8192, TERMS = 8;
   const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
   const Int stride = padded_words<Singles>(depth), step = weight.strides[1], parts = epilogue.parts();
@@ -152,13 +171,13 @@ void gemm_transposed(const Prologue<T>& prologue, Tensor<const T> weight, const 
         const T* from = weight.at(part * columns + first, k);
         for (Int at = 0; at < width; at += LANES) {
           F32 values[TERMS];
-          FERRUM_UNROLL for (int term = 0; term < TERMS; ++term) {
+          unrolled_for (int term = 0; term < TERMS; ++term) {
             prefetch_later(from + at, (term + TERMS) * step * sizeof(T));
             values[term] = term < terms ? load(from + term * step + at, width - at) : F32{};
           }
           for (Int row = 0; row < rows; ++row) {
             F32 total{};
-            FERRUM_UNROLL for (int term = 0; term < TERMS; ++term) {
+            unrolled_for (int term = 0; term < TERMS; ++term) {
               if (term < terms) total += x[row * stride + k + term] * values[term];
             }
             float* to = sums + (row * parts + part) * padded + at;

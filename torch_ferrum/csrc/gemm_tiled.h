@@ -49,10 +49,9 @@ struct TiledGemm {
     const Int height = std::min<Int>(LANES, rows - vector * LANES);
     NormedRow<T> values[LANES];
     for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * LANES + row);
-    pack_rows<Format>(packed + (start * words + vector - start) * LANES, (first_vector(tile + 1) - start) * LANES, height, depth,
-                      [&](int row, Int at, Int count) FERRUM_LAMBDA {
-      return words_of<Format>(values[row], at, count);
-    });
+    pack_rows<Format>(packed + (start * words + vector - start) * LANES, (first_vector(tile + 1) - start) * LANES,
+                      height, depth,
+                      [&](int row, Int at, Int count) FERRUM_LAMBDA { return words_of<Format>(values[row], at, count); });
   }
 
   // Rows past the weight's end repeat its last one.
@@ -78,10 +77,11 @@ struct TiledGemm {
       for (Int part = 0; part < parts; ++part) {
         for (Int column = 0; column < width; column += OUTER_COLUMNS) {
           stage_panel(panel, part * columns + first + column, start, size);
-          const T* next = column + OUTER_COLUMNS < width ? weight.at(part * columns + first + column + OUTER_COLUMNS, start)
-                          : part + 1 < parts             ? weight.at(columns + first, start)
-                          : start + size < depth         ? weight.at(first, start + size)
-                                                         : weight.at(std::min(first + width, columns - 1));
+          const T* next = column + OUTER_COLUMNS < width
+                              ? weight.at(part * columns + first + column + OUTER_COLUMNS, start)
+                          : part + 1 < parts     ? weight.at(columns + first, start)
+                          : start + size < depth ? weight.at(first, start + size)
+                                                 : weight.at(std::min(first + width, columns - 1));
           for (Int tile = 0; tile < end_tile - first_tile; ++tile) {
             float* to = sums + (part * padded + column) * height + (starts[tile] - base) * LANES;
             with_constant<OUTER_VECTORS>(starts[tile + 1] - starts[tile], [&](auto count) FERRUM_LAMBDA {
@@ -95,22 +95,28 @@ struct TiledGemm {
 
     for (Int row = 0; row < height; row += LANES) {
       alignas(F32) float block[LANES][MAX_COLUMNS];
-      for (Int at = 0; at < parts * padded; at += LANES) unpack_rows(block[0] + at, MAX_COLUMNS, sums + at * height + row, height);
+      for (Int at = 0; at < parts * padded; at += LANES) {
+        unpack_rows(block[0] + at, MAX_COLUMNS, sums + at * height + row, height);
+      }
       const Int first_row = base * LANES + row;
       epilogue.finish(first_row, std::min<Int>(LANES, rows - first_row), first, width, block[0], MAX_COLUMNS, padded);
     }
   }
 
   template <int VECTORS>
-  FERRUM_NOINLINE static void add_tile(float* sums, Int stride, bool is_first, const float* x, const float* panel, Int words, const T* next, Int row_bytes) {
+  FERRUM_NOINLINE static void add_tile(float* sums, Int stride, bool is_first, const float* x, const float* panel, Int words,
+                              const T* next, Int row_bytes) {
     const auto prefetch_next = [&](Int word) FERRUM_LAMBDA {
       if (!next) return;
-      FERRUM_UNROLL for (int row = 0; row < OUTER_COLUMNS; ++row) prefetch_later(next, row * row_bytes + word * Format::PER_WORD * sizeof(T));
+      unrolled_for (int row = 0; row < OUTER_COLUMNS; ++row) {
+        prefetch_later(next, row * row_bytes + word * Format::PER_WORD * sizeof(T));
+      }
     };
-    outer_tile<Format, VECTORS, PANEL_STRIDE, 1>(x, panel, words, prefetch_next, [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
-      float* to = sums + column * stride + vector * LANES;
-      store(to, is_first ? sum : load(to) + sum);
-    });
+    outer_tile<Format, VECTORS, PANEL_STRIDE, 1>(x, panel, words, prefetch_next,
+                                                 [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
+                                                   float* to = sums + column * stride + vector * LANES;
+                                                   store(to, is_first ? sum : load(to) + sum);
+                                                 });
   }
 };
 

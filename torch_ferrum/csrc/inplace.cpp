@@ -13,7 +13,9 @@ struct Piece {
 
   Piece(const Tensor<T>& view, Int row, Int start) : data(view.data), stride(view.strides[view.rank - 1]) {
     data += start * stride;
-    for (Int axis = view.rank - 2; axis >= 0; row /= view.shape[axis--]) data += row % view.shape[axis] * view.strides[axis];
+    for (Int axis = view.rank - 2; axis >= 0; row /= view.shape[axis--]) {
+      data += row % view.shape[axis] * view.strides[axis];
+    }
   }
 
   FERRUM_INLINE F32 get(Int at, Int count) const { return gather(data + at * stride, stride, count); }
@@ -31,7 +33,8 @@ template <class T>
 void scale_inplace(Tensor<T> x, float scale) {
   each_piece(x, [&](Int row, Int start, Int length) {
     const Piece<T> target(x, row, start);
-    each_vector(length, [&, scale](Int at, Int count) FERRUM_LAMBDA { target.set(at, count, target.get(at, count) * scale); });
+    each_vector(length,
+                [&, scale](Int at, Int count) FERRUM_LAMBDA { target.set(at, count, target.get(at, count) * scale); });
   });
 }
 

@@ -85,7 +85,10 @@ void parallel(Int count, Int elements, const Body& body) {
   const auto task = [&](Int index) FERRUM_NOINLINE {
     for (Int at = index * grain, end = std::min(at + grain, count); at < end; ++at) body(at);
   };
-  if (count < 2 * grain) return task(0), task(1);
+  if (count < 2 * grain) {
+    task(0);
+    return task(1);
+  }
   const auto run = [](const void* context, Int index) { (*static_cast<decltype(task)*>(context))(index); };
   run_tasks(ceil_div(count, grain), run, &task);
 }

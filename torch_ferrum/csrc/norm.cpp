@@ -34,7 +34,9 @@ void fused_add_rms_norm(Tensor<T> out, Tensor<T> total, Tensor<const T> x, Tenso
   const Int width = x.shape[1];
   parallel(x.shape[0], width, [&](Int row) {
     const auto value = [a = x.at(row), b = residual.at(row)](Int at, Int count)
-                           FERRUM_LAMBDA { return load(a + at, count) + load(b + at, count); };
+                           FERRUM_LAMBDA {
+      return load(a + at, count) + load(b + at, count);
+    };
     T* to = total.at(row);
     each_vector(width, [&](Int at, Int count) FERRUM_LAMBDA { store(to + at, value(at, count), count); });
     normalize<T>(out.at(row), width, weight.data, nullptr, eps, value);
@@ -81,9 +83,8 @@ void softmax(Tensor<T> out, Tensor<const T> x) {
     const float scale = 1 / total;
     const Int recomputed = IN_PLACE ? 0 : (width - 1) / PIECE * PIECE;
     const float* kept = IN_PLACE ? reinterpret_cast<float*>(to) : piece;
-    each_vector(width - recomputed, [&](Int at, Int count) FERRUM_LAMBDA {
-      store(to + recomputed + at, load(kept + at, count) * scale, count);
-    });
+    each_vector(width - recomputed,
+                [&](Int at, Int count) FERRUM_LAMBDA { store(to + recomputed + at, load(kept + at, count) * scale, count); });
     for (Int at = 0; at < recomputed; at += LANES) store(to + at, exp_of_negative(load(from + at) - top) * scale);
   });
 }

@@ -48,7 +48,8 @@ Tensor<const T> read_only(Tensor<T> tensor) {
 template <class T>
 void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> cos_sin, Tensor<T> k_cache,
                       Tensor<T> v_cache, Indices block_table, Indices seq_lens, Tensor<const T> q_norm,
-                      Tensor<const T> k_norm, float eps, bool interleaved, float scale, Int window, Workspace& workspace) {
+                      Tensor<const T> k_norm, float eps, bool interleaved, float scale, Int window,
+                      Workspace& workspace) {
   constexpr const char* OP = "decode_attention";
   const Int sequences = out.shape[1], heads = out.shape[2], size = out.shape[3];
   const Int block_size = k_cache.shape[1], kv_heads = k_cache.shape[2];
@@ -59,14 +60,18 @@ void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> co
   if (workspace.measuring) return;
 
   seq_lens.check(OP, "seq_lens", 0, std::min(cos_sin.shape[0], block_table.shape[1] * block_size));
-  for (Int sequence = 0; sequence < sequences; ++sequence) add_checked(OP, attention, sequence, sequence, 1, seq_lens(sequence));
+  for (Int sequence = 0; sequence < sequences; ++sequence) {
+    add_checked(OP, attention, sequence, sequence, 1, seq_lens(sequence));
+  }
 
   const Rope rope{cos_sin, size, eps, interleaved};
   parallel(sequences, 2 * qkv.shape[1] * size, [&](Int sequence) {
     const Int position = seq_lens(sequence) - 1;
     if (position < 0) return;
     const Int block = block_table(sequence, position / block_size), offset = position % block_size;
-    for (Int head = 0; head < heads; ++head) rope.apply(q.at(0, sequence, head), qkv.at(sequence, head), q_norm.data, position);
+    for (Int head = 0; head < heads; ++head) {
+      rope.apply(q.at(0, sequence, head), qkv.at(sequence, head), q_norm.data, position);
+    }
     for (Int head = 0; head < kv_heads; ++head) {
       T key[MAX_HEAD_SIZE];
       rope.apply(key, qkv.at(sequence, heads + head), k_norm.data, position);

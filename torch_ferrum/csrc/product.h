@@ -13,15 +13,21 @@ struct Singles {
 
   // A vector of words from `count` elements, or from STEP if there are more.
   template <class T>
-  static FERRUM_INLINE F32 words(const T* from, Int count) { return load(from, count); }
+  static FERRUM_INLINE F32 words(const T* from, Int count) {
+    return load(from, count);
+  }
 
   // The same, where `values(start, count)` gives the elements as float32.
   template <class Values>
-  static FERRUM_INLINE F32 encode(const Values& values, Int start, Int count) { return values(start, count); }
+  static FERRUM_INLINE F32 encode(const Values& values, Int start, Int count) {
+    return values(start, count);
+  }
 
   // Words whose elements are the lanes of `values(0)` to `values(PER_WORD - 1)`.
   template <class Values>
-  static FERRUM_INLINE F32 stack(const Values& values) { return values(0); }
+  static FERRUM_INLINE F32 stack(const Values& values) {
+    return values(0);
+  }
 
   static FERRUM_INLINE F32 add_products(F32 total, F32 a, F32 b) { return total + a * b; }
 };
@@ -37,7 +43,9 @@ struct Pairs {
   }
 
   template <class Values>
-  static FERRUM_INLINE F32 stack(const Values& values) { return round_and_interleave(values(0), values(1)); }
+  static FERRUM_INLINE F32 stack(const Values& values) {
+    return round_and_interleave(values(0), values(1));
+  }
 
   static FERRUM_INLINE F32 add_products(F32 total, F32 a, F32 b) { return add_pair_products(total, a, b); }
 };
@@ -48,7 +56,9 @@ using FormatFor = std::conditional_t<HAS_PAIR_PRODUCTS && std::is_same_v<T, BFlo
 
 // The words that `size` elements fill, in whole vectors.
 template <class Format>
-constexpr Int padded_words(Int size) { return ceil_div(size, Format::STEP) * LANES; }
+constexpr Int padded_words(Int size) {
+  return ceil_div(size, Format::STEP) * LANES;
+}
 
 // Copies `size` elements, `stride` apart, to whole vectors of words.
 template <class Format, class T>
@@ -78,24 +88,26 @@ constexpr int OUTER_COLUMNS = REGISTERS == 32 ? 8 : 4, OUTER_VECTORS = 3, OUTER_
 // sum to `finish(column, vector, sum)`. `each_line(word)` is the place for prefetches.
 template <class Format, int VECTORS, int COLUMN_STRIDE, int WORD_STRIDE, class Hook, class Finish>
 FERRUM_INLINE void outer_tile(const float* rows, const float* columns, Int depth, const Hook& each_line,
-                              const Finish& finish) {
+                       const Finish& finish) {
   constexpr Int LINE = CACHE_LINE / sizeof(float);
   F32 totals[OUTER_COLUMNS][VECTORS] = {};
   for (Int word = 0; word < depth;) {
     each_line(word);
     for (const Int end = std::min(word + LINE, depth); word < end; ++word) {
       F32 x[VECTORS];
-      FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) x[vector] = load(rows + (word * VECTORS + vector) * LANES);
-      FERRUM_UNROLL for (int column = 0; column < OUTER_COLUMNS; ++column) {
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+        x[vector] = load(rows + (word * VECTORS + vector) * LANES);
+      }
+      unrolled_for (int column = 0; column < OUTER_COLUMNS; ++column) {
         const F32 factor = F32(U32{} + read<std::uint32_t>(columns + column * COLUMN_STRIDE + word * WORD_STRIDE));
-        FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+        unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
           totals[column][vector] = Format::add_products(totals[column][vector], x[vector], factor);
         }
       }
     }
   }
-  FERRUM_UNROLL for (int column = 0; column < OUTER_COLUMNS; ++column) {
-    FERRUM_UNROLL for (int vector = 0; vector < VECTORS; ++vector) finish(column, vector, totals[column][vector]);
+  unrolled_for (int column = 0; column < OUTER_COLUMNS; ++column) {
+    unrolled_for (int vector = 0; vector < VECTORS; ++vector) finish(column, vector, totals[column][vector]);
   }
 }
 
@@ -108,16 +120,16 @@ FERRUM_INLINE void pack_rows(float* to, Int stride, Int rows, Int size, const Wo
     F32 block[ROWS];
     for (int row = 0; row < ROWS; ++row) block[row] = row < rows ? words(row, at, size - at) : F32{};
     transpose(block);
-    FERRUM_UNROLL for (int span = 0; span < ROWS; ++span) store(to + span * stride, block[span]);
+    unrolled_for (int span = 0; span < ROWS; ++span) store(to + span * stride, block[span]);
   }
 }
 
 // The reverse, for results: turns LANES vectors that are `stride` apart into LANES rows, `to_stride` apart.
 inline void unpack_rows(float* to, Int to_stride, const float* from, Int stride) {
   F32 block[LANES];
-  FERRUM_UNROLL for (int column = 0; column < LANES; ++column) block[column] = load(from + column * stride);
+  unrolled_for (int column = 0; column < LANES; ++column) block[column] = load(from + column * stride);
   transpose(block);
-  FERRUM_UNROLL for (int row = 0; row < LANES; ++row) store(to + row * to_stride, block[row]);
+  unrolled_for (int row = 0; row < LANES; ++row) store(to + row * to_stride, block[row]);
 }
 
 constexpr auto no_prefetch = [](Int) {};

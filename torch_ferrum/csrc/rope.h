@@ -28,7 +28,8 @@ struct Rope {
       });
     } else {
       each_vector(pairs, [&](Int at, Int count) FERRUM_LAMBDA {
-        const F32 a = x(at, count), b = x(pairs + at, count), cos = load(cosines + at, count), sin = load(sines + at, count);
+        const F32 a = x(at, count), b = x(pairs + at, count), cos = load(cosines + at, count),
+                  sin = load(sines + at, count);
         store(out + at, a * cos - b * sin, count);
         store(out + pairs + at, b * cos + a * sin, count);
       });

@@ -22,7 +22,7 @@ using Kernel = Int (*)(Call);
 // Becomes an IndexError in Python. Only the thread that entered a kernel may call it.
 [[noreturn]] void bad_index(const char* op, const char* argument, Int value, Int low, Int high);
 
-inline void check_index(const char* op, const char* argument, Int value, Int low, Int high) {
+static inline void check_index(const char* op, const char* argument, Int value, Int low, Int high) {
   if (value < low || value > high) bad_index(op, argument, value, low, high);
 }
 

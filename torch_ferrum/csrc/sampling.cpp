@@ -120,7 +120,9 @@ struct Draw {
   }
 
   template <class Bits>
-  FERRUM_INLINE Bits random_bits(Bits index) const { return mix(mix(index ^ std::uint32_t(key)) + std::uint32_t(key >> 32)); }
+  FERRUM_INLINE Bits random_bits(Bits index) const {
+    return mix(mix(index ^ std::uint32_t(key)) + std::uint32_t(key >> 32));
+  }
 
   double noisy(Token token) const {
     const double uniform = std::min((random_bits<std::uint32_t>(token.index) + 0.5) * 0x1p-32, 1 - 0x1p-24);
@@ -152,7 +154,9 @@ struct Draw {
     while (true) {
       limit = winner_before(limit);
       if (limit.index == best.index) return best.index;
-      if (!(std::exp(tempered(limit)) < min_p) && (!(top_p < 1) || mass_before(limit) < allowed_mass)) return limit.index;
+      if (!(std::exp(tempered(limit)) < min_p) && (!(top_p < 1) || mass_before(limit) < allowed_mass)) {
+        return limit.index;
+      }
     }
   }
 };
@@ -166,7 +170,8 @@ std::uint64_t next_key(std::uint64_t& seed) {
 }
 
 template <class T>
-void write_scores(float* scores, float* peaks, const T* logits, Int size, const bool* penalized, float penalty, const bool* mask) {
+void write_scores(float* scores, float* peaks, const T* logits, Int size, const bool* penalized, float penalty,
+                  const bool* mask) {
   std::fill(scores + size, scores + round_up(size, GROUP), -INF);
   for (Int start = 0; start < size; start += GROUP, peaks += LANES) {
     F32 peak = splat(-INF);
@@ -200,13 +205,15 @@ void sample(Tensor<Int> out, Tensor<const T> logits, Tensor<std::uint64_t> seeds
     float *scores = floats + worker * (padded + peak_count), *peaks = scores + padded;
     for (Int row = worker; row < rows; row += workers) {
       const auto setting = [&](Tensor<const float> values, float absent) { return values ? *values.at(row) : absent; };
-      write_scores(scores, peaks, logits.at(row), size, penalty ? seen.at(row) : nullptr, setting(penalty, 1), mask ? mask.at(row) : nullptr);
+      write_scores(scores, peaks, logits.at(row), size, penalty ? seen.at(row) : nullptr, setting(penalty, 1),
+                   mask ? mask.at(row) : nullptr);
       const Draw draw{scores, peaks, size, setting(temperature, 1), next_key(*seeds.at(row))};
       Int token = draw.best.index;
       if (draw.best.score == -INF) {
         token = -1;
       } else if (draw.temperature > 0 && draw.best.score < INF) {
-        token = draw.token(top_k ? top_k(row) : 0, setting(top_p, 1), setting(min_p, 0), top_k ? scratch + worker * size : nullptr);
+        token = draw.token(top_k ? top_k(row) : 0, setting(top_p, 1), setting(min_p, 0),
+                           top_k ? scratch + worker * size : nullptr);
       }
       *out.at(row) = token;
       if (seen && token >= 0) *seen.at(row, token) = true;

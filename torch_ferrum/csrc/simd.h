@@ -19,10 +19,10 @@
 #define FERRUM_INLINE inline FERRUM_LAMBDA
 #if defined(__SANITIZE_ADDRESS__)  // instrumenting every inlined and unrolled copy takes minutes
 #define FERRUM_LAMBDA
-#define FERRUM_UNROLL
+#define unrolled_for for
 #else
 #define FERRUM_LAMBDA __attribute__((always_inline))
-#define FERRUM_UNROLL _Pragma("GCC unroll 16")
+#define unrolled_for _Pragma("GCC unroll 16") for
 #endif
 
 // AddressSanitizer does not see masked accesses, so under it they become plain copies of the same bytes.
@@ -113,7 +113,9 @@ FERRUM_INLINE F32 first(F32 x, Int count, float others = 0) {
 }
 
 // Both give `b` where either is NaN.
-FERRUM_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
+FERRUM_INLINE F32 max(F32 a, F32 b) {
+  return a > b ? a : b;
+}
 FERRUM_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 FERRUM_INLINE F32 abs(F32 x) { return F32(U32(x) & 0x7FFFFFFF); }
 
@@ -171,7 +173,9 @@ FERRUM_INLINE U16 to_bfloat16(F32 x) {
 }
 
 // Loads give zeros past `count` elements, and neither loads nor stores touch memory there.
-FERRUM_INLINE F32 load(const float* from, Int count = LANES) { return read<F32>(from, 4 * count); }
+FERRUM_INLINE F32 load(const float* from, Int count = LANES) {
+  return read<F32>(from, 4 * count);
+}
 FERRUM_INLINE F32 load(const Float16* from, Int count = LANES) { return from_float16(read<U16>(from, 2 * count)); }
 FERRUM_INLINE F32 load(const BFloat16* from, Int count = LANES) { return F32(widen(read<U16>(from, 2 * count)) << 16); }
 FERRUM_INLINE I32 load(const bool* from, Int count = LANES) {
@@ -202,8 +206,11 @@ FERRUM_INLINE void with_constant(int value, const Body& body) {
 // Combines lanes that are a multiple of LAST apart, and leaves the result in each of them.
 template <int LAST = 1, int DISTANCE = LANES / 2, class Combine>
 FERRUM_INLINE F32 fold(F32 x, Combine combine) {
-  if constexpr (DISTANCE < LAST) return x;
-  else return fold<LAST, DISTANCE / 2>(combine(x, shuffle(x, x, [](int lane) { return lane ^ DISTANCE; })), combine);
+  if constexpr (DISTANCE < LAST) {
+    return x;
+  } else {
+    return fold<LAST, DISTANCE / 2>(combine(x, shuffle(x, x, [](int lane) { return lane ^ DISTANCE; })), combine);
+  }
 }
 
 constexpr auto plus = [](F32 a, F32 b) FERRUM_LAMBDA { return a + b; };
@@ -241,7 +248,7 @@ FERRUM_INLINE float reduce(Int size, float neutral, Combine combine, const Term&
   F32 chains[4] = {splat(neutral), splat(neutral), splat(neutral), splat(neutral)};
   Int start = 0;
   for (; start + 4 * LANES <= size; start += 4 * LANES) {
-    FERRUM_UNROLL for (int at = 0; at < 4; ++at) chains[at] = combine(chains[at], term(start + at * LANES, LANES));
+    unrolled_for (int at = 0; at < 4; ++at) chains[at] = combine(chains[at], term(start + at * LANES, LANES));
   }
   F32 total = combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
   for (; start < size; start += LANES) total = combine(total, first(term(start, size - start), size - start, neutral));
@@ -251,20 +258,21 @@ FERRUM_INLINE float reduce(Int size, float neutral, Combine combine, const Term&
 // The first or the second HALF of `a`, alternating with that of `b` in runs of SPAN lanes.
 template <int HALF, int SPAN = 1>
 FERRUM_INLINE F32 zip(F32 a, F32 b) {
-  return shuffle(a, b, [](int lane) { return HALF * LANES / 2 + lane / SPAN / 2 * SPAN + lane % SPAN + lane / SPAN % 2 * LANES; });
+  return shuffle(
+      a, b, [](int lane) { return HALF * LANES / 2 + lane / SPAN / 2 * SPAN + lane % SPAN + lane / SPAN % 2 * LANES; });
 }
 
 // Transposes SIZE x SIZE runs of lanes.
 template <int SIZE>
 FERRUM_INLINE void transpose(F32 (&rows)[SIZE]) {
   if constexpr (SIZE > 1) {
-    FERRUM_UNROLL for (int round = 0; round < __builtin_ctz(SIZE); ++round) {
+    unrolled_for (int round = 0; round < __builtin_ctz(SIZE); ++round) {
       F32 mixed[SIZE];
-      FERRUM_UNROLL for (int at = 0; at < SIZE / 2; ++at) {
+      unrolled_for (int at = 0; at < SIZE / 2; ++at) {
         mixed[2 * at] = zip<0, LANES / SIZE>(rows[at], rows[at + SIZE / 2]);
         mixed[2 * at + 1] = zip<1, LANES / SIZE>(rows[at], rows[at + SIZE / 2]);
       }
-      FERRUM_UNROLL for (int at = 0; at < SIZE; ++at) rows[at] = mixed[at];
+      unrolled_for (int at = 0; at < SIZE; ++at) rows[at] = mixed[at];
     }
   }
 }
@@ -273,10 +281,14 @@ FERRUM_INLINE void transpose(F32 (&rows)[SIZE]) {
 constexpr bool HAS_PAIR_PRODUCTS = true;
 
 // Adds to each lane of `total` the two products of the bfloat16 pairs that the lanes of `a` and `b` hold.
-FERRUM_INLINE F32 add_pair_products(F32 total, F32 a, F32 b) { return _mm512_dpbf16_ps(total, __m512bh(a), __m512bh(b)); }
+FERRUM_INLINE F32 add_pair_products(F32 total, F32 a, F32 b) {
+  return _mm512_dpbf16_ps(total, __m512bh(a), __m512bh(b));
+}
 
 // The lanes of `a` and then of `b` as bfloat16. Like the products, this takes subnormal values for zero.
-FERRUM_INLINE F32 round_to_pairs(F32 a, F32 b) { return F32(_mm512_cvtne2ps_pbh(b, a)); }
+FERRUM_INLINE F32 round_to_pairs(F32 a, F32 b) {
+  return F32(_mm512_cvtne2ps_pbh(b, a));
+}
 
 // The same, with lane i holding the pair a[i], b[i].
 FERRUM_INLINE F32 round_and_interleave(F32 a, F32 b) {
@@ -305,6 +317,8 @@ FERRUM_INLINE void prefetch(const void* base, Int bytes_on = 0) {
 }
 
 // The same for the second-level cache.
-FERRUM_INLINE void prefetch_later(const void* base, Int bytes_on = 0) { prefetch<2>(base, bytes_on); }
+FERRUM_INLINE void prefetch_later(const void* base, Int bytes_on = 0) {
+  prefetch<2>(base, bytes_on);
+}
 
 }  // namespace ferrum::FERRUM_ISA
