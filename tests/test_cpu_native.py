@@ -121,7 +121,8 @@ SMALL_STACK = """
 import threading, torch, torch_ferrum
 x, heads = torch.randn(300, 600), torch.randn(1, 2, 200, 512)
 def calls():
-    torch_ferrum.gemm(x, x), torch_ferrum.gemm(x[:3], x.T.contiguous().T), torch_ferrum.flash_attention(heads, heads, heads)
+    torch_ferrum.gemm(x, x), torch_ferrum.gemm(x[:3], x.T.contiguous().T)
+    torch_ferrum.flash_attention(heads, heads, heads)
 calls()
 threading.stack_size(512 * 1024)  # the default for a thread on macOS
 threading.Thread(target=calls).start()

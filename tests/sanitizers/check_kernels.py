@@ -73,6 +73,12 @@ class Driver:
             raise IndexError(error.decode())
 
 
+def started(command, asan_options):
+    # The leak check needs ptrace, which neither qemu nor every container has. The kernels allocate nothing.
+    environment = os.environ | {"ASAN_OPTIONS": f"detect_leaks=0:{asan_options}"}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+
 @pytest.fixture(scope="module", params=TARGETS)
 def driver(request):
     isa, architecture = request.param, TARGETS[request.param]
@@ -86,11 +92,7 @@ def driver(request):
         pytest.skip(f"{isa} needs an x86-64 processor")
     folder, sets = HERE.parents[1] / "build" / f"sanitized-{isa}", {isa: build.INSTRUCTION_SETS[architecture][isa]}
     program = build.build(folder, compiler, FLAGS, sets, [HERE / "driver.cpp"], "-rdynamic -pthread -ldl")
-    # The leak check needs ptrace, which neither qemu nor every container has. The kernels allocate nothing.
-    environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=16"}
-    with subprocess.Popen(
-        [*emulator, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
-    ) as process:
+    with started([*emulator, program], "quarantine_size_mb=16") as process:
         yield Driver(isa, process)
     assert process.returncode == 0
 
@@ -112,11 +114,11 @@ def test_a_bad_index_is_not_followed(driver):
 def test_an_overrun_is_caught(driver, capfd):
     """A launch that is told of one element more than there is."""
     launch = native.launch("scale_inplace", Spec.dense((20,), torch.float32, torch.device("cpu")), 2.0)
-    environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:symbolize=0"}
-    with subprocess.Popen(
-        driver.process.args, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
-    ) as process:
-        with native.diverted(Driver(driver.isa, process).launch), contextlib.suppress(AssertionError):
-            launch(torch.ones(19))
+    with (
+        started(driver.process.args, "symbolize=0") as process,
+        native.diverted(Driver(driver.isa, process).launch),
+        contextlib.suppress(AssertionError),
+    ):
+        launch(torch.ones(19))
     assert process.returncode != 0
     assert "AddressSanitizer" in capfd.readouterr().err
