@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Candidates, Launch, Spec
+from torch_ferrum.triton import attention_hopper
 from torch_ferrum.triton.attention_tiles import Tile, Work, candidates
 from torch_ferrum.triton.kernel import Kernel
 from torch_ferrum.triton.language import Const, Count, Extents, Pointer, Real, begin
@@ -65,6 +66,8 @@ def flash_attention(
     work = Work(out, batch, batch * queries, heads, kv_heads, keys, scale, window)
 
     def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
+        if tile.specialized:
+            return attention_hopper.plan(work, tile, q, k, v, causal)
         token_tiles = batch * triton.cdiv(queries, tile.rows // work.heads_per_tile(tile))
         return Kernel(
             _flash_attention,

@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     stages: int
     splits: int = 1
     prefetch: int = 0
+    specialized: int = 0
 
 
 class Work(NamedTuple):

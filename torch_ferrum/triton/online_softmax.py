@@ -64,6 +64,33 @@ def prefetch_keys(source: Extents, start: Block, end: Block, D: Const, BLOCK_SIZ
 
 
 @triton.jit
+def hide(scores: Block, position: Block, end: Block, newest: Block, window: Count) -> Block:
+    """A row sees the `window` keys up to its `newest`; if that is None, it sees all before `end`."""
+    if newest is None:
+        visible = position[None, :] < end
+    else:
+        visible = (newest[:, None] - position[None, :]).to(tl.uint32) < tl.cast(window, tl.uint32)
+    return tl.where(visible, scores, -INF)
+
+
+@triton.jit
+def fold(scores: Block, peak: Block, total: Block, scale: Real) -> tuple[Block, Block, Block, Block]:
+    """The scores' weights, the factor by which earlier weights shrink, and the new peak and total.
+
+    `scale` gives scores in bits and must be positive.
+    """
+    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+    base = tl.where(higher == -INF, 0.0, higher)
+    weights, decay = tl.exp2(scores * scale - base[:, None]), tl.exp2(peak - base)
+    return weights, decay, higher, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def normalized(values: Block, total: Block) -> Block:
+    return values * tl.where(total == 0, 0.0, 1 / total)[:, None]
+
+
+@triton.jit
 def attend(
     q: Block,
     state: Extents,
@@ -80,8 +107,7 @@ def attend(
 ) -> tuple[Block, Block, Block]:
     """Adds the keys from `start` to `end` to the state: each row's weighted values, peak score and total weight.
 
-    A row sees the `window` keys up to its `newest`; if that is None, it sees all. `scale` gives scores in bits and
-    must be positive. Without a table, `blocks` is the batch index of dense keys.
+    Without a table, `blocks` is the batch index of dense keys.
     """
     values, peak, total = state
     k, v, k_strides, v_strides, head, table, blocks = source
@@ -107,15 +133,8 @@ def attend(
         keys = tl.load(cache_entry(k, k_strides, block, offset, head, d), live & (d < D), 0.0)
         scores = tl.dot(q, keys.T, input_precision=PRECISION)
         if (first < clear_from) | (first + BLOCK_N > clear_to):
-            visible = position[None, :] < end
-            if newest is not None:
-                age = newest[:, None] - position[None, :]
-                visible = visible & (age >= 0) & (age < window)
-            scores = tl.where(visible, scores, -INF)
-        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-        base = tl.where(higher == -INF, 0.0, higher)
-        weights, decay = tl.exp2(scores * scale - base[:, None]), tl.exp2(peak - base)
-        peak, total = higher, total * decay + tl.sum(weights, 1)
+            scores = hide(scores, position, end, newest, window)
+        weights, decay, peak, total = fold(scores, peak, total, scale)
         more = tl.load(cache_entry(v, v_strides, block, offset, head, d), live & (d < D), 0.0)
         values = tl.dot(weights.to(q.dtype), more, values * decay[:, None], input_precision=PRECISION)
     return values, peak, total
@@ -133,7 +152,7 @@ def store_rows(
         tl.store(out + D, peak + tl.log2(total), live)
     else:
         out += row * D
-    tl.store(out[:, None] + d, values * tl.where(total == 0, 0.0, 1 / total)[:, None], live[:, None] & (d < D))
+    tl.store(out[:, None] + d, normalized(values, total), live[:, None] & (d < D))
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import locate, prefetch_weight
+from torch_ferrum.triton.hopper import barriers, load_tile, store_tile, sync_warps
 from torch_ferrum.triton.kernel import Kernel, Tiles, in_aligned_rows
 from torch_ferrum.triton.language import (
     Block,
@@ -100,9 +101,9 @@ def _fetch(ring: Extents, job: Extents, cursor: Extents, stage: Block, WEIGHT: C
     barrier, wanted = arrived.index(stage), work < job[2]
     if WEIGHT:
         mbarrier.expect(barrier, x.block_type.nbytes + weight.block_type.nbytes, pred=wanted)
-        tma.async_copy_global_to_shared(weight, [0, column, k], barrier, weight_ring.index(stage), pred=wanted)
+        load_tile(weight, [0, column, k], barrier, weight_ring.index(stage), pred=wanted)
     if X:
-        tma.async_copy_global_to_shared(x, [row, k], barrier, x_ring.index(stage), pred=wanted)
+        load_tile(x, [row, k], barrier, x_ring.index(stage), pred=wanted)
     left, k = left - 1, k + x.block_shape[1]
     if left == 0:
         work, left, row, column, k = _cursor(ring, job, work + gl.num_programs(0))
@@ -155,11 +156,9 @@ def _gemm(
 
     x_ring = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_M, BLOCK_K], x.layout)
     weight_ring = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_N // COLUMNS, COLUMNS, BLOCK_K], weight.layout)
-    arrived = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    arrived = barriers(STAGES, 1)
     if BUFFERS:
         leaving = gl.allocate_shared_memory(x.dtype, [BUFFERS, BLOCK_M, PIECE], out.layout)
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(arrived.index(stage), count=1)
     hopper.fence_async_shared()
     ring, job = (x, weight, x_ring, weight_ring, arrived), (rows, width, works, steps)
 
@@ -190,7 +189,7 @@ def _gemm(
                 product = hopper.warpgroup_mma(values, weights.permute((1, 0)), product, is_async=True)
             # With the step before finished in every warp, its stage is free.
             product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
-            gl.thread_barrier()
+            sync_warps()
             cursor = _fetch(ring, job, cursor, free, True, True)
             free, turn, phase = turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
 
@@ -206,13 +205,8 @@ def _gemm(
             up = gl.convert_layout(pieces[at + COLUMNS // PIECE], OUTPUT) if GATED else None
             value = finish(gl.convert_layout(pieces[at], OUTPUT), up, bias, added, column, width, ACTIVATION)
             if BUFFERS:
-                tma.store_wait(min(BUFFERS, COLUMNS // PIECE) - 1)
-                gl.thread_barrier()
-                leaving.index(at % BUFFERS).store(value.to(x.dtype))
-                hopper.fence_async_shared()
-                gl.thread_barrier()
                 corner = [down * BLOCK_M, across * COLUMNS + at * PIECE]
-                tma.async_copy_shared_to_global(out, corner, leaving.index(at % BUFFERS))
+                store_tile(out, corner, value, leaving.index(at % BUFFERS), min(BUFFERS, COLUMNS // PIECE) - 1)
             else:
                 gl.store(out + (split * rows + row) * output_strides[0] + column, value, inside)
     if BUFFERS:

@@ -12,6 +12,7 @@ from torch_ferrum.triton.kernel import Kernel, in_aligned_rows
 from torch_ferrum.triton.language import (
     Block,
     Const,
+    Count,
     Extent,
     Pointer,
     Real,
@@ -42,7 +43,7 @@ class Vector(NamedTuple):
             BLOCK_K=self.block_k,
             STEPS=triton.cdiv(problem.depth, self.block_k),
             EARLY=self.early * problem.constant_weight,
-            PREFETCH=self.prefetch * in_aligned_rows(problem.weight),
+            prefetchers=self.prefetch * in_aligned_rows(problem.weight),
             THREADS=32 * self.warps,
             num_warps=self.warps,
             **problem.epilogue,
@@ -67,13 +68,13 @@ def _gemv(
     depth: Extent,
     weight_stride: Extent,
     eps: Real,
+    prefetchers: Count,
     ACTIVATION: Const,
     GATED: Const,
     BLOCK_N: Const,
     BLOCK_K: Const,
     STEPS: Const,
     EARLY: Const,
-    PREFETCH: Const,
     THREADS: Const,
     PDL: Const,
 ) -> None:
@@ -86,11 +87,11 @@ def _gemv(
         tiles += (
             tl.load(source + step * BLOCK_K, live & (k < length - step * BLOCK_K), 0.0, eviction_policy="evict_first"),
         )
-    if PDL and PREFETCH and EARLY < STEPS:
+    if PDL and EARLY < STEPS:
         ahead, exists = weight_rows(program(), width, BLOCK_N, GATED)
         first = tl.arange(0, THREADS)[None, :] == 0
         starts = weight + ahead[:, None] * weight_stride + EARLY * BLOCK_K + tl.zeros((1, THREADS), tl.int32)
-        prefetch(starts, exists[:, None] & first & (tl.program_id(0) < PREFETCH), length - EARLY * BLOCK_K)
+        prefetch(starts, exists[:, None] & first & (tl.program_id(0) < prefetchers), length - EARLY * BLOCK_K)
     await_earlier_kernels(PDL)
 
     columns: Const = BLOCK_N // 2 if GATED else BLOCK_N
