@@ -16,7 +16,7 @@ test: .venv/installed-dev kernels
 	$(BIN)/python -m pytest $(ARGS)
 
 sanitize: .venv/installed-dev kernels
-	$(BIN)/python -m pytest tests/sanitizers/check_kernels.py $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/sanitizers/check_kernels.py -n auto --dist loadgroup $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

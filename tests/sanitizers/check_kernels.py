@@ -5,6 +5,7 @@ The kernels run in a program of their own, so they may be built for another arch
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import os
 import platform
@@ -22,7 +23,9 @@ from torch_ferrum.testing import CASES, Backend, check_all
 
 HERE = Path(__file__).parent
 FLAGS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-TARGETS = {"baseline": "x86_64", "avx2": "x86_64", "avx512": "x86_64", "neon": "aarch64"}
+TARGETS = {"neon": "aarch64", "baseline": "x86_64", "avx2": "x86_64", "avx512": "x86_64"}
+LARGE = 100_000
+"""Elements in a case's arguments."""
 
 
 def numbers(*values):
@@ -79,7 +82,7 @@ def started(command, asan_options):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+@pytest.fixture(scope="module", params=[pytest.param(isa, marks=pytest.mark.xdist_group(isa)) for isa in TARGETS])
 def driver(request):
     isa, architecture = request.param, TARGETS[request.param]
     if architecture == platform.machine().replace("arm64", "aarch64"):
@@ -97,11 +100,18 @@ def driver(request):
     assert process.returncode == 0
 
 
+def trimmed(case):
+    """A large case is there for its loops and tiles, so one dtype will do where all dtypes share them."""
+    elements = sum(x.numel() for x in case.arguments(case.dtypes[-1]).values() if torch.is_tensor(x))
+    return dataclasses.replace(case, dtypes=case.dtypes[-1:]) if elements > LARGE else case
+
+
 @pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
 def test_cases_pass(driver, op):
     backend = Backend(driver.isa, torch.device("cpu"), active=functools.partial(native.diverted, driver.launch))
-    before = driver.launches
-    results = check_all([case for case in CASES if case.op == op], [backend])
+    before, cases = driver.launches, [case for case in CASES if case.op == op]
+    # Only avx512 has a format of its own for bfloat16.
+    results = check_all(cases if driver.isa == "avx512" else list(map(trimmed, cases)), [backend])
     assert [str(result) for result in results if result.status != "passed"] == []
     assert driver.launches > before
 
