@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+_TRACED = "ferrum_traced_offset"
+
 
 @functools.cache
 def protect_writes() -> None:
@@ -28,7 +30,8 @@ def _traced_offset(view: Any) -> Any:
     """Inductor has no lowering of its own, and its fallback answers 0: a write to `x[1]` would land on `x[0]`."""
     from torch._inductor.virtualized import V
 
-    offset = V.graph.current_node.meta["val"]
+    meta = V.graph.current_node.meta
+    offset = meta.get(_TRACED, meta["val"])
     return offset.node.expr if isinstance(offset, torch.SymInt) else offset
 
 
@@ -39,8 +42,12 @@ def _restore_copies(match: Any, op: Any, **arguments: Any) -> None:
     (node,) = match.nodes
     if getattr(op, "namespace", None) != "ferrum" or "eager_input_vals" not in node.meta:
         return
-    bases = list(arguments["_all_bases"])
-    for index, traced in enumerate(node.meta["eager_input_vals"][1]["_all_bases"]):
+    bases, traced_arguments = list(arguments["_all_bases"]), node.meta["eager_input_vals"][1]
+    for name, offset in arguments.items():
+        # Torch 2.14 works a symbolic offset out anew, from the replacement.
+        if name.endswith("_storage_offset") and isinstance(offset, torch.fx.Node):
+            offset.meta[_TRACED] = offset.meta["val"] = traced_arguments[name]
+    for index, traced in enumerate(traced_arguments["_all_bases"]):
         value = bases[index].meta["val"]
         if not statically_known_true(value.storage_offset() == traced.storage_offset()):
             with node.graph.inserting_before(node):
