@@ -170,7 +170,7 @@ def _device(name: Device) -> torch.device:
         device = backends.best_device() if name is None else torch.device(name)
         backends.module(device, "device")
         return torch.empty(0, device=device).device  # with its index
-    except (RuntimeError, AssertionError) as error:  # torch asserts when it was built without the device
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch asserts when it was built without the device
         raise ValueError(f"device {name} is not available: {error}") from None
 
 
