@@ -4,6 +4,7 @@ A back end has one *planner* per op, named after it. The planner gets the op's o
 `Spec` in place of each tensor, and returns a `Launch`. It sees nothing but the cache key, so its result can be reused.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,17 @@ class Spec(NamedTuple):
 
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def allocator(self) -> Callable[[], torch.Tensor]:
+        """`empty`, at its quickest."""
+        shape, strides, dtype, device, _ = self
+        dispatched = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+        if device.type != "cpu":
+            return dispatched
+        # Inductor's way in takes less than half the time, but dispatch modes, such as a capture, would not see it.
+        direct = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+        modes = torch._C._len_torch_dispatch_stack
+        return lambda: dispatched() if modes() else direct(shape, strides, dtype)
 
     @property
     def numel(self) -> int:

@@ -119,12 +119,13 @@ def launch(name: str, *arguments: Argument, dtype: torch.dtype | None = None) ->
         raise TypeError(f"the kernel {kernel} does not take the arguments {arguments}")
     workspace = Spec.dense((workspace_bytes,), torch.uint8, torch.device("cpu")) if workspace_bytes else None
     present = [spec is not None for spec in (*specs, workspace)]
+    new_workspace = workspace and workspace.allocator()
     run, address_of = library().ferrum_launch, Tensor.data_ptr
     pack = struct.Struct("".join("P" if is_present else "8x" for is_present in present)).pack  # 8x is a null pointer
 
     def call(*tensors: Tensor | None) -> None:
-        if workspace:
-            tensors += (workspace.empty(),)
+        if new_workspace:
+            tensors += (new_workspace(),)
         if diversion.sink is not None:
             diversion.sink(plan, tensors if workspace else (*tensors, None))
         elif run(encoded, pack(*map(address_of, compress(tensors, present)))):  # type: ignore[arg-type]

@@ -31,6 +31,21 @@ class Plan(NamedTuple):
     hazards: list[Hazard]
 
 
+class Given(NamedTuple):
+    """Where the tensors, the written tensors and the floats are among a call's first arguments."""
+
+    tensors: list[int]
+    written: list[int]
+    floats: list[int]
+    absent: tuple[None, ...]
+    """The tensors among the other arguments."""
+
+    @classmethod
+    def among(cls, count: int, *places: list[int]) -> "Given":
+        tensors, written, floats = ([at for at in each if at < count] for each in places)
+        return cls(tensors, written, floats, (None,) * (len(places[0]) - len(tensors)))
+
+
 class Op:
     """One overload of `torch.ops.ferrum`. An `out` argument counts as the first one, here and in `check`."""
 
@@ -51,7 +66,8 @@ class Op:
         self.names = [argument.name for argument in arguments]
         self.tensors = [at for at, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
         self.written = [at for at, argument in enumerate(arguments) if argument.is_write]
-        self._floats = [at for at, argument in enumerate(arguments) if str(argument.type) == "float"]
+        floats = [at for at, argument in enumerate(arguments) if str(argument.type) == "float"]
+        self._given = [Given.among(count, self.tensors, self.written, floats) for count in range(len(arguments) + 1)]
         self._defaults = tuple(argument.default_value for argument in arguments)
         self._check = check
         self._layouts = {at: layouts.get(self.names[at], layout.dense) for at in self.tensors}
@@ -77,26 +93,30 @@ class Op:
 
     def run(self, *args: Any, out: Tensor | None = None) -> Any:
         """The kernel for every real device."""
-        args = self.bind(args, out)
-        key, tensors = list(args), []
-        for at in self.tensors:
+        if out is not None:
+            args = (out, *args)
+        tensor_places, written_places, float_places, absent = self._given[len(args)]
+        key, tensors = [*args], []
+        for at in tensor_places:
             tensors.append(tensor := args[at])
             if tensor is not None:
                 key[at] = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT)
-        for at in self._floats:
+        for at in float_places:
             if not args[at]:
                 key[at] = repr(args[at])  # 0.0 and -0.0 are equal as keys, but not as factors.
         plan = self._plans.get(tuple(key))
         if plan is None:
             if len(self._plans) >= PLAN_LIMIT:
                 self._plans.clear()
-            plan = self._plans[tuple(key)] = self._plan(args)
+            plan = self._plans[tuple(key)] = self._plan(self.bind(args))
         allocators, launch, hazards = plan
-        for written, other, low, high in hazards:
-            if low < args[other].data_ptr() - args[written].data_ptr() < high and self._collide(args, written, other):
-                return self.run(*args[:other], args[other].clone(), *args[other + 1 :])
-        if self.written:
-            torch.autograd.graph.increment_version([args[at] for at in self.written if args[at] is not None])
+        if written_places:
+            for written, other, low, high in hazards:
+                distance = args[other].data_ptr() - args[written].data_ptr()
+                if low < distance < high and self._collide(args, written, other, distance):
+                    return self.run(*args[:other], args[other].clone(), *args[other + 1 :])
+            torch.autograd.graph.increment_version([args[at] for at in written_places if args[at] is not None])
+        tensors += absent
         if len(allocators) == 1:
             launch(output := allocators[0](), *tensors)
             return output
@@ -109,10 +129,7 @@ class Op:
         outputs = [results] if isinstance(results, Tensor) else list(results or ())
         specs = {at: Spec.of(args[at]) for at in self.tensors if args[at] is not None}
         hazards = self._hazards(specs)
-        allocators: list[Callable[[], Tensor]] = [
-            functools.partial(torch.empty_strided, tuple(out.shape), out.stride(), dtype=out.dtype, device=out.device)
-            for out in outputs
-        ]
+        allocators = [Spec.of(output).allocator() for output in outputs]
         tensors = outputs + [args[at] for at in self.tensors]
         if tensors[0].numel() == 0:
             return Plan(allocators, skip, [])
@@ -144,9 +161,8 @@ class Op:
         pairs = [(at, other) for at in written for other in size if at in size and other != at]
         return [Hazard(at, other, -size[other], size[at]) for at, other in pairs]
 
-    def _collide(self, args: tuple, written: int, other: int) -> bool:
+    def _collide(self, args: tuple, written: int, other: int, distance: int) -> bool:
         """Whether `other`, which starts inside the span of `written`, must be read from a copy."""
-        distance = args[other].data_ptr() - args[written].data_ptr()
         if overlap.interleave(Spec.of(args[written]), Spec.of(args[other]), distance):
             return False
         if other in self.written:
