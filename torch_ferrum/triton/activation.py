@@ -9,11 +9,20 @@ from torch_ferrum.triton.language import Block, Const, Count, Extent, Pointer, b
 
 
 @triton.jit
+def _normal_cdf(x: Block) -> Block:
+    """Abramowitz and Stegun 26.2.17: within 1e-7, at half the cost of `erf`."""
+    t = 1 / (1 + 0.2316419 * tl.abs(x))
+    series = t * (0.127414796 + t * (-0.142248368 + t * (0.710706871 + t * (-0.726576013 + t * 0.530702714))))
+    tail = series * tl.exp2(-0.7213475204444817 * x * x)
+    return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
 def activate(x: Block, ACTIVATION: Const) -> Block:
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+        x *= _normal_cdf(x)
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(z)) / 2 is sigmoid(2z).
         x = x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))

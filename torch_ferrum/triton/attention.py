@@ -6,7 +6,8 @@ import triton.language as tl
 from torch_ferrum.launch import Candidates, Launch, Spec
 from torch_ferrum.triton import attention_hopper
 from torch_ferrum.triton.attention_tiles import Tile, Work, candidates
-from torch_ferrum.triton.kernel import Kernel
+from torch_ferrum.triton.device import hardware
+from torch_ferrum.triton.kernel import Kernel, in_aligned_rows
 from torch_ferrum.triton.language import Const, Count, Extents, Pointer, Real, begin
 from torch_ferrum.triton.online_softmax import assignment, attend, empty_state, load_queries, share, store_rows
 
@@ -40,23 +41,24 @@ def _flash_attention(
     PDL: Const,
 ) -> None:
     begin(PDL)
-    tile, kv_head, split, step, head, live = assignment(splits, KV_HEADS, GROUP, TILE_HEADS, BLOCK_M)
+    row, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    tile, kv_head, split, step, head, live = assignment(row, splits, KV_HEADS, GROUP, TILE_HEADS)
     tokens: Const = BLOCK_M // TILE_HEADS
     # The last queries see the most keys, so they go first.
     sequence, first = (tile % batch).to(tl.int64), (tl.cdiv(queries, tokens) - 1 - tile // batch) * tokens
     token = first + step
     live &= token < queries
     rows = q + sequence * q_strides[0] + head * q_strides[1] + token.to(tl.int64) * q_strides[2]
-    block = load_queries(rows, live, SIGN, D, BLOCK_D)
+    block = load_queries(rows[:, None], live, d, SIGN, D)
 
-    start, end, newest = tl.zeros((), tl.int32), keys, None
+    start, end, sight = tl.zeros((), tl.int32), keys, None
     if CAUSAL:
-        start, newest = tl.maximum(keys - queries + first + 1, window) - window, keys - queries + token
+        start, sight = tl.maximum(keys - queries + first + 1, window) - window, (keys - queries + token, window)
         end = tl.minimum(keys - queries + first + tokens, keys)
     start, end = share(start, end, split, splits, BLOCK_N)
     source = (k, v, k_strides, v_strides, kv_head, None, sequence)
-    state = attend(block, empty_state(block), source, start, end, newest, window, scale, D, 0, BLOCK_N, PRECISION)
-    store_rows(out, state, (sequence * KV_HEADS * GROUP + head) * queries + token, live, split, splits, D, SPLIT)
+    state = attend(block, empty_state(row, d), source, start, end, sight, scale, D, 0, BLOCK_N, PRECISION)
+    store_rows(out, state, (sequence * KV_HEADS * GROUP + head) * queries + token, live, d, split, splits, D, SPLIT)
 
 
 def flash_attention(
@@ -64,6 +66,8 @@ def flash_attention(
 ) -> Candidates:
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
     work = Work(out, batch, batch * queries, heads, kv_heads, keys, scale, window)
+    regular = all(map(in_aligned_rows, (out, q, k, v))) and (scale is None or scale > 0)
+    work = work._replace(has_gluon=regular and not work.decoding and hardware(q.device).capability == 90)
 
     def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
         if tile.specialized:

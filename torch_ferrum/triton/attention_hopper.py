@@ -1,7 +1,7 @@
 """Dense attention for 16-bit floats on Hopper, in Gluon, after FlashAttention-3 (Shah et al., 2024).
 
-One warp copies keys and values into a ring. Groups of four warps own 64 queries each and take turns at the tensor
-cores, so that one group's softmax runs during another's products. Programs are persistent.
+One warp copies keys and values into a ring. Two teams of four warps own 64 queries each. A block's softmax runs
+during the product with the values of the block before. Programs are persistent.
 """
 
 import triton
@@ -28,11 +28,10 @@ def plan(work: Work, tile: Tile, q: Spec, k: Spec, v: Spec, causal: bool) -> Lau
     return Kernel(
         _flash_attention,
         min(works, hardware(q.device).processors),
-        *(Tiles(spec, [1, 1, rows, bucket(size)]) for spec, rows in blocks),
+        *(Tiles(spec, [1, 1, rows, max(bucket(size), 64)]) for spec, rows in blocks),
         works=works,
         CAUSAL=causal,
         STAGES=tile.stages,
-        TURNS=tile.prefetch,
         **work.arguments(tile),
     )
 
@@ -138,11 +137,9 @@ def _visible(scores: Block, position: Block, oldest: Block, keys: Count, window:
 def _attend(
     job: Extents,
     rings: Extents,
-    turns: Pointer,
     leaving: Pointer,
     scale: Real,
     CAUSAL: Const,
-    TURNS: Const,
     TEAM: Const,
 ) -> None:
     out, q, k, _, _, window = job
@@ -152,7 +149,7 @@ def _attend(
     VALUES: Const = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_D, 16])
     WEIGHTS: Const = gl.DotOperandLayout(0, VALUES, 2)
     unset = gl.zeros((ROWS, BLOCK_N), gl.float32, SCORES)
-    count, phase = gl.to_tensor(0), gl.to_tensor(1 if TEAM == 0 else 0)
+    count = gl.to_tensor(0)
     for lap in range(_laps(job)):
         sequence, head, first, start, end = _locate(job, lap, CAUSAL)
         first += TEAM * ROWS
@@ -170,14 +167,9 @@ def _attend(
 
         for position in range(start + BLOCK_N, end, BLOCK_N):
             keys = _block(rings[1], count + 1).permute((1, 0))
-            if TURNS:
-                mbarrier.wait(turns.index(TEAM), phase)
-                phase ^= 1
             scoring = hopper.warpgroup_mma(queries, keys, unset, use_acc=False, is_async=True)
             values *= gl.convert_layout(decay, gl.SliceLayout(1, VALUES))[:, None]
             summing = hopper.warpgroup_mma(weights, _take(rings[2], count), values, is_async=True)
-            if TURNS:
-                mbarrier.arrive(turns.index((TEAM + 1) % TEAMS))
             scores = hopper.warpgroup_mma_wait(1, deps=(scoring,))
             _release(rings[1], count + 1)
             scores = _visible(scores, position, oldest, k.shape[2], window, CAUSAL)
@@ -217,18 +209,17 @@ def _flash_attention(
     scale: Real,
     CAUSAL: Const,
     STAGES: Const,
-    TURNS: Const,
     PDL: Const,
 ) -> None:
     job = (out, q, k, v, works, window)
-    rings, turns = (_ring(q, TEAMS, 1), _ring(k, STAGES, TEAMS), _ring(v, STAGES, TEAMS)), barriers(TEAMS, 1)
+    rings = _ring(q, TEAMS, 1), _ring(k, STAGES, TEAMS), _ring(v, STAGES, TEAMS)
     leaving = gl.allocate_shared_memory(out.dtype, [TEAMS, 1, 1, ROWS, out.block_shape[3]], out.layout)
     hopper.fence_async_shared()
     begin(PDL)
     gl.warp_specialize(
         [
-            (_attend, (job, rings, turns, leaving, scale, CAUSAL, TURNS, 0)),
-            (_attend, (job, rings, turns, leaving, scale, CAUSAL, TURNS, 1)),
+            (_attend, (job, rings, leaving, scale, CAUSAL, 0)),
+            (_attend, (job, rings, leaving, scale, CAUSAL, 1)),
             (_copy, (job, rings, CAUSAL)),
         ],
         [4, 1],

@@ -38,6 +38,8 @@ class Work(NamedTuple):
     """The most that a sequence may have."""
     scale: float | None
     window: int | None
+    has_gluon: bool = False
+    """Whether the device and the tensors' layout allow the op's Gluon kernel."""
 
     @property
     def group(self) -> int:
@@ -70,7 +72,7 @@ class Work(NamedTuple):
             "D": size,
             "BLOCK_M": tile.rows,
             "BLOCK_N": tile.keys,
-            "BLOCK_D": max(bucket(size), 16),
+            "BLOCK_D": max(bucket(size), 64 if tile.specialized else 16),
             "THREADS": 32 * tile.warps,
             "num_warps": tile.warps,
             "num_stages": tile.stages,
@@ -83,10 +85,14 @@ def tiles(work: Work) -> list[Tile]:
     small = row_bytes > 256 or work.out.dtype.itemsize == 4
     fallback = Tile(16, 32 if row_bytes <= 512 else 16, 4, 1)
     if not work.decoding:
-        return [fallback] if small else [Tile(128, 64, 8, 3), fallback]
+        return [fallback] if small else [Tile(128, 128, 4, 2, 1, 0, 1)] * work.has_gluon + [Tile(128, 64, 8, 3), fallback]
     keys = min(work.keys, work.window or work.keys)
     wanted = 2 * gpu.processors // (work.tokens * work.kv_heads)
     splits = 1 if keys <= 256 else max(min(wanted, triton.cdiv(keys, 64), MAX_SPLITS), 1)
+    if work.has_gluon and not small:
+        programs = work.tokens * work.kv_heads * triton.cdiv(work.group, 8)
+        splits = 1 if keys <= 256 else max(min(gpu.processors // programs, triton.cdiv(keys, 128), MAX_SPLITS), 1)
+        return [Tile(8, 128, 8, 1, splits, 256 + 4, 1), fallback]
     return [fallback._replace(splits=splits) if small else Tile(16, 64, 4, 3, splits, 256), fallback]
 
 

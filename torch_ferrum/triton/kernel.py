@@ -70,6 +70,7 @@ class Kernel:
         *pointers: Spec | Tiles | None,
         num_warps: int = 4,
         num_stages: int = 1,
+        maxnreg: int | None = None,
         **values: Any,
     ) -> None:
         self._device = next(pointer.device for pointer in pointers if pointer is not None)
@@ -78,7 +79,7 @@ class Kernel:
         self._hardware = hardware(self._device)
         values["PDL"] = self._hardware.overlaps_launches
         self._values = tuple(values[name] for name in function.arg_names[len(pointers) :])
-        self._options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": values["PDL"]}
+        self._options = {"num_warps": num_warps, "num_stages": num_stages, "maxnreg": maxnreg, "launch_pdl": values["PDL"]}
         self._start: Callable[..., None] | None = None
 
     def __call__(self, *tensors: Tensor | None) -> None:
@@ -106,12 +107,11 @@ class Kernel:
     def _off_device(self, tensors: tuple[Tensor | None, ...]) -> None:
         """Compiles ahead, or runs in Triton's interpreter."""
         if compiler.ahead.wanted is None:
+            from torch_ferrum.triton import interpreter
+
             pairs = zip(self._pointers, tensors, strict=True)
             typed = [t if t is None or t.dtype == p.dtype else triton.reinterpret(t, p.dtype) for p, t in pairs]  # type: ignore[union-attr]
-            named = zip(self._function.arg_names[len(typed) :], self._values, strict=True)
-            kinds = self._function.fn.__annotations__
-            values = [_interpreted(value, kinds[name]) for name, value in named]
-            self._function[self._programs,](*typed, *values)
+            interpreter.run(self._function, self._programs, typed, self._values)
         elif isinstance(self._function, triton.JITFunction):
             compiler.ahead.wanted[self._variant(), self._device] = None
 
@@ -140,21 +140,6 @@ class Kernel:
         types = tuple(type_of(value, kinds[name], (at,)) for at, (name, value) in enumerate(arguments))
         tables = (tuple(table.items()) for table in (constants, divisors, self._options))
         return compiler.Variant(self._function, types, *tables, self._hardware.capability)  # type: ignore[call-arg]
-
-
-def _interpreted(value: Any, kind: Any) -> Any:
-    """An argument with the type that it has on a GPU. Left alone, the interpreter would give a stride 32 bits."""
-    import numpy as np
-    from triton.runtime.interpreter import TensorHandle
-
-    if kind is language.Const:
-        return tl.constexpr(value)
-    if value is None or kind is language.Count:
-        return value
-    if kind is language.Extents:
-        return tuple(_interpreted(item, language.Extent) for item in value)
-    data = np.array([value], np.float32 if kind is language.Real else np.int64)
-    return tl.tensor(TensorHandle(data, kind), kind)
 
 
 class Tiling(NamedTuple):

@@ -58,6 +58,26 @@ def prefetch(starts: Pointer, wanted: Block, length: Block) -> None:
 
 
 @triton.jit
+def prefetch_lines(starts: Pointer, wanted: Block) -> None:
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [starts, wanted.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def prefetch_vector(start: Pointer, length: Count, lane: Block) -> None:
+    """Asks for a short run that the kernel needs right after its wait, such as a norm's weight. It may be None."""
+    if start is not None:
+        at = lane * (512 // start.dtype.element_ty.primitive_bitwidth)
+        prefetch_lines(start + at, at < length)
+
+
+@triton.jit
 def load_float(pointers: Pointer, mask: Block) -> Block:
     return tl.load(pointers, mask, 0.0).to(tl.float32)
 

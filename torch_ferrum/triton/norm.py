@@ -5,7 +5,21 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import INF, Block, Const, Count, Extent, Pointer, Real, begin, load_float, program
+from torch_ferrum.triton.language import (
+    INF,
+    Block,
+    Const,
+    Count,
+    Extent,
+    Pointer,
+    Real,
+    await_earlier_kernels,
+    begin,
+    let_next_kernel_start,
+    load_float,
+    prefetch_vector,
+    program,
+)
 
 _MAX_COLUMNS = 16384
 _MIN_TILE = 1024
@@ -49,7 +63,10 @@ def _norm(
     COLUMNS: Const,
     PDL: Const,
 ) -> None:
-    begin(PDL)
+    let_next_kernel_start(PDL)
+    if PDL and tl.program_id(0) == 0:
+        prefetch_vector(weight, width, tl.arange(0, 256))
+    await_earlier_kernels(PDL)
     row, column = program() * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     live, count = row < rows, tl.cast(width, tl.float32)
     inside, end = live & (column < width), width if WIDE else COLUMNS

@@ -10,38 +10,32 @@ from torch import Tensor
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.kernel import Kernel
 from torch_ferrum.triton.kv_cache import cache_entry
-from torch_ferrum.triton.language import INF, Block, Const, Count, Extents, Pointer, Real, begin, prefetch, program
+from torch_ferrum.triton.language import INF, Block, Const, Count, Extents, Pointer, Real, begin, program
+from torch_ferrum.triton.sequences import place
 
 
 @triton.jit
-def assignment(splits: Count, KV_HEADS: Const, GROUP: Const, TILE_HEADS: Const, BLOCK_M: Const) -> tuple[Block, ...]:
+def assignment(row: Block, splits: Count, KV_HEADS: Const, GROUP: Const, TILE_HEADS: Const) -> tuple[Block, ...]:
     """This program's tile of tokens, KV head and split; and each row's token in the tile, head, and whether in use."""
     parts: Const = (GROUP + TILE_HEADS - 1) // TILE_HEADS
     part, rest = tl.program_id(0) % (KV_HEADS * parts), tl.program_id(0) // (KV_HEADS * parts)
-    kv_head, row = (part // parts).to(tl.int64), tl.arange(0, BLOCK_M)
+    kv_head = (part // parts).to(tl.int64)
     member = part % parts * TILE_HEADS + row % TILE_HEADS
-    live = (row < BLOCK_M // TILE_HEADS * TILE_HEADS) & (member < GROUP)
+    live = (row < row.shape[0] // TILE_HEADS * TILE_HEADS) & (member < GROUP)
     return rest // splits, kv_head, rest % splits, row // TILE_HEADS, kv_head * GROUP + member, live
 
 
 @triton.jit
-def load_queries(rows: Pointer, live: Block, SIGN: Const, D: Const, BLOCK_D: Const) -> Block:
-    d = tl.arange(0, BLOCK_D)[None, :]
-    q = tl.load(rows[:, None] + d, live[:, None] & (d < D), 0.0)
+def load_queries(rows: Pointer, live: Block, d: Block, SIGN: Const, D: Const) -> Block:
+    q = tl.load(rows + d, live[:, None] & (d < D), 0.0)
     return q if SIGN == 1 else (q.to(tl.float32) * SIGN).to(q.dtype)
 
 
 @triton.jit
-def empty_state(q: Block) -> tuple[Block, Block, Block]:
-    rows: Const = q.shape[0]
-    return tl.zeros(q.shape, tl.float32), tl.full((rows,), -INF, tl.float32), tl.zeros((rows,), tl.float32)
-
-
-@triton.jit
-def place(table: Pointer, position: Block, wanted: Block, blocks: Count, BLOCK_SIZE: Const) -> tuple[Block, ...]:
-    """The block and offset of cached positions, and whether the block exists."""
-    block = tl.load(table + position // BLOCK_SIZE, wanted, 0)
-    return block, position % BLOCK_SIZE, (block >= 0) & (block < blocks)
+def empty_state(row: Block, d: Block) -> tuple[Block, Block, Block]:
+    """Made from the indices, so that in Gluon it has their layout."""
+    zeros = (row * 0).to(tl.float32)
+    return (row[:, None] * d * 0).to(tl.float32), zeros - INF, zeros
 
 
 @triton.jit
@@ -49,18 +43,6 @@ def share(start: Block, end: Block, split: Block, splits: Count, BLOCK_N: Const)
     """One split's part of a range of keys."""
     each = tl.cdiv(tl.maximum(end - start, 0), splits * BLOCK_N) * BLOCK_N
     return start + split * each, tl.minimum(start + (split + 1) * each, end)
-
-
-@triton.jit
-def prefetch_keys(source: Extents, start: Block, end: Block, D: Const, BLOCK_SIZE: Const, THREADS: Const) -> None:
-    """Asks for the first keys and values of a range. The table may still change, so it is read past L1."""
-    k, v, k_strides, v_strides, head, table, blocks = source
-    for first in range(start, end, THREADS):
-        position = first + tl.arange(0, THREADS)
-        block = tl.load(table + position // BLOCK_SIZE, position < end, -1, volatile=True)
-        wanted = (block >= 0) & (block < blocks)
-        prefetch(cache_entry(k, k_strides, block, position % BLOCK_SIZE, head, 0), wanted, D)
-        prefetch(cache_entry(v, v_strides, block, position % BLOCK_SIZE, head, 0), wanted, D)
 
 
 @triton.jit
@@ -97,8 +79,7 @@ def attend(
     source: Extents,
     start: Block,
     end: Block,
-    newest: Block,
-    window: Count,
+    sight: Extents,
     scale: Real,
     D: Const,
     BLOCK_SIZE: Const,
@@ -107,13 +88,14 @@ def attend(
 ) -> tuple[Block, Block, Block]:
     """Adds the keys from `start` to `end` to the state: each row's weighted values, peak score and total weight.
 
-    Without a table, `blocks` is the batch index of dense keys.
+    `sight` is `newest` and `window` for `hide`, or None. Without a table, `blocks` is the batch index of dense keys.
     """
     values, peak, total = state
     k, v, k_strides, v_strides, head, table, blocks = source
     d = tl.arange(0, q.shape[1])[None, :]
-    clear_from, clear_to = start, end
-    if newest is not None:
+    clear_from, clear_to, newest, window = start, end, None, None
+    if sight is not None:
+        newest, window = sight
         clear_from, clear_to = tl.max(newest) - window + 1, tl.minimum(tl.min(newest) + 1, end)
     if table is not None:
         faults = tl.zeros((256,), tl.int32)
@@ -142,11 +124,10 @@ def attend(
 
 @triton.jit
 def store_rows(
-    out: Pointer, state: Extents, row: Block, live: Block, split: Block, splits: Count, D: Const, SPLIT: Const
+    out: Pointer, state: Extents, row: Block, live: Block, d: Block, split: Block, splits: Count, D: Const, SPLIT: Const
 ) -> None:
     """Writes finished rows of the output, or one split's rows with their log weights behind them."""
     values, peak, total = state
-    d = tl.arange(0, values.shape[1])[None, :]
     if SPLIT:
         out += (row * splits + split) * (D + 4)
         tl.store(out + D, peak + tl.log2(total), live)
@@ -164,15 +145,16 @@ def _merge(out: Pointer, partial: Pointer, splits: Count, D: Const, SPLITS: Cons
     partial += (row * splits + split) * (D + 4)
     values = tl.load(partial + d, (split < splits) & (d < D), 0.0)
     log_weight = tl.load(partial + D, split < splits, -INF)
-    peak = tl.max(log_weight)
+    peak = tl.max(log_weight, 0, keep_dims=True)
     weight = tl.exp2(log_weight - tl.where(peak == -INF, 0.0, peak))
-    total = tl.sum(weight)
+    total = tl.sum(weight, 0, keep_dims=True)
     tl.store(
         out + row * D + d, tl.sum(values * weight, 0, keep_dims=True) * tl.where(total == 0, 0.0, 1 / total), d < D
     )
 
 
 MAX_SPLITS = 64
+MERGE = [32, 1]
 
 
 def split_keys(out: Spec, splits: int, plan: Callable[[Spec], Launch]) -> Launch:
@@ -181,9 +163,9 @@ def split_keys(out: Spec, splits: int, plan: Callable[[Spec], Launch]) -> Launch
         return plan(out)
     rows, size = out.matrix().shape
     partial = Spec.dense((rows, splits, size + 4), torch.float32, out.device)
-    attention, piece = plan(partial), min(bucket(size), 128)
+    attention, piece = plan(partial), min(bucket(size), MERGE[0])
     sizes = {"splits": splits, "D": size, "SPLITS": 16 if splits <= 16 else MAX_SPLITS, "BLOCK_D": piece}
-    merge = Kernel(_merge, rows * triton.cdiv(size, piece), out, partial, **sizes)
+    merge = Kernel(_merge, rows * triton.cdiv(size, piece), out, partial, num_warps=MERGE[1], **sizes)
 
     def run(out: Tensor, *tensors: Tensor | None) -> None:
         attention(workspace := partial.empty(), *tensors)

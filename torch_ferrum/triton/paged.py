@@ -1,64 +1,18 @@
 """Causal attention over a paged KV cache."""
 
+import operator
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Candidates, Launch, Spec
+from torch_ferrum.triton import one_token
 from torch_ferrum.triton.attention_tiles import Tile, Work, candidates
 from torch_ferrum.triton.kernel import Kernel, in_aligned_rows
-from torch_ferrum.triton.kv_cache import cache_entry
-from torch_ferrum.triton.language import (
-    INF,
-    Block,
-    Const,
-    Count,
-    Extents,
-    Pointer,
-    Real,
-    await_earlier_kernels,
-    let_next_kernel_start,
-)
-from torch_ferrum.triton.online_softmax import (
-    assignment,
-    attend,
-    empty_state,
-    load_queries,
-    place,
-    prefetch_keys,
-    share,
-    store_rows,
-)
-from torch_ferrum.triton.rope import load_rotated
-
-
-@triton.jit
-def _length(seq_lens: Pointer, sequence: Block, wanted: Block, capacity: Count, EARLY: Const) -> tuple[Block, Block]:
-    """A sequence's length and whether it is possible. An impossible one counts as 0."""
-    length = tl.load(seq_lens + sequence, wanted, 0, volatile=EARLY)
-    possible = (length >= 0) & (length <= capacity)
-    return tl.where(possible, length, 0).to(tl.int32), possible
-
-
-@triton.jit
-def _find_sequence(
-    cu_seqlens: Pointer, tile: Block, sequences: Count, tokens: Count, TOKENS: Const
-) -> tuple[Block, ...]:
-    """The sequence that owns a tile, the tile's first token, the sequence's end, and whether `cu_seqlens` is sound.
-
-    Padding counts as one more sequence. Each may end in a partial tile, so sequence s starts at tile
-    `cu_seqlens[s] // TOKENS + s`, unless tiles are single tokens. If unsound, tiles cover the tokens evenly.
-    """
-    before, faults = tl.zeros((256,), tl.int32), tl.zeros((256,), tl.int32)
-    for first in range(0, sequences + 1, 256):
-        s = first + tl.arange(0, 256)
-        start, end = tl.load(cu_seqlens + s, s <= sequences, tokens), tl.load(cu_seqlens + s + 1, s < sequences, tokens)
-        before += ((s <= sequences) & (start // TOKENS + s * (TOKENS > 1) <= tile)).to(tl.int32)
-        faults |= ((start > end) | ((s == 0) & (start != 0))).to(tl.int32)
-    sound = tl.max(faults) == 0
-    sequence = tl.where(sound, tl.sum(before) - 1, sequences)
-    start = tl.load(cu_seqlens + sequence, sound, 0).to(tl.int32)
-    end = tl.load(cu_seqlens + sequence + 1, sequence < sequences, tokens).to(tl.int32)
-    return sequence, start + (tile - start // TOKENS - sequence * sound * (TOKENS > 1)) * TOKENS, end, sound
+from torch_ferrum.triton.language import Const, Count, Extents, Pointer, Real, begin
+from torch_ferrum.triton.online_softmax import assignment, attend, empty_state, load_queries, share, store_rows
+from torch_ferrum.triton.sequences import find_sequence, length_of
 
 
 @triton.jit
@@ -80,7 +34,6 @@ def _paged_attention(
     capacity: Count,
     blocks: Count,
     splits: Count,
-    ahead: Count,
     window: Count,
     scale: Real,
     SIGN: Const,
@@ -98,118 +51,28 @@ def _paged_attention(
     PRECISION: Const,
     PDL: Const,
 ) -> None:
-    let_next_kernel_start(PDL)
-    tile, kv_head, split, step, head, live = assignment(splits, KV_HEADS, GROUP, TILE_HEADS, BLOCK_M)
-    if TOKENS == 1:
-        # In plain decoding, token i belongs to sequence i. Guessing so saves a round trip to memory.
-        guess, table = tile < sequences, block_table + tile.to(tl.int64) * table_stride
-        if PDL:
-            length = _length(seq_lens, tile, guess, capacity, True)[0]
-            start, end = share(tl.maximum(length, window) - window, length, split, splits, BLOCK_N)
-            source = (k_cache, v_cache, k_strides, v_strides, kv_head, table, blocks)
-            prefetch_keys(source, start, tl.minimum(end, start + ahead), D, BLOCK_SIZE, THREADS)
-        await_earlier_kernels(PDL)
-        sequence, first, last = tile, tile, tile + 1
-        length, possible = _length(seq_lens, tile, guess, capacity, False)
-        sound = (tl.load(cu_seqlens + tile, guess, -1) == tile) & (tl.load(cu_seqlens + last, guess, -1) == last)
-        if not sound:
-            sequence, first, last, sound = _find_sequence(cu_seqlens, tile, sequences, tokens, 1)
-            length, possible = _length(seq_lens, sequence, sequence < sequences, capacity, False)
-    else:
-        await_earlier_kernels(PDL)
-        # The last queries see the most keys, so they go first.
-        sequence, first, last, sound = _find_sequence(cu_seqlens, tiles - 1 - tile, sequences, tokens, TOKENS)
-        length, possible = _length(seq_lens, sequence, sequence < sequences, capacity, False)
-        if first >= last:
-            return
+    begin(PDL)
+    row, d, lane = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, THREADS)
+    tile, kv_head, split, step, head, live = assignment(row, splits, KV_HEADS, GROUP, TILE_HEADS)
+    # The last queries see the most keys, so they go first.
+    sequence, first, last, sound = find_sequence(cu_seqlens, lane, tiles - 1 - tile, sequences, tokens, TOKENS)
+    length, possible = length_of(seq_lens, sequence, sequence < sequences, capacity, False)
+    if first >= last:
+        return
 
     token = first + step
     live &= (step < TOKENS) & (token < last)
-    block = load_queries(q + token.to(tl.int64) * q_strides[0] + head * q_strides[1], live, SIGN, D, BLOCK_D)
-    oldest, newest = length - last + first, length - last + token if TOKENS > 1 else None
+    block = load_queries((q + token.to(tl.int64) * q_strides[0] + head * q_strides[1])[:, None], live, d, SIGN, D)
+    oldest = length - last + first
     start, end = tl.maximum(oldest + 1, window) - window, tl.minimum(oldest + TOKENS, length)
     start, end = share(start, end, split, splits, BLOCK_N)
     table = block_table + sequence.to(tl.int64) * table_stride
-    source = (k_cache, v_cache, k_strides, v_strides, kv_head, table, blocks)
+    source, sight = (k_cache, v_cache, k_strides, v_strides, kv_head, table, blocks), (oldest + step, window)
     values, peak, total = attend(
-        block, empty_state(block), source, start, end, newest, window, scale, D, BLOCK_SIZE, BLOCK_N, PRECISION
+        block, empty_state(row, d), source, start, end, sight, scale, D, BLOCK_SIZE, BLOCK_N, PRECISION
     )
     state = (values, peak, tl.where(sound & possible, total, float("nan")))
-    store_rows(out, state, token.to(tl.int64) * KV_HEADS * GROUP + head, live, split, splits, D, SPLIT)
-
-
-@triton.jit
-def _decode_attention(
-    out: Pointer,
-    qkv: Pointer,
-    cos_sin: Pointer,
-    k_cache: Pointer,
-    v_cache: Pointer,
-    block_table: Pointer,
-    seq_lens: Pointer,
-    q_norm: Pointer,
-    k_norm: Pointer,
-    q_strides: Extents,
-    k_strides: Extents,
-    v_strides: Extents,
-    table_stride: Count,
-    capacity: Count,
-    blocks: Count,
-    positions: Count,
-    splits: Count,
-    ahead: Count,
-    window: Count,
-    scale: Real,
-    eps: Real,
-    SIGN: Const,
-    SPLIT: Const,
-    R: Const,
-    INTERLEAVED: Const,
-    KV_HEADS: Const,
-    GROUP: Const,
-    TILE_HEADS: Const,
-    D: Const,
-    BLOCK_SIZE: Const,
-    BLOCK_M: Const,
-    BLOCK_N: Const,
-    BLOCK_D: Const,
-    THREADS: Const,
-    PRECISION: Const,
-    PDL: Const,
-) -> None:
-    """The new token's key and value never come back from the cache: they seed the first split's running softmax."""
-    let_next_kernel_start(PDL)
-    sequence, kv_head, split, step, head, live = assignment(splits, KV_HEADS, GROUP, TILE_HEADS, BLOCK_M)
-    sequence, live = sequence.to(tl.int64), live & (step == 0)
-    table = block_table + sequence * table_stride
-    source = (k_cache, v_cache, k_strides, v_strides, kv_head, table, blocks)
-    if PDL:
-        length = _length(seq_lens, sequence, True, capacity, True)[0]
-        start, end = share(tl.maximum(length, window) - window, length - 1, split, splits, BLOCK_N)
-        prefetch_keys(source, start, tl.minimum(end, start + ahead), D, BLOCK_SIZE, THREADS)
-    await_earlier_kernels(PDL)
-
-    length, possible = _length(seq_lens, sequence, True, capacity, False)
-    position = tl.maximum(length - 1, 0)
-    block, offset, exists = place(table, position, length > 0, blocks, BLOCK_SIZE)
-    qkv += sequence * q_strides[0]
-    d, everywhere = tl.arange(0, BLOCK_D)[None, :], tl.full((1, 1), True, tl.int1)
-    own, heads = qkv + (KV_HEADS * GROUP + kv_head) * q_strides[1], qkv + head[:, None] * q_strides[1]
-    q = load_rotated(heads, live[:, None], q_norm, cos_sin, position, positions, eps, D, R, INTERLEAVED, BLOCK_D)
-    k = load_rotated(own, everywhere, k_norm, cos_sin, position, positions, eps, D, R, INTERLEAVED, BLOCK_D)
-    v = tl.load(own + KV_HEADS * q_strides[1] + d, d < D, 0.0)
-    q, k = (q * SIGN).to(v.dtype), k.to(v.dtype)
-
-    seeds = (split == 0) & (length > 0)
-    peak = tl.where(seeds, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, -INF)
-    values = tl.broadcast_to(tl.where(seeds, v.to(tl.float32), 0.0), (BLOCK_M, BLOCK_D))
-    sound = possible & ((length == 0) | (exists & (position < positions)))
-    total = tl.where(sound, tl.where(peak == peak, seeds.to(tl.float32), float("nan")), float("nan"))
-    start, end = share(tl.maximum(length, window) - window, length - 1, split, splits, BLOCK_N)
-    state = attend(q, (values, peak, total), source, start, end, None, window, scale, D, BLOCK_SIZE, BLOCK_N, PRECISION)
-    store_rows(out, state, sequence * KV_HEADS * GROUP + head, live, split, splits, D, SPLIT)
-    tl.store(cache_entry(k_cache, k_strides, block, offset, kv_head, d), k, seeds & sound & (d < D))
-    tl.store(cache_entry(v_cache, v_strides, block, offset, kv_head, d), v, seeds & sound & (d < D))
+    store_rows(out, state, token.to(tl.int64) * KV_HEADS * GROUP + head, live, d, split, splits, D, SPLIT)
 
 
 def _arguments(work: Work, tile: Tile, q: Spec, k_cache: Spec, v_cache: Spec, block_table: Spec) -> dict[str, object]:
@@ -223,13 +86,36 @@ def _arguments(work: Work, tile: Tile, q: Spec, k_cache: Spec, v_cache: Spec, bl
         "table_stride": block_table.strides[0],
         "capacity": work.keys,
         "blocks": k_cache.shape[0],
+        "sequences": work.sequences,
+        "tokens": work.tokens,
         "BLOCK_SIZE": k_cache.shape[1],
     }
 
 
-def _work(out: Spec, k_cache: Spec, block_table: Spec, scale: float | None, window: int | None) -> Work:
+def _by_tokens(work: Work, tensors: dict[str, Any], eps: float = 0.0, interleaved: bool = False) -> Candidates:
+    """`tensors` are the op's, in its order, under their names in the kernel."""
+    positions, turned = tensors["cos_sin"].shape if "cos_sin" in tensors else (0, 0)
+    rope = {"positions": positions, "eps": eps, "R": turned, "INTERLEAVED": interleaved}
+    names = ("q", "k_cache", "v_cache", "block_table", "cu_seqlens", "seq_lens", "cos_sin", "q_norm", "k_norm")
+    pointers = [tensors.get(name) for name in names]
+    reorder = operator.itemgetter(*([*tensors].index(name) if name in tensors else -1 for name in names))
+
+    def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
+        function, parts = one_token.IN_WARPS if tile.specialized else one_token.IN_TILES
+        arguments = {**_arguments(work, tile, *pointers[:4]), **rope, **parts, "PRECISION": precision, "LATE": tile.specialized == 2, "UNSAFE": tile.specialized == 3}
+        if tile.specialized and tile.stages > 1:
+            arguments["maxnreg"] = tile.stages
+        launch = Kernel(function, work.programs(tile, work.tokens), target, *pointers, **arguments)
+        return lambda out, *given: launch(out, *reorder((*given, None)))
+
+    return candidates(work, kernel)
+
+
+def _work(out: Spec, k_cache: Spec, v_cache: Spec, block_table: Spec, scale: float | None, window: int | None) -> Work:
     (tokens, heads, _), (_, block_size, kv_heads, _), (sequences, width) = out.shape, k_cache.shape, block_table.shape
-    return Work(out, sequences, tokens, heads, kv_heads, min(width * block_size, 2**30), scale, window)
+    work = Work(out, sequences, tokens, heads, kv_heads, min(width * block_size, 2**30), scale, window)
+    regular = block_size % 16 == 0 and in_aligned_rows(k_cache) and in_aligned_rows(v_cache)
+    return work._replace(has_gluon=regular and work.decoding and out.device.type == "cuda")
 
 
 def paged_attention(
@@ -243,17 +129,18 @@ def paged_attention(
     scale: float | None,
     window: int | None,
 ) -> Candidates:
-    work = _work(out, k_cache, block_table, scale, window)
+    work = _work(out, k_cache, v_cache, block_table, scale, window)
+    if work.decoding:
+        caches = {"k_cache": k_cache, "v_cache": v_cache, "block_table": block_table}
+        return _by_tokens(work, {"q": q, **caches, "cu_seqlens": cu_seqlens_q, "seq_lens": seq_lens})
 
     def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
-        together = 1 if work.decoding else tile.rows // work.heads_per_tile(tile)
+        together = tile.rows // work.heads_per_tile(tile)
         tiles = work.tokens if together == 1 else work.tokens // together + work.sequences + 1
         return Kernel(
             _paged_attention,
             work.programs(tile, tiles),
             *(target, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens),
-            sequences=work.sequences,
-            tokens=work.tokens,
             tiles=tiles,
             TOKENS=together,
             PRECISION=precision,
@@ -278,19 +165,7 @@ def decode_attention(
     scale: float | None,
     window: int | None,
 ) -> Candidates:
-    work = _work(out, k_cache, block_table, scale, window)
-
-    def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
-        return Kernel(
-            _decode_attention,
-            work.programs(tile, work.tokens),
-            *(target, qkv, cos_sin, k_cache, v_cache, block_table, seq_lens, q_norm, k_norm),
-            positions=cos_sin.shape[0],
-            eps=eps,
-            R=cos_sin.shape[1],
-            INTERLEAVED=interleaved,
-            PRECISION=precision,
-            **_arguments(work, tile, qkv, k_cache, v_cache, block_table),
-        )
-
-    return candidates(work, kernel)
+    work = _work(out, k_cache, v_cache, block_table, scale, window)
+    caches = {"k_cache": k_cache, "v_cache": v_cache, "block_table": block_table, "seq_lens": seq_lens}
+    tensors = {"q": qkv, "cos_sin": cos_sin, **caches, "q_norm": q_norm, "k_norm": k_norm}
+    return _by_tokens(work, tensors, eps, interleaved)

@@ -22,6 +22,7 @@ from torch_ferrum.triton.language import (
 def load_rotated(
     heads: Pointer,
     live: Block,
+    d: Block,
     norm: Pointer,
     cos_sin: Pointer,
     position: Block,
@@ -30,15 +31,13 @@ def load_rotated(
     D: Const,
     R: Const,
     INTERLEAVED: Const,
-    BLOCK_D: Const,
 ) -> Block:
-    """Loads the heads at `heads [n, 1]`, normed and turned to `position`, in float32. NaN for a bad position."""
-    d = tl.arange(0, BLOCK_D)[None, :]
+    """Loads elements `d` of `heads [n, 1]`, normed and turned to `position`, in float32. NaN for a bad position."""
     known = (position >= 0) & (position < positions)
     x = load_float(heads + d, live & (d < D))
     scale = tl.where(known, 1.0, float("nan"))
     if norm is not None:
-        scale *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
+        scale *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / D + eps)
         x *= load_float(norm + d, d < D)
     if R > 0:
         if INTERLEAVED:
@@ -86,12 +85,12 @@ def _qk_norm_rope(
     if block < q_blocks:
         q_head = block * BLOCK_H + head
         source, live = qkv + q_head * strides[1], q_head < HEADS
-        turned = load_rotated(source, live, q_norm, cos_sin, position, table_rows, eps, D, R, INTERLEAVED, BLOCK_D)
+        turned = load_rotated(source, live, d, q_norm, cos_sin, position, table_rows, eps, D, R, INTERLEAVED)
         tl.store(q + (token * HEADS + q_head) * D + d, turned, live & (d < D))
     else:
         kv_head = (block - q_blocks) * BLOCK_H + head
         source, live = qkv + (HEADS + kv_head) * strides[1], kv_head < KV_HEADS
-        turned = load_rotated(source, live, k_norm, cos_sin, position, table_rows, eps, D, R, INTERLEAVED, BLOCK_D)
+        turned = load_rotated(source, live, d, k_norm, cos_sin, position, table_rows, eps, D, R, INTERLEAVED)
         values = tl.load(source + KV_HEADS * strides[1] + d, live & (d < D))
         target = (token * KV_HEADS + kv_head) * D + d
         tl.store(k + target, turned, live & (d < D))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import INF, Block, Const, Count, Extent, Extents, Pointer, begin, program
+from torch_ferrum.triton.language import INF, Block, Const, Extent, Extents, Pointer, begin, program
 
 _CHUNK = 2048
 _MAX_GROUPS = 2048
@@ -28,7 +28,7 @@ HIGHEST = tl.constexpr(2**63 - 1)
 def _rank(score: Block, index: Block) -> Block:
     bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))
     ordered = tl.where(score != score, LAST_INDEX, tl.where(bits < 0, bits ^ LAST_INDEX, bits))
-    return (ordered.to(tl.int64) << 32) + (LAST_INDEX - index)
+    return (ordered.to(tl.int64) << 32) + (index ^ LAST_INDEX)
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def _score_of(rank: Block) -> Block:
 
 @triton.jit
 def _index_of(rank: Block) -> Block:
-    return LAST_INDEX - (rank & LAST_INDEX).to(tl.int32)
+    return (rank & LAST_INDEX).to(tl.int32) ^ LAST_INDEX
 
 
 @triton.jit

@@ -2,8 +2,6 @@
 
 import functools
 
-import torch
-import triton
 from torch import Tensor
 
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket

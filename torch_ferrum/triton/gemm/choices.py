@@ -1,36 +1,101 @@
-"""Tile shapes for a problem."""
+"""The kernels and tile shapes that suit a problem.
+
+Shapes depend on the row count only through its bucket, so that a new prompt length compiles nothing.
+"""
 
 import torch
-import triton
+from triton import cdiv
 
 from torch_ferrum.launch import bucket
-from torch_ferrum.triton.device import hardware
+from torch_ferrum.triton.device import Hardware, hardware
 from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import Tiled
 from torch_ferrum.triton.gemm.vector import Vector
+from torch_ferrum.triton.gemm.vendor import Cublas
 from torch_ferrum.triton.kernel import in_aligned_rows
 
-Config = Vector | Tiled | Hopper
+Config = Vector | Tiled | Hopper | Cublas
+
+FEW_ROWS = 64
+_SHORTEST_SPLIT = 512
 
 
 def configs(problem: Problem) -> list[Config]:
     """The default first, the fallback last."""
-    gpu, rows, n = hardware(problem.x.device), bucket(problem.rows), problem.weight.shape[0]
-    fallback = Tiled(min(max(rows, 16), 64), 64, 128 // problem.x.dtype.itemsize, 4, 3)
-    if rows == 1 and problem.weight.strides[1] == 1 and 0 < problem.depth <= 32768:
-        k = min(max(bucket(problem.depth), 256), 2048 if problem.depth <= 8192 else 4096)
-        return [Vector(4, k, 4 if k < 4096 else 8, 1, 1024), fallback]
-    if (
-        gpu.capability == 90
-        and problem.x.dtype != torch.float32
-        and in_aligned_rows(problem.x)
-        and in_aligned_rows(problem.weight)
-    ):
-        if rows <= 64:
-            splits = min(max(gpu.processors // triton.cdiv(n, 64), 1), triton.cdiv(problem.depth, 512))
-            return [Hopper(max(rows, 8), 64, 128, 4, 4, splits, 512), fallback]
-        if triton.cdiv(n, 256) * rows // 128 < gpu.processors * 3 // 4:
-            return [Hopper(128, 128, 64, 8, 6, 1, 0, 2), fallback]
-        return [Hopper(128, 256, 64, 8, 4, 1, 0, 2), fallback]
-    return [fallback]
+    gpu, rows, (n, depth) = hardware(problem.x.device), bucket(problem.rows), problem.weight.shape
+    aligned = in_aligned_rows(problem.x) and in_aligned_rows(problem.weight)
+    ours: list[Config]
+    if rows == 1 and problem.weight.strides[1] == 1 and 0 < depth <= 32768:
+        ours = [*_vectors(depth, problem.constant_weight)]
+    elif gpu.capability == 90 and problem.x.dtype != torch.float32 and aligned:
+        ours = [*(_streaming if rows <= FEW_ROWS else _multiplying)(gpu, rows, n, depth)]
+    else:
+        ours = [*_plain(gpu, rows, n, depth, problem.x.dtype.itemsize)]
+    if problem.x.device.type == "cuda" and depth:
+        ours.insert(0 if _cublas_wins(problem, gpu, ours[0]) else len(ours), Cublas())
+    return [*ours, Tiled(min(max(rows, 16), 64), 64, 64 // problem.x.dtype.itemsize, 4, 2)]
+
+
+def _vectors(depth: int, constant: bool) -> list[Vector]:
+    def cut(rows: int, columns: int, warps: int, early: int, prefetch: int = 0) -> Vector:
+        return Vector(rows, min(columns, max(bucket(depth), 256)), warps, early * constant, prefetch)
+
+    short, long, bare = cut(4, 1024, 4, 1, 1 << 20), cut(4, 2048, 8, 1), cut(2, 2048, 4, 1)
+    default = bare if not constant else short if depth < 4096 else long
+    return [default, short, long, bare, cut(8, 2048, 8, 1), cut(4, 2048, 8, 4), cut(2, 4096, 8, 1)]
+
+
+def _splits(gpu: Hardware, tiles: int, depth: int) -> int:
+    """Enough to occupy each processor. Summing them costs a launch, which halving a short depth does not repay."""
+    splits = max(min(gpu.processors // tiles, depth // _SHORTEST_SPLIT), 1)
+    return 1 if splits == 2 and depth <= 4096 else splits
+
+
+def _ring(gpu: Hardware, block_m: int, block_n: int, block_k: int, share: float = 0.86) -> int:
+    """The stages that fit in this share of a processor's shared memory."""
+    return min(int(gpu.shared_bytes * share) // (2 * (block_m + block_n) * block_k), 8)
+
+
+def _streaming(gpu: Hardware, rows: int, n: int, depth: int) -> list[Hopper]:
+    """Few rows: the time is that of reading the weight."""
+    block_m, tiles = max(rows, 8), cdiv(n, 64)
+    splits = _splits(gpu, tiles, depth)
+    shapes = [(128, _ring(gpu, block_m, 64, 128)), (256, 3), (128, 4)]
+    # Few programs need a deep ring each. Many do better to leave room for the next kernel's.
+    block_k, stages = shapes[0 if tiles <= gpu.processors // 2 else 1 if rows < 64 else 2]
+    others = [Hopper(block_m, 64, k, 4, ring, parts) for k, ring in shapes for parts in (1, 2, 4)]
+    return [Hopper(block_m, 64, block_k, 4, stages, splits), *others]
+
+
+def _multiplying(gpu: Hardware, rows: int, n: int, depth: int) -> list[Hopper]:
+    """Many rows, by their estimated time. Smaller tiles waste less of the last wave, but wait longer for operands."""
+    slowness = {(128, 256, 64): 1.0, (128, 128, 64): 1.1, (128, 64, 128): 1.5, (64, 64, 128): 2.3}
+    timed = []
+    for (block_m, block_n, block_k), factor in slowness.items():
+        tiles = cdiv(rows, block_m) * cdiv(n, block_n)
+        warps, stages = block_m // 16, _ring(gpu, block_m, block_n, block_k)
+        for splits in {1, _splits(gpu, tiles, depth)}:
+            products = cdiv(tiles * splits, gpu.processors) * block_m * block_n * cdiv(depth, splits) * factor
+            summing = 0 if splits == 1 else (1 << 23) + 24 * splits * rows * n
+            config = Hopper(block_m, block_n, block_k, warps, stages, splits, 0, 2 if block_m > FEW_ROWS else 0)
+            timed.append((products + summing, config))
+    return [config for _, config in sorted(timed)]
+
+
+def _plain(gpu: Hardware, rows: int, n: int, depth: int, itemsize: int) -> list[Tiled]:
+    if rows <= FEW_ROWS:
+        block_m, splits = max(rows, 16), _splits(gpu, cdiv(n, 32), depth)
+        return [Tiled(block_m, 32, 256 // itemsize, 4, 4, splits), Tiled(block_m, 64, 128 // itemsize, 4, 4)]
+    large, small = Tiled(128, 128, 64 // itemsize, 8, 4), Tiled(64, 64, 128 // itemsize, 4, 4)
+    return [large, small] if cdiv(rows, 128) * cdiv(n, 128) >= gpu.processors else [small, large]
+
+
+def _cublas_wins(problem: Problem, gpu: Hardware, best: Config) -> bool:
+    """On a large product with nothing to fuse, unless our widest tiles fill the processors almost exactly."""
+    if problem.has_epilogue or problem.norm_weight or problem.rows <= FEW_ROWS:
+        return False
+    if not isinstance(best, Hopper) or best.block_n < 256:
+        return True
+    waves = cdiv(cdiv(problem.rows, best.block_m) * cdiv(problem.width, best.block_n), gpu.processors)
+    return problem.out.numel < 0.96 * waves * gpu.processors * best.block_m * best.block_n or problem.rows < 1024

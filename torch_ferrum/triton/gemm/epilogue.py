@@ -78,11 +78,16 @@ def split_depth(problem: Problem, splits: int, plan: Callable[[Problem], Launch]
     if splits == 1:
         return plan(problem)
     partial = Spec.dense((splits, problem.rows, problem.weight.shape[0]), torch.float32, problem.out.device)
+    return finish_later(problem, partial, plan)
+
+
+def finish_later(problem: Problem, partial: Spec, plan: Callable[[Problem], Launch]) -> Launch:
+    """Has `plan`'s kernel write bare products to `partial [splits, rows, N]`, and a second kernel finish them."""
     first = Spec.dense(partial.shape[1:], partial.dtype, partial.device)
     product = plan(problem._replace(out=first, bias=None, residual=None, activation="none", gated=False))
     programs, cut = tiling(problem.rows, problem.width, elements=512)
     pointers = (problem.out, partial, problem.bias, problem.residual)
-    total = Kernel(_sum_splits, programs, *pointers, SPLITS=splits, **{**problem.epilogue, **cut})
+    total = Kernel(_sum_splits, programs, *pointers, SPLITS=partial.shape[0], **{**problem.epilogue, **cut})
 
     def run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
         product(workspace := partial.empty(), x, weight, None, None)

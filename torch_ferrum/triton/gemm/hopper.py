@@ -56,9 +56,10 @@ class Hopper(NamedTuple):
         ring_bytes = self.stages * (self.block_m + self.block_n) * self.block_k * x.dtype.itemsize
         piece = min(32 if swapped else 64, self.block_n // parts)
         buffers = self.buffers if self.splits == 1 and in_aligned_rows(out) else 0
+        waves = triton.cdiv(works, gpu.processors * max(gpu.shared_bytes // (ring_bytes + (8 << 10)), 1))
         kernel = Kernel(
             _gemm,
-            min(works, gpu.processors * max(gpu.shared_bytes // (ring_bytes + (8 << 10)), 1)),
+            triton.cdiv(works, waves),
             Tiles(out, [self.block_m, piece]) if buffers else out,
             Tiles(x, [self.block_m, self.block_k]),
             Tiles(stacked, [parts, self.block_n // parts, self.block_k]),
@@ -196,14 +197,19 @@ def _gemm(
         down, across, split = locate(work, rows, width, BLOCK_M, BLOCK_N, GATED)
         row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
         first = across.to(gl.int64) * COLUMNS + gl.arange(0, PIECE, gl.SliceLayout(0, OUTPUT))[None, :]
+        added = ()
+        for at in gl.static_range(COLUMNS // PIECE):
+            if residual is not None:
+                column = first + at * PIECE
+                added += (gl.load(residual + row * output_strides[1] + column, (row < rows) & (column < width)),)
         result = hopper.warpgroup_mma_wait(0, deps=(product,))
         pieces = _pieces(gl.convert_layout(result.permute(1, 0), OUTPUT) if SWAPPED else result, PIECE)
         for at in gl.static_range(COLUMNS // PIECE):
             column = first + at * PIECE
             inside = (row < rows) & (column < width)
-            added = gl.load(residual + row * output_strides[1] + column, inside) if residual is not None else None
+            more = added[at] if residual is not None else None
             up = gl.convert_layout(pieces[at + COLUMNS // PIECE], OUTPUT) if GATED else None
-            value = finish(gl.convert_layout(pieces[at], OUTPUT), up, bias, added, column, width, ACTIVATION)
+            value = finish(gl.convert_layout(pieces[at], OUTPUT), up, bias, more, column, width, ACTIVATION)
             if BUFFERS:
                 corner = [down * BLOCK_M, across * COLUMNS + at * PIECE]
                 store_tile(out, corner, value, leaving.index(at % BUFFERS), min(BUFFERS, COLUMNS // PIECE) - 1)

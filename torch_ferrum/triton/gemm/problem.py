@@ -33,6 +33,11 @@ class Problem(NamedTuple):
         return self.x.shape[1]
 
     @property
+    def has_epilogue(self) -> bool:
+        """Whether more than a bias follows the product."""
+        return self.gated or self.activation != "none" or self.residual is not None
+
+    @property
     def epilogue(self) -> dict[str, object]:
         """The arguments of every kernel that writes the output."""
         strides = (self.out.strides[0], self.residual.strides[0] if self.residual else 0)

@@ -20,6 +20,7 @@ from torch_ferrum.triton.language import (
     let_next_kernel_start,
     load_float,
     prefetch,
+    prefetch_vector,
     program,
 )
 
@@ -92,6 +93,8 @@ def _gemv(
         first = tl.arange(0, THREADS)[None, :] == 0
         starts = weight + ahead[:, None] * weight_stride + EARLY * BLOCK_K + tl.zeros((1, THREADS), tl.int32)
         prefetch(starts, exists[:, None] & first & (tl.program_id(0) < prefetchers), length - EARLY * BLOCK_K)
+    if PDL and tl.program_id(0) == 0:
+        prefetch_vector(norm_weight, length, tl.arange(0, THREADS))
     await_earlier_kernels(PDL)
 
     columns: Const = BLOCK_N // 2 if GATED else BLOCK_N
