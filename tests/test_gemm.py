@@ -57,9 +57,10 @@ def test_float32_precision_is_read_on_every_call(device):
 
 
 @pytest.mark.parametrize("constant_weight", [False, True])
-def test_arguments_from_the_kernel_just_before(constant_weight, device):
+@pytest.mark.parametrize("rows", [1, 8, 40])
+def test_arguments_from_the_kernel_just_before(rows, constant_weight, device):
     """A kernel that starts early must not read what the one before it is still writing."""
-    arguments = inputs(builtin("gemm", "", product, 1, 1024, 4096, "bias", "residual", "norm_weight"), device)
+    arguments = inputs(builtin("gemm", "", product, rows, 1024, 4096, "bias", "residual", "norm_weight"), device)
     arguments["constant_weight"] = constant_weight
     changing = ["x", "bias", "residual", "norm_weight"] + ([] if constant_weight else ["weight"])
 

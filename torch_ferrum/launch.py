@@ -44,12 +44,13 @@ class Spec(NamedTuple):
         """`empty`, at its quickest."""
         shape, strides, dtype, device, _ = self
         dispatched = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-        if device.type != "cpu":
-            return dispatched
         # Inductor's way in takes less than half the time, but dispatch modes, such as a capture, would not see it.
-        direct = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+        direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
         modes = torch._C._len_torch_dispatch_stack
-        return lambda: dispatched() if modes() else direct(shape, strides, dtype)
+        if device.type == "cpu":
+            return lambda: dispatched() if modes() else direct(shape, strides, dtype)
+        index, current = device.index, torch._C._cuda_getDevice
+        return lambda: dispatched() if modes() or current() != index else direct(shape, strides, dtype)
 
     @property
     def numel(self) -> int:

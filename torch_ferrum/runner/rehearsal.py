@@ -54,9 +54,14 @@ def compile_steps(model: Decoder, limits: Limits) -> None:
     context = model.shape.rope.context
     executor = Executor(model.outline(), limits, Pace.of(model), captures=False)
     executor.grow(16)
-    contexts = sorted({min(NARROWEST_CONTEXT, context), context})
+    contexts, pages = sorted({min(NARROWEST_CONTEXT, context), context}), itertools.repeat(0)
+    steps = _steps(limits, contexts, max(context, limits.max_rows * contexts[0]), pages)
+    # Attention splits its keys by the context, and a prefill step may hold as few tokens as a decode step.
+    shapes = [(1, length) for length in _sizes(context) if length >= contexts[0]]
+    shapes += [(rows, contexts[0]) for rows in _sizes(limits.max_rows)]
+    single = (_step(rows, 1, length, pages, decodes) for rows, length in shapes for decodes in (True, False))
     with compile_ahead(model.device):
-        for step in _steps(limits, contexts, max(context, limits.max_rows * contexts[0]), itertools.repeat(0)):
+        for step in itertools.chain(steps, single):
             executor.run(step)
 
 

@@ -70,7 +70,7 @@ def flash_attention(
     work = work._replace(has_gluon=regular and not work.decoding and hardware(q.device).capability == 90)
 
     def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
-        if tile.specialized:
+        if tile.gluon:
             return attention_hopper.plan(work, tile, q, k, v, causal)
         token_tiles = batch * triton.cdiv(queries, tile.rows // work.heads_per_tile(tile))
         return Kernel(

@@ -39,7 +39,9 @@ def plan(work: Work, tile: Tile, q: Spec, k: Spec, v: Spec, causal: bool) -> Lau
 @gluon.jit
 def _work(job: Extents, lap: Block) -> Block:
     """Work is sorted by length, so dealing it back and forth evens out the programs' loads."""
-    return lap * gl.num_programs(0) + gl.where(lap % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
+    return lap * gl.num_programs(0) + gl.where(
+        lap % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0)
+    )
 
 
 @gluon.jit
@@ -155,7 +157,9 @@ def _attend(
         first += TEAM * ROWS
         oldest = k.shape[2] - q.shape[2] + first
         queries = _take(rings[0], lap * TEAMS + TEAM)
-        scores = hopper.warpgroup_mma(queries, _take(rings[1], count).permute((1, 0)), unset, use_acc=False, is_async=True)
+        scores = hopper.warpgroup_mma(
+            queries, _take(rings[1], count).permute((1, 0)), unset, use_acc=False, is_async=True
+        )
         scores = hopper.warpgroup_mma_wait(0, deps=(scores,))
         _release(rings[1], count)
         peak = gl.full((ROWS,), -INF, gl.float32, gl.SliceLayout(1, SCORES))

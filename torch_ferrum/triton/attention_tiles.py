@@ -1,9 +1,10 @@
 """Tile shapes and key splits for the attention kernels."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 
@@ -13,6 +14,7 @@ from torch_ferrum.triton.kernel import at_matmul_precision
 from torch_ferrum.triton.online_softmax import MAX_SPLITS, split_keys
 
 NO_WINDOW = 2**31 - 1
+_SHORT = 256
 
 
 class Tile(NamedTuple):
@@ -23,7 +25,8 @@ class Tile(NamedTuple):
     stages: int
     splits: int = 1
     prefetch: int = 0
-    specialized: int = 0
+    """Keys that each program asks for while the kernel before it still runs."""
+    gluon: bool = False
 
 
 class Work(NamedTuple):
@@ -49,13 +52,17 @@ class Work(NamedTuple):
     def decoding(self) -> bool:
         return self.tokens <= 4 * self.sequences
 
+    @property
+    def visible(self) -> int:
+        return min(self.keys, self.window or self.keys)
+
     def heads_per_tile(self, tile: Tile) -> int:
         return min(self.group, tile.rows)
 
     def programs(self, tile: Tile, token_tiles: int) -> int:
         return token_tiles * self.kv_heads * triton.cdiv(self.group, self.heads_per_tile(tile)) * tile.splits
 
-    def arguments(self, tile: Tile) -> dict[str, object]:
+    def arguments(self, tile: Tile) -> dict[str, Any]:
         size = self.out.shape[-1]
         scale = size**-0.5 if self.scale is None else self.scale
         return {
@@ -72,7 +79,7 @@ class Work(NamedTuple):
             "D": size,
             "BLOCK_M": tile.rows,
             "BLOCK_N": tile.keys,
-            "BLOCK_D": max(bucket(size), 64 if tile.specialized else 16),
+            "BLOCK_D": max(bucket(size), 64 if tile.gluon else 16),
             "THREADS": 32 * tile.warps,
             "num_warps": tile.warps,
             "num_stages": tile.stages,
@@ -81,19 +88,40 @@ class Work(NamedTuple):
 
 def tiles(work: Work) -> list[Tile]:
     """The default first, the fallback last."""
-    gpu, row_bytes = hardware(work.out.device), max(bucket(work.out.shape[-1]), 16) * work.out.dtype.itemsize
-    small = row_bytes > 256 or work.out.dtype.itemsize == 4
+    row_bytes = max(bucket(work.out.shape[-1]), 16) * work.out.dtype.itemsize
+    heavy = row_bytes > 256 or work.out.dtype.itemsize == 4
     fallback = Tile(16, 32 if row_bytes <= 512 else 16, 4, 1)
-    if not work.decoding:
-        return [fallback] if small else [Tile(128, 128, 4, 2, 1, 0, 1)] * work.has_gluon + [Tile(128, 64, 8, 3), fallback]
-    keys = min(work.keys, work.window or work.keys)
-    wanted = 2 * gpu.processors // (work.tokens * work.kv_heads)
-    splits = 1 if keys <= 256 else max(min(wanted, triton.cdiv(keys, 64), MAX_SPLITS), 1)
-    if work.has_gluon and not small:
-        programs = work.tokens * work.kv_heads * triton.cdiv(work.group, 8)
-        splits = 1 if keys <= 256 else max(min(gpu.processors // programs, triton.cdiv(keys, 128), MAX_SPLITS), 1)
-        return [Tile(8, 128, 8, 1, splits, 256 + 4, 1), fallback]
-    return [fallback._replace(splits=splits) if small else Tile(16, 64, 4, 3, splits, 256), fallback]
+    if work.decoding and work.has_gluon and not heavy:
+        return [*_in_warps(work, row_bytes), fallback]
+    if work.decoding:
+        splits = _splits(work, work.tokens * work.kv_heads / 2) if work.visible > _SHORT else 1
+        tile = fallback if heavy else Tile(16, 64, 4, 3)
+        return [*(tile._replace(splits=parts) for parts in _around(splits)), fallback]
+    if heavy:
+        return [fallback]
+    plain = [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), fallback]
+    return [Tile(128, 128, 4, 2, gluon=True), *plain] if work.has_gluon else plain
+
+
+def _splits(work: Work, programs: float) -> int:
+    """As many as give each processor one program, of 64 keys or more."""
+    wanted = int(hardware(work.out.device).processors / programs)
+    return max(min(wanted, triton.cdiv(work.visible, 64), MAX_SPLITS), 1)
+
+
+def _around(splits: int) -> list[int]:
+    return [splits, max(splits // 2, 1), min(2 * splits, MAX_SPLITS)]
+
+
+def _in_warps(work: Work, row_bytes: int) -> list[Tile]:
+    programs = work.tokens * work.kv_heads * triton.cdiv(work.group, 8)
+    splits, one_wave = _splits(work, programs), programs <= hardware(work.out.device).processors
+    if work.visible <= _SHORT and (splits < 4 or row_bytes < 256):
+        splits = 1  # the merge's launch would cost more than it saves
+    # Four warps leave registers for a second program on the processor, which hides a short pass's start and end.
+    warps = 4 if work.visible <= (64 * splits if one_wave else 2048) else 8
+    shapes = itertools.product((warps, 12 - warps), _around(splits))
+    return [Tile(8, 16 * count, count, 1, parts, 256 * one_wave, gluon=True) for count, parts in shapes]
 
 
 def candidates(work: Work, kernel: Callable[[Spec, Tile, str], Launch]) -> Candidates:
@@ -105,9 +133,9 @@ def candidates(work: Work, kernel: Callable[[Spec, Tile, str], Launch]) -> Candi
 
         return split_keys(work.out, tile.splits, attention)
 
-    names = {"tile-" + "-".join(map(str, tile)): tile for tile in tiles(work)}
+    named = [("tile-" + "-".join(str(int(field)) for field in tile), tile) for tile in tiles(work)]
     sizes = f"{bucket(work.sequences)} sequences, {bucket(work.tokens)} tokens, {bucket(work.keys)} keys"
     heads = f"{work.heads}/{work.kv_heads} heads of {work.out.shape[-1]}"
     problem = f"{str(work.out.dtype).removeprefix('torch.')} {sizes}, {heads}, window {work.window}"
-    options = {name: functools.partial(plan, tile) for name, tile in names.items()}
-    return Candidates(problem, options, default=next(iter(names)), fallback=next(reversed(names)))
+    options = {name: functools.partial(plan, tile) for name, tile in named}
+    return Candidates(problem, options, default=named[0][0], fallback=named[-1][0])

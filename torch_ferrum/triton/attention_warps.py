@@ -12,13 +12,9 @@ from torch_ferrum.triton.kv_cache import cache_entry
 from torch_ferrum.triton.language import INF, Block, Const, Extents, Pointer, Real
 from torch_ferrum.triton.online_softmax import fold
 from torch_ferrum.triton.sequences import place
+from torch_ferrum.triton.warps import along, as_pairs, product_layout, threads, unpaired
 
 KEYS, HEADS = gl.constexpr(16), gl.constexpr(8)
-
-
-@gluon.constexpr_function
-def _product_layout(warps: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
 
 
 @gluon.constexpr_function
@@ -29,7 +25,7 @@ def _merge_layout(warps: int, size: int) -> gl.BlockedLayout:
 
 @gluon.constexpr_function
 def _values_layout(warps: int, size: int) -> gl.DistributedLinearLayout:
-    """Of `[warps, keys, size // 2]` pairs. A thread has the four keys that the instruction gives it, in runs of 16 bytes."""
+    """Of `[warps, keys, size // 2]` pairs. A thread has the instruction's four keys, in runs of 16 bytes."""
     registers = [[0, 0, 1], [0, 0, 2], [0, 1, 0], [0, 8, 0]] + [[0, 0, 32]] * (size > 64)
     lanes = [[0, 2, 0], [0, 4, 0], [0, 0, 4], [0, 0, 8], [0, 0, 16]]
     across = [[1 << bit, 0, 0] for bit in range(warps.bit_length() - 1)]
@@ -45,52 +41,35 @@ def _swap_eights(block: Block) -> Block:
 
 
 @gluon.jit
-def _along(SIZE: Const, AXIS: Const, LAYOUT: Const) -> Block:
-    """Indices along one axis of a block with three."""
-    if AXIS == 0:
-        return gl.arange(0, SIZE, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
-    elif AXIS == 1:
-        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
-    else:
-        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
-
-
-@gluon.jit
 def indices(BLOCK_M: Const, BLOCK_D: Const, THREADS: Const) -> tuple[Block, Block, Block]:
     ROWS: Const = gl.SliceLayout(0, _merge_layout(gl.num_warps(), BLOCK_D))
-    lane = gl.arange(0, THREADS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    lane = threads(THREADS)
     return gl.arange(0, BLOCK_M, gl.SliceLayout(1, ROWS)), gl.arange(0, BLOCK_D, gl.SliceLayout(0, ROWS))[None, :], lane
 
 
 @gluon.jit
-def _pages(source: Extents, first: Block, end: Block, BLOCK_SIZE: Const) -> tuple[Block, ...]:
-    """Each warp's first position in the step that starts at `first`, and its `place`."""
-    position = first + _along(gl.num_warps(), 0, _product_layout(gl.num_warps())) * KEYS
-    return (position,) + place(source[5], position, position < end, source[6], BLOCK_SIZE)  # noqa: RUF005
+def pages_at(source: Extents, first: Block, end: Block, BLOCK_SIZE: Const, EARLY: Const) -> tuple[Block, ...]:
+    """Each warp's first position in the step that holds `first`, and its `place`."""
+    position = first // KEYS * KEYS + along(gl.num_warps(), 0, product_layout(gl.num_warps())) * KEYS
+    block, offset, exists = place(source[5], position, position < end, source[6], BLOCK_SIZE, EARLY)
+    return position, block, offset, exists
 
 
 @gluon.jit
 def _load(
     cache: Pointer, strides: Extents, head: Block, pages: Extents, span: Extents, D: Const, SIZE: Const, LAYOUT: Const
 ) -> Block:
-    """Loads pairs of elements. Carried around the loop as halves, they would be split, and so awaited, at once."""
     position, block, offset, exists = pages
-    key, pair = _along(KEYS, 1, LAYOUT), _along(SIZE // 2, 2, LAYOUT)
+    key, pair = along(KEYS, 1, LAYOUT), along(SIZE // 2, 2, LAYOUT)
     rows = gl.convert_layout(cache_entry(cache, strides, block, offset, head, 0), LAYOUT, assert_trivial=True)
     position = gl.convert_layout(gl.where(exists, position, span[1]), LAYOUT, assert_trivial=True) + key
     wanted = (position >= span[0]) & (position < span[1]) & (pair < D // 2)
-    return gl.load((rows + key * strides[1]).to(gl.pointer_type(gl.int32)) + pair, wanted, 0)
-
-
-@gluon.jit
-def _unpaired(pairs: Block, DTYPE: Const) -> Block:
-    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
-    return halves.reshape(pairs.shape[0], pairs.shape[1], 2 * pairs.shape[2]).to(DTYPE, bitcast=True)
+    return gl.load(as_pairs(rows + key * strides[1]) + pair, wanted, 0)
 
 
 @gluon.jit
 def _keys(source: Extents, pages: Extents, span: Extents, D: Const, SIZE: Const) -> Block:
-    LAYOUT: Const = gl.DotOperandLayout(0, _product_layout(gl.num_warps()), 4)
+    LAYOUT: Const = gl.DotOperandLayout(0, product_layout(gl.num_warps()), 4)
     return _load(source[0], source[2], source[4], pages, span, D, SIZE, LAYOUT)
 
 
@@ -100,9 +79,8 @@ def _values(source: Extents, pages: Extents, span: Extents, D: Const, SIZE: Cons
 
 
 @gluon.jit
-def first_step(source: Extents, start: Block, end: Block, D: Const, BLOCK_D: Const, BLOCK_SIZE: Const) -> Extents:
+def first_step(source: Extents, pages: Extents, span: Extents, D: Const, BLOCK_D: Const) -> Extents:
     """Starts the first loads, so that they arrive while the query is prepared."""
-    pages, span = _pages(source, start // KEYS * KEYS, end, BLOCK_SIZE), (start, end)
     return pages, _keys(source, pages, span, D, BLOCK_D), _values(source, pages, span, D, BLOCK_D)
 
 
@@ -123,25 +101,25 @@ def attend(
     """As `online_softmax.attend`. A block must hold a multiple of 16 keys."""
     WARPS: Const = gl.num_warps()
     SIZE: Const = q.shape[1]
-    PRODUCT: Const = _product_layout(WARPS)
+    PRODUCT: Const = product_layout(WARPS)
     QUERY: Const = gl.DotOperandLayout(1, PRODUCT, 8)
     query = gl.convert_layout(q.permute(1, 0), gl.SliceLayout(0, QUERY))[None, :, :]
-    query = gl.broadcast(query, _along(WARPS, 0, QUERY))[0]
+    query = gl.broadcast(query, along(WARPS, 0, QUERY))[0]
     pages, keys, values = loaded
     sums = gl.zeros((WARPS, SIZE, HEADS), gl.float32, PRODUCT)
     peak = gl.full((WARPS, HEADS), -INF, gl.float32, gl.SliceLayout(1, PRODUCT))
     total = gl.zeros_like(peak)
-    following = _pages(source, start // KEYS * KEYS + BLOCK_N, end, BLOCK_SIZE)
+    following = pages_at(source, start + BLOCK_N, end, BLOCK_SIZE, False)
     for first in range(start // KEYS * KEYS, end, BLOCK_N):
-        rows = gl.convert_layout(_unpaired(keys, q.dtype), gl.DotOperandLayout(0, PRODUCT, 8), assert_trivial=True)
+        rows = gl.convert_layout(unpaired(keys, q.dtype), gl.DotOperandLayout(0, PRODUCT, 8), assert_trivial=True)
         scores = mma_v2(rows, query, gl.zeros((WARPS, KEYS, HEADS), gl.float32, PRODUCT))
-        position, exists = pages[0] + _along(KEYS, 1, PRODUCT), pages[3]
+        position, exists = pages[0] + along(KEYS, 1, PRODUCT), pages[3]
         scores = gl.where((position >= start) & (position < end), gl.where(exists, scores, float("nan")), -INF)
-        pages, following = following, _pages(source, first + 2 * BLOCK_N, end, BLOCK_SIZE)
+        pages, following = following, pages_at(source, first + 2 * BLOCK_N, end, BLOCK_SIZE, False)
         keys = _keys(source, pages, (start, end), D, SIZE)
         weights, decay, peak, total = fold(scores, peak, total, scale)
         weights = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(1, PRODUCT, 2))
-        turned = _swap_eights(_unpaired(values, q.dtype)).permute(0, 2, 1)
+        turned = _swap_eights(unpaired(values, q.dtype)).permute(0, 2, 1)
         turned = gl.convert_layout(turned, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
         sums = mma_v2(turned, weights, sums * decay[:, None, :])
         values = _values(source, pages, (start, end), D, SIZE)

@@ -31,7 +31,9 @@ class Variant(NamedTuple):
         signature = dict(zip(self.function.arg_names, self.types, strict=True))
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in self.divisors}
         source = Source(self.function, signature, dict(self.constants), attributes)
-        return triton.compile(source, GPUTarget("cuda", self.capability, 32), {**dict(self.options), "enable_fp_fusion": True})
+        return triton.compile(
+            source, GPUTarget("cuda", self.capability, 32), {**dict(self.options), "enable_fp_fusion": True}
+        )
 
 
 @functools.cache

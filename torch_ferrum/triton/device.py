@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,6 +18,7 @@ class Hardware(NamedTuple):
     processors: int
     shared_bytes: int
     """The most that one program may use."""
+    runs_gluon: bool = True
 
     @property
     def overlaps_launches(self) -> bool:
@@ -25,10 +26,10 @@ class Hardware(NamedTuple):
         return self.capability >= 90 and os.environ.get("FERRUM_PDL") != "0"
 
 
-STAND_IN = Hardware(capability=80, processors=8, shared_bytes=99 << 10)
+STAND_IN = Hardware(capability=80, processors=8, shared_bytes=99 << 10, runs_gluon=False)
 """What planners assume for CPU tensors, in Triton's interpreter."""
 
-_properties = functools.cache(torch.cuda.get_device_properties)
+_properties: Callable[[torch.device], Any] = functools.cache(torch.cuda.get_device_properties)
 
 
 def hardware(device: torch.device) -> Hardware:

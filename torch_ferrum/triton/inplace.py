@@ -1,6 +1,7 @@
 """Elementwise updates in place, on any strides."""
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -47,7 +48,7 @@ def add_inplace(x: Spec, y: Spec | None, alpha: float) -> Launch:
     order = sorted(range(len(x.shape)), key=lambda axis: -x.strides[axis])
     shape, strides = coalesce(*([values[axis] for axis in order] for values in (x.shape, x.strides, y_strides)))
     programs, cut = tiling(math.prod(shape[:-1]), shape[-1])
-    walk = {"shape": shape[::-1], "x_strides": strides[0][::-1], "y_strides": strides[1][::-1]}
+    walk: dict[str, Any] = {"shape": shape[::-1], "x_strides": strides[0][::-1], "y_strides": strides[1][::-1]}
     return Kernel(_update, programs, x, y, factor=alpha, **walk, **cut)
 
 

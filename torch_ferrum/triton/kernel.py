@@ -70,7 +70,6 @@ class Kernel:
         *pointers: Spec | Tiles | None,
         num_warps: int = 4,
         num_stages: int = 1,
-        maxnreg: int | None = None,
         **values: Any,
     ) -> None:
         self._device = next(pointer.device for pointer in pointers if pointer is not None)
@@ -79,7 +78,7 @@ class Kernel:
         self._hardware = hardware(self._device)
         values["PDL"] = self._hardware.overlaps_launches
         self._values = tuple(values[name] for name in function.arg_names[len(pointers) :])
-        self._options = {"num_warps": num_warps, "num_stages": num_stages, "maxnreg": maxnreg, "launch_pdl": values["PDL"]}
+        self._options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": values["PDL"]}
         self._start: Callable[..., None] | None = None
 
     def __call__(self, *tensors: Tensor | None) -> None:
@@ -138,8 +137,8 @@ class Kernel:
         kinds = self._function.fn.__annotations__
         arguments = zip(self._function.arg_names, (*self._pointers, *self._values), strict=True)
         types = tuple(type_of(value, kinds[name], (at,)) for at, (name, value) in enumerate(arguments))
-        tables = (tuple(table.items()) for table in (constants, divisors, self._options))
-        return compiler.Variant(self._function, types, *tables, self._hardware.capability)  # type: ignore[call-arg]
+        tables = tuple(constants.items()), tuple(divisors.items()), tuple(self._options.items())
+        return compiler.Variant(self._function, types, *tables, self._hardware.capability)
 
 
 class Tiling(NamedTuple):

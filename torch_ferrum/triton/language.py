@@ -3,19 +3,21 @@
 Annotations tell `Kernel` how to pass an argument, and so decide when a kernel is compiled anew.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-Pointer = tl.tensor
-Block = tl.tensor
-Const = tl.constexpr
-Real = tl.float32
-Count = tl.int32
+Pointer: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
+Const: TypeAlias = tl.constexpr
+Real: TypeAlias = tl.float32
+Count: TypeAlias = tl.int32
 """An integer whose value never causes a compilation."""
-Extent = tl.int64
+Extent: TypeAlias = tl.int64
 """A width or a stride. Kernels are specialized on whether it is 1 or a multiple of 8, which allows vector loads."""
-Extents = tl.tuple
+Extents: TypeAlias = tl.tuple
 
 INF = tl.constexpr(float("inf"))
 

@@ -19,7 +19,6 @@ from torch_ferrum.triton.language import (
     Real,
     await_earlier_kernels,
     let_next_kernel_start,
-    prefetch,
     prefetch_lines,
     prefetch_vector,
 )
@@ -37,20 +36,19 @@ def _span(length: Block, window: Count, split: Block, splits: Count, APPENDS: Co
 
 
 @triton.jit
-def _prefetch_keys(source: Extents, lane: Block, start: Block, end: Block, mode: Count, D: Const, BLOCK_SIZE: Const) -> None:
+def _source(caches: Extents, block_table: Pointer, sequence: Block, table_stride: Count, blocks: Count) -> Extents:
+    return caches + (block_table + sequence.to(tl.int64) * table_stride, blocks)
+
+
+@triton.jit
+def _prefetch_keys(source: Extents, lane: Block, start: Block, end: Block, D: Const, BLOCK_SIZE: Const) -> None:
     k, v, k_strides, v_strides, head, table, blocks = source
     for first in range(start, end, lane.shape[0]):
-        position = first + lane
-        block = tl.load(table + position // BLOCK_SIZE, position < end, -1, volatile=True)
-        wanted = (block >= 0) & (block < blocks)
-        keys, values = cache_entry(k, k_strides, block, position % BLOCK_SIZE, head, 0), cache_entry(v, v_strides, block, position % BLOCK_SIZE, head, 0)
-        if mode == 0:
-            prefetch(keys, wanted, D)
-            prefetch(values, wanted, D)
-        else:
-            for at in range(0, D, mode * 16):
-                prefetch_lines(keys + at, wanted)
-                prefetch_lines(values + at, wanted)
+        wanted = first + lane < end
+        block, offset, exists = place(table, first + lane, wanted, blocks, BLOCK_SIZE, True)
+        for d in tl.static_range(0, D, 1024 // k.dtype.element_ty.primitive_bitwidth):
+            prefetch_lines(cache_entry(k, k_strides, block, offset, head, d), wanted & exists)
+            prefetch_lines(cache_entry(v, v_strides, block, offset, head, d), wanted & exists)
 
 
 def _one_token(
@@ -81,8 +79,7 @@ def _one_token(
     INDICES: Const,
     FIRST_STEP: Const,
     ATTEND: Const,
-    LATE: Const,
-    UNSAFE: Const,
+    PAGES: Const,
     SIGN: Const,
     SPLIT: Const,
     R: Const,
@@ -110,34 +107,40 @@ def _one_token(
     heads = q + head[:, None] * q_strides[1]
     caches = (k_cache, v_cache, k_strides, v_strides, kv_head)
     if PDL:
-        if ahead > 0:
-            likely = length_of(seq_lens, token, token < sequences, capacity, True)[0]
-            early, late = _span(likely, window, split, splits, APPENDS)
-            guess = caches + (block_table + token.to(tl.int64) * table_stride, blocks)
-            _prefetch_keys(guess, lane, early, tl.minimum(late, early + ahead // 16 * 16), ahead % 8, D, BLOCK_SIZE)
-            if APPENDS:
-                prefetch_vector(cos_sin + tl.maximum(tl.minimum(likely, positions) - 1, 0).to(tl.int64) * R, R, lane)
+        # The length and the table rarely change in the kernel just before. Read now, they are only a guess.
+        likely = length_of(seq_lens, token, token < sequences, capacity, True)[0]
+        early, late = _span(likely, window, split, splits, APPENDS)
+        guess = _source(caches, block_table, token, table_stride, blocks)
+        if PAGES is not None:
+            guessed = PAGES(guess, early, late, BLOCK_SIZE, True)
+        _prefetch_keys(guess, lane, early, tl.minimum(late, early + ahead), D, BLOCK_SIZE)
         prefetch_vector(q_norm, D, lane)
         prefetch_vector(k_norm, D, lane)
-        if not APPENDS:
+        if APPENDS:
+            prefetch_vector(cos_sin + tl.maximum(tl.minimum(likely, positions) - 1, 0).to(tl.int64) * R, R, lane)
+        else:
             prefetch_vector(cu_seqlens + tl.minimum(token, sequences), 1, lane)
             prefetch_lines(heads + d, live[:, None] & (d < D) & (d % 32 == 0))
-    if not UNSAFE:
-        await_earlier_kernels(PDL)
+    await_earlier_kernels(PDL)
 
+    loaded = None
+    if PDL and PAGES is not None:
+        loaded = FIRST_STEP(guess, guessed, (early, late), D, BLOCK_D)
+        moved = PAGES(guess, early, late, BLOCK_SIZE, False)[1] != guessed[1]
     if not APPENDS:
         block = load_queries(heads, live, d, SIGN, D)
     sequence, length, sound = find_token(cu_seqlens, seq_lens, lane, token, sequences, tokens, capacity)
-    table = block_table + sequence.to(tl.int64) * table_stride
-    source = caches + (table, blocks)
+    source = _source(caches, block_table, sequence, table_stride, blocks)
     start, end = _span(length, window, split, splits, APPENDS)
-    loaded = FIRST_STEP(source, start, end, D, BLOCK_D, BLOCK_SIZE) if FIRST_STEP is not None and not LATE else None
-    if UNSAFE:
-        await_earlier_kernels(PDL)
+    if PDL and PAGES is not None:
+        if (sequence != token) | (length != likely) | (tl.max(tl.max(tl.max(moved.to(tl.int32), 2), 1), 0) > 0):
+            loaded = FIRST_STEP(source, PAGES(source, start, end, BLOCK_SIZE, False), (start, end), D, BLOCK_D)
+    elif PAGES is not None:
+        loaded = FIRST_STEP(source, PAGES(source, start, end, BLOCK_SIZE, False), (start, end), D, BLOCK_D)
     values, peak, total = empty_state(row, d)
     if APPENDS:
         position, own = tl.maximum(length - 1, 0), q + (KV_HEADS * GROUP + kv_head) * q_strides[1]
-        page, offset, exists = place(table, position, length > 0, blocks, BLOCK_SIZE)
+        page, offset, exists = place(source[5], position, length > 0, blocks, BLOCK_SIZE)
         v = tl.load(own + KV_HEADS * q_strides[1] + d, d < D, 0.0)
         block = load_rotated(heads, live[:, None], d, q_norm, cos_sin, position, positions, eps, D, R, INTERLEAVED)
         k = load_rotated(own, d < D, d, k_norm, cos_sin, position, positions, eps, D, R, INTERLEAVED).to(v.dtype)
@@ -148,8 +151,6 @@ def _one_token(
         values += tl.where(seeds, v.to(tl.float32), 0.0)
         total = tl.where(peak == peak, seeds.to(tl.float32), float("nan"))
     state = (values, peak, tl.where(sound, total, float("nan")))
-    if LATE:
-        loaded = FIRST_STEP(source, start, end, D, BLOCK_D, BLOCK_SIZE)
     state = ATTEND(block, state, source, start, end, loaded, scale, D, BLOCK_SIZE, BLOCK_N, PRECISION)
     store_rows(out, state, token.to(tl.int64) * KV_HEADS * GROUP + head, live, d, split, splits, D, SPLIT)
     if APPENDS:
@@ -162,8 +163,13 @@ def _indices(BLOCK_M: Const, BLOCK_D: Const, THREADS: Const) -> tuple[Block, Blo
     return tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, THREADS)
 
 
-IN_TILES = triton.jit(_one_token), {"INDICES": _indices, "FIRST_STEP": None, "ATTEND": attend}
+IN_TILES = triton.jit(_one_token), {"INDICES": _indices, "PAGES": None, "FIRST_STEP": None, "ATTEND": attend}
 IN_WARPS = (
     gluon.jit(_one_token),
-    {"INDICES": attention_warps.indices, "FIRST_STEP": attention_warps.first_step, "ATTEND": attention_warps.attend},
+    {
+        "INDICES": attention_warps.indices,
+        "PAGES": attention_warps.pages_at,
+        "FIRST_STEP": attention_warps.first_step,
+        "ATTEND": attention_warps.attend,
+    },
 )

@@ -154,7 +154,6 @@ def _merge(out: Pointer, partial: Pointer, splits: Count, D: Const, SPLITS: Cons
 
 
 MAX_SPLITS = 64
-MERGE = [32, 1]
 
 
 def split_keys(out: Spec, splits: int, plan: Callable[[Spec], Launch]) -> Launch:
@@ -163,9 +162,9 @@ def split_keys(out: Spec, splits: int, plan: Callable[[Spec], Launch]) -> Launch
         return plan(out)
     rows, size = out.matrix().shape
     partial = Spec.dense((rows, splits, size + 4), torch.float32, out.device)
-    attention, piece = plan(partial), min(bucket(size), MERGE[0])
-    sizes = {"splits": splits, "D": size, "SPLITS": 16 if splits <= 16 else MAX_SPLITS, "BLOCK_D": piece}
-    merge = Kernel(_merge, rows * triton.cdiv(size, piece), out, partial, num_warps=MERGE[1], **sizes)
+    most, piece = (16, min(bucket(size), 64)) if splits <= 16 else (MAX_SPLITS, 16)
+    programs, attention = rows * triton.cdiv(size, piece), plan(partial)
+    merge = Kernel(_merge, programs, out, partial, num_warps=1, splits=splits, D=size, SPLITS=most, BLOCK_D=piece)
 
     def run(out: Tensor, *tensors: Tensor | None) -> None:
         attention(workspace := partial.empty(), *tensors)

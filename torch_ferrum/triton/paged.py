@@ -9,6 +9,7 @@ import triton.language as tl
 from torch_ferrum.launch import Candidates, Launch, Spec
 from torch_ferrum.triton import one_token
 from torch_ferrum.triton.attention_tiles import Tile, Work, candidates
+from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.kernel import Kernel, in_aligned_rows
 from torch_ferrum.triton.language import Const, Count, Extents, Pointer, Real, begin
 from torch_ferrum.triton.online_softmax import assignment, attend, empty_state, load_queries, share, store_rows
@@ -75,11 +76,9 @@ def _paged_attention(
     store_rows(out, state, token.to(tl.int64) * KV_HEADS * GROUP + head, live, d, split, splits, D, SPLIT)
 
 
-def _arguments(work: Work, tile: Tile, q: Spec, k_cache: Spec, v_cache: Spec, block_table: Spec) -> dict[str, object]:
-    can_prefetch = in_aligned_rows(k_cache) and in_aligned_rows(v_cache)
+def _arguments(work: Work, tile: Tile, q: Spec, k_cache: Spec, v_cache: Spec, block_table: Spec) -> dict[str, Any]:
     return {
         **work.arguments(tile),
-        "ahead": tile.prefetch * can_prefetch,
         "q_strides": q.strides[:2],
         "k_strides": k_cache.strides,
         "v_strides": v_cache.strides,
@@ -97,14 +96,12 @@ def _by_tokens(work: Work, tensors: dict[str, Any], eps: float = 0.0, interleave
     positions, turned = tensors["cos_sin"].shape if "cos_sin" in tensors else (0, 0)
     rope = {"positions": positions, "eps": eps, "R": turned, "INTERLEAVED": interleaved}
     names = ("q", "k_cache", "v_cache", "block_table", "cu_seqlens", "seq_lens", "cos_sin", "q_norm", "k_norm")
-    pointers = [tensors.get(name) for name in names]
+    pointers: list[Any] = [tensors.get(name) for name in names]
     reorder = operator.itemgetter(*([*tensors].index(name) if name in tensors else -1 for name in names))
 
     def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
-        function, parts = one_token.IN_WARPS if tile.specialized else one_token.IN_TILES
-        arguments = {**_arguments(work, tile, *pointers[:4]), **rope, **parts, "PRECISION": precision, "LATE": tile.specialized == 2, "UNSAFE": tile.specialized == 3}
-        if tile.specialized and tile.stages > 1:
-            arguments["maxnreg"] = tile.stages
+        function, parts = one_token.IN_WARPS if tile.gluon else one_token.IN_TILES
+        arguments = {**_arguments(work, tile, *pointers[:4]), **rope, **parts, "PRECISION": precision}
         launch = Kernel(function, work.programs(tile, work.tokens), target, *pointers, **arguments)
         return lambda out, *given: launch(out, *reorder((*given, None)))
 
@@ -115,7 +112,7 @@ def _work(out: Spec, k_cache: Spec, v_cache: Spec, block_table: Spec, scale: flo
     (tokens, heads, _), (_, block_size, kv_heads, _), (sequences, width) = out.shape, k_cache.shape, block_table.shape
     work = Work(out, sequences, tokens, heads, kv_heads, min(width * block_size, 2**30), scale, window)
     regular = block_size % 16 == 0 and in_aligned_rows(k_cache) and in_aligned_rows(v_cache)
-    return work._replace(has_gluon=regular and work.decoding and out.device.type == "cuda")
+    return work._replace(has_gluon=regular and work.decoding and hardware(out.device).runs_gluon)
 
 
 def paged_attention(

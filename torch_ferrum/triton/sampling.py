@@ -6,6 +6,8 @@ groups that can matter. It finds the top-k bound by bisection and applies top-p 
 the winner already hold the share p, the winner among those takes its place.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -15,8 +17,9 @@ from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.kernel import Kernel
 from torch_ferrum.triton.language import INF, Block, Const, Extent, Extents, Pointer, begin, program
 
-_CHUNK = 2048
-_MAX_GROUPS = 2048
+_ARGMAX_BLOCK = 4096
+_TOKENS_AT_ONCE = 1024
+_MAX_GROUPS = 4096
 SEED_STEP = tl.constexpr(0x9E3779B97F4A7C15 - 2**64)
 LAST_INDEX = tl.constexpr(2**31 - 1)
 LOWEST = tl.constexpr(-0x7F800000 << 32)
@@ -59,7 +62,7 @@ def _best_rank(
 
 def argmax(out: Spec, logits: Spec) -> Launch:
     (rows, width), (stride, _) = logits.matrix().shape, logits.matrix().strides
-    block = min(bucket(width), 2 * _CHUNK)
+    block = min(bucket(width), _ARGMAX_BLOCK)
     ranks = Spec.dense((rows, triton.cdiv(width, block)), torch.int64, out.device)
     first = Kernel(_best_rank, ranks.numel, ranks, logits, width=width, stride=stride, LAST=width <= block, BLOCK=block)
     if width <= block:
@@ -293,26 +296,11 @@ def sample(
     groups = max(bucket(vocabulary) // group, 2)
     summary = Spec.dense((rows, 4, groups), torch.int64, out.device)
     strides = tuple(spec.matrix().strides[0] if spec else 0 for spec in (logits, seen, mask))
-    sizes = {"strides": strides, "vocabulary": vocabulary, "GROUP": group, "GROUPS": groups}
-    first, second = (min(max(tokens // group, 1), groups) for tokens in (_CHUNK // 2, 2 * _CHUNK))
-    scoring, filters = (penalty, seen, mask), (top_k, top_p, min_p)
-    summarize = Kernel(
-        _summarize, rows * groups // first, summary, logits, seeds, temperature, *scoring, TOGETHER=first, **sizes
-    )
-    draw = Kernel(
-        _draw,
-        rows,
-        out,
-        summary,
-        logits,
-        seeds,
-        temperature,
-        *filters,
-        *scoring,
-        TOGETHER=second,
-        num_warps=16,
-        **sizes,
-    )
+    sizes: dict[str, Any] = {"strides": strides, "vocabulary": vocabulary, "GROUP": group, "GROUPS": groups}
+    sizes["TOGETHER"] = together = min(max(_TOKENS_AT_ONCE // group, 1), groups)
+    scoring, drawing = (penalty, seen, mask), (summary, logits, seeds, temperature)
+    summarize = Kernel(_summarize, rows * groups // together, *drawing, *scoring, **sizes)
+    draw = Kernel(_draw, rows, out, *drawing, top_k, top_p, min_p, *scoring, num_warps=8, **sizes)
 
     def run(out: Tensor, *tensors: Tensor | None) -> None:
         summarize(workspace := summary.empty(), *tensors[:3], *tensors[6:])

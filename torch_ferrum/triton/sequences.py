@@ -21,9 +21,11 @@ def length_of(seq_lens: Pointer, sequence: Block, wanted: Block, capacity: Count
 
 
 @triton.jit
-def place(table: Pointer, position: Block, wanted: Block, blocks: Count, BLOCK_SIZE: Const) -> tuple[Block, ...]:
+def place(
+    table: Pointer, position: Block, wanted: Block, blocks: Count, BLOCK_SIZE: Const, EARLY: Const = False
+) -> tuple[Block, ...]:
     """The block and offset of cached positions, and whether the block exists."""
-    block = tl.load(table + position // BLOCK_SIZE, wanted, 0)
+    block = tl.load(table + position // BLOCK_SIZE, wanted, 0, volatile=EARLY)
     return block, position % BLOCK_SIZE, (block >= 0) & (block < blocks)
 
 

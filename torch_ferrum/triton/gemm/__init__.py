@@ -2,17 +2,21 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
 from torch_ferrum.triton.gemm.choices import Config, configs
+from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.vector import Vector
 from torch_ferrum.triton.norm import rms_norm
 
 
 def _plan(config: Config, problem: Problem) -> Launch:
-    if isinstance(config, Vector):
+    # Narrow scales x before it knows the norm, and only bfloat16 has the range for that.
+    folds = problem.norm_weight is None or problem.x.dtype == torch.bfloat16
+    if isinstance(config, Vector) or (isinstance(config, Narrow) and folds):
         return config.plan(problem)
     if problem.norm_weight is None or problem.depth == 0:
         product = config.plan(problem)
@@ -20,11 +24,11 @@ def _plan(config: Config, problem: Problem) -> Launch:
     # With several rows, each program would repeat too much work: the norm gets its own kernel.
     normed = Spec.dense(problem.x.shape, problem.x.dtype, problem.x.device)
     norm = rms_norm(normed, problem.x, problem.norm_weight, problem.eps)
-    product = config.plan(problem._replace(x=normed))
+    product = _plan(config, problem._replace(x=normed, norm_weight=None))
 
     def run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, norm_weight: Tensor) -> None:
         norm(workspace := normed.empty(), x, norm_weight)
-        product(out, workspace, weight, bias, residual)
+        product(out, workspace, weight, bias, residual, None)
 
     return run
 

@@ -9,41 +9,59 @@ from triton import cdiv
 from torch_ferrum.launch import bucket
 from torch_ferrum.triton.device import Hardware, hardware
 from torch_ferrum.triton.gemm.hopper import Hopper
+from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import Tiled
 from torch_ferrum.triton.gemm.vector import Vector
 from torch_ferrum.triton.gemm.vendor import Cublas
 from torch_ferrum.triton.kernel import in_aligned_rows
 
-Config = Vector | Tiled | Hopper | Cublas
+Config = Vector | Narrow | Tiled | Hopper | Cublas
 
 FEW_ROWS = 64
 _SHORTEST_SPLIT = 512
+_LONGEST_UNROLLED = 32768
+_SMALL_WEIGHT = 1 << 23
+"""Up to this many elements, a launch costs a good part of the time to read the weight."""
 
 
 def configs(problem: Problem) -> list[Config]:
     """The default first, the fallback last."""
     gpu, rows, (n, depth) = hardware(problem.x.device), bucket(problem.rows), problem.weight.shape
     aligned = in_aligned_rows(problem.x) and in_aligned_rows(problem.weight)
+    packed = problem.x.dtype != torch.float32 and aligned
     ours: list[Config]
-    if rows == 1 and problem.weight.strides[1] == 1 and 0 < depth <= 32768:
-        ours = [*_vectors(depth, problem.constant_weight)]
-    elif gpu.capability == 90 and problem.x.dtype != torch.float32 and aligned:
-        ours = [*(_streaming if rows <= FEW_ROWS else _multiplying)(gpu, rows, n, depth)]
+    if rows == 1 and problem.weight.strides[1] == 1 and 0 < depth <= _LONGEST_UNROLLED:
+        ours = [*_vectors(n, depth, problem.constant_weight)]
+    elif gpu.capability == 90 and packed and rows <= FEW_ROWS:
+        ours = [*_streaming(gpu, rows, n, depth, problem.constant_weight)]
+    elif gpu.capability == 90 and packed:
+        ours = [*_multiplying(gpu, rows, n, depth)]
     else:
         ours = [*_plain(gpu, rows, n, depth, problem.x.dtype.itemsize)]
+    if gpu.runs_gluon and packed and 1 < rows <= 16 and depth <= _LONGEST_UNROLLED // 2:
+        ours = [*_narrow(n, depth), *ours] if n * depth <= _SMALL_WEIGHT else [*ours, *_narrow(n, depth)]
     if problem.x.device.type == "cuda" and depth:
         ours.insert(0 if _cublas_wins(problem, gpu, ours[0]) else len(ours), Cublas())
     return [*ours, Tiled(min(max(rows, 16), 64), 64, 64 // problem.x.dtype.itemsize, 4, 2)]
 
 
-def _vectors(depth: int, constant: bool) -> list[Vector]:
-    def cut(rows: int, columns: int, warps: int, early: int, prefetch: int = 0) -> Vector:
+def _vectors(n: int, depth: int, constant: bool) -> list[Vector]:
+    def cut(rows: int, columns: int, warps: int, early: int, prefetch: int) -> Vector:
         return Vector(rows, min(columns, max(bucket(depth), 256)), warps, early * constant, prefetch)
 
-    short, long, bare = cut(4, 1024, 4, 1, 1 << 20), cut(4, 2048, 8, 1), cut(2, 2048, 4, 1)
-    default = bare if not constant else short if depth < 4096 else long
-    return [default, short, long, bare, cut(8, 2048, 8, 1), cut(4, 2048, 8, 4), cut(2, 4096, 8, 1)]
+    if not constant:
+        default = cut(4, 2048, 8, 0, 1024) if depth <= 4096 else cut(2, 2048, 4, 0, 1024)
+    elif depth > 1024 and n * depth < _SMALL_WEIGHT // 2:
+        default = cut(4, 2048, 8, 4, 0)  # the whole weight waits in registers
+    else:
+        default = cut(4, 1024, 4, 1, depth) if depth < 4096 else cut(4, 2048, 8, 1, 0)
+    shapes = (2, 1024, 4), (4, 1024, 4), (8, 1024, 4), (2, 2048, 4), (4, 2048, 8)
+    return [default, *(cut(*shape, 1, prefetch) for shape in shapes for prefetch in (0, 1024))]
+
+
+def _narrow(n: int, depth: int) -> list[Narrow]:
+    return [Narrow(16, 64, 8, 2), Narrow(16, 128, 8, 1), Narrow(32, 64, 8, 2), Narrow(32, 64, 16, 1)]
 
 
 def _splits(gpu: Hardware, tiles: int, depth: int) -> int:
@@ -57,15 +75,17 @@ def _ring(gpu: Hardware, block_m: int, block_n: int, block_k: int, share: float 
     return min(int(gpu.shared_bytes * share) // (2 * (block_m + block_n) * block_k), 8)
 
 
-def _streaming(gpu: Hardware, rows: int, n: int, depth: int) -> list[Hopper]:
+def _streaming(gpu: Hardware, rows: int, n: int, depth: int, constant: bool) -> list[Hopper]:
     """Few rows: the time is that of reading the weight."""
     block_m, tiles = max(rows, 8), cdiv(n, 64)
     splits = _splits(gpu, tiles, depth)
     shapes = [(128, _ring(gpu, block_m, 64, 128)), (256, 3), (128, 4)]
     # Few programs need a deep ring each. Many do better to leave room for the next kernel's.
     block_k, stages = shapes[0 if tiles <= gpu.processors // 2 else 1 if rows < 64 else 2]
-    others = [Hopper(block_m, 64, k, 4, ring, parts) for k, ring in shapes for parts in (1, 2, 4)]
-    return [Hopper(block_m, 64, block_k, 4, stages, splits), *others]
+    wanted = [(block_k, stages, splits), *((k, ring, parts) for k, ring in shapes for parts in (1, 2, 4))]
+    # A constant weight fills the ring early instead.
+    ahead = 0 if constant else 512 if rows < 64 else 256
+    return [Hopper(block_m, 64, k, 4, ring, parts, min(ahead, depth // parts // 128 * 64)) for k, ring, parts in wanted]
 
 
 def _multiplying(gpu: Hardware, rows: int, n: int, depth: int) -> list[Hopper]:
@@ -74,6 +94,8 @@ def _multiplying(gpu: Hardware, rows: int, n: int, depth: int) -> list[Hopper]:
     timed = []
     for (block_m, block_n, block_k), factor in slowness.items():
         tiles = cdiv(rows, block_m) * cdiv(n, block_n)
+        if tiles > gpu.processors and block_n < 256:
+            factor *= 1.2  # measured: small tiles run slower after the first wave
         warps, stages = block_m // 16, _ring(gpu, block_m, block_n, block_k)
         for splits in {1, _splits(gpu, tiles, depth)}:
             products = cdiv(tiles * splits, gpu.processors) * block_m * block_n * cdiv(depth, splits) * factor

@@ -21,11 +21,16 @@ def halves(block: Block) -> tuple[Block, Block]:
 
 
 @triton.jit
-def weight_rows(block: Block, width: Extent, BLOCK_N: Const, GATED: Const) -> tuple[Block, Block]:
-    """The weight rows of a block of columns, and which exist. When gated, the first half are the gate's."""
+def weight_row(block: Block, index: Block, width: Extent, BLOCK_N: Const, GATED: Const) -> tuple[Block, Block]:
+    """The `index`-th weight row of a block of columns, and whether it exists. A gate's rows are the first half."""
     columns: Const = BLOCK_N // 2 if GATED else BLOCK_N
-    column = block * columns + tl.arange(0, BLOCK_N) % columns
-    return column + tl.arange(0, BLOCK_N) // columns * width, column < width
+    column = block * columns + index % columns
+    return column + index // columns * width, column < width
+
+
+@triton.jit
+def weight_rows(block: Block, width: Extent, BLOCK_N: Const, GATED: Const) -> tuple[Block, Block]:
+    return weight_row(block, tl.arange(0, BLOCK_N), width, BLOCK_N, GATED)
 
 
 @triton.jit

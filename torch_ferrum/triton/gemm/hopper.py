@@ -30,6 +30,7 @@ from torch_ferrum.triton.language import (
     await_earlier_kernels,
     let_next_kernel_start,
 )
+from torch_ferrum.triton.warps import threads
 
 
 class Hopper(NamedTuple):
@@ -57,6 +58,7 @@ class Hopper(NamedTuple):
         piece = min(32 if swapped else 64, self.block_n // parts)
         buffers = self.buffers if self.splits == 1 and in_aligned_rows(out) else 0
         waves = triton.cdiv(works, gpu.processors * max(gpu.shared_bytes // (ring_bytes + (8 << 10)), 1))
+        early = problem.constant_weight or self.splits > 1
         kernel = Kernel(
             _gemm,
             triton.cdiv(works, waves),
@@ -68,6 +70,7 @@ class Hopper(NamedTuple):
             steps=triton.cdiv(problem.depth, self.block_k * self.splits),
             depth=problem.depth,
             ahead=self.prefetch,
+            lead=2**31 - 1 if early else self.stages + (2 if works <= gpu.processors else -1),
             weight_stride=weight.strides[0],
             CONSTANT=problem.constant_weight,
             SWAPPED=swapped,
@@ -135,6 +138,7 @@ def _gemm(
     works: Count,
     steps: Count,
     ahead: Count,
+    lead: Count,
     weight_stride: Extent,
     output_strides: Extents,
     ACTIVATION: Const,
@@ -146,7 +150,10 @@ def _gemm(
     BUFFERS: Const,
     PDL: Const,
 ) -> None:
-    let_next_kernel_start(PDL)
+    # A next kernel that starts `lead` steps before our end prefetches just when memory would fall idle.
+    remaining = gl.cdiv(works - gl.program_id(0), gl.num_programs(0)) * steps
+    if not SWAPPED or remaining <= lead:
+        let_next_kernel_start(PDL)
     BLOCK_M: Const = x.block_shape[0]
     BLOCK_K: Const = x.block_shape[1]
     COLUMNS: Const = weight.block_shape[1]
@@ -172,7 +179,7 @@ def _gemm(
         block, part = locate(gl.program_id(0), rows, width, BLOCK_M, BLOCK_N, GATED)[1:]
         start = (part * steps + (STAGES - 1) * CONSTANT) * BLOCK_K
         length = gl.minimum(gl.minimum(depth, (part + 1) * steps * BLOCK_K) - start, ahead)
-        thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        thread = threads(32 * gl.num_warps())
         prefetch_weight(weight_start, weight_stride, thread, block, start, length, width, BLOCK_N, GATED)
     await_earlier_kernels(PDL)
     for early in range(STAGES - 1):
@@ -191,6 +198,10 @@ def _gemm(
             # With the step before finished in every warp, its stage is free.
             product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
             sync_warps()
+            if SWAPPED:
+                remaining -= 1
+                if remaining == lead:
+                    let_next_kernel_start(PDL)
             cursor = _fetch(ring, job, cursor, free, True, True)
             free, turn, phase = turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
 

@@ -1,6 +1,6 @@
 """One call of gemm, as the kernels' planners see it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_ferrum.launch import Spec
 
@@ -38,7 +38,7 @@ class Problem(NamedTuple):
         return self.gated or self.activation != "none" or self.residual is not None
 
     @property
-    def epilogue(self) -> dict[str, object]:
+    def epilogue(self) -> dict[str, Any]:
         """The arguments of every kernel that writes the output."""
         strides = (self.out.strides[0], self.residual.strides[0] if self.residual else 0)
         sizes = {"rows": self.rows, "width": self.width, "output_strides": strides}

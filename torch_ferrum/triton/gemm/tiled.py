@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth, weight_rows
+from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth, weight_row, weight_rows
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.kernel import Kernel, at_matmul_precision, in_aligned_rows
 from torch_ferrum.triton.language import (
@@ -87,11 +87,8 @@ def prefetch_weight(
     GATED: Const,
 ) -> None:
     """Asks for `length` elements from `start` on in each weight row of a block of columns."""
-    columns: Const = BLOCK_N // 2 if GATED else BLOCK_N
-    column = block.to(tl.int64) * columns + thread % columns
-    prefetch(
-        weight + (column + thread // columns * width) * stride + start, (thread < BLOCK_N) & (column < width), length
-    )
+    row, exists = weight_row(block.to(tl.int64), thread, width, BLOCK_N, GATED)
+    prefetch(weight + row * stride + start, (thread < BLOCK_N) & exists, length)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch_ferrum.launch import Launch
 from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
 from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.tiled import prefetch_weight
 from torch_ferrum.triton.kernel import Kernel, in_aligned_rows
 from torch_ferrum.triton.language import (
     Block,
@@ -19,18 +20,22 @@ from torch_ferrum.triton.language import (
     await_earlier_kernels,
     let_next_kernel_start,
     load_float,
-    prefetch,
     prefetch_vector,
     program,
 )
+
+FIRST_WAVE = tl.constexpr(2048)
+"""Later programs start when the kernel before has ended, and gain nothing by a prefetch."""
 
 
 class Vector(NamedTuple):
     block_n: int
     block_k: int
     warps: int
-    early: int = 1
-    prefetch: int = 0
+    early: int
+    """Steps of a constant weight that are loaded while the kernel before still runs."""
+    prefetch: int
+    """Further elements of each weight row that are asked for meanwhile."""
 
     def plan(self, problem: Problem) -> Launch:
         return Kernel(
@@ -44,7 +49,7 @@ class Vector(NamedTuple):
             BLOCK_K=self.block_k,
             STEPS=triton.cdiv(problem.depth, self.block_k),
             EARLY=self.early * problem.constant_weight,
-            prefetchers=self.prefetch * in_aligned_rows(problem.weight),
+            ahead=self.prefetch * in_aligned_rows(problem.weight),
             THREADS=32 * self.warps,
             num_warps=self.warps,
             **problem.epilogue,
@@ -69,7 +74,7 @@ def _gemv(
     depth: Extent,
     weight_stride: Extent,
     eps: Real,
-    prefetchers: Count,
+    ahead: Count,
     ACTIVATION: Const,
     GATED: Const,
     BLOCK_N: Const,
@@ -89,10 +94,8 @@ def _gemv(
             tl.load(source + step * BLOCK_K, live & (k < length - step * BLOCK_K), 0.0, eviction_policy="evict_first"),
         )
     if PDL and EARLY < STEPS:
-        ahead, exists = weight_rows(program(), width, BLOCK_N, GATED)
-        first = tl.arange(0, THREADS)[None, :] == 0
-        starts = weight + ahead[:, None] * weight_stride + EARLY * BLOCK_K + tl.zeros((1, THREADS), tl.int32)
-        prefetch(starts, exists[:, None] & first & (tl.program_id(0) < prefetchers), length - EARLY * BLOCK_K)
+        start, rest = EARLY * BLOCK_K, tl.minimum(length - EARLY * BLOCK_K, ahead) * (program() < FIRST_WAVE)
+        prefetch_weight(weight, weight_stride, tl.arange(0, THREADS), program(), start, rest, width, BLOCK_N, GATED)
     if PDL and tl.program_id(0) == 0:
         prefetch_vector(norm_weight, length, tl.arange(0, THREADS))
     await_earlier_kernels(PDL)

@@ -24,7 +24,7 @@ class Cublas(NamedTuple):
                 return
             out, x = out.as_strided(*views[0]), x.as_strided(*views[1])
             if bias is None:
-                torch.mm(x, weight.T, out=out, **widened)  # type: ignore[call-overload]
+                torch.mm(x, weight.T, out=out, **widened)
             else:
                 torch.addmm(bias, x, weight.T, out=out)
 

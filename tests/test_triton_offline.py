@@ -1,0 +1,25 @@
+"""What can be known of the GPU kernels without a GPU."""
+
+import pytest
+from proving import run_python
+
+ANY_CARD = {"gluon one_token", "gluon gemm.narrow", "triton one_token", "triton gemm.tiled", "triton attention"}
+HOPPER = {"gluon gemm.hopper", "gluon attention_hopper"}
+
+
+def offline(call):
+    return run_python(f"import triton_offline; triton_offline.{call}", TRITON_INTERPRET="0")
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_each_kernel_compiles(capability):
+    compiled = set(offline(f"compile_each_kernel({capability})").splitlines())
+    assert compiled >= ANY_CARD
+    assert compiled & HOPPER == (HOPPER if capability == 90 else set())
+
+
+@pytest.mark.parametrize("shape", ["qwen3-0.6b", "qwen2.5-0.5b"])
+def test_a_new_prompt_length_or_batch_size_compiles_nothing(shape):
+    needed, unrehearsed = map(int, offline(f"count_unrehearsed({shape!r})").split())
+    assert needed > 20
+    assert unrehearsed == 0

@@ -1,0 +1,70 @@
+"""Plans and compiles for a GPU that is not there. Runs in a process of its own, outside Triton's interpreter."""
+
+import contextlib
+import itertools
+import random
+from collections import defaultdict
+
+import torch
+
+from benchmarks.shapes import SHAPES
+from torch_ferrum import tuning
+from torch_ferrum.ops.registry import triton_on_cpu
+from torch_ferrum.runner import rehearsal, transfer
+from torch_ferrum.runner.architecture import Architecture
+from torch_ferrum.runner.executor import Executor, Pace
+from torch_ferrum.runner.model import Decoder
+from torch_ferrum.runner.options import Limits
+from torch_ferrum.testing import CASES
+from torch_ferrum.triton import compiler, device
+
+CARDS = {80: device.Hardware(80, 108, 163 << 10), 90: device.Hardware(90, 132, 227 << 10)}
+
+
+@contextlib.contextmanager
+def asked_for(capability):
+    """Gives the variants that the block's ops would launch on that card."""
+    device.STAND_IN, compiler.ahead.wanted = CARDS[capability], {}
+    variants = []
+    with triton_on_cpu():
+        yield variants
+    variants += [variant for variant, _ in compiler.ahead.wanted]
+
+
+def compile_each_kernel(capability):
+    """Compiles two variants of each kernel that the kit's cases are offered, and prints the kernels' names."""
+    with asked_for(capability) as variants:
+        for case, dtype in itertools.product(CASES, (torch.bfloat16, torch.float32)):
+            if dtype in case.dtypes:
+                arguments = case.arguments(dtype)
+                for pick in (lambda op, offer: offer.default, lambda op, offer: offer.fallback):
+                    with tuning.forced(pick):
+                        case.function(**arguments)
+    kernels = defaultdict(list)
+    for variant in variants:
+        kernels[variant.function].append(variant)
+    for function, alike in kernels.items():
+        for variant in {alike[0], alike[len(alike) // 2]}:
+            assert variant.compile().metadata.shared <= CARDS[capability].shared_bytes
+        print("gluon" if function.is_gluon() else "triton", function.fn.__module__.removeprefix("torch_ferrum.triton."))
+
+
+def count_unrehearsed(name):
+    """Prints how many variants the steps of random batches need, and how many of them loading has not compiled."""
+    config = SHAPES[name]._replace(layers=2, vocabulary=4096).config()
+    model, limits = Decoder(Architecture.of(config), torch.device("cpu"), torch.bfloat16), Limits()
+    model.allocate()
+    transfer.is_asynchronous = lambda device: False  # no pinned memory here
+    rehearsal.compile_ahead = lambda device: contextlib.nullcontext()
+    with asked_for(90) as rehearsed:
+        rehearsal.compile_steps(model, limits)
+    draw, pages = random.Random(0), itertools.repeat(0)
+    with asked_for(90) as needed, torch.inference_mode():
+        pace = Pace.of(model)
+        for _ in range(150):
+            executor = Executor(model, limits, pace, captures=False)
+            executor.grow(16)
+            rows, length, decodes = int(2 ** draw.uniform(0, 8)), int(2 ** draw.uniform(0, 13)), draw.random() < 0.5
+            count = 1 if decodes else min(int(2 ** draw.uniform(0, 10)), limits.chunk_tokens // rows, length)
+            executor.run(rehearsal._step(rows, count, length, pages, decodes))
+    print(len(needed), len(set(needed) - set(rehearsed)))
