@@ -1,11 +1,13 @@
 """What only a GPU can show: the candidates that are not the default, and kernels that start early."""
 
+import dataclasses
+
 import pytest
 import torch
-from proving import inputs, named, needs_gpu, prove
+from proving import inputs, named, needs_gpu
 
 import torch_ferrum as ferrum
-from torch_ferrum import tuning
+from torch_ferrum.testing import check_all
 
 pytestmark = needs_gpu
 
@@ -24,11 +26,9 @@ pytestmark = needs_gpu
     ids=lambda case: f"{case.op}-{case.name}",
 )
 def test_every_candidate_passes_the_kit(case):
-    arguments = inputs(case, "cuda", torch.bfloat16)
-    (offer,) = tuning.offered(lambda: case.function(**arguments))
-    for name in offer.options:
-        with tuning.forced(lambda op, candidates, name=name: name):
-            prove(case, "cuda", torch.bfloat16)
+    results = list(check_all([dataclasses.replace(case, dtypes=(torch.bfloat16,))], ["cuda"], candidates=True))
+    assert len(results) > 2
+    assert [str(result) for result in results if result.status != "passed"] == []
 
 
 @pytest.mark.parametrize("changing", ["block_table", "seq_lens", "k_cache"])

@@ -39,8 +39,11 @@ def configs(problem: Problem) -> list[Config]:
         ours = [*_multiplying(gpu, rows, n, depth)]
     else:
         ours = [*_plain(gpu, rows, n, depth, problem.x.dtype.itemsize)]
-    if gpu.runs_gluon and packed and 1 < rows <= 16 and depth <= _LONGEST_UNROLLED // 2:
-        ours = [*_narrow(n, depth), *ours] if n * depth <= _SMALL_WEIGHT else [*ours, *_narrow(n, depth)]
+    if gpu.runs_gluon and packed and 1 < rows <= 16 and depth <= 4096:
+        # Folding the norm in saves a launch, which repays a slower pass over a larger weight.
+        wins = n * depth <= _SMALL_WEIGHT * (3.5 if problem.norm_weight and rows <= 8 else 1)
+        narrow = _narrow(n * depth, problem.constant_weight)
+        ours = [*narrow, *ours] if wins else [*ours, *narrow]
     if problem.x.device.type == "cuda" and depth:
         ours.insert(0 if _cublas_wins(problem, gpu, ours[0]) else len(ours), Cublas())
     return [*ours, Tiled(min(max(rows, 16), 64), 64, 64 // problem.x.dtype.itemsize, 4, 2)]
@@ -60,8 +63,10 @@ def _vectors(n: int, depth: int, constant: bool) -> list[Vector]:
     return [default, *(cut(*shape, 1, prefetch) for shape in shapes for prefetch in (0, 1024))]
 
 
-def _narrow(n: int, depth: int) -> list[Narrow]:
-    return [Narrow(16, 64, 8, 2), Narrow(16, 128, 8, 1), Narrow(32, 64, 8, 2), Narrow(32, 64, 16, 1)]
+def _narrow(size: int, constant: bool) -> list[Narrow]:
+    shallow, deep, long = Narrow(16, 64, 8, 2), Narrow(16, 64, 8, 4), Narrow(16, 128, 8, 1)
+    default = long if not constant else deep if size <= _SMALL_WEIGHT else shallow
+    return [default, shallow, deep, long, Narrow(32, 64, 8, 2)]
 
 
 def _splits(gpu: Hardware, tiles: int, depth: int) -> int:
