@@ -135,7 +135,7 @@ def test_the_python_function_matches_the_schema(op):
     for argument in schema:
         default = parameters[argument.name].default
         if argument.has_default_value():
-            assert default == argument.default_value
+            assert (list(default) if isinstance(default, tuple) else default) == argument.default_value
         else:
             assert default is inspect.Parameter.empty or argument.name in ("out", "seeds")
     assert function.__doc__

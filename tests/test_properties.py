@@ -11,6 +11,7 @@ from torch_ferrum.testing import builtin, check
 from torch_ferrum.testing.cases import (
     activation,
     attention,
+    conv,
     gemm,
     inplace,
     kv_cache,
@@ -79,6 +80,12 @@ def random_case(op, pick):
             gated = pick(st.booleans())
             sizes = one_of(number(1, 17), number(1, 140)), size * (1 + gated), number(0, 200)
             return builtin(op, "", gemm.product, *sizes, *extras, activation=one_of(*ACTIVATIONS), gated=gated)
+        case "conv":
+            rank, groups = number(1, 3), one_of(1, 1, 3)
+            taps, stride, padding, dilation = ([number(low, 3) for _ in range(rank)] for low in (1, 1, 0, 1))
+            image = (number(1, 3), groups * number(1, 9), *(number(7, 60 // rank**2 + 1) for _ in range(rank)))
+            steps = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+            return builtin(op, "", conv.convolved, image, groups * number(1, 20), tuple(taps), **steps)
         case "qk_norm_rope":
             return builtin(op, "", rope.rotated, number(1, 9), *heads(), size, *some_of(*rope.NORMS), **turn(size))
         case "kv_cache_append":

@@ -68,6 +68,11 @@ class Spec(NamedTuple):
         width = self.shape[-1] if self.shape else 1
         return self._replace(shape=(rows, width), strides=(row_stride, self.strides[-1] if width > 1 else 1))
 
+    def transposed(self, first: int, second: int) -> "Spec":
+        order = {first: second, second: first}
+        axes = [order.get(axis, axis) for axis in range(len(self.shape))]
+        return self._replace(shape=tuple(self.shape[at] for at in axes), strides=tuple(self.strides[at] for at in axes))
+
     def broadcast_to(self, shape: tuple[int, ...]) -> "Spec":
         kept = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
         return self._replace(shape=shape, strides=(0,) * (len(shape) - len(kept)) + kept)
@@ -88,6 +93,20 @@ def coalesce(shape: Sequence[int], *strides: Sequence[int]) -> tuple[tuple[int, 
     if not sizes or 0 in sizes:
         return (math.prod(sizes),), ((0,),) * len(strides)
     return tuple(sizes), tuple(zip(*steps, strict=True))
+
+
+def in_three_dimensions(
+    specs: Sequence[Spec], stride: list[int], padding: list[int], dilation: list[int]
+) -> tuple[list[Spec], list[tuple[int, ...]]]:
+    """A convolution's tensors and steps, with axes of size 1 in front of fewer than three spatial ones."""
+    rank = len(specs[0].shape) - 2
+
+    def widened(values: tuple[int, ...], filler: int) -> tuple[int, ...]:
+        return (*values[:-rank], *[filler] * (3 - rank), *values[-rank:])
+
+    tensors = [spec._replace(shape=widened(spec.shape, 1), strides=widened(spec.strides, 0)) for spec in specs]
+    steps = zip((stride, padding, dilation), (1, 0, 1), strict=True)
+    return tensors, [widened(tuple(values) * (rank // len(values)), filler) for values, filler in steps]
 
 
 @dataclass(frozen=True)

@@ -121,11 +121,12 @@ template struct Attention<float>;
 template struct Attention<Float16>;
 template struct Attention<BFloat16>;
 
-// Every tensor is [batch, tokens, heads, D].
+// Every tensor is [batch, tokens, heads, ...].
 template <class T>
-static void flash_attention(Tensor<T> out, Tensor<const T> q, Tensor<const T> k, Tensor<const T> v, float scale,
-                            bool causal, Int window, Workspace& workspace) {
-  Attention<T> attention{out, q, k, v, {}, scale, causal, window};
+static void flash_attention(Tensor<T> out, Tensor<const T> q, Tensor<const T> k, Tensor<const T> v,
+                            Tensor<const bool> visible, Tensor<const T> offsets, float scale, bool causal, Int window,
+                            Workspace& workspace) {
+  Attention<T> attention{out, q, k, v, {}, scale, causal, window, visible, offsets};
   attention.reserve(workspace, q.shape[0]);
   if (workspace.measuring) return;
   for (Int sequence = 0; sequence < q.shape[0]; ++sequence) attention.add(sequence, 0, q.shape[1], k.shape[1]);

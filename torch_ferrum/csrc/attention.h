@@ -22,7 +22,9 @@ struct Attention {
   Indices block_table;   // if absent, sequence s is block s and batch s
   float scale;
   bool causal;
-  Int window;  // 0 for none
+  Int window;                    // 0 for none
+  Tensor<const bool> visible{};  // a mask [batch, tokens, heads, keys], of one kind or the other
+  Tensor<const T> offsets{};
 
   // Set by `reserve` and `add`.
   Tile* tiles = nullptr;

@@ -1,5 +1,7 @@
 """Attention over dense keys and values."""
 
+import torch
+
 from torch_ferrum.csrc import native
 from torch_ferrum.launch import Launch, Spec
 
@@ -8,13 +10,12 @@ def score_scale(out: Spec, scale: float | None) -> float:
     return float(out.shape[-1] ** -0.5 if scale is None else scale)
 
 
-def _tokens_before_heads(spec: Spec) -> Spec:
-    shape, strides = ((batch, tokens, heads, size) for batch, heads, tokens, size in (spec.shape, spec.strides))
-    return spec._replace(shape=shape, strides=strides)
-
-
 def flash_attention(
-    out: Spec, q: Spec, k: Spec, v: Spec, causal: bool, scale: float | None, window: int | None
+    out: Spec, q: Spec, k: Spec, v: Spec, causal: bool, scale: float | None, window: int | None, mask: Spec | None
 ) -> Launch:
-    tensors = map(_tokens_before_heads, (out, q, k, v))
-    return native.launch("flash_attention", *tensors, score_scale(out, scale), causal, window or 0)
+    tensors = (spec.transposed(1, 2) for spec in (out, q, k, v))
+    whole = mask and mask.broadcast_to((*q.shape[:3], k.shape[2])).transposed(1, 2)
+    hides = mask is not None and mask.dtype == torch.bool
+    masks = (whole, None) if hides else (None, whole)
+    launch = native.launch("flash_attention", *tensors, *masks, score_scale(out, scale), causal, window or 0)
+    return lambda out, q, k, v, mask: launch(out, q, k, v, mask, mask)

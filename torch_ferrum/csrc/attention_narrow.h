@@ -47,7 +47,8 @@ struct NarrowAttention {
           rows, [&](Int row, auto count)
                     FERRUM_LAMBDA { score<count>(scores[row], queries + row * stride, block, next); });
       for (Int row = 0; row < rows; ++row) {
-        const float shrink = weigh(scores[row], block.place_of(oldest[row]), block.place_of(newest[row]), state[row]);
+        const float shrink =
+            weigh(scores[row], row, block, block.place_of(oldest[row]), block.place_of(newest[row]), state[row]);
         for (Int at = row * stride; at < (row + 1) * stride; at += LANES) {
           store(weighted + at, load(weighted + at) * shrink);
         }
@@ -98,11 +99,12 @@ struct NarrowAttention {
 
   // Turns a row's scores from `low` to `high` into weights, and the others into zeros. Returns the factor by which
   // the weights of earlier keys shrink.
-  float weigh(float* scores, int low, int high, Softmax& state) const {
+  float weigh(float* scores, Int row, const Block& block, int low, int high, Softmax& state) const {
     F32 top = splat(state.top), total{}, scaled[KEYS / LANES];
     unrolled_for (int at = 0; at < KEYS; at += LANES) {
       const I32 visible = (iota() + at >= low) & (iota() + at < high);
       scaled[at / LANES] = visible ? load(scores + at) * task.attention.scale : splat(-INF);
+      if (task.has_mask() && at < block.count) scaled[at / LANES] += task.mask(row, block.start + at, block.count - at);
       top = max(scaled[at / LANES], top);
     }
     top = fold(top, larger);

@@ -26,6 +26,14 @@ struct TileTask {
     return tensor.at(batch, tile.first_token + index / group, kv_head * group + index % group);
   }
 
+  bool has_mask() const { return attention.visible || attention.offsets; }
+
+  // What the mask adds to a row's scores for `count` keys.
+  F32 mask(Int row, Int first_key, Int count) const {
+    if (attention.offsets) return load(row_of(attention.offsets, row) + first_key, count);
+    return load(row_of(attention.visible, row) + first_key, count) ? F32{} : splat(-INF);
+  }
+
   Int query_of(Int row) const { return (tile.first_row + row) / attention.group(); }
   Int oldest(Int row) const { return attention.oldest(query_of(row), tile.queries, tile.keys); }
   Int newest(Int row) const { return attention.newest(query_of(row), tile.queries, tile.keys); }

@@ -42,6 +42,7 @@ struct WideAttention {
     for (Int start = task.begin; start < task.end; start += KEYS) {
       const Block block(task, start);
       score(scores, queries, block);
+      if (task.has_mask()) add_mask(scores, block);
       if (start < oldest[rows - 1] || start + block.count > newest[0]) hide(scores, block, oldest, newest);
       weigh(scores, block.count, top, total, shrink);
       add_values(weighted, shrink, scores, block);
@@ -70,6 +71,17 @@ struct WideAttention {
                                              [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
                                                store(scores + column * ROWS + vector * LANES, sum * scale);
                                              });
+    }
+  }
+
+  FERRUM_NOINLINE void add_mask(float* scores, const Block& block) const {
+    alignas(F32) float turned[KEYS * LANES];
+    for (Int first = 0; first < rows; first += LANES) {
+      pack_rows<Singles>(turned, LANES, rows - first, block.count,
+                         [&](int row, Int at, Int count) { return task.mask(first + row, block.start + at, count); });
+      for (Int key = 0; key < block.count; ++key) {
+        store(scores + key * ROWS + first, load(scores + key * ROWS + first) + load(turned + key * LANES));
+      }
     }
   }
 

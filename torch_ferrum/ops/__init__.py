@@ -3,6 +3,7 @@
 from torch_ferrum.ops.activation import gated_activation, gelu
 from torch_ferrum.ops.attention import flash_attention
 from torch_ferrum.ops.capture import Captured, capture
+from torch_ferrum.ops.conv import conv
 from torch_ferrum.ops.gemm import gemm
 from torch_ferrum.ops.inplace import add_inplace, scale_inplace
 from torch_ferrum.ops.kv_cache import kv_cache_append
@@ -17,6 +18,7 @@ __all__ = [
     "add_inplace",
     "argmax",
     "capture",
+    "conv",
     "copy_slice",
     "decode_attention",
     "embedding_lookup",

@@ -35,6 +35,14 @@ def dense(spec: Spec) -> bool:
     return spec.numel <= 1 or coalesce(spec.shape, spec.strides)[1] == ((1,),)
 
 
+def filters(spec: Spec) -> bool:
+    """Contiguous, with the second dimension in its place or innermost. Its stride tells which."""
+    if spec.strides[1] != 1:
+        return dense(spec)
+    shape, strides = ((values[0], *values[2:], values[1]) for values in (spec.shape, spec.strides))
+    return dense(spec._replace(shape=shape, strides=strides))
+
+
 def through_copies(launch: Launch, copied: Collection[int], written: Collection[int]) -> Launch:
     """Runs `launch` on dense copies of the tensors at the positions `copied`, and copies the written ones back."""
 

@@ -32,18 +32,18 @@ class Plan(NamedTuple):
 
 
 class Given(NamedTuple):
-    """Where the tensors, the written tensors and the floats are among a call's first arguments."""
+    """Where the tensors, the written tensors and the scalars that make poor keys are among a call's first arguments."""
 
     tensors: list[int]
     written: list[int]
-    floats: list[int]
+    unkeyed: list[int]
     absent: tuple[None, ...]
     """The tensors among the other arguments."""
 
     @classmethod
     def among(cls, count: int, *places: list[int]) -> "Given":
-        tensors, written, floats = ([at for at in each if at < count] for each in places)
-        return cls(tensors, written, floats, (None,) * (len(places[0]) - len(tensors)))
+        tensors, written, unkeyed = ([at for at in each if at < count] for each in places)
+        return cls(tensors, written, unkeyed, (None,) * (len(places[0]) - len(tensors)))
 
 
 class Op:
@@ -66,8 +66,8 @@ class Op:
         self.names = [argument.name for argument in arguments]
         self.tensors = [at for at, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
         self.written = [at for at, argument in enumerate(arguments) if argument.is_write]
-        floats = [at for at, argument in enumerate(arguments) if str(argument.type) == "float"]
-        self._given = [Given.among(count, self.tensors, self.written, floats) for count in range(len(arguments) + 1)]
+        unkeyed = [at for at, argument in enumerate(arguments) if str(argument.type) in ("float", "List[int]")]
+        self._given = [Given.among(count, self.tensors, self.written, unkeyed) for count in range(len(arguments) + 1)]
         self._defaults = tuple(argument.default_value for argument in arguments)
         self._check = check
         self._layouts = {at: layouts.get(self.names[at], layout.dense) for at in self.tensors}
@@ -95,15 +95,15 @@ class Op:
         """The kernel for every real device."""
         if out is not None:
             args = (out, *args)
-        tensor_places, written_places, float_places, absent = self._given[len(args)]
+        tensor_places, written_places, unkeyed_places, absent = self._given[len(args)]
         key, tensors = [*args], []
         for at in tensor_places:
             tensors.append(tensor := args[at])
             if tensor is not None:
                 key[at] = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT)
-        for at in float_places:
-            if not args[at]:
-                key[at] = repr(args[at])  # 0.0 and -0.0 are equal as keys, but not as factors.
+        for at in unkeyed_places:
+            if not args[at] or args[at].__class__ is list:
+                key[at] = repr(args[at])  # A list has no hash. 0.0 and -0.0 are equal as keys, but not as factors.
         plan = self._plans.get(tuple(key))
         if plan is None:
             if len(self._plans) >= PLAN_LIMIT:

@@ -18,9 +18,11 @@ def _flash_attention(
     q: Pointer,
     k: Pointer,
     v: Pointer,
+    mask: Pointer,
     q_strides: Extents,
     k_strides: Extents,
     v_strides: Extents,
+    mask_strides: Extents,
     batch: Count,
     queries: Count,
     keys: Count,
@@ -57,29 +59,34 @@ def _flash_attention(
         end = tl.minimum(keys - queries + first + tokens, keys)
     start, end = share(start, end, split, splits, BLOCK_N)
     source = (k, v, k_strides, v_strides, kv_head, None, sequence)
-    state = attend(block, empty_state(row, d), source, start, end, sight, scale, D, 0, BLOCK_N, PRECISION)
-    store_rows(out, state, (sequence * KV_HEADS * GROUP + head) * queries + token, live, d, split, splits, D, SPLIT)
+    if mask is not None:
+        own = sequence * mask_strides[0] + head * mask_strides[1] + token.to(tl.int64) * mask_strides[2]
+        mask += tl.where(live, own, 0)[:, None]
+    state = attend(block, empty_state(row, d), source, start, end, sight, scale, D, 0, BLOCK_N, PRECISION, mask)
+    store_rows(out, state, (sequence * queries + token) * KV_HEADS * GROUP + head, live, d, split, splits, D, SPLIT)
 
 
 def flash_attention(
-    out: Spec, q: Spec, k: Spec, v: Spec, causal: bool, scale: float | None, window: int | None
+    out: Spec, q: Spec, k: Spec, v: Spec, causal: bool, scale: float | None, window: int | None, mask: Spec | None
 ) -> Candidates:
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
-    work = Work(out, batch, batch * queries, heads, kv_heads, keys, scale, window)
-    regular = all(map(in_aligned_rows, (out, q, k, v))) and (scale is None or scale > 0)
+    work = Work(out.transposed(1, 2), batch, batch * queries, heads, kv_heads, keys, scale, window)
+    regular = all(map(in_aligned_rows, (out, q, k, v))) and (scale is None or scale > 0) and mask is None
     work = work._replace(has_gluon=regular and not work.decoding and hardware(q.device).capability == 90)
 
     def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
         if tile.gluon:
-            return attention_hopper.plan(work, tile, q, k, v, causal)
+            launch = attention_hopper.plan(work, tile, (out, q, k, v), causal)
+            return lambda *tensors: launch(*tensors[:4])
         token_tiles = batch * triton.cdiv(queries, tile.rows // work.heads_per_tile(tile))
         return Kernel(
             _flash_attention,
             work.programs(tile, token_tiles),
-            *(target, q, k, v),
+            *(target, q, k, v, mask),
             q_strides=q.strides[:3],
-            k_strides=(k.strides[0], k.strides[2], k.strides[1], 1),
-            v_strides=(v.strides[0], v.strides[2], v.strides[1], 1),
+            k_strides=(*k.transposed(1, 2).strides[:3], 1),
+            v_strides=(*v.transposed(1, 2).strides[:3], 1),
+            mask_strides=mask.broadcast_to(mask.shape).strides[:3] if mask else (0, 0, 0),
             batch=batch,
             queries=queries,
             keys=keys,

@@ -21,13 +21,14 @@ from torch_ferrum.triton.online_softmax import fold, hide, normalized
 TEAMS, ROWS = gl.constexpr(2), gl.constexpr(64)
 
 
-def plan(work: Work, tile: Tile, q: Spec, k: Spec, v: Spec, causal: bool) -> Launch:
-    batch, heads, queries, size = q.shape
+def plan(work: Work, tile: Tile, tensors: tuple[Spec, ...], causal: bool) -> Launch:
+    """`tensors` are the output, q, k and v."""
+    batch, heads, queries, size = tensors[1].shape
     works = batch * heads * triton.cdiv(queries, tile.rows)
-    blocks = zip((work.out, q, k, v), (ROWS.value, ROWS.value, tile.keys, tile.keys), strict=True)
+    blocks = zip(tensors, (ROWS.value, ROWS.value, tile.keys, tile.keys), strict=True)
     return Kernel(
         _flash_attention,
-        min(works, hardware(q.device).processors),
+        min(works, hardware(work.out.device).processors),
         *(Tiles(spec, [1, 1, rows, max(bucket(size), 64)]) for spec, rows in blocks),
         works=works,
         CAUSAL=causal,

@@ -56,6 +56,17 @@ def hide(scores: Block, position: Block, end: Block, newest: Block, window: Coun
 
 
 @triton.jit
+def _mask_in_bits(mask: Pointer, wanted: Block) -> Block:
+    value = tl.load(mask, wanted, 0)
+    if value.dtype.is_floating():
+        value = value.to(tl.float32)
+        # The lowest finite value, which models use for padding, must stay finite.
+        return tl.where((value < -1e38) & (value > -INF), -1e38, value) * 1.4426950408889634
+    else:
+        return tl.where(value, 0.0, -INF)
+
+
+@triton.jit
 def fold(scores: Block, peak: Block, total: Block, scale: Real) -> tuple[Block, Block, Block, Block]:
     """The scores' weights, the factor by which earlier weights shrink, and the new peak and total.
 
@@ -85,10 +96,12 @@ def attend(
     BLOCK_SIZE: Const,
     BLOCK_N: Const,
     PRECISION: Const,
+    mask: Pointer = None,
 ) -> tuple[Block, Block, Block]:
     """Adds the keys from `start` to `end` to the state: each row's weighted values, peak score and total weight.
 
     `sight` is `newest` and `window` for `hide`, or None. Without a table, `blocks` is the batch index of dense keys.
+    `mask` points at each row's.
     """
     values, peak, total = state
     k, v, k_strides, v_strides, head, table, blocks = source
@@ -114,9 +127,11 @@ def attend(
             offset = offset.to(tl.int64)
         keys = tl.load(cache_entry(k, k_strides, block, offset, head, d), live & (d < D), 0.0)
         scores = tl.dot(q, keys.T, input_precision=PRECISION)
+        if mask is not None:
+            scores = scores * scale + _mask_in_bits(mask + position[None, :], position[None, :] < end)
         if (first < clear_from) | (first + BLOCK_N > clear_to):
             scores = hide(scores, position, end, newest, window)
-        weights, decay, peak, total = fold(scores, peak, total, scale)
+        weights, decay, peak, total = fold(scores, peak, total, scale if mask is None else 1.0)
         more = tl.load(cache_entry(v, v_strides, block, offset, head, d), live & (d < D), 0.0)
         values = tl.dot(weights.to(q.dtype), more, values * decay[:, None], input_precision=PRECISION)
     return values, peak, total
@@ -126,11 +141,12 @@ def attend(
 def store_rows(
     out: Pointer, state: Extents, row: Block, live: Block, d: Block, split: Block, splits: Count, D: Const, SPLIT: Const
 ) -> None:
-    """Writes finished rows of the output, or one split's rows with their log weights behind them."""
+    """Writes finished rows of the output, or one split's rows with their peaks and totals behind them."""
     values, peak, total = state
     if SPLIT:
         out += (row * splits + split) * (D + 4)
-        tl.store(out + D, peak + tl.log2(total), live)
+        tl.store(out + D, peak, live)
+        tl.store(out + D + 1, total, live)
     else:
         out += row * D
     tl.store(out[:, None] + d, normalized(values, total), live[:, None] & (d < D))
@@ -144,9 +160,9 @@ def _merge(out: Pointer, partial: Pointer, splits: Count, D: Const, SPLITS: Cons
     split = tl.arange(0, SPLITS)[:, None]
     partial += (row * splits + split) * (D + 4)
     values = tl.load(partial + d, (split < splits) & (d < D), 0.0)
-    log_weight = tl.load(partial + D, split < splits, -INF)
-    peak = tl.max(log_weight, 0, keep_dims=True)
-    weight = tl.exp2(log_weight - tl.where(peak == -INF, 0.0, peak))
+    peaks, totals = tl.load(partial + D, split < splits, -INF), tl.load(partial + D + 1, split < splits, 0.0)
+    peak = tl.max(peaks, 0, keep_dims=True)
+    weight = totals * tl.exp2(peaks - tl.where(peak == -INF, 0.0, peak))
     total = tl.sum(weight, 0, keep_dims=True)
     tl.store(
         out + row * D + d, tl.sum(values * weight, 0, keep_dims=True) * tl.where(total == 0, 0.0, 1 / total), d < D

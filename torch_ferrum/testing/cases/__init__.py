@@ -3,6 +3,7 @@
 from torch_ferrum.testing.cases import (
     activation,
     attention,
+    conv,
     gemm,
     inplace,
     kv_cache,
@@ -13,5 +14,5 @@ from torch_ferrum.testing.cases import (
     sampling,
 )
 
-_FAMILIES = (movement, inplace, activation, norm, gemm, rope, kv_cache, attention, paged, sampling)
+_FAMILIES = (movement, inplace, activation, norm, gemm, conv, rope, kv_cache, attention, paged, sampling)
 CASES = [case for family in _FAMILIES for case in family.CASES]

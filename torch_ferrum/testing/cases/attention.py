@@ -1,4 +1,7 @@
+import math
 from typing import Any
+
+import torch
 
 from torch_ferrum.testing.case import Arguments, Draw, builtin
 
@@ -20,6 +23,21 @@ def attended(
     return {"q": q, "k": k, "v": draw.normal(*k.shape), **options}
 
 
+def _biased(draw: Draw) -> Arguments:
+    return attended(draw, 2, 4, 2, 19, 19, 32, causal=True, mask=draw.normal(2, 4, 19, 19))
+
+
+def _masked(draw: Draw, kind: str, mask_shape: tuple[int, int, int], *sizes: int, **options: Any) -> Arguments:
+    """The mask hides a third of the keys, a run at the start, and all keys of its last row."""
+    arguments = attended(draw, *sizes, **options)
+    visible = draw.uniform(*mask_shape, arguments["k"].shape[2]) > 1 / 3
+    visible[..., : visible.shape[-1] // 3] = visible[-1, -1, -1] = False
+    hidden = -math.inf if kind == "added" else torch.finfo(draw.dtype).min
+    return arguments | {
+        "mask": visible if kind == "bool" else draw.normal(*visible.shape).masked_fill(~visible, hidden)
+    }
+
+
 def _token_major(draw: Draw) -> Arguments:
     q, k, v = draw.normal(2, 21, 8, 32).transpose(1, 2).split([4, 2, 2], dim=1)
     return {"q": q, "k": k, "v": v, "causal": True}
@@ -28,6 +46,12 @@ def _token_major(draw: Draw) -> Arguments:
 _OP = "flash_attention"
 
 CASES = [
+    builtin(_OP, "causal, with a bias", _biased),
+    builtin(_OP, "causal, with an added mask", _masked, "added", (2, 4, 19), 2, 4, 2, 19, 19, 32, causal=True),
+    builtin(_OP, "padding mask", _masked, "bool", (3, 1, 1), 3, 2, 2, 70, 150, 16),
+    builtin(_OP, "mask for each query", _masked, "bool", (1, 1, 37), 2, 6, 2, 37, 41, 32, scale=-0.3),
+    builtin(_OP, "decode, masked", _masked, "bool", (2, 1, 1), 2, 8, 2, 1, 1_500, 64),
+    builtin(_OP, "decode, mask of lowest values", _masked, "lowest", (2, 1, 1), 2, 4, 2, 1, 700, 16, scale=0.0),
     builtin(_OP, "causal", attended, 2, 4, 2, 19, 19, 32, causal=True),
     builtin(_OP, "not causal, scaled", attended, 1, 2, 2, 70, 37, 64, scale=0.2),
     builtin(_OP, "negative scale", attended, 1, 2, 2, 20, 37, 32, causal=True, scale=-0.2),

@@ -1,0 +1,163 @@
+"""Convolution as a matrix product of pixels and filters, whose left operand is gathered as it is needed."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from torch_ferrum.launch import Candidates, Launch, Spec, bucket, in_three_dimensions
+from torch_ferrum.triton.device import hardware
+from torch_ferrum.triton.gemm.epilogue import finish
+from torch_ferrum.triton.kernel import Kernel, at_matmul_precision
+from torch_ferrum.triton.language import Block, Const, Count, Extents, Pointer, begin
+
+
+class Tile(NamedTuple):
+    pixels: int
+    filters: int
+    depth: int
+    warps: int
+
+
+@triton.jit
+def _unravel(index: Block, sizes: Extents) -> tuple[Block, Block, Block, Block]:
+    """What is left of an index, and its coordinates along three axes."""
+    rows = index // sizes[2]
+    planes = rows // sizes[1]
+    return planes // sizes[0], planes % sizes[0], rows % sizes[1], index % sizes[2]
+
+
+@triton.jit
+def _conv(
+    out: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    pixels: Count,
+    out_planes: Count,
+    out_rows: Count,
+    out_columns: Count,
+    planes: Count,
+    rows: Count,
+    columns: Count,
+    out_strides: Extents,
+    x_strides: Extents,
+    FILTERS: Const,
+    CHANNELS: Const,
+    TAPS: Const,
+    STRIDE: Const,
+    PADDING: Const,
+    DILATION: Const,
+    CHANNELS_LAST: Const,
+    ACTIVATION: Const,
+    PRECISION: Const,
+    WIDE: Const,
+    BLOCK_M: Const,
+    BLOCK_N: Const,
+    BLOCK_K: Const,
+    PDL: Const,
+) -> None:
+    """`FILTERS` and `CHANNELS` count those of one group. `WIDE` is for positions beyond 32 bits."""
+    begin(PDL)
+    AREA: Const = TAPS[0] * TAPS[1] * TAPS[2]
+    DEPTH: Const = CHANNELS * AREA
+    ACROSS: Const = (FILTERS + BLOCK_N - 1) // BLOCK_N
+    work = tl.program_id(0).to(tl.int64 if WIDE else tl.int32)
+    down = (pixels + BLOCK_M - 1) // BLOCK_M
+    group, pixel = (
+        (work // ACROSS // down).to(tl.int64),
+        work // ACROSS % down * BLOCK_M + tl.arange(0, BLOCK_M)[:, None],
+    )
+    member = work % ACROSS * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    at = _unravel(pixel, (out_planes, out_rows, out_columns))
+    x += at[0] * x_strides[0] + group * CHANNELS * x_strides[1]
+    weight += (group * FILTERS + member) * DEPTH + tl.arange(0, BLOCK_K)[:, None]
+    sizes = (planes, rows, columns)
+
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for first in range(0, DEPTH, BLOCK_K):
+        k = first + tl.arange(0, BLOCK_K)[None, :].to(work.dtype)
+        tap = _unravel(k // CHANNELS if CHANNELS_LAST else k, (TAPS[0], TAPS[1], TAPS[2]))
+        source = x + (k % CHANNELS if CHANNELS_LAST else tap[0]) * x_strides[1]
+        inside = (pixel < pixels) & (k < DEPTH)
+        for axis in tl.static_range(3):
+            position = at[axis + 1] * STRIDE[axis] - PADDING[axis]
+            if TAPS[axis] > 1:
+                position += tap[axis + 1] * DILATION[axis]
+            if PADDING[axis] > 0:
+                inside &= (position >= 0) & (position < sizes[axis])
+            source += position * x_strides[axis + 2]
+        filters = tl.load(weight + first, (member < FILTERS) & (first + tl.arange(0, BLOCK_K)[:, None] < DEPTH), 0.0)
+        total = tl.dot(tl.load(source, inside, 0.0), filters, total, input_precision=PRECISION)
+
+    channel = group * FILTERS + member
+    out += at[0] * out_strides[0] + at[1] * out_strides[2] + at[2] * out_strides[3] + at[3] * out_strides[4]
+    value = finish(total, None, bias, None, channel, (group + 1) * FILTERS, ACTIVATION)
+    tl.store(out + channel * out_strides[1], value, (pixel < pixels) & (member < FILTERS))
+
+
+def _tiles(x: Spec, pixels: int, filters: int, groups: int) -> list[Tile]:
+    """The default first: the largest that still gives each processor a program."""
+    depth = 128 // x.dtype.itemsize
+    shapes = [Tile(128, 128, depth // 2, 8), Tile(64, 64, depth, 4), Tile(32, 32, depth, 4)]
+    tiles = [tile._replace(filters=min(tile.filters, max(bucket(filters), 16))) for tile in shapes]
+
+    def programs(tile: Tile) -> int:
+        return triton.cdiv(bucket(pixels), tile.pixels) * triton.cdiv(filters, tile.filters) * groups
+
+    return [next((tile for tile in tiles if programs(tile) >= hardware(x.device).processors), tiles[-1]), *tiles]
+
+
+def conv(
+    out: Spec,
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    activation: str,
+) -> Candidates:
+    (out, x, weight), steps = in_three_dimensions((out, x, weight), stride, padding, dilation)
+    pixels, filters = out.shape[0] * math.prod(out.shape[2:]), weight.shape[0] // groups
+    extents = ("out_planes", "out_rows", "out_columns", "planes", "rows", "columns")
+
+    def kernel(tile: Tile, precision: str) -> Launch:
+        return Kernel(
+            _conv,
+            triton.cdiv(pixels, tile.pixels) * triton.cdiv(filters, tile.filters) * groups,
+            *(out, x, weight, bias),
+            pixels=pixels,
+            **dict(zip(extents, out.shape[2:] + x.shape[2:], strict=True)),
+            out_strides=out.strides,
+            x_strides=x.strides,
+            FILTERS=filters,
+            CHANNELS=weight.shape[1],
+            TAPS=weight.shape[2:],
+            STRIDE=steps[0],
+            PADDING=steps[1],
+            DILATION=steps[2],
+            CHANNELS_LAST=weight.strides[1] == 1,
+            ACTIVATION=activation,
+            PRECISION=precision,
+            WIDE=max(pixels, weight.numel, max(x.shape) + 2 * max(steps[1])) >= 2**30,
+            BLOCK_M=tile.pixels,
+            BLOCK_N=tile.filters,
+            BLOCK_K=tile.depth,
+            num_warps=tile.warps,
+            num_stages=3,
+        )
+
+    tiles = _tiles(x, pixels, filters, groups)
+    names = ["tile-" + "-".join(map(str, tile)) for tile in tiles]
+    options = {
+        name: functools.partial(at_matmul_precision, x.dtype, functools.partial(kernel, tile))
+        for name, tile in zip(names, tiles, strict=True)
+    }
+    sizes = f"{bucket(pixels)} pixels, filters {list(weight.shape)}, {groups} groups, steps {steps}"
+    layouts = "/".join("last" if spec.strides[1] == 1 else "first" for spec in (x, weight))
+    problem = f"{str(x.dtype).removeprefix('torch.')} {sizes}, channels {layouts}"
+    return Candidates(problem, options, default=names[0], fallback=names[-1])
