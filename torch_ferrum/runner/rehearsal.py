@@ -14,6 +14,7 @@ from torch_ferrum.runner.options import Limits, Options
 from torch_ferrum.runner.pages import pages_for
 from torch_ferrum.runner.request import Request
 from torch_ferrum.runner.scheduler import Step
+from torch_ferrum.runner.transfer import is_asynchronous
 
 _GREEDY = Options()
 _SAMPLING = (Options(temperature=1), Options(repetition_penalty=2))
@@ -51,6 +52,8 @@ def _steps(limits: Limits, contexts: list[int], max_cached: int, pages: Iterator
 @torch.inference_mode()
 def compile_steps(model: Decoder, limits: Limits) -> None:
     """Compiles the kernels of every step, and runs none. The weights need not be there yet."""
+    if not is_asynchronous(model.device):
+        return  # the host's kernels come compiled
     context = model.shape.rope.context
     executor = Executor(model.outline(), limits, Pace.of(model), captures=False)
     executor.grow(16)

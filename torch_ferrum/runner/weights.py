@@ -67,15 +67,16 @@ def reading(model: Decoder, stored: Mapping[str, StoredTensor], progress: bool) 
     @torch.inference_mode()
     def read(source: StoredTensor, index: int, piece: Tensor) -> int:
         dtype = _DTYPES[source.dtype]
-        size = len(piece) * dtype.itemsize
-        if len(getattr(local, "buffer", ())) < size:
+        size, is_direct = len(piece) * dtype.itemsize, piece.is_cpu and piece.dtype == dtype
+        if not is_direct and len(getattr(local, "buffer", ())) < size:
             local.buffer = host_buffer(piece_size * dtype.itemsize, model.device)
-        data = local.buffer[:size]
+        data = piece.view(torch.uint8) if is_direct else local.buffer[:size]
         with source.path.open("rb") as file:
             file.seek(source.offset + index * piece_size * dtype.itemsize)
-            if file.readinto(data.numpy()) != size:
+            if file.readinto(data.numpy().data) != size:
                 raise ValueError(f"{source.path} was truncated while it was being read")
-        piece.copy_(data.view(dtype).to(piece.device))
+        if not is_direct:
+            piece.copy_(data.view(dtype).to(piece.device))
         return piece.nbytes
 
     readers = ThreadPoolExecutor(_READERS)
