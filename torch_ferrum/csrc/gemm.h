@@ -39,6 +39,13 @@ struct Epilogue {
     }
   }
 
+  void prefetch_row(Int row, Int first_column, Int columns) const {
+    for (Int at = first_column; at < first_column + columns; at += CACHE_LINE / sizeof(T)) {
+      prefetch_later(out.at(row, at));
+      if (residual) prefetch_later(residual.at(row, at));
+    }
+  }
+
   // Finishes a block of the output. Its sums are at `sums[row * row_stride + part * part_stride + column]`.
   template <class Sum>
   FERRUM_NOINLINE void finish(Int first_row, Int rows, Int first_column, Int columns, const Sum* sums, Int row_stride,

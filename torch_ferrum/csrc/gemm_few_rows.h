@@ -14,7 +14,7 @@ constexpr Int MAX_FEW_ROWS = 32;  // as in gemm.py
 // a short span, one trip along the weight serves many rows, so the memory never waits for the arithmetic to catch up.
 template <class Format, int SPAN, int STREAMS, class T>
 struct StreamedGemm {
-  static constexpr int VECTOR_ROWS = LANES / SPAN, MAX_VECTORS = (REGISTERS - 1) / (STREAMS + 1);
+  static constexpr int VECTOR_ROWS = LANES / SPAN, MAX_VECTORS = STREAMS == 2 ? 1 : (REGISTERS - 1) / (STREAMS + 1);
   static constexpr Int TASK_COLUMNS = 16, ROW_STRIDE = STREAMS * TASK_COLUMNS;
 
   const Prologue<T>& prologue;
@@ -137,6 +137,11 @@ template <class T>
 void gemm_streamed(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue,
                    Workspace& workspace) {
   using WholeVectors = StreamedGemm<FormatFor<T>, LANES, 4, T>;
+  if constexpr (LANES >= 16) {  // two runs read fastest, but two chains of narrower vectors would not keep up
+    if (epilogue.out.shape[0] == 1) {
+      return StreamedGemm<FormatFor<T>, LANES, 2, T>{prologue, weight, epilogue}.run(workspace);
+    }
+  }
   if constexpr (LANES >= 8) {
     if (epilogue.out.shape[0] > WholeVectors::MAX_VECTORS) {
       return StreamedGemm<FormatFor<T>, 2, REGISTERS / 4, T>{prologue, weight, epilogue}.run(workspace);

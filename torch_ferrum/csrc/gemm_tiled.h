@@ -77,6 +77,12 @@ struct TiledGemm {
       for (Int part = 0; part < parts; ++part) {
         for (Int column = 0; column < width; column += OUTER_COLUMNS) {
           stage_panel(panel, part * columns + first + column, start, size);
+          if (start + size == depth && part + 1 == parts) {  // each of the last panels fetches a share of the output
+            const Int low = column * height / width, high = std::min(column + OUTER_COLUMNS, width) * height / width;
+            for (Int row = base * LANES + low; row < std::min(base * LANES + high, rows); ++row) {
+              epilogue.prefetch_row(row, first, width);
+            }
+          }
           const T* next = column + OUTER_COLUMNS < width
                               ? weight.at(part * columns + first + column + OUTER_COLUMNS, start)
                           : part + 1 < parts     ? weight.at(columns + first, start)
