@@ -10,6 +10,8 @@ from torch_ferrum.ops.activation import ACTIVATIONS, gated_activation_reference
 from torch_ferrum.ops.norm import rms_norm_reference
 from torch_ferrum.ops.registry import define
 
+_PLAIN = ("none", False, 1e-6, False)
+
 
 def gemm(
     x: Tensor,
@@ -32,7 +34,9 @@ def gemm(
     `constant_weight` promises that no work still queued on the device writes `weight`. A GPU then starts to read it
     while the kernel before is running.
     """
-    args = (x, weight, bias, activation, residual, gated, norm_weight, eps, constant_weight)
+    args: tuple = (x, weight, bias, activation, residual, gated, norm_weight, eps, constant_weight)
+    if residual is None and norm_weight is None and (activation, gated, eps, constant_weight) == _PLAIN:
+        args = args[: 2 if bias is None else 3]  # the dispatcher takes longer to parse a default than to supply it
     if out is None:
         return _gemm(*args)
     _gemm_out(*args, out=out)
