@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", nargs="+", default=[], type=re.compile, metavar="REGEX", help="the rows whose names have a match")
     add("--skip", nargs="+", default=[], type=re.compile, metavar="REGEX", help="the rows to leave out")
     add("--peers", nargs="*", type=re.compile, metavar="REGEX", help="full matches of PEER or PEER@ROW (default: all)")
-    add("--rounds", type=int, help="the most timings of each contender (default: 7, and 3 for models)")
+    add("--rounds", type=int, help="the most timings of each contender (default: 7; 3 for models and scaling)")
     add("--prepare", action="store_true", help="only fill the compilers' caches on disk and save checkpoints")
     add("--tuned", action="store_true", help="use saved tuning results (default: the built-in choices)")
     add("--timeout", type=float, default=900, help="seconds after which a row is given up (default: 900)")
@@ -82,7 +82,7 @@ def main() -> int:
     if args.command == "scaling" and device.type != "cpu":
         parser.error("scaling is for the CPU")
     device = torch.device("cuda", device.index or 0) if device.type == "cuda" else device
-    rounds = args.rounds or (3 if args.command == "models" else 7)
+    rounds = args.rounds or (3 if args.command in ("models", "scaling") else 7)
     options = Options(device, rounds, args.only, args.skip, args.peers, args.prepare)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -34,6 +34,12 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     )
 
 
+def forget() -> None:
+    """Has the CPU's limits measured anew. On a shared host they drift by tens of percent within a minute."""
+    _cpu_read_rate.cache_clear()
+    _cpu_matrix_rate.cache_clear()
+
+
 def machine_job(device: torch.device) -> Job:
     """Says what the figures were measured on."""
 
@@ -98,15 +104,20 @@ def _loop_rate(name: str, *args: object) -> float:
 
 
 @functools.cache
-def _cpu_read_rate(threads: int) -> float:
-    size = 4 * timing.cold_bytes(torch.device("cpu"))
+def _uncached_data() -> torch.Tensor:
+    size = max(timing.cold_bytes(torch.device("cpu")), 1 << 30)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     data = torch.frombuffer(memory, dtype=torch.int64)
-    torch.arange(len(data), out=data)
-    where = ctypes.c_void_p(data.data_ptr()), ctypes.c_size_t(size)
-    return max(_loop_rate("read_bytes", *where, streams, threads) for streams in (1, 4, 16))
+    return torch.arange(len(data), out=data)
+
+
+@functools.cache
+def _cpu_read_rate(threads: int) -> float:
+    data = _uncached_data()
+    where = ctypes.c_void_p(data.data_ptr()), ctypes.c_size_t(data.nbytes)
+    return max(_loop_rate("read_bytes", *where, streams, threads) for streams in (1, 2, 4, 16))
 
 
 @functools.cache

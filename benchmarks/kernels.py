@@ -27,6 +27,8 @@ from torch_ferrum.ops.capture import compile_ahead
 MAX_COPIES = 48
 MIN_GRAPH_CALLS = 8
 """Spreads the cost of starting a graph."""
+ENOUGH_CPU_OPERATIONS = 10**10
+"""For one timed run: tens of milliseconds."""
 
 
 def jobs(options: Options, candidates: bool) -> list[Job]:
@@ -39,25 +41,41 @@ def jobs(options: Options, candidates: bool) -> list[Job]:
     return found + [Job(case.name, functools.partial(measure, case, options, candidates=candidates)) for case in cases]
 
 
+class Trial:
+    """The contenders for one case. Each gets a clock once its output has passed the check."""
+
+    def __init__(self, case: Case, device: torch.device, row: Row) -> None:
+        self._case, self._device, self._row, self._inputs = case, device, row, case.make()
+        count = min(-(-timing.cold_bytes(device) // sum(x.nbytes for x in self._inputs)), MAX_COPIES)
+        if device.type == "cpu" and case.operations:
+            count = min(count, -(-ENOUGH_CPU_OPERATIONS // case.operations))
+        self._check = case.checker(*self._inputs)
+        self.copies = [_copy(self._inputs) for _ in range(count)]
+        self.clocks: dict[str, Callable[[], float]] = {}
+
+    def enter(self, who: str, contender: Contender, captured: bool) -> None:
+        with attempt(self._row, who):
+            self._check(contender(*_copy(self._inputs))())
+            self.clocks[who] = _clock([contender(*copy) for copy in self.copies], self._device, captured)
+
+    def share_of_ceiling(self, seconds: float) -> str:
+        case, device = self._case, self._device
+        reading = case.moved_bytes / ceilings.read_rate(device)
+        multiplying = case.operations and case.operations / ceilings.matrix_rate(device, self._inputs[0].dtype)
+        amount, unit = (case.moved_bytes, "GB/s") if reading > multiplying else (case.operations, "GFLOP/s")
+        return f"{amount / seconds / 1e9:,.1f} {unit}, {max(reading, multiplying) / seconds:.0%} of ceiling"
+
+
 def measure(case: Case, options: Options, row: Row, candidates: bool = False) -> None:
-    device, inputs, peers = options.device, case.make(), options.chosen(case.peers, case.name)
-    count = min(-(-timing.cold_bytes(device) // sum(x.nbytes for x in inputs)), MAX_COPIES)
-    check, copies = case.checker(*inputs), [_copy(inputs) for _ in range(count)]
-    clocks: dict[str, Callable[[], float]] = {}
-
-    def enter(who: str, contender: Contender, captured: bool) -> None:
-        with attempt(row, who):
-            check(contender(*_copy(inputs))())
-            clocks[who] = _clock([contender(*copy) for copy in copies], device, captured)
-
+    trial, peers = Trial(case, options.device, row), options.chosen(case.peers, case.name)
     for who, contender in {OURS: case.ours, **case.variants, **peers}.items():
-        enter(who, contender, captured=device.type == "cuda" and who not in case.eager)
-    if candidates and OURS in clocks:
-        for name in _candidate_names(case.ours(*copies[0]), row):
+        trial.enter(who, contender, captured=options.device.type == "cuda" and who not in case.eager)
+    if candidates and OURS in trial.clocks:
+        for name in _candidate_names(case.ours(*trial.copies[0]), row):
             with _forcing(name):  # only a capture keeps the choice beyond this block
-                enter(f"[{name}]", case.ours, captured=True)
+                trial.enter(f"[{name}]", case.ours, captured=True)
 
-    seconds = timing.in_turn(clocks, options.rounds)
+    seconds = timing.in_turn(trial.clocks, options.rounds)
     row.unit, row.figures = "us", {who: value * 1e6 for who, value in seconds.items()}
     rivals = case.against or peers
     best = min(
@@ -66,7 +84,7 @@ def measure(case: Case, options: Options, row: Row, candidates: bool = False) ->
     row.speedup = quotient(seconds.get(best), seconds.get(OURS))
     row.ratios.append(Ratio(f"x {best}", row.speedup, case.target))
     if OURS in seconds:
-        row.notes.append(_share_of_ceiling(case, inputs[0].dtype, device, seconds[OURS]))
+        row.notes.append(trial.share_of_ceiling(seconds[OURS]))
 
 
 def _copy(inputs: Inputs) -> Inputs:
@@ -89,13 +107,6 @@ def _clock(calls: Sequence[timing.Run], device: torch.device, captured: bool) ->
 
     run()
     return lambda: timing.cold_seconds(run, device) / count
-
-
-def _share_of_ceiling(case: Case, dtype: torch.dtype, device: torch.device, seconds: float) -> str:
-    reading = case.moved_bytes / ceilings.read_rate(device)
-    multiplying = case.operations and case.operations / ceilings.matrix_rate(device, dtype)
-    amount, unit = (case.moved_bytes, "GB/s") if reading > multiplying else (case.operations, "GFLOP/s")
-    return f"{amount / seconds / 1e9:,.1f} {unit}, {max(reading, multiplying) / seconds:.0%} of ceiling"
 
 
 def _forcing(name: str) -> contextlib.AbstractContextManager[None]:

@@ -108,14 +108,13 @@ def _measure(work: Work, options: Options, bench: llama_cpp.LlamaBench | None, r
         row.notes.append(f"compiled {', '.join(generators)}")
         return
 
-    _time(generators, prompts, work, options, row)
+    _time(generators, prompts, work, shape, options, row)
     binding = ceilings.read_rate(device) if work.new > 1 else ceilings.matrix_rate(device, DTYPE)
     if bench:
         with attempt(row, llama_cpp.NAME):
             row.figures[llama_cpp.NAME] = bench.tokens_per_second(device, work.batch, work.prompt, work.new)
     elif estimate := llama_cpp.estimate(device, f"{_known_as(shape)}/{work.kind}", binding):
         row.figures[llama_cpp.ESTIMATE] = estimate
-    row.figures[CEILING] = _ceiling(work, shape, device)
     on_gpu = _GPU_TARGETS.get(f"{_known_as(shape)}/{work.kind}", {})
     row.ratios = _ratios(row.figures, on_gpu if device.type == "cuda" else _CPU_TARGETS[work.kind])
 
@@ -125,23 +124,31 @@ def _known_as(shape: Shape) -> str | None:
     return next((name for name, known in SHAPES.items() if known == shape), None)
 
 
-def _time(generators: Mapping[str, Generate], prompts: list[list[int]], work: Work, options: Options, row: Row) -> None:
-    clocks = {
+def _time(
+    generators: Mapping[str, Generate], prompts: list[list[int]], work: Work, shape: Shape, options: Options, row: Row
+) -> None:
+    def fresh_ceiling() -> float:
+        ceilings.forget()
+        return _ceiling(work, shape, options.device)
+
+    clocks: dict[tuple[str, int], Callable[[], float]] = {(CEILING, 1): fresh_ceiling}
+    clocks |= {
         (who, count): functools.partial(
             timing.wall_seconds, functools.partial(generate, prompts, count), options.device
         )
         for who, generate in generators.items()
         for count in sorted({1, work.new})
     }
-    row.unit, seconds = "tokens/s", timing.in_turn(clocks, options.rounds)
+    row.unit, readings = "tokens/s", timing.in_turn(clocks, options.rounds)
     for who in generators:
-        first, whole = seconds[who, 1], seconds[who, work.new]
+        first, whole = readings[who, 1], readings[who, work.new]
         if work.new == 1:
             row.figures[who] = work.prompt / first
         elif whole > first:
             row.figures[who] = work.batch * (work.new - 1) / (whole - first)
         else:
             row.notes.append(f"{who}: the decode time is lost in noise")
+    row.figures[CEILING] = readings[CEILING, 1]
 
 
 def _ceiling(work: Work, shape: Shape, device: torch.device) -> float:

@@ -1,11 +1,14 @@
-"""How the CPU kernels speed up with threads, beside the peer and the ceiling that binds them."""
+"""How the CPU kernels speed up with threads, beside the read ceiling and, with all threads, the peer.
+
+Ours is replayed from a capture, as in the runner.
+"""
 
 import functools
-import itertools
+from collections.abc import Callable
 
 import torch
 
-from benchmarks import ceilings, kernels
+from benchmarks import ceilings, kernels, timing
 from benchmarks.cases import attention, gemm, rowwise
 from benchmarks.cases.case import Case
 from benchmarks.isolation import Job
@@ -15,27 +18,46 @@ from benchmarks.report import OURS, Ratio, Row, quotient
 
 def jobs(options: Options) -> list[Job]:
     cpu, most = options.device, torch.get_num_threads()
+    weights = [(4096, 4096), (960, 960)]
     cases = [
-        *(gemm.product("gemm", cpu, torch.bfloat16, rows, 4096, 4096, None) for rows in (1, 16, 512)),
-        attention.prefill(attention.PREFILL, cpu, 1024, attention.LLAMA),
-        attention.decode(attention.DECODE, cpu, 1, 8192, attention.LLAMA),
-        next(rowwise.streaming(cpu, 2048, 4096)),
+        *(gemm.product("gemm", cpu, torch.bfloat16, rows, *size, None) for rows in (1, 16, 512) for size in weights),
+        attention.prefill(attention.PREFILL, cpu, 512, attention.LLAMA),
+        *(attention.decode(attention.DECODE, cpu, 1, context, attention.LLAMA) for context in (256, 8192)),
+        next(rowwise.streaming(cpu, 1024, 4096)),
     ]
     counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
-    alone: dict[str, dict[str, float]] = {}
-    return [
-        Job(f"{case.name}@{threads}", functools.partial(_measure, case, options, threads, alone))
-        for case, threads in itertools.product(cases, counts)
+    found = [Job(case.name, functools.partial(_measure, case, options, counts)) for case in cases]
+    return [Job("ceiling/memory", functools.partial(_read, cpu, counts)), *found]
+
+
+def _with_threads(counts: list[int], figure: Callable[[], float]) -> dict[int, float]:
+    figures = {}
+    for count in counts:
+        torch.set_num_threads(count)
+        figures[count] = figure()
+    return figures
+
+
+def _read(device: torch.device, counts: list[int], row: Row) -> None:
+    rates = _with_threads(counts, lambda: ceilings.read_rate(device) / 1e9)
+    row.unit, row.figures = "GB/s", {f"read@{count}": rate for count, rate in rates.items()}
+    row.ratios.append(Ratio("x one thread", rates[counts[-1]] / rates[1]))
+
+
+def _measure(case: Case, options: Options, counts: list[int], row: Row) -> None:
+    trial = kernels.Trial(case, options.device, row)
+    trial.enter(OURS, case.ours, captured=True)
+    for who, peer in options.chosen(case.peers, case.name).items():
+        trial.enter(who, peer, captured=False)
+
+    def microseconds(who: str) -> float:
+        return timing.in_turn({who: trial.clocks[who]}, options.rounds)[who] * 1e6
+
+    ours = _with_threads(counts, lambda: microseconds(OURS))
+    peers, most = {who: microseconds(who) for who in trial.clocks if who != OURS}, counts[-1]
+    row.unit, row.figures = "us", {f"{OURS}@{count}": time for count, time in ours.items()}
+    row.figures |= {f"{who}@{most}": time for who, time in peers.items()}
+    row.notes.append(trial.share_of_ceiling(ours[most] / 1e6))
+    row.ratios = [
+        Ratio(f"x {who}", quotient(time, ours[most])) for who, time in {"one thread": ours[1], **peers}.items()
     ]
-
-
-def _measure(case: Case, options: Options, threads: int, alone: dict[str, dict[str, float]], row: Row) -> None:
-    torch.set_num_threads(threads)
-    kernels.measure(case, options, row)
-    row.speedup = None
-    times = {**row.figures, "read ceiling": 1 / ceilings.read_rate(options.device)}
-    if threads == 1:
-        alone[case.name] = times
-    elif OURS in times:
-        base = alone.get(case.name, {})
-        row.ratios += [Ratio(f"{who} over one thread", quotient(base.get(who), value)) for who, value in times.items()]

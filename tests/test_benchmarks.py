@@ -123,6 +123,7 @@ for row in run([Job("job", work) for work in works], torch.device("cpu"), timeou
     [
         ("models --model tiny --tokens 8 32 --only decode-1$", "tiny/decode-1"),
         ("startup --model tiny", "startup/warm-cache"),
+        ("scaling --only 1x960x960", "gemm/bf16-1x960x960"),
     ],
 )
 def test_the_command_line(tmp_path, arguments, row):
