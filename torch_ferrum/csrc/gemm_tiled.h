@@ -1,7 +1,7 @@
 // gemm for many rows, where the arithmetic takes most of the time.
 //
 // Only x is packed, once per call. A task multiplies a block of it, which stays in the second-level cache, by panels
-// of a few weight rows, each staged in the first-level cache while the next one is prefetched.
+// of a few weight rows, each while the next one is prefetched.
 #pragma once
 
 #include "gemm.h"
@@ -49,17 +49,34 @@ struct TiledGemm {
     const Int height = std::min<Int>(LANES, rows - vector * LANES);
     NormedRow<T> values[LANES];
     for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * LANES + row);
-    pack_rows<Format>(packed + (start * words + vector - start) * LANES, (first_vector(tile + 1) - start) * LANES,
-                      height, depth,
-                      [&](int row, Int at, Int count) FERRUM_LAMBDA { return words_of<Format>(values[row], at, count); });
+    float* to = packed + (start * words + vector - start) * LANES;
+    const Int stride = (first_vector(tile + 1) - start) * LANES;
+    const auto row_words = [&](int row, Int at, Int count) FERRUM_LAMBDA {
+      constexpr Int AHEAD = 4;  // steps; the processor does not follow this many streams by itself
+      prefetch(values[row].x + at, AHEAD * Format::STEP * sizeof(T));
+      prefetch(to, (at / Format::PER_WORD + AHEAD * LANES + row) * stride * sizeof(float));
+      return words_of<Format>(values[row], at, count);
+    };
+    pack_rows<Format>(to, stride, height, depth, row_words);
   }
 
-  // Rows past the weight's end repeat its last one.
-  void stage_panel(float* panel, Int first, Int start, Int size) const {
+  struct Panel {
+    const float* words;
+    Int stride;
+  };
+
+  // The weight itself if it already holds words, or else a copy, in which rows past the end repeat the last one.
+  Panel panel_at(float* copy, Int first, Int start, Int size) const {
+    const bool is_whole =
+        first + OUTER_COLUMNS <= weight.shape[0] && (size | weight.strides[0]) % Format::PER_WORD == 0;
+    if (sizeof(T) * Format::PER_WORD == sizeof(float) && weight.strides[1] == 1 && is_whole) {
+      return {reinterpret_cast<const float*>(weight.at(first, start)), weight.strides[0] / Format::PER_WORD};
+    }
     for (int at = 0; at < OUTER_COLUMNS; ++at) {
       const T* from = weight.at(std::min(first + at, weight.shape[0] - 1), start);
-      stage<Format>(panel + at * PANEL_STRIDE, from, weight.strides[1], size);
+      stage<Format>(copy + at * PANEL_STRIDE, from, weight.strides[1], size);
     }
+    return {copy, PANEL_STRIDE};
   }
 
   void multiply(Int first_tile, Int end_tile, Int first, Int width) const {
@@ -69,14 +86,14 @@ struct TiledGemm {
     for (Int tile = first_tile; tile <= end_tile; ++tile) starts[tile - first_tile] = first_vector(tile);
 
     alignas(CACHE_LINE) float sums[MAX_COLUMNS * MAX_ROWS];  // [part][column][row]
-    alignas(CACHE_LINE) float panel[OUTER_COLUMNS * PANEL_STRIDE];
+    alignas(CACHE_LINE) float staged[OUTER_COLUMNS * PANEL_STRIDE];
     if (depth == 0 || width < padded) std::fill_n(sums, parts * padded * height, 0.f);
     const Int row_bytes = weight.strides[0] * sizeof(T);
     for (Int start = 0; start < depth; start += PANEL_DEPTH) {
       const Int size = std::min(PANEL_DEPTH, depth - start), panel_words = ceil_div(size, Format::PER_WORD);
       for (Int part = 0; part < parts; ++part) {
         for (Int column = 0; column < width; column += OUTER_COLUMNS) {
-          stage_panel(panel, part * columns + first + column, start, size);
+          const Panel panel = panel_at(staged, part * columns + first + column, start, size);
           if (start + size == depth && part + 1 == parts) {  // each of the last panels fetches a share of the output
             const Int low = column * height / width, high = std::min(column + OUTER_COLUMNS, width) * height / width;
             for (Int row = base * LANES + low; row < std::min(base * LANES + high, rows); ++row) {
@@ -110,7 +127,7 @@ struct TiledGemm {
   }
 
   template <int VECTORS>
-  FERRUM_NOINLINE static void add_tile(float* sums, Int stride, bool is_first, const float* x, const float* panel, Int words,
+  FERRUM_NOINLINE static void add_tile(float* sums, Int stride, bool is_first, const float* x, Panel panel, Int words,
                               const T* next, Int row_bytes) {
     const auto prefetch_next = [&](Int word) FERRUM_LAMBDA {
       if (!next) return;
@@ -118,11 +135,11 @@ struct TiledGemm {
         prefetch_later(next, row * row_bytes + word * Format::PER_WORD * sizeof(T));
       }
     };
-    outer_tile<Format, VECTORS, PANEL_STRIDE, 1>(x, panel, words, prefetch_next,
-                                                 [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
-                                                   float* to = sums + column * stride + vector * LANES;
-                                                   store(to, is_first ? sum : load(to) + sum);
-                                                 });
+    const auto add = [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
+      float* to = sums + column * stride + vector * LANES;
+      store(to, is_first ? sum : load(to) + sum);
+    };
+    outer_tile<Format, VECTORS, PANEL_STRIDE, 1>(x, panel.words, words, prefetch_next, add, panel.stride);
   }
 };
 

@@ -84,11 +84,11 @@ FERRUM_INLINE void each_even_run(Int size, const Body& body) {
 // An outer tile suits many rows: its lanes run along the rows, and each word of the other operand is broadcast.
 constexpr int OUTER_COLUMNS = REGISTERS == 32 ? 8 : 4, OUTER_VECTORS = 3, OUTER_ROWS = OUTER_VECTORS * LANES;
 
-// Sums rows[word][vector] * columns[column * COLUMN_STRIDE + word * WORD_STRIDE] over `depth` words, and hands each
+// Sums rows[word][vector] * columns[column * column_stride + word * WORD_STRIDE] over `depth` words, and hands each
 // sum to `finish(column, vector, sum)`. `each_line(word)` is the place for prefetches.
 template <class Format, int VECTORS, int COLUMN_STRIDE, int WORD_STRIDE, class Hook, class Finish>
-FERRUM_INLINE void outer_tile(const float* rows, const float* columns, Int depth, const Hook& each_line,
-                       const Finish& finish) {
+FERRUM_INLINE void outer_tile(const float* rows, const float* columns, Int depth, const Hook& each_line, const Finish& finish,
+                       Int column_stride = COLUMN_STRIDE) {
   constexpr Int LINE = CACHE_LINE / sizeof(float);
   F32 totals[OUTER_COLUMNS][VECTORS] = {};
   for (Int word = 0; word < depth;) {
@@ -99,7 +99,7 @@ FERRUM_INLINE void outer_tile(const float* rows, const float* columns, Int depth
         x[vector] = load(rows + (word * VECTORS + vector) * LANES);
       }
       unrolled_for (int column = 0; column < OUTER_COLUMNS; ++column) {
-        const F32 factor = F32(U32{} + read<std::uint32_t>(columns + column * COLUMN_STRIDE + word * WORD_STRIDE));
+        const F32 factor = F32(U32{} + read<std::uint32_t>(columns + column * column_stride + word * WORD_STRIDE));
         unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
           totals[column][vector] = Format::add_products(totals[column][vector], x[vector], factor);
         }

@@ -25,6 +25,11 @@ def _transposed_weight(draw: Draw, rows: int) -> Arguments:
     return {"x": draw.normal(rows, 101)[:, 3:83], "weight": draw.normal(80, 48, std=0.1).T}
 
 
+def _weight_window(draw: Draw, width: int) -> Arguments:
+    """The rows start at an odd element, and lie `width` apart."""
+    return {"x": draw.normal(70, 80), "weight": draw.normal(48, width, std=0.1)[:, 3:83]}
+
+
 def _large_activations(draw: Draw, rows: int) -> Arguments:
     """x squared, and x times the norm's weight, both overflow float16."""
     arguments = product(draw, rows, 48, 128)
@@ -74,6 +79,7 @@ CASES = [
     ),
     *(builtin("gemm", f"residual, {rows} rows", product, rows, 192, 1536, "residual") for rows in (1, 16, 640)),
     *(builtin("gemm", f"transposed weight, {rows} rows", _transposed_weight, rows) for rows in (1, 6, 90)),
+    *(builtin("gemm", f"weight rows {width} apart", _weight_window, width) for width in (90, 91)),
     *(builtin("gemm", f"norm beyond float16, {rows} rows", _large_activations, rows) for rows in (1, 6, 90)),
     *(builtin("gemm", f"no TF32, {rows} rows", _counting, rows, exact=True, dtypes=_FLOAT32) for rows in (1, 16, 512)),
     builtin("gemm.out", "everything fused", product, (2, 3), 34, 19, *_ALL, "out", activation="gelu", gated=True),
