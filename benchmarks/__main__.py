@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ceilings, host, isolation, kernels, models, scaling, startup
+from benchmarks import ceilings, compiled, host, isolation, kernels, models, scaling, startup
 from benchmarks.cases import gemm
 from benchmarks.isolation import Job
 from benchmarks.options import Options
@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    for module in (ceilings, kernels, models, startup, scaling):
+    for module in (ceilings, kernels, models, compiled, startup, scaling):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
     parsers["kernels"].add_argument("--candidates", action="store_true", help="also time each of an op's candidates")
@@ -47,6 +47,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokens", nargs=2, type=int, default=(128, 128), metavar=("PROMPT", "NEW"), help="default: 128 128")
     add("--llama-bench", type=Path, help="llama.cpp's program; llama-batched-bench must lie beside it")
     add("--gguf", type=Path, help="the same model with 16-bit weights, for llama.cpp")
+    add = parsers["compiled"].add_argument
+    add("--dtype", choices=ceilings.DTYPES, default="bfloat16", help="default: bfloat16")
+    add("--batch", type=int, default=1, help="default: 1")
     add = parsers["startup"].add_argument
     add("--model", help=_MODEL_HELP)
     add("--checkpoints", type=Path, help="a folder in which to keep the random checkpoint (default: a temporary one)")
@@ -60,6 +63,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
     every: Iterable[Job]
     if args.command == "models":
         every = models.jobs(options, args.model, args.tokens, args.gguf and LlamaBench(args.llama_bench, args.gguf))
+    elif args.command == "compiled":
+        every = compiled.jobs(options, ceilings.DTYPES[args.dtype], args.batch)
     elif args.command == "startup":
         every = startup.jobs(options, args.model, args.checkpoints or scratch, scratch)
     else:

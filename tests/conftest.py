@@ -32,3 +32,8 @@ def kernel_device(request):
 @pytest.fixture(autouse=True, scope="session")
 def _no_saved_tuning(tmp_path_factory):
     os.environ["FERRUM_CACHE_DIR"] = str(tmp_path_factory.mktemp("tuning"))
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()

@@ -13,7 +13,7 @@ LAYERS = [
     {"csrc", "triton", "tuning"},
     {"ops"},
     {"nn", "memory", "testing"},
-    {"runner"},
+    {"runner", "compile"},
     {"cli"},
     {"__main__"},
 ]

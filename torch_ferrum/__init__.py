@@ -1,5 +1,6 @@
 """Fast, proven inference kernels for PyTorch. Importing this package registers `torch.ops.ferrum`."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from torch_ferrum import memory as memory
@@ -7,14 +8,18 @@ from torch_ferrum import nn as nn
 from torch_ferrum.ops import *  # noqa: F403
 
 if TYPE_CHECKING:
+    from torch_ferrum.compile import explain as explain
+    from torch_ferrum.nn.transformers import accelerate as accelerate
     from torch_ferrum.runner import LLM as LLM
 
 __version__ = "0.1.0"
 
 
-def __getattr__(name: str) -> Any:
-    if name != "LLM":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from torch_ferrum.runner import LLM  # imports transformers, which takes seconds
+# These import transformers or Inductor, which takes seconds.
+_ON_FIRST_USE = {"LLM": "runner", "accelerate": "nn.transformers", "explain": "compile"}
 
-    return LLM
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)

@@ -6,6 +6,7 @@ import itertools
 import struct
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -176,6 +177,18 @@ def record(function: Callable[[], Result], device: torch.device, shared: Recordi
         buffer.storage = storage  # someone still holds it, so it stays where it is
     dead = [buffer for buffer in recorder.intermediates if buffer.storage is None]
     return Recording(recorder.steps, arena.place(dead, shared.memory if shared else None)), result
+
+
+def watching(note: Callable[[str, Sequence[Tensor | None]], None]) -> AbstractContextManager[None]:
+    """Tells `note` the name and tensors of each launch by this thread."""
+
+    def sink(plan: native.Plan, tensors: Sequence[Tensor | None]) -> None:
+        note(plan.kernel.rpartition("_")[0], tensors)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if native.library().ferrum_launch(plan.encoded, struct.pack(f"{len(addresses)}P", *addresses)):
+            native.raise_last_error()
+
+    return native.diverted(sink)
 
 
 compile_ahead = functools.partial(native.diverted, lambda plan, tensors: None)

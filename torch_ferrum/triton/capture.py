@@ -7,8 +7,9 @@ from typing import TypeVar
 import torch
 
 from torch_ferrum.triton.compiler import compile_ahead
+from torch_ferrum.triton.kernel import watching
 
-__all__ = ["compile_ahead", "record"]
+__all__ = ["compile_ahead", "record", "watching"]
 
 Result = TypeVar("Result")
 

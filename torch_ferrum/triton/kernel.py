@@ -1,9 +1,11 @@
 """Binds a Triton function to everything but its pointers, so that a launch costs little."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import triton
@@ -87,7 +89,7 @@ class Kernel:
             return self._off_device(tensors)
         if torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
-                return self(*tensors)
+                return _launch(self, *tensors)
         if self._start is None:
             self._start = self._load()
         if self._has_tiles:
@@ -139,6 +141,23 @@ class Kernel:
         types = tuple(type_of(value, kinds[name], (at,)) for at, (name, value) in enumerate(arguments))
         tables = tuple(constants.items()), tuple(divisors.items()), tuple(self._options.items())
         return compiler.Variant(self._function, types, *tables, self._hardware.capability)
+
+
+_launch = Kernel.__call__
+
+
+@contextlib.contextmanager
+def watching(note: Callable[[str, Sequence[Tensor | None]], None]) -> Iterator[None]:
+    """Tells `note` the name and tensors of each launch by this thread. Outside the block, this costs nothing."""
+    thread = threading.current_thread()
+
+    def watched(kernel: Kernel, *tensors: Tensor | None) -> None:
+        if threading.current_thread() is thread:
+            note(kernel._function.fn.__name__.lstrip("_"), tensors)
+        _launch(kernel, *tensors)
+
+    with mock.patch.object(Kernel, "__call__", watched):
+        yield
 
 
 class Tiling(NamedTuple):

@@ -1,0 +1,166 @@
+"""Public architectures with random weights under the compile back end, beside plain Inductor; and `accelerate`.
+
+A row's name gives the model and the `torch.compile` mode. Times are the host's, until the device has finished.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_ferrum
+from benchmarks import timing
+from benchmarks.cases.case import WrongOutput
+from benchmarks.isolation import Job
+from benchmarks.options import Options
+from benchmarks.report import OURS, Ratio, Row
+from benchmarks.shapes import SHAPES
+
+INDUCTOR, EAGER = "inductor", "eager"
+CALLS = {"cuda": 20, "cpu": 1}
+PROMPT, NEW, CACHED = 128, 32, 256
+
+
+def _ids(batch: int, length: int) -> Tensor:
+    return torch.randint(1000, (batch, length))
+
+
+def _architecture(name: str, batch: int) -> tuple[Any, dict[str, Tensor]]:
+    from transformers import AutoConfig
+
+    config, images = AutoConfig.for_model, {"pixel_values": torch.randn(batch, 3, 224, 224)}
+    match name:
+        case "gpt2":
+            return config("gpt2", use_cache=False), {"input_ids": _ids(batch, 128)}
+        case "bert":
+            mask = torch.arange(128) < torch.randint(64, 128, (batch, 1))
+            return config("bert"), {"input_ids": _ids(batch, 128), "attention_mask": mask.long()}
+        case "vit":
+            return config("vit"), images
+        case "resnet-18":
+            return config("resnet", layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]), images
+        case "whisper-tiny":
+            speech = {"input_features": torch.randn(batch, 80, 3000), "decoder_input_ids": _ids(batch, 32)}
+            return config("whisper", use_cache=False), speech
+    language = SHAPES[name].config()
+    language.use_cache = False
+    return language, {"input_ids": _ids(batch, 128)}
+
+
+def jobs(options: Options, dtype: torch.dtype, batch: int) -> Iterator[Job]:
+    on_gpu = options.device.type == "cuda"
+    for name in ("gpt2", "bert", "vit", "resnet-18", "whisper-tiny", "smollm2-135m"):
+        for mode in ("default", "reduce-overhead")[: 1 + on_gpu]:
+            yield Job(f"{name}/{mode}", functools.partial(_forward, name, mode, dtype, batch, options))
+    if on_gpu:
+        yield Job("llama-1b-step/reduce-overhead", functools.partial(_decode_step, dtype, options))
+    yield Job("accelerate/generate", functools.partial(_accelerate, dtype, options))
+
+
+def _error(result: Tensor, exact: Tensor) -> float:
+    return float((result.float() - exact).square().mean() / exact.square().mean())
+
+
+def _check(who: str, result: Tensor, eager: Tensor, exact: Tensor) -> None:
+    """A result may be twice as far from the float32 one as eager's is."""
+    error, limit = _error(result, exact), max(4 * _error(eager, exact), 1e-6)
+    if not error <= limit:
+        raise WrongOutput(f"{who}: NMSE {error:.2g}, limit {limit:.2g}")
+
+
+def _race(
+    calls: Mapping[str, Callable[[], object]], count: int, target: float | None, options: Options, row: Row
+) -> None:
+    def milliseconds(call: Callable[[], object]) -> float:
+        return timing.wall_seconds(lambda: [call() is None for _ in range(count)], options.device) / count * 1e3
+
+    if not options.prepare:
+        readings = timing.in_turn(
+            {who: functools.partial(milliseconds, call) for who, call in calls.items()}, options.rounds
+        )
+        (peer,) = readings.keys() - {OURS}
+        row.unit, row.figures = "ms", readings
+        row.ratios = [Ratio(f"x {peer}", readings[peer] / readings[OURS], target)]
+
+
+def _compiled(function: Callable[[], Tensor], mode: str) -> dict[str, Callable[[], Tensor]]:
+    from torch_ferrum.compile import backend
+
+    def stepping(compiled: Callable[[], Tensor]) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled()
+
+    torch.compiler.reset()
+    # Each has a function of its own, so that neither call has to pass the other's guards.
+    both = {
+        OURS: torch.compile(lambda: function(), backend=backend, mode=mode, fullgraph=True),
+        INDUCTOR: torch.compile(lambda: function(), mode=mode, fullgraph=True),
+    }
+    return {who: functools.partial(stepping, compiled) for who, compiled in both.items()}
+
+
+def _forward(name: str, mode: str, dtype: torch.dtype, batch: int, options: Options, row: Row) -> None:
+    from transformers import AutoModel
+
+    with options.device:
+        config, inputs = _architecture(name, batch)
+        model = AutoModel.from_config(config).eval().to(dtype).float()
+    exact = model(**inputs).last_hidden_state
+    model.to(dtype)
+    inputs = {key: each.to(dtype) if each.is_floating_point() else each for key, each in inputs.items()}
+    eager, calls = model(**inputs).last_hidden_state, _compiled(lambda: model(**inputs).last_hidden_state, mode)
+    for who, call in calls.items():
+        for _ in range(3):  # the third call replays a CUDA graph
+            _check(who, call(), eager, exact)
+    _race(calls, CALLS[options.device.type], 1 / 1.03, options, row)
+
+
+def _language_model(name: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Tensor, Tensor]:
+    """The model, a prompt, and its last logits in float32."""
+    from transformers import AutoModelForCausalLM
+
+    with device:
+        model, prompt = AutoModelForCausalLM.from_config(SHAPES[name].config(), dtype=dtype).eval(), _ids(1, PROMPT)
+    return model, prompt, copy.deepcopy(model).float()(prompt, logits_to_keep=1).logits
+
+
+def _decode_step(dtype: torch.dtype, options: Options, row: Row) -> None:
+    from transformers import StaticCache
+
+    model, prompt, exact = _language_model("llama-1b", dtype, options.device)
+    cache, token = StaticCache(model.config, max_cache_len=CACHED), prompt[:, -1:].clone()
+    model(prompt[:, :-1], past_key_values=cache)
+
+    def step() -> Tensor:
+        logits = model(token, past_key_values=cache).logits
+        for layer in cache.layers:  # so that every call is the same step
+            layer.cumulative_length.sub_(1)
+        return logits
+
+    eager, calls = step(), _compiled(step, "reduce-overhead")
+    for who, call in calls.items():
+        for _ in range(3):
+            _check(who, call(), eager, exact)
+    _race(calls, CALLS["cuda"], 1.5, options, row)
+
+
+def _accelerate(dtype: torch.dtype, options: Options, row: Row) -> None:
+    plain, prompt, exact = _language_model("smollm2-360m", dtype, options.device)
+    fast = copy.deepcopy(plain)
+    torch_ferrum.accelerate(fast)
+    _check(OURS, *(model(prompt, logits_to_keep=1).logits for model in (fast, plain)), exact)  # type: ignore[call-arg]
+    settings = {
+        "max_new_tokens": NEW,
+        "min_new_tokens": NEW,
+        "do_sample": False,
+        "attention_mask": torch.ones_like(prompt),
+    }
+    calls = {
+        who: functools.partial(model.generate, prompt, **settings) for who, model in ((OURS, fast), (EAGER, plain))
+    }
+    for call in calls.values():
+        call()
+    _race(calls, 1, 2 if options.device.type == "cpu" else None, options, row)

@@ -1,0 +1,38 @@
+"""Where our kernels beat what Inductor would run. The compile back end rewrites nothing else.
+
+`captured` says whether the host's time per call is spared, which it never is on the CPU.
+"""
+
+import torch
+
+from torch_ferrum.launch import Spec
+
+_SMALL = 2**23
+"""Up to this many multiplications, a kernel saved counts for more than the pace of the arithmetic."""
+
+
+def _has_matrix_unit(dtype: torch.dtype) -> bool:
+    return dtype != torch.float32 and torch.cpu._is_amx_tile_supported()
+
+
+def gemm(x: Spec, weight: Spec, *, fuses: bool, captured: bool) -> bool:
+    products = x.shape[0] * weight.numel
+    if products < 2**17:
+        return fuses  # our call costs a few microseconds more than torch's
+    return 1 in weight.strides and (x.shape[0] <= 16 or not _has_matrix_unit(x.dtype))
+
+
+def norm_in_gemm(x: Spec, weight: Spec, *, captured: bool) -> bool:
+    return gemm(x, weight, fuses=True, captured=captured)
+
+
+def norm(x: Spec, *, captured: bool) -> bool:
+    return x.numel >= 2**16
+
+
+def attention(q: Spec, k: Spec, *, masked: bool, captured: bool) -> bool:
+    return q.shape[-2] <= 4 or q.numel * k.shape[-2] <= _SMALL or not _has_matrix_unit(q.dtype)
+
+
+def conv(out: Spec, weight: Spec, *, captured: bool) -> bool:
+    return out.numel * weight.numel // weight.shape[0] <= _SMALL

@@ -1,0 +1,54 @@
+"""Where our kernels beat what Inductor would run. The compile back end rewrites nothing else.
+
+`captured` says whether a CUDA graph spares the host's time per call, which is higher for our ops than for torch's.
+"""
+
+import torch
+
+from torch_ferrum.launch import Spec
+from torch_ferrum.triton.device import hardware
+from torch_ferrum.triton.gemm.choices import FEW_ROWS
+from torch_ferrum.triton.kernel import in_aligned_rows
+
+_TINY = 2**16
+"""Up to this many multiplications, only launches cost time."""
+_OUTLASTS_THE_HOST = 2**34
+"""Multiplications that take longer than the host needs for any call."""
+
+
+def _has_fast_path(*tensors: Spec) -> bool:
+    is_hopper = hardware(tensors[0].device).capability == 90
+    return is_hopper and tensors[0].dtype != torch.float32 and all(map(in_aligned_rows, tensors))
+
+
+def gemm(x: Spec, weight: Spec, *, fuses: bool, captured: bool) -> bool:
+    rows = x.shape[0]
+    if rows * weight.numel <= _TINY:
+        return True
+    if rows == 1 and in_aligned_rows(weight):
+        return captured or fuses or weight.numel >= 2**24
+    # Reading a weight takes as long as multiplying it by about 256 rows.
+    hides_the_host = captured or max(rows, 256) * weight.numel >= _OUTLASTS_THE_HOST
+    return _has_fast_path(x, weight) and hides_the_host and (fuses or rows <= FEW_ROWS)
+
+
+def norm_in_gemm(x: Spec, weight: Spec, *, captured: bool) -> bool:
+    """With more rows, each product would launch the norm again."""
+    is_folded = x.shape[0] == 1 or (x.shape[0] <= 16 and x.dtype == torch.bfloat16 and weight.numel <= 2**23)
+    return is_folded and gemm(x, weight, fuses=True, captured=captured)
+
+
+def norm(x: Spec, *, captured: bool) -> bool:
+    return captured or x.numel >= 2**24
+
+
+def attention(q: Spec, k: Spec, *, masked: bool, captured: bool) -> bool:
+    products = 2 * q.numel * k.shape[-2]
+    if products <= _TINY or (q.shape[-2] <= 4 and q.dtype != torch.float32):
+        return True
+    return _has_fast_path(q, k) and not masked and q.shape[-1] <= 128 and (captured or products >= _OUTLASTS_THE_HOST)
+
+
+def conv(out: Spec, weight: Spec, *, captured: bool) -> bool:
+    depth = weight.numel // weight.shape[0]
+    return depth <= 256 and out.numel * depth <= 2**24
