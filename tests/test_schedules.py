@@ -84,8 +84,7 @@ def inputs(graph, size, device, kind="static"):
 
 def seeded(function, arguments):
     torch.manual_seed(1)
-    # With NNPACK on, Dynamo itself traces a convolution anew from 16 images on. cuDNN would use TF32.
-    with torch.no_grad(), torch.backends.nnpack.flags(enabled=False), torch.backends.cudnn.flags(enabled=False):
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # cuDNN would use TF32
         return function(*arguments)
 
 
@@ -97,7 +96,9 @@ def test_schedule(name, kind, device):
     assert graph.buffers in (None, len(schedule.buffers)), schedule
 
     compiled = torch.compile(lambda *tensors: graph.function(*tensors), backend=counter, fullgraph=True)
-    for size in (graph.size, 7, 37) if kind == "symbolic" else (graph.size,):
+    # Whatever the back end, Dynamo traces a CPU convolution anew from 16 images on, where torch turns to NNPACK.
+    largest = 15 if graph.shapes is FILTERS and device.type == "cpu" else 37
+    for size in (graph.size, 7, largest) if kind == "symbolic" else (graph.size,):
         arguments = inputs(graph, size, device, kind)
         torch.testing.assert_close(seeded(compiled, arguments), seeded(graph.function, arguments), rtol=1e-4, atol=1e-4)
     assert counter.frame_count == 1
