@@ -105,10 +105,11 @@ def test_schedule(name, kind, device):
 
 
 def test_a_schedule_prints_readably():
-    schedule = ferrum.explain(lambda x, w: F.gelu(x @ w).sum(), torch.ones(2, 3), torch.ones(3, 4))
+    schedule = ferrum.explain(lambda x, w: F.gelu(x @ w).mm(w.T).sum(), torch.ones(2, 3), torch.ones(3, 4))
     lines = str(schedule).splitlines()
-    assert lines[:2] == ["kernels: 2", "  ferrum    gemm(buf0, in0, in1)"]
-    assert lines[2].startswith("  inductor  cpp_fused") and lines[3] == "buffers: 4"
+    assert lines[:2] == ["kernels: 3", "  ferrum    gemm(buf0, in0, in1)"]
+    assert lines[2] == "  torch     aten.mm(buf1, buf0, in1)"
+    assert lines[3].startswith("  inductor  cpp_fused") and lines[4] == "buffers: 5"
     assert "  buf0  float32[2, 4]" in lines
 
 

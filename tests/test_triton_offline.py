@@ -3,7 +3,14 @@
 import pytest
 from proving import run_python
 
-ANY_CARD = {"gluon one_token", "gluon gemm.narrow", "triton one_token", "triton gemm.tiled", "triton attention"}
+ANY_CARD = {
+    "gluon one_token",
+    "gluon attention",
+    "gluon gemm.narrow",
+    "triton one_token",
+    "triton gemm.tiled",
+    "triton attention",
+}
 HOPPER = {"gluon gemm.hopper", "gluon attention_hopper"}
 
 

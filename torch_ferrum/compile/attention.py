@@ -191,6 +191,24 @@ def _plain_mask(mask: Node, dtype: torch.dtype) -> Node:
         mask = inner
 
 
+def _first_alike(mask: Node) -> Node:
+    """Each layer makes its own float mask from the same booleans, and Inductor would launch a kernel for each."""
+
+    def recipe(node: Node) -> object:
+        return calls(node, aten.where) and (operand(node), *map(_constant, node.args[1:]), value(node).dtype)
+
+    is_filled = calls(mask, aten.where) and all(calls(each, aten.scalar_tensor) for each in mask.args[1:])
+    return (
+        min(
+            user
+            for user in operand(mask).users
+            if recipe(user) == recipe(mask) and same(value(user).shape, value(mask).shape)
+        )
+        if is_filled
+        else mask
+    )
+
+
 def rewrite(node: Node, judge: Judge) -> bool:
     is_fused = calls(node, *_FUSED)
     found = _match_fused(node) if is_fused else _match_written_out(node) if calls(node, aten.bmm) else None
@@ -205,10 +223,12 @@ def rewrite(node: Node, judge: Judge) -> bool:
     if spec(q).shape[-1] > MAX_HEAD_SIZE or not all(layout.vectors(spec(each)) for each in (q, k, v)):
         return False
     if mask is not None:
-        mask = _plain_mask(mask, dtype)
+        mask = _first_alike(_plain_mask(mask, dtype))
         if value(mask).dtype not in (torch.bool, dtype) or not same(value(mask).shape[-1:], value(k).shape[-2:-1]):
             return False
-    if not judge.approves("attention", spec(q), spec(k), masked=mask is not None):
+    if not judge.approves(
+        "attention", spec(q), spec(k), masked=mask is not None, fuses=not is_fused or k is not found.k
+    ):
         return False
 
     for unused in [user for user in node.users if not user.users]:

@@ -23,7 +23,7 @@ def rewrite(node: Node, judge: Judge) -> bool:
     activation, nodes = activation_after(node)
     if any(calls(each, *RESHAPES) for each in nodes):
         activation, nodes = "none", [node]
-    if not judge.approves("conv", spec(node), spec(weight)):
+    if not judge.approves("conv", spec(node), spec(weight), groups=given["groups"]):
         return False
     edit = Edit(nodes[-1])
     edit.finish(edit.call(torch.ops.ferrum.conv.default, x, weight, bias, *steps, given["groups"], activation))

@@ -144,8 +144,9 @@ def rewrite(node: Node, judge: Judge) -> bool:
     if before and not judge.approves("norm_in_gemm", spec(x), weight):
         before = None
     # A sum that Inductor would have fused into its next kernel saves nothing.
-    saves_a_sum = calls(steps.end, aten.add) and _is_last(steps.end)
-    saves_a_kernel = bool(before) or steps.activation != "none" or steps.gated or saves_a_sum
+    # Steps that Inductor would have fused into its next kernel save nothing.
+    has_steps = steps.activation != "none" or steps.gated or steps.residual or (steps.bias and not added)
+    saves_a_kernel = bool(before or (has_steps and _is_last(steps.end)))
     if not judge.approves("gemm", spec(x), weight, fuses=saves_a_kernel):
         return False
 
@@ -167,7 +168,11 @@ def rewrite(node: Node, judge: Judge) -> bool:
 
 
 def _is_last(node: Node) -> bool:
-    return all(user.op == "output" for user in node.users) or _only_multiplied(node)
+    """Whether no kernel of Inductor's reads the node."""
+    return all(
+        user.op == "output" or calls(user, *PRODUCTS) or (calls(user, *RESHAPES) and _is_last(user))
+        for user in node.users
+    )
 
 
 def promise_constant_weights(graph: Graph) -> None:

@@ -1,5 +1,6 @@
 """Shows what a compiled function launches, by watching it run."""
 
+import contextlib
 import functools
 import itertools
 import types
@@ -10,6 +11,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx_inner
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -19,6 +21,7 @@ from torch_ferrum.compile.backend import backend
 from torch_ferrum.ops import backends
 from torch_ferrum.ops.registry import OPS
 
+_GENERATED = ("cpp_", "triton_", "mps_")
 _calls = itertools.count()
 
 
@@ -108,19 +111,19 @@ class _Watcher(TorchDispatchMode):
         compiled: Any = compile_fx_inner(*args, **kwargs)
         call = getattr(compiled, "current_callable", None)
         if call is not None:
-            compiled.current_callable = functools.partial(self._run, call)
+            compiled.current_callable = functools.partial(self._run, call, compiled.cache_key)
         return compiled
 
-    def _run(self, call: Any, inputs: list[Any]) -> Any:
+    def _run(self, call: Any, key: str, inputs: list[Any]) -> Any:
         self.buffers(inputs, is_input=True)
-        names = call.__globals__
-        kernels = {
-            name: self.generated(name, each)
-            for name, each in names.items()
-            if "_fused" in name and name.startswith(("cpp_", "triton_", "mps_"))
-        }
-        with mock.patch.dict(names, kernels), self:
-            return call(inputs)
+        with contextlib.ExitStack() as patches:
+            for names in map(vars, {module for module in PyCodeCache.modules if module.key == key}):
+                kernels = [name for name in names if "_fused" in name and name.startswith(_GENERATED)]
+                patches.enter_context(
+                    mock.patch.dict(names, {name: self.generated(name, names[name]) for name in kernels})
+                )
+            with self:
+                return call(inputs)
 
 
 def explain(

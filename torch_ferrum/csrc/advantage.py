@@ -30,9 +30,9 @@ def norm(x: Spec, *, captured: bool) -> bool:
     return x.numel >= 2**16
 
 
-def attention(q: Spec, k: Spec, *, masked: bool, captured: bool) -> bool:
+def attention(q: Spec, k: Spec, *, masked: bool, fuses: bool, captured: bool) -> bool:
     return q.shape[-2] <= 4 or q.numel * k.shape[-2] <= _SMALL or not _has_matrix_unit(q.dtype)
 
 
-def conv(out: Spec, weight: Spec, *, captured: bool) -> bool:
-    return out.numel * weight.numel // weight.shape[0] <= _SMALL
+def conv(out: Spec, weight: Spec, *, groups: int, captured: bool) -> bool:
+    return out.numel * groups * weight.numel // weight.shape[0] <= _SMALL

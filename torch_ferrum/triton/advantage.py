@@ -29,7 +29,8 @@ def gemm(x: Spec, weight: Spec, *, fuses: bool, captured: bool) -> bool:
         return captured or fuses or weight.numel >= 2**24
     # Reading a weight takes as long as multiplying it by about 256 rows.
     hides_the_host = captured or max(rows, 256) * weight.numel >= _OUTLASTS_THE_HOST
-    return _has_fast_path(x, weight) and hides_the_host and (fuses or rows <= FEW_ROWS)
+    gains = rows <= FEW_ROWS or (fuses and rows * weight.numel >= _OUTLASTS_THE_HOST)
+    return _has_fast_path(x, weight) and hides_the_host and gains
 
 
 def norm_in_gemm(x: Spec, weight: Spec, *, captured: bool) -> bool:
@@ -39,16 +40,20 @@ def norm_in_gemm(x: Spec, weight: Spec, *, captured: bool) -> bool:
 
 
 def norm(x: Spec, *, captured: bool) -> bool:
-    return captured or x.numel >= 2**24
+    return x.numel >= 2**24 or (captured and x.numel <= FEW_ROWS * x.shape[-1])
 
 
-def attention(q: Spec, k: Spec, *, masked: bool, captured: bool) -> bool:
+def attention(q: Spec, k: Spec, *, masked: bool, fuses: bool, captured: bool) -> bool:
     products = 2 * q.numel * k.shape[-2]
     if products <= _TINY or (q.shape[-2] <= 4 and q.dtype != torch.float32):
         return True
-    return _has_fast_path(q, k) and not masked and q.shape[-1] <= 128 and (captured or products >= _OUTLASTS_THE_HOST)
+    if not _has_fast_path(q, k) or q.shape[-1] > 128:
+        return False
+    if masked:  # cuDNN's kernel is faster than ours, so we gain only by the launches around it
+        return fuses and products <= 2**28
+    return fuses or captured or products >= _OUTLASTS_THE_HOST
 
 
-def conv(out: Spec, weight: Spec, *, captured: bool) -> bool:
+def conv(out: Spec, weight: Spec, *, groups: int, captured: bool) -> bool:
     depth = weight.numel // weight.shape[0]
-    return depth <= 256 and out.numel * depth <= 2**24
+    return depth <= 256 and out.numel * depth * groups <= 2**23

@@ -4,15 +4,14 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Candidates, Launch, Spec
-from torch_ferrum.triton import attention_hopper
+from torch_ferrum.triton import attention_hopper, passes
 from torch_ferrum.triton.attention_tiles import Tile, Work, candidates
 from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.kernel import Kernel, in_aligned_rows
 from torch_ferrum.triton.language import Const, Count, Extents, Pointer, Real, begin
-from torch_ferrum.triton.online_softmax import assignment, attend, empty_state, load_queries, share, store_rows
+from torch_ferrum.triton.online_softmax import assignment, empty_state, load_queries, share, store_rows
 
 
-@triton.jit
 def _flash_attention(
     out: Pointer,
     q: Pointer,
@@ -29,6 +28,12 @@ def _flash_attention(
     splits: Count,
     window: Count,
     scale: Real,
+    INDICES: Const,
+    PAGES: Const,
+    FIRST_STEP: Const,
+    ATTEND: Const,
+    TOKENS: Const,
+    THREADS: Const,
     SIGN: Const,
     CAUSAL: Const,
     SPLIT: Const,
@@ -42,28 +47,33 @@ def _flash_attention(
     PRECISION: Const,
     PDL: Const,
 ) -> None:
+    """Compiled around either of the `passes`."""
     begin(PDL)
-    row, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    row, d, _ = INDICES(BLOCK_M, BLOCK_D, THREADS)
     tile, kv_head, split, step, head, live = assignment(row, splits, KV_HEADS, GROUP, TILE_HEADS)
-    tokens: Const = BLOCK_M // TILE_HEADS
     # The last queries see the most keys, so they go first.
-    sequence, first = (tile % batch).to(tl.int64), (tl.cdiv(queries, tokens) - 1 - tile // batch) * tokens
+    sequence, first = (tile % batch).to(tl.int64), (tl.cdiv(queries, TOKENS) - 1 - tile // batch) * TOKENS
     token = first + step
-    live &= token < queries
+    live &= (step < TOKENS) & (token < queries)
     rows = q + sequence * q_strides[0] + head * q_strides[1] + token.to(tl.int64) * q_strides[2]
     block = load_queries(rows[:, None], live, d, SIGN, D)
 
-    start, end, sight = tl.zeros((), tl.int32), keys, None
+    start, end, sight = first * 0, keys, None
     if CAUSAL:
         start, sight = tl.maximum(keys - queries + first + 1, window) - window, (keys - queries + token, window)
-        end = tl.minimum(keys - queries + first + tokens, keys)
+        end = tl.minimum(keys - queries + first + TOKENS, keys)
     start, end = share(start, end, split, splits, BLOCK_N)
     source = (k, v, k_strides, v_strides, kv_head, None, sequence)
+    if FIRST_STEP is not None:
+        sight = FIRST_STEP(source, PAGES(source, start, end, 0, False), (start, end), D, BLOCK_D)
     if mask is not None:
         own = sequence * mask_strides[0] + head * mask_strides[1] + token.to(tl.int64) * mask_strides[2]
         mask += tl.where(live, own, 0)[:, None]
-    state = attend(block, empty_state(row, d), source, start, end, sight, scale, D, 0, BLOCK_N, PRECISION, mask)
+    state = ATTEND(block, empty_state(row, d), source, start, end, sight, scale, D, 0, BLOCK_N, PRECISION, mask)
     store_rows(out, state, (sequence * queries + token) * KV_HEADS * GROUP + head, live, d, split, splits, D, SPLIT)
+
+
+_IN_TILES, _IN_WARPS = passes.compiled_both_ways(_flash_attention)
 
 
 def flash_attention(
@@ -71,17 +81,22 @@ def flash_attention(
 ) -> Candidates:
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
     work = Work(out.transposed(1, 2), batch, batch * queries, heads, kv_heads, keys, scale, window)
-    regular = all(map(in_aligned_rows, (out, q, k, v))) and (scale is None or scale > 0) and mask is None
-    work = work._replace(has_gluon=regular and not work.decoding and hardware(q.device).capability == 90)
+    if work.decoding:
+        has_gluon = in_aligned_rows(k) and in_aligned_rows(v) and hardware(q.device).runs_gluon
+    else:
+        regular = all(map(in_aligned_rows, (out, q, k, v))) and (scale is None or scale > 0) and mask is None
+        has_gluon = regular and hardware(q.device).capability == 90
+    work = work._replace(has_gluon=has_gluon)
 
     def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
-        if tile.gluon:
+        if tile.gluon and not work.decoding:
             launch = attention_hopper.plan(work, tile, (out, q, k, v), causal)
             return lambda *tensors: launch(*tensors[:4])
-        token_tiles = batch * triton.cdiv(queries, tile.rows // work.heads_per_tile(tile))
+        function, parts = _IN_WARPS if tile.gluon else _IN_TILES
+        together = 1 if tile.gluon else tile.rows // work.heads_per_tile(tile)
         return Kernel(
-            _flash_attention,
-            work.programs(tile, token_tiles),
+            function,
+            work.programs(tile, batch * triton.cdiv(queries, together)),
             *(target, q, k, v, mask),
             q_strides=q.strides[:3],
             k_strides=(*k.transposed(1, 2).strides[:3], 1),
@@ -90,8 +105,10 @@ def flash_attention(
             batch=batch,
             queries=queries,
             keys=keys,
+            TOKENS=together,
             CAUSAL=causal,
             PRECISION=precision,
+            **parts,
             **work.arguments(tile),
         )
 

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from torch_ferrum.triton.kv_cache import cache_entry
 from torch_ferrum.triton.language import INF, Block, Const, Extents, Pointer, Real
-from torch_ferrum.triton.online_softmax import fold
+from torch_ferrum.triton.online_softmax import fold, mask_in_bits
 from torch_ferrum.triton.sequences import place
 from torch_ferrum.triton.warps import along, as_pairs, product_layout, threads, unpaired
 
@@ -51,7 +51,10 @@ def indices(BLOCK_M: Const, BLOCK_D: Const, THREADS: Const) -> tuple[Block, Bloc
 def pages_at(source: Extents, first: Block, end: Block, BLOCK_SIZE: Const, EARLY: Const) -> tuple[Block, ...]:
     """Each warp's first position in the step that holds `first`, and its `place`."""
     position = first // KEYS * KEYS + along(gl.num_warps(), 0, product_layout(gl.num_warps())) * KEYS
-    block, offset, exists = place(source[5], position, position < end, source[6], BLOCK_SIZE, EARLY)
+    if source[5] is None:
+        block, offset, exists = position * 0 + source[6], position.to(gl.int64), position < end
+    else:
+        block, offset, exists = place(source[5], position, position < end, source[6], BLOCK_SIZE, EARLY)
     return position, block, offset, exists
 
 
@@ -97,6 +100,7 @@ def attend(
     BLOCK_SIZE: Const,
     BLOCK_N: Const,
     PRECISION: Const,
+    mask: Pointer = None,
 ) -> tuple[Block, Block, Block]:
     """As `online_softmax.attend`. A block must hold a multiple of 16 keys."""
     WARPS: Const = gl.num_warps()
@@ -109,15 +113,20 @@ def attend(
     sums = gl.zeros((WARPS, SIZE, HEADS), gl.float32, PRODUCT)
     peak = gl.full((WARPS, HEADS), -INF, gl.float32, gl.SliceLayout(1, PRODUCT))
     total = gl.zeros_like(peak)
+    if mask is not None:
+        mask = gl.convert_layout(mask.permute(1, 0), gl.SliceLayout(0, PRODUCT))[None, :, :]
     following = pages_at(source, start + BLOCK_N, end, BLOCK_SIZE, False)
     for first in range(start // KEYS * KEYS, end, BLOCK_N):
+        position, exists = pages[0] + along(KEYS, 1, PRODUCT), pages[3]
+        added = mask_in_bits(mask + position, position < end) if mask is not None else None
         rows = gl.convert_layout(unpaired(keys, q.dtype), gl.DotOperandLayout(0, PRODUCT, 8), assert_trivial=True)
         scores = mma_v2(rows, query, gl.zeros((WARPS, KEYS, HEADS), gl.float32, PRODUCT))
-        position, exists = pages[0] + along(KEYS, 1, PRODUCT), pages[3]
+        if mask is not None:
+            scores = scores * scale + added
         scores = gl.where((position >= start) & (position < end), gl.where(exists, scores, float("nan")), -INF)
         pages, following = following, pages_at(source, first + 2 * BLOCK_N, end, BLOCK_SIZE, False)
         keys = _keys(source, pages, (start, end), D, SIZE)
-        weights, decay, peak, total = fold(scores, peak, total, scale)
+        weights, decay, peak, total = fold(scores, peak, total, scale if mask is None else 1.0)
         weights = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(1, PRODUCT, 2))
         turned = _swap_eights(unpaired(values, q.dtype)).permute(0, 2, 1)
         turned = gl.convert_layout(turned, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)

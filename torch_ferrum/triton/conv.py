@@ -22,11 +22,11 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def _unravel(index: Block, sizes: Extents) -> tuple[Block, Block, Block, Block]:
+def _unravel(index: Block, planes: Count, rows: Count, columns: Count) -> tuple[Block, Block, Block, Block]:
     """What is left of an index, and its coordinates along three axes."""
-    rows = index // sizes[2]
-    planes = rows // sizes[1]
-    return planes // sizes[0], planes % sizes[0], rows % sizes[1], index % sizes[2]
+    row = index // columns
+    plane = row // rows
+    return plane // planes, plane % planes, row % rows, index % columns
 
 
 @triton.jit
@@ -66,12 +66,10 @@ def _conv(
     ACROSS: Const = (FILTERS + BLOCK_N - 1) // BLOCK_N
     work = tl.program_id(0).to(tl.int64 if WIDE else tl.int32)
     down = (pixels + BLOCK_M - 1) // BLOCK_M
-    group, pixel = (
-        (work // ACROSS // down).to(tl.int64),
-        work // ACROSS % down * BLOCK_M + tl.arange(0, BLOCK_M)[:, None],
-    )
+    group = (work // ACROSS // down).to(tl.int64)
+    pixel = work // ACROSS % down * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     member = work % ACROSS * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    at = _unravel(pixel, (out_planes, out_rows, out_columns))
+    at = _unravel(pixel, out_planes, out_rows, out_columns)
     x += at[0] * x_strides[0] + group * CHANNELS * x_strides[1]
     weight += (group * FILTERS + member) * DEPTH + tl.arange(0, BLOCK_K)[:, None]
     sizes = (planes, rows, columns)
@@ -79,7 +77,7 @@ def _conv(
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in range(0, DEPTH, BLOCK_K):
         k = first + tl.arange(0, BLOCK_K)[None, :].to(work.dtype)
-        tap = _unravel(k // CHANNELS if CHANNELS_LAST else k, (TAPS[0], TAPS[1], TAPS[2]))
+        tap = _unravel(k // CHANNELS if CHANNELS_LAST else k, TAPS[0], TAPS[1], TAPS[2])
         source = x + (k % CHANNELS if CHANNELS_LAST else tap[0]) * x_strides[1]
         inside = (pixel < pixels) & (k < DEPTH)
         for axis in tl.static_range(3):

@@ -1,13 +1,9 @@
-"""Paged attention for one token at a time: `paged_attention` while decoding, and all of `decode_attention`.
-
-The kernel is written once and compiled as Triton or as Gluon, around either kind of pass over the keys.
-"""
+"""Paged attention for one token at a time: `paged_attention` while decoding, and all of `decode_attention`."""
 
 import triton
 import triton.language as tl
-from triton.experimental import gluon
 
-from torch_ferrum.triton import attention_warps
+from torch_ferrum.triton import passes
 from torch_ferrum.triton.kv_cache import cache_entry
 from torch_ferrum.triton.language import (
     INF,
@@ -22,7 +18,7 @@ from torch_ferrum.triton.language import (
     prefetch_lines,
     prefetch_vector,
 )
-from torch_ferrum.triton.online_softmax import assignment, attend, empty_state, load_queries, share, store_rows
+from torch_ferrum.triton.online_softmax import assignment, empty_state, load_queries, share, store_rows
 from torch_ferrum.triton.rope import load_rotated
 from torch_ferrum.triton.sequences import find_token, length_of, place
 
@@ -158,18 +154,4 @@ def _one_token(
         tl.store(cache_entry(v_cache, v_strides, page, offset, kv_head, d), v, seeds & sound & (d < D))
 
 
-@triton.jit
-def _indices(BLOCK_M: Const, BLOCK_D: Const, THREADS: Const) -> tuple[Block, Block, Block]:
-    return tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, THREADS)
-
-
-IN_TILES = triton.jit(_one_token), {"INDICES": _indices, "PAGES": None, "FIRST_STEP": None, "ATTEND": attend}
-IN_WARPS = (
-    gluon.jit(_one_token),
-    {
-        "INDICES": attention_warps.indices,
-        "PAGES": attention_warps.pages_at,
-        "FIRST_STEP": attention_warps.first_step,
-        "ATTEND": attention_warps.attend,
-    },
-)
+IN_TILES, IN_WARPS = passes.compiled_both_ways(_one_token)

@@ -56,7 +56,7 @@ def hide(scores: Block, position: Block, end: Block, newest: Block, window: Coun
 
 
 @triton.jit
-def _mask_in_bits(mask: Pointer, wanted: Block) -> Block:
+def mask_in_bits(mask: Pointer, wanted: Block) -> Block:
     value = tl.load(mask, wanted, 0)
     if value.dtype.is_floating():
         value = value.to(tl.float32)
@@ -128,7 +128,7 @@ def attend(
         keys = tl.load(cache_entry(k, k_strides, block, offset, head, d), live & (d < D), 0.0)
         scores = tl.dot(q, keys.T, input_precision=PRECISION)
         if mask is not None:
-            scores = scores * scale + _mask_in_bits(mask + position[None, :], position[None, :] < end)
+            scores = scores * scale + mask_in_bits(mask + position[None, :], position[None, :] < end)
         if (first < clear_from) | (first + BLOCK_N > clear_to):
             scores = hide(scores, position, end, newest, window)
         weights, decay, peak, total = fold(scores, peak, total, scale if mask is None else 1.0)
