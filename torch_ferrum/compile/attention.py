@@ -227,7 +227,7 @@ def rewrite(node: Node, judge: Judge) -> bool:
         if value(mask).dtype not in (torch.bool, dtype) or not same(value(mask).shape[-1:], value(k).shape[-2:-1]):
             return False
     if not judge.approves(
-        "attention", spec(q), spec(k), masked=mask is not None, fuses=not is_fused or k is not found.k
+        "attention", spec(q), spec(k), masked=mask is not None, written_out=not is_fused, repeated=k is not found.k
     ):
         return False
 

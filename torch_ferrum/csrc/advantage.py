@@ -32,7 +32,7 @@ def norm(x: Spec, *, captured: bool) -> bool:
     return x.numel >= 2**16
 
 
-def attention(q: Spec, k: Spec, *, masked: bool, fuses: bool, captured: bool) -> bool:
+def attention(q: Spec, k: Spec, *, masked: bool, written_out: bool, repeated: bool, captured: bool) -> bool:
     return q.shape[-2] <= 4 or q.numel * k.shape[-2] <= _SMALL or not _has_matrix_unit(q.dtype)
 
 

@@ -43,15 +43,16 @@ def norm(x: Spec, *, captured: bool) -> bool:
     return x.numel >= 2**24 or (captured and x.numel <= FEW_ROWS * x.shape[-1])
 
 
-def attention(q: Spec, k: Spec, *, masked: bool, fuses: bool, captured: bool) -> bool:
+def attention(q: Spec, k: Spec, *, masked: bool, written_out: bool, repeated: bool, captured: bool) -> bool:
+    """`repeated` says that Inductor would copy each KV head for its group."""
     products = 2 * q.numel * k.shape[-2]
     if products <= _TINY or (q.shape[-2] <= 4 and q.dtype != torch.float32):
         return True
     if not _has_fast_path(q, k) or q.shape[-1] > 128:
         return False
     if masked:  # cuDNN's kernel is faster than ours, so we gain only by the launches around it
-        return fuses and products <= 2**28
-    return fuses or captured or products >= _OUTLASTS_THE_HOST
+        return (written_out or (repeated and captured)) and products <= 2**28
+    return written_out or captured or products >= _OUTLASTS_THE_HOST
 
 
 def conv(out: Spec, weight: Spec, *, groups: int, captured: bool) -> bool:
