@@ -117,6 +117,15 @@ def test_later_changes_take_effect(change):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_an_accelerated_model_compiles(fresh_compiler):
+    model = build("llama")
+    with torch.no_grad():
+        expected = model(**padded_batch()).logits[0]
+        ferrum.accelerate(model)
+        actual = torch.compile(model, backend="eager", fullgraph=True)(**padded_batch()).logits[0]
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_training_still_works():
     plain, fast = build("gpt2"), build("gpt2")
     ferrum.accelerate(fast)

@@ -26,7 +26,7 @@ def draw(shapes, device="cpu", dtype=torch.float32):
     return [(torch.randn(shape) / 2).to(device, dtype) for shape in shapes]
 
 
-def rewritten(function, *arguments, dynamic=False):
+def rewritten(function, *arguments, dynamic=False, options=ALWAYS):
     """The ferrum ops in the graph with their fused steps, and the graph's result. It runs without generated code."""
     found = []
 
@@ -42,7 +42,7 @@ def rewritten(function, *arguments, dynamic=False):
         return torch._functorch.aot_autograd.make_boxed_func(module)
 
     def compiler(module, example_inputs):
-        return backend(module, example_inputs, options=ALWAYS, inner_compile=interpret)
+        return backend(module, example_inputs, options=options, inner_compile=interpret)
 
     with torch._functorch.config.patch(enable_autograd_cache=False):
         return found, torch.compile(function, backend=compiler, fullgraph=True, dynamic=dynamic)(*arguments)
@@ -95,6 +95,7 @@ GRAPHS = {
     "scaled residual": (lambda x, w, r: torch.add(x @ w.T, r, alpha=2), [X, W, R], ["gemm"]),
     "scaled addmm": (lambda b, x, w: torch.addmm(b, x, w.T, beta=2), [B, (5, 16), W], []),
     "clamped": (lambda x, w: F.relu6(x @ w.T * 9), [X, W], ["gemm"]),
+    "nearly relu": (lambda x, w: (y := x @ w.T) * (y * 1e4).sigmoid(), [X, W], ["gemm"]),
     "quick gelu": (lambda x, w, act=ACT2FN["quick_gelu"]: act(x @ w.T), [X, W], ["gemm"]),
     "product used twice": (kept_product, [X, W], ["gemm"]),
     **{
@@ -188,6 +189,13 @@ def test_a_rewrite_that_would_be_slower_is_left_out(device):
     x, weight = draw([(1, 256, 28, 28), (256, 1, 7, 7)], device)
     schedule = ferrum.explain(lambda: F.conv2d(x, weight, padding=3, groups=256))
     assert "ferrum" not in {kernel.origin for kernel in schedule.kernels}
+
+
+def test_a_norm_that_inductor_would_fuse_with_its_neighbours_is_left_out():
+    x, weight = draw([(64, 1024), (1024,)], dtype=torch.bfloat16)
+    assert rewritten(gpt_fast_norm, x, weight, options={})[0] == ["rms_norm"]
+    assert rewritten(lambda: gpt_fast_norm(x.sin(), weight), options={})[0] == []
+    assert rewritten(lambda: gpt_fast_norm(x, weight).sin(), options={})[0] == []
 
 
 @pytest.mark.parametrize("op", ["kv_cache_append", "decode_attention"])

@@ -31,7 +31,8 @@ def activation_after(start: Node) -> tuple[str, list[Node]]:
     """The activation that is all that becomes of `start`, and its nodes in order. Without one, "none" and `start`."""
     dtype = value(start).dtype
     with _disable_current_modes():
-        points = torch.linspace(-5.3, 5.9, 101, dtype=torch.float64, device="cpu").sinh()
+        sizes = torch.logspace(-6, 2.3, 200, dtype=torch.float64, device="cpu")
+        points = torch.cat([-sizes, sizes])
         known = {name: function(points) for name, function in ACTIVATIONS.items() if name != "none"}
         results: dict[Node, Tensor] = {start: points}
         while len(results) < _MOST_STEPS:

@@ -17,6 +17,7 @@ from torch_ferrum.compile.graph import (
     aten,
     calls,
     hint,
+    is_last,
     is_stored,
     is_tensor,
     only_feeds,
@@ -60,7 +61,11 @@ class Epilogue:
         for mine, term in operands(user, aten.add):
             if others or mine is not self.end or term is mine or not can_take(mine, term):
                 continue
-            if same(value(term).shape, shape or value(mine).shape) and layout.rows(spec(term)) and is_stored(term):
+            if (
+                same(value(term).shape, shape or value(mine).shape)
+                and layout.rows(spec(term))
+                and is_stored(term, user)
+            ):
                 self.end = user
                 return term
         return None
@@ -144,9 +149,8 @@ def rewrite(node: Node, judge: Judge) -> bool:
     if before and not judge.approves("norm_in_gemm", spec(x), weight):
         before = None
     # A sum that Inductor would have fused into its next kernel saves nothing.
-    # Steps that Inductor would have fused into its next kernel save nothing.
     has_steps = steps.activation != "none" or steps.gated or steps.residual or (steps.bias and not added)
-    saves_a_kernel = bool(before or (has_steps and _is_last(steps.end)))
+    saves_a_kernel = bool(before or (has_steps and is_last(steps.end)))
     if not judge.approves("gemm", spec(x), weight, fuses=saves_a_kernel):
         return False
 
@@ -165,14 +169,6 @@ def rewrite(node: Node, judge: Judge) -> bool:
     )
     edit.finish(result if steps.shape is None else edit.reshaped(result, steps.shape))
     return True
-
-
-def _is_last(node: Node) -> bool:
-    """Whether no kernel of Inductor's reads the node."""
-    return all(
-        user.op == "output" or calls(user, *PRODUCTS) or (calls(user, *RESHAPES) and _is_last(user))
-        for user in node.users
-    )
 
 
 def promise_constant_weights(graph: Graph) -> None:

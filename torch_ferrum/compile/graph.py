@@ -1,5 +1,6 @@
 """Reading and editing Inductor's functional aten graphs."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -103,12 +104,22 @@ def only_feeds(node: Node, *ends: Node) -> bool:
     return True
 
 
-def is_stored(node: Node) -> bool:
-    """Whether Inductor keeps this value in memory anyway, so that handing it to an op costs no kernel."""
-    while getattr(node.target, "is_view", False) and len(node.users) == 1:
-        node = operand(node)
+def _is_opaque(node: Node) -> bool:
+    """Whether Inductor can fuse nothing with the node."""
     is_ours = getattr(node.target, "namespace", None) == "ferrum"
-    return node.op != "call_function" or len(node.users) > 1 or is_ours or calls(node, aten.mm, aten.addmm, aten.bmm)
+    return node.op != "call_function" or is_ours or calls(node, aten.mm, aten.addmm, aten.bmm, operator.getitem)
+
+
+def is_stored(node: Node, end: Node) -> bool:
+    """Whether Inductor keeps this value in memory anyway, so that handing it to an op at `end` costs no kernel."""
+    while getattr(node.target, "is_view", False) and only_feeds(node, end):
+        node = operand(node)
+    return _is_opaque(node) or not only_feeds(node, end)
+
+
+def is_last(node: Node) -> bool:
+    """Whether no kernel of Inductor's reads the node. If one did, it would take in the steps before for nothing."""
+    return all(_is_opaque(user) or (calls(user, aten.alias, *RESHAPES) and is_last(user)) for user in node.users)
 
 
 def is_float(node: Node) -> bool:

@@ -11,6 +11,7 @@ from torch_ferrum.compile.graph import (
     Edit,
     aten,
     calls,
+    is_last,
     is_over_last,
     is_stored,
     only_feeds,
@@ -71,8 +72,9 @@ def rewrite(end: Node, judge: Judge) -> bool:
     terms = next(iter(operands(x, aten.add)), ())
     is_sum = bool(terms) and can_take(x, *terms) and all(same(value(term).shape, value(x).shape) for term in terms)
     # One op gives both results at the place of the sum, so the weight must exist by then.
-    is_sum = is_sum and all(map(is_stored, terms)) and (weight is None or weight < x)
-    if not (is_sum or is_stored(x)) or not judge.approves("norm", spec(x)):
+    is_sum = is_sum and all(is_stored(term, x) for term in terms) and (weight is None or weight < x)
+    stands_alone = (is_sum or is_stored(x, end)) and is_last(end)
+    if not (stands_alone or judge.always) or not judge.approves("norm", spec(x)):
         return False
     if is_sum:
         edit = Edit(x)

@@ -16,10 +16,10 @@ def can_run(x: Tensor, *others: Tensor | None) -> bool:
     kind = x.device.type
     if x.dtype not in checks.FLOATS or kind not in backends.PACKAGES or torch.is_autocast_enabled(kind):
         return False
-    is_tracked = torch.is_grad_enabled()
-    return all(
-        each is None or (each.dtype == x.dtype and not (is_tracked and each.requires_grad)) for each in (x, *others)
-    )
+    tensors = [each for each in (x, *others) if each is not None]
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        return False
+    return all(each.dtype == x.dtype and type(each) in (Tensor, torch.nn.Parameter) for each in tensors)
 
 
 @dataclass(eq=False)
