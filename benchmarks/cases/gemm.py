@@ -61,7 +61,7 @@ def product(
         (m * k + n * k + m * n) * dtype.itemsize,
         2 * m * n * k,
         target,
-        variants=early if on_gpu and group == FEW else {},
+        variants=early if on_gpu and group == FEW and not form else {},
     )
 
 
