@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ceilings, compiled, host, isolation, kernels, models, scaling, startup
+from benchmarks import ceilings, compiled, host, isolation, kernels, models, quantized, random_gguf, scaling, startup
 from benchmarks.cases import gemm
 from benchmarks.isolation import Job
 from benchmarks.options import Options
@@ -19,6 +19,7 @@ from benchmarks.report import Report
 from benchmarks.shapes import SHAPES
 
 _MODEL_HELP = f"a Hub name, a folder, or random weights in the shape of {', '.join(SHAPES)}"
+_GGUF_HELP = f"a GGUF file, or SHAPE:TYPE for random weights of type {', '.join(random_gguf.TYPES)}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,15 +39,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    for module in (ceilings, kernels, models, compiled, startup, scaling):
+    for module in (ceilings, kernels, models, quantized, compiled, startup, scaling):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
     parsers["kernels"].add_argument("--candidates", action="store_true", help="also time each of an op's candidates")
-    add = parsers["models"].add_argument
-    add("--model", nargs="+", default=[], help=_MODEL_HELP)
-    add("--tokens", nargs=2, type=int, default=(128, 128), metavar=("PROMPT", "NEW"), help="default: 128 128")
-    add("--llama-bench", type=Path, help="llama.cpp's program; llama-batched-bench must lie beside it")
-    add("--gguf", type=Path, help="the same model with 16-bit weights, for llama.cpp")
+    for name, model_help in (("models", _MODEL_HELP), ("quantized", _GGUF_HELP)):
+        add = parsers[name].add_argument
+        add("--model", nargs="+", default=[], help=model_help)
+        add("--tokens", nargs=2, type=int, default=(128, 128), metavar=("PROMPT", "NEW"), help="default: 128 128")
+        add("--llama-bench", type=Path, help="llama.cpp's program; its other programs must lie beside it")
+    parsers["models"].add_argument("--gguf", type=Path, help="the same model with 16-bit weights, for llama.cpp")
+    parsers["quantized"].add_argument("--text", type=Path, help="2,048 tokens or more, on which to measure divergence")
     add = parsers["compiled"].add_argument
     add("--dtype", choices=ceilings.DTYPES, default="bfloat16", help="default: bfloat16")
     add("--batch", type=int, default=1, help="default: 1")
@@ -65,6 +68,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         every = models.jobs(options, args.model, args.tokens, args.gguf and LlamaBench(args.llama_bench, args.gguf))
     elif args.command == "compiled":
         every = compiled.jobs(options, ceilings.DTYPES[args.dtype], args.batch)
+    elif args.command == "quantized":
+        every = quantized.jobs(options, args.model, args.tokens, args.llama_bench, args.text, scratch)
     elif args.command == "startup":
         every = startup.jobs(options, args.model, args.checkpoints or scratch, scratch)
     else:
@@ -75,11 +80,10 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
 def main() -> int:
     parser = _parser()
     args = parser.parse_args()
-    if args.command == "models":
-        if bool(args.llama_bench) != bool(args.gguf) or (args.gguf and len(args.model) != 1):
-            parser.error("--llama-bench and --gguf go together, with exactly one --model")
-        if args.tokens[0] < 1 or args.tokens[1] < 2:
-            parser.error("--tokens needs at least 1 prompt token and 2 new ones")
+    if "gguf" in args and (bool(args.llama_bench) != bool(args.gguf) or (args.gguf and len(args.model) != 1)):
+        parser.error("--llama-bench and --gguf go together, with exactly one --model")
+    if "tokens" in args and (args.tokens[0] < 1 or args.tokens[1] < 2):
+        parser.error("--tokens needs at least 1 prompt token and 2 new ones")
     if args.rounds is not None and args.rounds < 1:
         parser.error("--rounds must be at least 1")
     # Unlike `is_available`, counting devices does not start CUDA, which a forked worker could not then use.
@@ -87,7 +91,7 @@ def main() -> int:
     if args.command == "scaling" and device.type != "cpu":
         parser.error("scaling is for the CPU")
     device = torch.device("cuda", device.index or 0) if device.type == "cuda" else device
-    rounds = args.rounds or (3 if args.command in ("models", "scaling") else 7)
+    rounds = args.rounds or (3 if args.command in ("models", "quantized", "scaling") else 7)
     options = Options(device, rounds, args.only, args.skip, args.peers, args.prepare)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -83,20 +83,21 @@ def _load(model: str, device: torch.device) -> LLM:
     return _loaded[model]
 
 
+def greedy(llm: LLM) -> Generate:
+    return lambda prompts, count: [result.token_ids for result in llm.generate(prompts, count, ignore_eos=True)]
+
+
 def _measure(work: Work, options: Options, bench: llama_cpp.LlamaBench | None, row: Row) -> None:
     device, llm = options.device, _load(work.model, options.device)
     judge, shape = transformers.twin(llm), Shape.of(llm.config)
     prompts = torch.randint(shape.vocabulary, (work.batch, work.prompt)).tolist()
-
-    def ours(prompts: list[list[int]], count: int) -> list[list[int]]:
-        return [result.token_ids for result in llm.generate(prompts, count, temperature=0, ignore_eos=True)]
 
     peers: dict[str, Callable[[], Generate]] = {EAGER: lambda: functools.partial(transformers.generate, judge)}
     if work.batch == 1 and work.new > 1 and device.type == "cuda":
         peers[COMPILED] = lambda: functools.partial(transformers.generate, judge, compiled=True)
         peers[LEAN] = lambda: Lean(llm, judge.model.rotary_emb, work.prompt + work.new).generate
     generators = {}
-    for who, build in {OURS: lambda: ours, **options.chosen(peers, work.name)}.items():
+    for who, build in {OURS: lambda: greedy(llm), **options.chosen(peers, work.name)}.items():
         with attempt(row, who):
             generate = build()
             transformers.check_greedy(judge, prompts, generate(prompts, work.new), work.new)
@@ -108,7 +109,7 @@ def _measure(work: Work, options: Options, bench: llama_cpp.LlamaBench | None, r
         row.notes.append(f"compiled {', '.join(generators)}")
         return
 
-    _time(generators, prompts, work, shape, options, row)
+    time_generators(generators, prompts, work, functools.partial(_ceiling, work, shape, device), options, row)
     binding = ceilings.read_rate(device) if work.new > 1 else ceilings.matrix_rate(device, DTYPE)
     if bench:
         with attempt(row, llama_cpp.NAME):
@@ -116,7 +117,7 @@ def _measure(work: Work, options: Options, bench: llama_cpp.LlamaBench | None, r
     elif estimate := llama_cpp.estimate(device, f"{_known_as(shape)}/{work.kind}", binding):
         row.figures[llama_cpp.ESTIMATE] = estimate
     on_gpu = _GPU_TARGETS.get(f"{_known_as(shape)}/{work.kind}", {})
-    row.ratios = _ratios(row.figures, on_gpu if device.type == "cuda" else _CPU_TARGETS[work.kind])
+    row.ratios = ratios(row.figures, on_gpu if device.type == "cuda" else _CPU_TARGETS[work.kind])
 
 
 def _known_as(shape: Shape) -> str | None:
@@ -124,12 +125,17 @@ def _known_as(shape: Shape) -> str | None:
     return next((name for name, known in SHAPES.items() if known == shape), None)
 
 
-def _time(
-    generators: Mapping[str, Generate], prompts: list[list[int]], work: Work, shape: Shape, options: Options, row: Row
+def time_generators(
+    generators: Mapping[str, Generate],
+    prompts: list[list[int]],
+    work: Work,
+    ceiling: Callable[[], float],
+    options: Options,
+    row: Row,
 ) -> None:
     def fresh_ceiling() -> float:
         ceilings.forget()
-        return _ceiling(work, shape, options.device)
+        return ceiling()
 
     clocks: dict[tuple[str, int], Callable[[], float]] = {(CEILING, 1): fresh_ceiling}
     clocks |= {
@@ -161,18 +167,18 @@ def _ceiling(work: Work, shape: Shape, device: torch.device) -> float:
     return tokens / max(reading, operations / ceilings.matrix_rate(device, DTYPE))
 
 
-def _ratios(figures: Mapping[str, float], targets: Mapping[str, float]) -> list[Ratio]:
+def ratios(figures: Mapping[str, float], targets: Mapping[str, float]) -> list[Ratio]:
     others = {who: figure for who, figure in figures.items() if who != OURS}
     targets = dict(targets)
     if llama_cpp.ESTIMATE in others and llama_cpp.NAME in targets:
         targets[llama_cpp.ESTIMATE] = targets.pop(llama_cpp.NAME)
     if BEST_PEER in targets:
         others[BEST_PEER] = max((figure for who, figure in others.items() if who != CEILING), default=0)
-    ratios = {
+    found = {
         who: Ratio(f"x {who}", quotient(figures.get(OURS), others.get(who)), targets.get(who))
         for who in [*others, *targets]
     }
     if BEST_PEER in targets:  # either this target or the ceiling's will do, so only the nearer one is kept
-        further = min((BEST_PEER, CEILING), key=lambda who: (ratios[who].value or 0) / targets[who])
-        ratios[further] = replace(ratios[further], target=None)
-    return list(ratios.values())
+        further = min((BEST_PEER, CEILING), key=lambda who: (found[who].value or 0) / targets[who])
+        found[further] = replace(found[further], target=None)
+    return list(found.values())

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_ferrum.testing import BACKENDS, CASES, check
+from torch_ferrum.csrc.repack import repack
+from torch_ferrum.testing import BACKENDS, CASES, Draw, check
 from torch_ferrum.testing.accuracy import differing
 from torch_ferrum.testing.guards import GuardedArguments
 from torch_ferrum.testing.runs import outcome
@@ -114,6 +115,13 @@ def run_with_bad_index(case, backend, arguments):
         results = run(case, guarded.values)
     assert not list(guarded.damage([name for name in case.mutates if name in arguments]))
     return results
+
+
+def assert_repacks(kind):
+    """No byte is the top of a NaN scale, whose other bits torch's negation need not keep."""
+    data = Draw(torch.float32).integers(37, 3 * kind.block_bytes, high=256, dtype=torch.uint8)
+    data[data & 0x7C == 0x7C] ^= 4
+    assert torch.equal(repack(kind, data), kind.read(data).pack())
 
 
 def run_python(code, **environment):

@@ -131,7 +131,7 @@ def test_the_python_function_matches_the_schema(op):
     function = getattr(ferrum, OPS[op].name)
     parameters = inspect.signature(function).parameters
     schema = SAMPLES[op].function._schema.arguments
-    assert [name for name in parameters if name != "out" or op == "gemm.out"] == [each.name for each in schema]
+    assert [name for name in parameters if name != "out" or op.endswith(".out")] == [each.name for each in schema]
     for argument in schema:
         default = parameters[argument.name].default
         if argument.has_default_value():

@@ -8,7 +8,7 @@ import torch_ferrum as ferrum
 from torch_ferrum.testing import Draw
 
 NO_BACKWARD = [*MUTATING, "paged_attention", "argmax"]
-DIFFERENTIABLE = [op for op in SAMPLES if op not in NO_BACKWARD]
+DIFFERENTIABLE = [op for op in SAMPLES if op not in (*NO_BACKWARD, "quantized_embedding_lookup")]  # it takes no floats
 each_mode = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 
 

@@ -38,7 +38,7 @@ def test_compiles_whole_with_dynamic_shapes(op, device):
     compiled = torch.compile(getattr(ferrum, OPS[op].name), backend=backend, fullgraph=True, dynamic=True)
     arguments = inputs(case, device)
     returned = compiled(**arguments)
-    actual = outcome(case, None if op == "gemm.out" else returned, arguments)
+    actual = outcome(case, None if op.endswith(".out") else returned, arguments)
     assert_same_bits(actual, run(case, inputs(case, device)))
 
 

@@ -9,7 +9,7 @@ import torch_ferrum
 
 PACKAGE = Path(torch_ferrum.__file__).parent
 LAYERS = [
-    {"launch"},
+    {"launch", "quant"},
     {"csrc", "triton", "tuning"},
     {"ops"},
     {"nn", "memory", "testing"},

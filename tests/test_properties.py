@@ -7,6 +7,7 @@ from proving import each_backend, each_op, with_tensors
 
 from torch_ferrum.ops.activation import ACTIVATIONS
 from torch_ferrum.ops.checks import FLOATS, INDICES
+from torch_ferrum.quant.layout import Layout
 from torch_ferrum.testing import builtin, check
 from torch_ferrum.testing.cases import (
     activation,
@@ -18,6 +19,7 @@ from torch_ferrum.testing.cases import (
     movement,
     norm,
     paged,
+    quantized,
     rope,
     sampling,
 )
@@ -86,6 +88,16 @@ def random_case(op, pick):
             image = (number(1, 3), groups * number(1, 9), *(number(7, 60 // rank**2 + 1) for _ in range(rank)))
             steps = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
             return builtin(op, "", conv.convolved, image, groups * number(1, 20), tuple(taps), **steps)
+        case "quantized_gemm" | "quantized_gemm.out":
+            extras = some_of("bias", "residual", "norm_weight") + ["out"] * op.endswith(".out")
+            layout, gated = one_of(*quantized.LAYOUTS), pick(st.booleans())
+            depth = Layout.parse(layout).group * number(1, 5)
+            sizes = one_of(1, number(1, 17), number(1, 140)), 32 * number(1, 5) if gated else size, depth
+            options = {"activation": one_of(*ACTIVATIONS), "gated": gated}
+            return builtin(op, "", quantized.product, layout, *sizes, *extras, **options)
+        case "quantized_embedding_lookup":
+            table = one_of(*quantized.LAYOUTS), number(1, 40), 256
+            return builtin(op, "", quantized.lookup, *table, *shape()[:-1], index=one_of(*INDICES), exact=True)
         case "qk_norm_rope":
             return builtin(op, "", rope.rotated, number(1, 9), *heads(), size, *some_of(*rope.NORMS), **turn(size))
         case "kv_cache_append":

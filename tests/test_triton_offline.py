@@ -11,7 +11,8 @@ ANY_CARD = {
     "triton gemm.tiled",
     "triton attention",
 }
-HOPPER = {"gluon gemm.hopper", "gluon attention_hopper"}
+ANY_CARD |= {"gluon quantized.vector", "triton quantized.tiled", "triton quantized.lookup"}
+HOPPER = {"gluon gemm.hopper", "gluon quantized.hopper", "gluon attention_hopper"}
 
 
 def offline(call):

@@ -1,16 +1,19 @@
 """llama.cpp's own benchmark programs, or an estimate where they are not at hand. They do not show their outputs."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy
 import torch
 
 NAME = "llama.cpp"
 ESTIMATE = "llama.cpp (estimate)"
 
-# 16-bit weights; tokens per second over the ceiling that binds them: bytes per second for decode, FLOP/s for prefill.
+# Tokens per second over the ceiling that binds them: bytes per second for decode, FLOP/s for prefill. Without a type,
+# weights have 16 bits.
 # Measured on an H200 and on two cores of an AMD EPYC, with the llama.cpp in llama-cpp-python 0.3.36.
 _PER_CEILING = {
     ("cuda", "llama-1b/decode-1"): 784 / 4.65e12,
@@ -18,6 +21,13 @@ _PER_CEILING = {
     ("cuda", "llama-8b/decode-16"): 1938 / 4.65e12,
     ("cuda", "llama-8b/decode-64"): 6171 / 4.65e12,
     ("cuda", "llama-8b/prefill-2048"): 23206 / 809e12,
+    ("cuda", "llama-1b:Q4_0/decode-1"): 1013 / 4.65e12,
+    ("cuda", "llama-8b:Q4_0/decode-1"): 341 / 4.65e12,
+    ("cuda", "llama-8b:Q4_K/decode-1"): 293 / 4.65e12,
+    ("cuda", "llama-8b:Q8_0/decode-1"): 253 / 4.65e12,
+    ("cuda", "llama-8b:Q4_0/decode-16"): 2114 / 4.65e12,
+    ("cuda", "llama-8b:Q4_0/decode-64"): 4809 / 4.65e12,
+    ("cuda", "llama-8b:Q4_0/prefill-2048"): 11201 / 809e12,
     ("cpu", "smollm2-360m/decode-1"): 35 / 29e9,
     ("cpu", "smollm2-360m/prefill-512"): 356 / 713e9,
 }
@@ -44,9 +54,36 @@ class LlamaBench(NamedTuple):
         return _result(self.program, *common, *sizes, "-r", 3, "-o", "jsonl")["avg_ts"]
 
 
-def _result(*command: object) -> dict[str, float]:
+class Perplexity(NamedTuple):
+    programs: Path
+    """The folder that holds llama-quantize and llama-perplexity."""
+    text: Path
+    scratch: Path
+
+    def divergence(self, gguf: Path) -> tuple[float, list[list[int]]]:
+        """The mean KL divergence from the file dequantized to float32, and the chunks of token ids that it is over."""
+        exact, logits = self.scratch / "exact.gguf", self.scratch / "exact.logits"
+        _output(self.programs / "llama-quantize", "--allow-requantize", gguf, exact, "F32")
+        program = [self.programs / "llama-perplexity", "-t", torch.get_num_threads(), "--kl-divergence-base", logits]
+        sizes, in_float32 = ["-c", 512, "-b", 512, "--chunks", 4], ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+        _output(*program, *sizes, *in_float32, "-m", exact, "-f", self.text)
+        mean = re.findall(r"Mean\s+KLD:\s+(\S+)", _output(*program, *sizes, "-m", gguf, "--kl-divergence"))
+        length, _, count = numpy.fromfile(logits, numpy.int32, 3, offset=8)
+        return float(mean[0]), numpy.fromfile(logits, numpy.int32, count * length, offset=20).reshape(
+            count, -1
+        ).tolist()
+
+
+def _output(*command: object) -> str:
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    lines = [line for line in (done.stdout + done.stderr).splitlines() if line.startswith("{")]
-    if done.returncode or not lines:
-        raise RuntimeError(f"{command[0]} gave no result: {done.stderr[-300:]}")
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed: {done.stderr[-300:]}")
+    return done.stdout + done.stderr
+
+
+def _result(*command: object) -> dict[str, float]:
+    output = _output(*command)
+    lines = [line for line in output.splitlines() if line.startswith("{")]
+    if not lines:
+        raise RuntimeError(f"{command[0]} gave no result: {output[-300:]}")
     return json.loads(lines[-1])

@@ -12,13 +12,14 @@ SLACK = 0.5
 """How far a greedy token's logit may lie below the judge's best, in standard deviations. A wrong one is about 4."""
 
 
-def twin(llm: LLM) -> Any:
-    """The same model on the very same memory."""
+def twin(llm: LLM, dtype: torch.dtype | None = None) -> Any:
+    """The same model. Float weights that have the dtype already are the very same memory."""
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(llm.config, dtype=llm.dtype)
-    weights = {"lm_head.weight": llm.model.lm_head.weight.data, **dict(llm.model.stored_weights())}
+        model = AutoModelForCausalLM.from_config(llm.config, dtype=(dtype := dtype or llm.dtype))
+    weights = {name: weight.to(dtype) for name, weight in llm.model.float_weights()}
+    weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
     model.requires_grad_(False).load_state_dict(weights, assign=True)
     model.model.rotary_emb = type(model.model.rotary_emb)(llm.config).to(llm.device)
     model.generation_config.eos_token_id = None

@@ -28,7 +28,7 @@ def llm(llama):
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "unsupported RoPE type 'dynamic'"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "config.json .* is not valid: .*factor"),
         ({"hidden_act": "mish"}, "unsupported activation 'mish'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized checkpoints are not supported"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method must be one of .*bitsandbytes"),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be positive"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must divide"),
         ({"hidden_size": "wide"}, "config.json .* is not valid"),
@@ -122,7 +122,7 @@ def test_bad_place(folder):
 
 @pytest.mark.parametrize(
     "argument",
-    [{"dtype": torch.int8}, {"device": "cuda:99"}, {"device": "gpu"}, {"quantize": "int4"}, {"max_batch": 0}],
+    [{"dtype": torch.int8}, {"device": "cuda:99"}, {"device": "gpu"}, {"quantize": "int3"}, {"max_batch": 0}],
     ids=str,
 )
 def test_bad_argument(llama, argument):

@@ -15,10 +15,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from proving import assert_repacks
 
 import torch_ferrum as ferrum
 from torch_ferrum.csrc import build, native
 from torch_ferrum.launch import ALIGNMENT, Spec
+from torch_ferrum.quant import ggml
 from torch_ferrum.testing import CASES, Backend, check_all
 
 HERE = Path(__file__).parent
@@ -114,6 +116,14 @@ def test_cases_pass(driver, op):
     results = check_all(cases if driver.isa == "avx512" else list(map(trimmed, cases)), [backend])
     assert [str(result) for result in results if result.status != "passed"] == []
     assert driver.launches > before
+
+
+def test_repacking(driver):
+    before = driver.launches
+    with native.diverted(driver.launch):
+        for kind in ggml.TYPES.values():
+            assert_repacks(kind)
+    assert driver.launches == before + len(ggml.TYPES)
 
 
 def test_a_bad_index_is_not_followed(driver):

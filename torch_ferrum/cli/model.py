@@ -4,6 +4,8 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
+from torch_ferrum.quant.rounding import SCHEMES
+
 if TYPE_CHECKING:
     from torch_ferrum.runner import LLM
 
@@ -12,12 +14,15 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
+    group.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a Hub name, a folder or a .gguf file (default: %(default)s)"
+    )
     group.add_argument("--device", help="such as cpu, cuda or cuda:1 (default: the best one present)")
     group.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
+    group.add_argument("--quantize", choices=SCHEMES, help="pack a float checkpoint's weights while it loads")
 
 
 def load_model(args: argparse.Namespace) -> "LLM":
     from torch_ferrum.runner import LLM  # takes seconds, and needs the models extra
 
-    return LLM(args.model, args.device, args.dtype, progress=sys.stderr.isatty())
+    return LLM(args.model, args.device, args.dtype, args.quantize, progress=sys.stderr.isatty())

@@ -4,6 +4,7 @@ from torch_ferrum.nn.attention import KVCache, PagedAttention, PagedBatch, Queri
 from torch_ferrum.nn.embedding import Embedding
 from torch_ferrum.nn.linear import GatedMLP, Linear
 from torch_ferrum.nn.norm import LayerNorm, RMSNorm
+from torch_ferrum.nn.quantized import QuantizedEmbedding, QuantizedLinear, StackedLinear
 
 __all__ = [
     "Embedding",
@@ -13,6 +14,9 @@ __all__ = [
     "Linear",
     "PagedAttention",
     "PagedBatch",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
     "Queries",
     "RMSNorm",
+    "StackedLinear",
 ]

@@ -59,10 +59,10 @@ class PagedAttention(torch.nn.Module):
             None if qk_norm_eps is None else RMSNorm(head_size, qk_norm_eps, device=device, dtype=dtype) for _ in "qk"
         )
 
-    def empty_cache(self, blocks: int, block_size: int = 16) -> KVCache:
-        """An unwritten cache, in which the block of one head is contiguous."""
+    def empty_cache(self, blocks: int, block_size: int = 16, dtype: torch.dtype | None = None) -> KVCache:
+        """An unwritten cache, in which the block of one head is contiguous. Packed weights need a `dtype`."""
         shape = (blocks, self.kv_heads, block_size, self.head_size)
-        return KVCache(*(self.o_proj.weight.new_empty(shape).transpose(1, 2) for _ in "kv"))
+        return KVCache(*(self.o_proj.weight.new_empty(shape, dtype=dtype).transpose(1, 2) for _ in "kv"))
 
     def forward(
         self, x: Tensor, batch: PagedBatch, cache: KVCache, norm: RMSNorm | None = None, residual: Tensor | None = None

@@ -32,11 +32,12 @@ class Linear(torch.nn.Linear):
         self.gated = gated
         self.constant_weight = False
 
-    def forward(self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
         norm_weight, eps = (None, 1e-6) if norm is None else (norm.weight, norm.eps)
-        return ops.gemm(
-            x, self.weight, self.bias, self.activation, residual, self.gated, norm_weight, eps, self.constant_weight
-        )
+        steps = (self.bias, self.activation, residual, self.gated, norm_weight, eps, self.constant_weight)
+        return ops.gemm(x, self.weight, *steps, out=out)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation}, gated={self.gated}"

@@ -10,6 +10,7 @@ from torch_ferrum.ops.kv_cache import kv_cache_append
 from torch_ferrum.ops.movement import copy_slice, embedding_lookup
 from torch_ferrum.ops.norm import fused_add_rms_norm, layer_norm, rms_norm, softmax
 from torch_ferrum.ops.paged import decode_attention, paged_attention
+from torch_ferrum.ops.quantized import quantized_embedding_lookup, quantized_gemm
 from torch_ferrum.ops.rope import qk_norm_rope
 from torch_ferrum.ops.sampling import argmax, sample
 
@@ -31,6 +32,8 @@ __all__ = [
     "layer_norm",
     "paged_attention",
     "qk_norm_rope",
+    "quantized_embedding_lookup",
+    "quantized_gemm",
     "rms_norm",
     "sample",
     "scale_inplace",

@@ -43,7 +43,7 @@ def gemm(
     return out
 
 
-def _reference(
+def gemm_reference(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -62,10 +62,10 @@ def _reference(
 
 
 def _reference_out(out: Tensor, *args: Any) -> None:
-    out.copy_(_reference(*args))
+    out.copy_(gemm_reference(*args))
 
 
-def _output_shape(
+def output_shape(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -90,11 +90,11 @@ def _output_shape(
 
 
 def _check(x: Tensor, *args: Any) -> Tensor:
-    return x.new_empty(_output_shape(x, *args))
+    return x.new_empty(output_shape(x, *args))
 
 
 def _check_out(out: Tensor, x: Tensor, *args: Any) -> None:
-    checks.tensor("out", out, _output_shape(x, *args), x.dtype)
+    checks.tensor("out", out, output_shape(x, *args), x.dtype)
 
 
 _ARGUMENTS = (
@@ -102,5 +102,5 @@ _ARGUMENTS = (
     "Tensor? norm_weight=None, float eps=1e-6, bool constant_weight=False"
 )
 _LAYOUTS = {"x": layout.rows, "weight": layout.strided, "residual": layout.rows, "out": layout.rows}
-_gemm = define(f"gemm({_ARGUMENTS}) -> Tensor", _check, _reference, _LAYOUTS, differentiable=True)
+_gemm = define(f"gemm({_ARGUMENTS}) -> Tensor", _check, gemm_reference, _LAYOUTS, differentiable=True)
 _gemm_out = define(f"gemm.out({_ARGUMENTS}, *, Tensor(a!) out) -> ()", _check_out, _reference_out, _LAYOUTS)

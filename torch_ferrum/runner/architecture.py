@@ -32,8 +32,6 @@ class Architecture:
     @classmethod
     def of(cls, config: Any) -> "Architecture":
         check_family(config.model_type, config.architectures)
-        if getattr(config, "quantization_config", None):
-            raise ValueError("quantized checkpoints are not supported, and the config has a quantization_config")
         if config.hidden_act not in _ACTIVATIONS:
             raise ValueError(f"unsupported activation {config.hidden_act!r}; supported: {', '.join(_ACTIVATIONS)}")
         for name in (*_SIZES, "num_key_value_heads", "max_position_embeddings"):

@@ -9,8 +9,10 @@ import huggingface_hub
 import transformers
 from tqdm import tqdm
 
+from torch_ferrum.runner import quantized_safetensors
 from torch_ferrum.runner.architecture import check_family
-from torch_ferrum.runner.weights import StoredTensor, read_header
+from torch_ferrum.runner.stored import Stored
+from torch_ferrum.runner.weights import read_header
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _INDEX = "model.safetensors.index.json"
@@ -31,12 +33,14 @@ class Checkpoint:
         self._source = source
         self._is_local = Path(source).expanduser().is_dir()
         if not self._is_local and Path(source).expanduser().exists():
-            raise ValueError(f"{source} is a file; pass the folder that holds config.json and the safetensors files")
+            raise ValueError(f"{source} is a file; pass a .gguf file, or the folder that holds config.json")
         self._folder = self._fetch("*config.json", _INDEX, "*token*.json", "merges.txt", "*.jinja", *_TOKENIZERS)
 
     def config(self) -> Any:
         fields = self._json("config.json")
         check_family(fields.get("model_type"), fields.get("architectures"))
+        if fields.get("quantization_config"):
+            quantized_safetensors.check_settings(fields["quantization_config"])
         nested = fields.pop("text_config", None) or {}
         if "tie_word_embeddings" in nested:
             nested["tie_word_embeddings"] |= bool(fields.get("tie_word_embeddings"))
@@ -50,7 +54,7 @@ class Checkpoint:
         name = "generation_config.json"
         return self._json(name).get("eos_token_id") if (self._folder / name).exists() else None
 
-    def tensors(self) -> dict[str, StoredTensor]:
+    def tensors(self) -> dict[str, Stored]:
         files = ["model.safetensors"]
         # As in transformers, a single file wins over an index that an earlier save left behind.
         if (self._folder / _INDEX).exists() and not (self._folder / files[0]).exists():
@@ -59,7 +63,9 @@ class Checkpoint:
         for file in files:
             if not (folder / file).is_file():
                 raise FileNotFoundError(f"{self._source} has no {file}; weights are read only from safetensors files")
-        return {name: tensor for file in files for name, tensor in read_header(folder / file).items()}
+        stored = {name: tensor for file in files for name, tensor in read_header(folder / file).items()}
+        settings = self._json("config.json").get("quantization_config")
+        return quantized_safetensors.gather(stored, settings) if settings else {**stored}
 
     def tokenizer(self) -> Any:
         if not any((self._folder / name).exists() for name in _TOKENIZERS):

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.ops import backends, checks
-from torch_ferrum.runner import text, weights
+from torch_ferrum.quant.rounding import SCHEMES
+from torch_ferrum.runner import packed, text, weights
 from torch_ferrum.runner.architecture import Architecture
 from torch_ferrum.runner.checkpoint import Checkpoint
 from torch_ferrum.runner.engine import Engine
@@ -32,8 +33,9 @@ DType = torch.dtype | str | None
 class LLM:
     """A language model, ready to generate. Calls may come from several threads, and then share batches.
 
-    `model` is a Hub name or a folder. `device` defaults to the best one present and `dtype` to the checkpoint's.
-    `progress` shows a bar while loading. `limits` are the fields of `Limits`.
+    `model` is a Hub name, a folder or a GGUF file. `device` defaults to the best one present and `dtype` to the
+    checkpoint's. `quantize` packs float weights as `int4`, `int8` or `fp8`. `progress` shows a bar while loading.
+    `limits` are the fields of `Limits`.
     """
 
     def __init__(
@@ -46,8 +48,8 @@ class LLM:
         progress: bool = False,
         **limits: Any,
     ) -> None:
-        checks.require(quantize is None, "quantize", "be None, as only float weights are supported", quantize)
-        bounds, device, checkpoint = Limits(**limits), _device(device), Checkpoint(model)
+        checks.require(quantize in (None, *SCHEMES), "quantize", f"be None or one of {', '.join(SCHEMES)}", quantize)
+        bounds, device, checkpoint = Limits(**limits), _device(device), _checkpoint(model)
         config = checkpoint.config()
         shape, dtype = Architecture.of(config), _dtype(dtype, config)
         eos_tokens = _as_set(config.eos_token_id) | _as_set(checkpoint.eos_token_id())
@@ -56,6 +58,8 @@ class LLM:
             stored[weights.EMBEDDING] = stored.pop(weights.HEAD)
         decoder = Decoder(dataclasses.replace(shape, tied=shape.tied and weights.HEAD not in stored), device, dtype)
         weights.check(decoder, stored)
+        stored = packed.quantized(stored, quantize) if quantize else stored
+        packed.install(decoder, stored)
         decoder.allocate()
         _synchronize(device)  # the readers use another stream, and this memory may have had an earlier use
         with weights.reading(decoder, stored, progress):
@@ -163,6 +167,14 @@ class LLM:
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < size:
                 raise ValueError(f"{name} has the token id {token}, outside the vocabulary of 0 to {size - 1}")
+
+
+def _checkpoint(model: str | os.PathLike) -> Any:
+    if not os.fspath(model).lower().endswith(".gguf") or os.path.isdir(model):
+        return Checkpoint(model)
+    from torch_ferrum.runner.gguf.checkpoint import GgufCheckpoint  # only these files need the gguf package
+
+    return GgufCheckpoint(model)
 
 
 def _device(name: Device) -> torch.device:

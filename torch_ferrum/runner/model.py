@@ -1,12 +1,17 @@
 """One decoder for every family. Its modules are named as in transformers' checkpoints."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ferrum import nn, ops
+from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.architecture import Architecture
 
 
@@ -52,10 +57,11 @@ class Decoder(torch.nn.Module):
 
     def allocate(self) -> None:
         """Gives the weights memory, unwritten. They must be complete before the first call, and never change."""
-        for name, planned in list(self.named_parameters()):
+        for name, planned in self._weights():
             owner, _, field = name.rpartition(".")
-            weight = torch.empty(planned.shape, device=self.device, dtype=self.dtype)
-            setattr(self.get_submodule(owner), field, torch.nn.Parameter(weight, requires_grad=False))
+            is_float = planned.is_floating_point()
+            weight = torch.empty(planned.shape, device=self.device, dtype=self.dtype if is_float else planned.dtype)
+            setattr(self.get_submodule(owner), field, torch.nn.Parameter(weight, False) if is_float else weight)
         self._tie()
 
     def _tie(self) -> None:
@@ -77,29 +83,57 @@ class Decoder(torch.nn.Module):
 
     @property
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.parameters())
+        return sum(weight.nbytes for _, weight in self._weights())
 
     def outline(self) -> "Decoder":
         """The same weights with one layer of each kind and the last: it launches every kernel that the whole does."""
-        kinds = dict(zip(self.shape.windows[:-1], self.layers, strict=False))
+        kinds = {
+            (window, repr(layer)): layer for window, layer in zip(self.shape.windows[:-1], self.layers, strict=False)
+        }
         outline = copy.copy(self)
         outline._modules = {**self._modules, "layers": torch.nn.ModuleList([*kinds.values(), self.layers[-1]])}
         return outline
 
-    def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor of a checkpoint by name, and the part of a weight that it fills."""
-        shape = self.shape
+    def stored_parts(self, path: str, rows: int) -> dict[str, int]:
+        """The checkpoint's modules that the module at `path` stacks, and the rows of each."""
+        shape, module = self.shape, path.rpartition(".")[2]
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         fused = {
             "qkv_proj": {"q_proj": queries, "k_proj": keys, "v_proj": keys},
             "gate_up_proj": {"gate_proj": shape.inner_width, "up_proj": shape.inner_width},
         }
-        for name, weight in self.named_parameters():
-            module = name.split(".")[-2]
-            stored = name if module == "lm_head" else f"model.{name}"
-            parts = fused.get(module, {module: len(weight)})
-            for part, rows in zip(parts, weight.split(list(parts.values())), strict=True):
-                yield stored.replace(module, part), rows
+        stored = path if module == "lm_head" else f"model.{path}"
+        return {stored.replace(module, part): size for part, size in fused.get(module, {module: rows}).items()}
+
+    def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor of a checkpoint by name, and the part of a weight that it fills."""
+        return self._by_stored_name(self._weights())
+
+    def float_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The same, with a float32 copy in place of each packed weight."""
+
+        def in_floats(name: str, weight: Tensor) -> tuple[str, Tensor]:
+            owner: Any = self.get_submodule(name.rpartition(".")[0])
+            return name, weight if weight.is_floating_point() else owner.dequantize()
+
+        return self._by_stored_name(itertools.starmap(in_floats, self._weights()))
+
+    def _by_stored_name(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        waiting: dict[tuple[str, str], Iterator[tuple[str, int]]] = {}
+        for name, weight in weights:
+            path, field = re.sub(r"\.parts\.\d+", "", name).rsplit(".", 1)  # see nn.StackedLinear
+            height = 1 if weight.is_floating_point() else TILE
+            parts = waiting.setdefault((path, field), iter(self.stored_parts(path, len(weight) * height).items()))
+            while len(weight):
+                part, rows = next(parts)
+                filled, weight = weight.tensor_split([math.ceil(rows / height)])
+                yield f"{part}.{field}", filled
+
+    def _weights(self) -> list[tuple[str, Tensor]]:
+        """Parameters and packed buffers in the order of their modules. A tied weight comes once."""
+        state = self.state_dict(keep_vars=True)
+        tied = "lm_head.weight" if self.shape.tied else None
+        return [(name, state[name]) for name in state if name.endswith((".weight", ".bias")) and name != tied]
 
     def randomize(self, deviation: float) -> None:
         """Draws the weights, the same ones each time."""

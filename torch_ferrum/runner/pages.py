@@ -44,14 +44,14 @@ class PagedMemory:
     def __init__(self, model: Decoder) -> None:
         self._model = model
         self.pages = 0
-        self.caches = [layer.empty_cache(0, PAGE_SIZE) for layer in model.attentions]
+        self.caches = [layer.empty_cache(0, PAGE_SIZE, model.dtype) for layer in model.attentions]
         self.cos_sin = torch.empty(0)
 
     def grow(self, pages: int) -> None:
         """Moves one layer at a time, so that there is never a second copy of the whole."""
         self.cos_sin = self._model.shape.rope.table(pages * PAGE_SIZE, self._model.device)
         for index, layer in enumerate(self._model.attentions):
-            larger: nn.KVCache = layer.empty_cache(pages, PAGE_SIZE)
+            larger: nn.KVCache = layer.empty_cache(pages, PAGE_SIZE, self._model.dtype)
             for new, old in zip(larger, self.caches[index], strict=True):
                 new[: len(old)] = old
             self.caches[index] = larger

@@ -26,13 +26,15 @@ class Rope:
             raise ValueError(f"unsupported RoPE type {kind!r}; supported: {', '.join(TYPES)}")
         if parameters.get("partial_rotary_factor", 1) != 1:
             raise ValueError(f"unsupported RoPE option for {config.model_type}: partial_rotary_factor")
+        divisors = torch.tensor(getattr(config, "rope_frequency_divisors", 1.0))  # from a GGUF file
         if kind == "default":
-            return cls(1 / parameters["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1, context)
+            frequencies = 1 / parameters["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
+            return cls(frequencies / divisors, 1, context)
         if kind == "yarn" and parameters.get("factor"):
             # Qwen's instructions for long inputs add the factor and leave max_position_embeddings as it was.
             context = max(context, int(parameters["original_max_position_embeddings"] * parameters["factor"]))
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
-        return cls(frequencies, amplitude, context)
+        return cls(frequencies / divisors, amplitude, context)
 
     def table(self, positions: int, device: torch.device) -> Tensor:
         """The `cos_sin` of `qk_norm_rope`. The angles are rounded to float32, as they were in training."""

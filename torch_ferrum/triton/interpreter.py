@@ -1,5 +1,6 @@
 """Runs a kernel on CPU tensors in Triton's interpreter, with the types that it has on a GPU."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ def run(function: Any, programs: int, pointers: Sequence[Any], values: Sequence[
 def _typed(value: Any, kind: Any) -> Any:
     """Left alone, the interpreter would give a stride 32 bits."""
     if kind is language.Const and value is not None:
-        return tl.constexpr(value)
+        return value if dataclasses.is_dataclass(value) else tl.constexpr(value)  # which would hide its attributes
     if value is None or kind is language.Count:
         return value
     if kind is language.Extents:

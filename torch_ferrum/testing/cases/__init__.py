@@ -10,9 +10,10 @@ from torch_ferrum.testing.cases import (
     movement,
     norm,
     paged,
+    quantized,
     rope,
     sampling,
 )
 
-_FAMILIES = (movement, inplace, activation, norm, gemm, conv, rope, kv_cache, attention, paged, sampling)
+_FAMILIES = (movement, inplace, activation, norm, gemm, quantized, conv, rope, kv_cache, attention, paged, sampling)
 CASES = [case for family in _FAMILIES for case in family.CASES]

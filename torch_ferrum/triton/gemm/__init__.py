@@ -1,6 +1,8 @@
 """Matrix products: the kernels on offer for a problem, and the one that runs by default."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,10 +23,15 @@ def _plan(config: Config, problem: Problem) -> Launch:
     if problem.norm_weight is None or problem.depth == 0:
         product = config.plan(problem)
         return lambda *tensors: product(*tensors[:5])
-    # With several rows, each program would repeat too much work: the norm gets its own kernel.
+    return after_norm(functools.partial(_plan, config), problem)
+
+
+def after_norm(plan: Callable[[Problem], Launch], problem: Problem) -> Launch:
+    """With several rows, each program would repeat too much work: the norm gets its own kernel."""
+    assert problem.norm_weight
     normed = Spec.dense(problem.x.shape, problem.x.dtype, problem.x.device)
     norm = rms_norm(normed, problem.x, problem.norm_weight, problem.eps)
-    product = _plan(config, problem._replace(x=normed, norm_weight=None))
+    product = plan(problem._replace(x=normed, norm_weight=None))
 
     def run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, norm_weight: Tensor) -> None:
         norm(workspace := normed.empty(), x, norm_weight)
@@ -47,12 +54,19 @@ def gemm(
 ) -> Candidates:
     tensors = (out.matrix(), x.matrix(), weight.matrix(), bias, residual and residual.matrix(), norm_weight)
     problem = Problem(*tensors, activation, gated, eps, constant_weight)
-    offered = configs(problem)
-    options = {_name(config): functools.partial(_plan, config, problem) for config in offered}
+    return candidates(problem, configs(problem), _plan)
+
+
+def candidates(
+    problem: Problem, offered: Sequence[Any], plan: Callable[[Any, Problem], Launch], *labels: str
+) -> Candidates:
+    _, x, weight, bias, residual, norm_weight, activation, gated, _, constant_weight = problem
+    options = {_name(config): functools.partial(plan, config, problem) for config in offered}
     steps = {"bias": bias, activation: activation != "none", "gated": gated, "residual": residual, "norm": norm_weight}
     traits = {**steps, "transposed": problem.weight.strides[1] != 1, "constant": constant_weight}
     shape = f"{bucket(problem.rows)}x{weight.shape[0]}x{problem.depth}"
-    name = " ".join([str(x.dtype).removeprefix("torch."), shape, *(trait for trait, has in traits.items() if has)])
+    present = [trait for trait, has in traits.items() if has]
+    name = " ".join([str(x.dtype).removeprefix("torch."), shape, *labels, *present])
     return Candidates(name, options, default=_name(offered[0]), fallback=_name(offered[-1]))
 
 

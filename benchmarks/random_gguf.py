@@ -1,0 +1,60 @@
+"""Writes a GGUF file of random weights, which both contenders can load."""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.shapes import Shape
+
+# The leading float16 fields of a block that give weights of about unit deviation and no mean.
+_SCALES = {"Q4_0": [0.22], "Q8_0": [0.0135], "Q4_K": [0.0039, 0.029]}
+TYPES = tuple(_SCALES)
+
+
+def write(shape: Shape, type_name: str, path: Path) -> None:
+    import gguf
+
+    kind, generator = gguf.GGMLQuantizationType[type_name], np.random.default_rng(0)
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(8192)
+    writer.add_vocab_size(shape.vocabulary)
+    writer.add_embedding_length(shape.hidden)
+    writer.add_feed_forward_length(shape.intermediate)
+    writer.add_block_count(shape.layers)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head_size)
+    writer.add_value_length(shape.head_size)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("none")
+
+    def matrix(rows: int, columns: int) -> np.ndarray:
+        if columns % block:
+            raise ValueError(f"{type_name} needs widths that are multiples of {block}, got {columns}")
+        count = rows * columns // block
+        blocks = generator.bit_generator.random_raw(count * block_bytes // 8 + 1).view(np.uint8)[: count * block_bytes]
+        scales = (np.array([[1], [-1]]) * _SCALES[type_name] / columns**0.5).astype(np.float16).view(np.uint8)
+        blocks.reshape(-1, 2, block_bytes)[..., : scales.shape[1]] = scales
+        return blocks.reshape(rows, -1)
+
+    queries, keys, ones = shape.heads * shape.head_size, shape.kv_heads * shape.head_size, np.ones(shape.hidden, "f")
+    widening = {
+        "attn_q": queries,
+        "attn_k": keys,
+        "attn_v": keys,
+        "ffn_gate": shape.intermediate,
+        "ffn_up": shape.intermediate,
+    }
+    layer = {name: matrix(rows, shape.hidden) for name, rows in widening.items()}
+    layer |= {"attn_output": matrix(shape.hidden, queries), "ffn_down": matrix(shape.hidden, shape.intermediate)}
+    layer |= {"attn_norm": ones, "ffn_norm": ones}
+    tensors = {"token_embd": matrix(shape.vocabulary, shape.hidden), "output_norm": ones}
+    tensors |= {} if shape.tied else {"output": tensors["token_embd"]}
+    tensors |= {f"blk.{index}.{name}": data for index in range(shape.layers) for name, data in layer.items()}
+    for name, data in tensors.items():
+        writer.add_tensor(f"{name}.weight", data, raw_dtype=None if data is ones else kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

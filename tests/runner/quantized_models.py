@@ -1,0 +1,29 @@
+"""What the tests of quantized checkpoints share. The oracle is transformers on the exactly dequantized weights."""
+
+import torch
+from tiny_models import oracle, oracle_logits, random_prompts, tokens
+
+
+def oracle_with(folder, weights):
+    model = oracle(folder)
+    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    return model
+
+
+def held_weights(llm):
+    """The packed matrices, dequantized, by their names in a checkpoint."""
+    packed = {name for name, weight in llm.model.stored_weights() if weight.dtype == torch.uint8}
+    return {name: weight.cpu() for name, weight in llm.model.float_weights() if name in packed}
+
+
+def assert_runs_like(llm, model):
+    """Weights are exact. Rounding the activations moves the logits a little; any mix-up would scramble them."""
+    expected = model.state_dict()
+    held = held_weights(llm)
+    assert held and all(torch.equal(weight, expected[name]) for name, weight in held.items())
+    prompts = random_prompts(45, 3)
+    exact = oracle_logits(model, prompts[0])
+    assert (llm.logits(prompts[0]).float().cpu() - exact).norm() < 0.05 * exact.norm()
+    for prompt, new_tokens in zip(prompts, tokens(llm, prompts, 6, ignore_eos=True), strict=True):
+        logits = oracle_logits(model, prompt + new_tokens[:-1])[len(prompt) - 1 :]
+        assert (logits.amax(-1) - logits[range(6), new_tokens]).max() < 0.2 * logits.std()

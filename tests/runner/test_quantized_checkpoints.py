@@ -1,0 +1,189 @@
+"""`quantize=`, and quantized safetensors checkpoints, which are packed here one field at a time."""
+
+import pytest
+import tiny_models
+import torch
+from quantized_models import assert_runs_like, held_weights, oracle_with
+from safetensors.torch import load_file
+from tiny_models import LIMITS, edit_config, edit_weights
+
+from torch_ferrum import LLM, nn
+from torch_ferrum.cli import main
+
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+def words(fields, bits, places=None):
+    """Packs the last dimension into int32. `places` lists the field that goes into each place, lowest first."""
+    runs = fields.long().unflatten(-1, (-1, 32 // bits))
+    return sum(runs[..., field] << bits * place for place, field in enumerate(places or range(32 // bits))).int()
+
+
+def grouped(shape, bits, size, symmetric=False, shuffled=False, dtype=torch.float16):
+    """Random codes, zero points and scales, the group of each column, and the weight that they stand for."""
+    rows, columns = shape
+    groups = (torch.randperm(columns) if shuffled else torch.arange(columns)) // size
+    count = int(groups.max()) + 1
+    codes, zeros = torch.randint(1 << bits, shape), torch.full((rows, count), 1 << bits - 1)
+    if not symmetric:
+        zeros += torch.randint(-2, 3, zeros.shape)
+        zeros[0, 0], zeros[1, 0] = 0, (1 << bits) - 1
+    scales = ((0.5 + torch.rand(rows, count)) * 0.4 / (1 << bits)).to(dtype)
+    return codes, zeros, scales, groups, (codes - zeros[:, groups]) * scales.float()[:, groups]
+
+
+def gptq(bits, size, version, **options):
+    def pack(shape):
+        codes, zeros, scales, groups, weight = grouped(shape, bits, size if size > 0 else shape[1], **options)
+        stored = (zeros - int(version == "gptq")) % (1 << bits)
+        tensors = {"qweight": words(codes, bits).T, "qzeros": words(stored.T, bits), "scales": scales.T}
+        return tensors | {"g_idx": groups.int(), "bias": torch.zeros(shape[0])}, weight
+
+    return {"quant_method": "gptq", "bits": bits, "group_size": size, "checkpoint_format": version}, pack
+
+
+def awq():
+    def pack(shape):
+        codes, zeros, scales, _, weight = grouped(shape, 4, 32)
+        qweight, qzeros = (words(fields.T, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for fields in (codes, zeros))
+        return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}, weight
+
+    return {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}, pack
+
+
+def compressed(bits, symmetric, shuffled=False):
+    def pack(shape):
+        codes, zeros, scales, groups, weight = grouped(shape, bits, 32, symmetric, shuffled, torch.bfloat16)
+        tensors = {"weight_packed": words(codes, bits), "weight_scale": scales, "weight_shape": torch.tensor(shape)}
+        tensors |= {} if symmetric else {"weight_zero_point": words(zeros.T, bits).T}
+        return tensors | ({"weight_g_idx": groups.int()} if shuffled else {}), weight
+
+    scheme = {"weights": {"num_bits": bits, "group_size": 32, "symmetric": symmetric}}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": scheme}}, pack
+
+
+def in_bytes(settings, field, block, dtype=torch.float8_e4m3fn):
+    """A 0 in `block` is the whole side."""
+
+    def pack(shape):
+        down, across = (torch.arange(size) // (step or size) for size, step in zip(shape, block, strict=True))
+        scales = (0.5 + torch.rand(down[-1] + 1, across[-1] + 1)) / 300
+        values = (torch.randn(shape) * 35).clamp(-127, 127).to(dtype)
+        tensors = {"weight": values, field: scales.squeeze() if block == (0, 0) else scales}
+        return tensors | {"input_scale": torch.tensor(1.0)}, values.float() * scales[down][:, across]
+
+    return settings, pack
+
+
+FORMATS = {
+    "gptq-v1": gptq(4, 32, "gptq"),
+    "gptq-v2": gptq(4, 32, "gptq_v2"),
+    "gptq-symmetric-short-last-group": gptq(4, 64, "gptq", symmetric=True),
+    "gptq-8-bits-by-row": gptq(8, -1, "gptq"),
+    "gptq-act-order": gptq(4, 32, "gptq", shuffled=True),
+    "awq": awq(),
+    "compressed-w4": compressed(4, symmetric=True),
+    "compressed-w4-asymmetric-act-order": compressed(4, symmetric=False, shuffled=True),
+    "compressed-w8": compressed(8, symmetric=True),
+    "compressed-int8": in_bytes({"quant_method": "compressed-tensors"}, "weight_scale", (1, 0), torch.int8),
+    "fp8-tensor": in_bytes({"quant_method": "fp8"}, "weight_scale", (0, 0)),
+    "fp8-channel": in_bytes(
+        {"quant_method": "compressed-tensors", "format": "float-quantized"}, "weight_scale", (1, 0)
+    ),
+    "fp8-block": in_bytes({"quant_method": "fp8", "weight_block_size": [48, 64]}, "weight_scale_inv", (48, 64)),
+}
+
+
+def convert(folder, name, skip=()):
+    """Rewrites the checkpoint in a format, and returns the weights that it then stands for."""
+    torch.manual_seed(0)
+    (settings, pack), changes, weights = FORMATS[name], {}, {}
+    for key, stored in load_file(folder / "model.safetensors").items():
+        if key.endswith("_proj.weight") and not any(part in key for part in skip):
+            tensors, weights[key] = pack(tuple(stored.shape))
+            changes |= {key: None} | {key.replace("weight", field): x.contiguous() for field, x in tensors.items()}
+    edit_weights(folder, changes)
+    edit_config(folder, quantization_config=settings)
+    return weights
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", FORMATS)
+def test_format(name, folder, llama, device):
+    model = oracle_with(llama, convert(folder, name))
+    assert_runs_like(LLM(folder, device, **LIMITS), model)
+
+
+def test_modules_that_stay_float(folder, llama, load):
+    model = oracle_with(llama, convert(folder, "awq", skip=("0.self_attn.k_proj", "1.mlp.up_proj", "layers.2.")))
+    assert_runs_like(load(folder), model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tensors", "message"),
+    [
+        ({"quant_method": "gptq", "bits": 3}, {}, "gptq's bits must be one of 4, 8, got 3"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, {}, "checkpoint_format must be one of"),
+        ({"quant_method": "awq", "version": "gemv"}, {}, "awq's version must be one of gemm"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, {}, "format must be one of"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, {}, "transform_config must be empty"),
+        (None, {"scales": None}, f"{DOWN}: the checkpoint has no scales"),
+        (None, {"qweight": torch.zeros(12, 63).int()}, rf"{DOWN}: qweight must have shape \[any, 64\]"),
+        (None, {"qzeros": torch.zeros(3, 6).int()}, f"{DOWN}: qzeros must hold 4 or 8 bits"),
+        (None, {"g_idx": torch.arange(96).int() // 24}, f"{DOWN}: g_idx must hold groups from 0 to 2, got 3"),
+        (None, {"g_idx": torch.arange(96).int() // 48}, rf"{DOWN}: .* multiple of 32 columns, got groups of \[48\]"),
+    ],
+)
+def test_bad_checkpoint(settings, tensors, message, folder):
+    convert(folder, "gptq-v1")
+    edit_weights(folder, {f"{DOWN}.{field}": tensor for field, tensor in tensors.items()})
+    if settings:
+        edit_config(folder, quantization_config=settings)
+    with pytest.raises(ValueError, match=message):
+        LLM(folder, "cpu")
+
+
+def test_nan_in_fp8(folder):
+    convert(folder, "fp8-tensor")
+    edit_weights(folder, {f"{DOWN}.weight": torch.full((64, 96), torch.nan).to(torch.float8_e4m3fn)})
+    with pytest.raises(ValueError, match=f"{DOWN} holds NaN"):
+        LLM(folder, "cpu", **LIMITS)
+
+
+@pytest.mark.parametrize(("scheme", "family"), [("int4", "llama-biased"), ("int8", "qwen2"), ("fp8", "qwen3")])
+def test_quantize(scheme, family, tmp_path, load):
+    folder = tiny_models.save(tmp_path, family)
+    llm, weights = load(folder, quantize=scheme), load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        if weight.dim() == 2:
+            own = "int8" if scheme == "int4" and "proj" not in name else scheme
+            weights[name] = nn.QuantizedLinear.from_float(weight.to(llm.device), own).dequantize().cpu()
+    assert_runs_like(llm, oracle_with(folder, weights))
+    assert held_weights(llm).keys() >= {name for name, weight in weights.items() if weight.dim() == 2}
+    assert llm.model.weight_bytes < 0.33 * sum(weight.nbytes for weight in weights.values())
+
+
+def test_what_cannot_be_quantized(folder, tmp_path):
+    convert(folder, "awq")
+    with pytest.raises(ValueError, match="quantize needs a float checkpoint"):
+        LLM(folder, "cpu", quantize="int8")
+    with pytest.raises(ValueError, match=r"down_proj.weight cannot be quantized: .* multiple of 32, got 80"):
+        LLM(tiny_models.save(tmp_path / "odd", intermediate_size=80), "cpu", quantize="int8")
+
+
+def test_the_command_line_quantizes(llama, capsys):
+    main(
+        [
+            "generate",
+            "abc",
+            "--raw",
+            "--model",
+            str(llama),
+            "--device",
+            "cpu",
+            "--quantize",
+            "int4",
+            "--max-new-tokens=9",
+        ]
+    )
+    assert LLM(llama, "cpu", quantize="int4").generate(["abc"], 9)[0].text in capsys.readouterr().out

@@ -1,0 +1,206 @@
+// Products with packed weights, and lookups in them.
+#include "gemm.h"
+#include "quantized_product.h"
+
+namespace ferrum::FERRUM_ISA {
+namespace {
+
+constexpr int STREAMS = 4, STREAM_TILES = 8, STREAM_COLUMNS = STREAM_TILES * TILE;
+constexpr int PANEL_STRIPS = 2, PANEL = PANEL_STRIPS * LANES, TILE_ROWS = REGISTERS == 32 ? 6 : 2;
+constexpr Int MAX_BLOCK_ROWS = 192, PANEL_BYTES = 20480;
+
+// One row of x times a tile from each stream. Blocks go from memory straight into registers.
+template <class Codes>
+void stream_tiles(float* sums, const void* row, const PackedWeight& given, const Int* first_rows) {
+  using Block = BlockFor<Codes>;
+  constexpr int STRIPS = TILE / LANES;
+  constexpr Int AHEAD = 1024;  // bytes
+  const PackedWeight weight = given;
+  const auto* x = static_cast<const typename Block::Input*>(row);
+  Strip strips[STREAMS * STRIPS];
+  for (int at = 0; at < STREAMS * STRIPS; ++at) strips[at] = {weight, first_rows[at / STRIPS] + at % STRIPS * LANES};
+  F32 totals[STREAMS * STRIPS][1][1] = {};
+  for (Int block = 0; block < weight.blocks; ++block) {
+    const Place<Codes> place(weight, block);
+    unrolled_for (int at = 0; at < STREAMS * STRIPS; ++at) {
+      if (at % STRIPS == 0) {
+        unrolled_for (int line = 0; line <= Codes::BITS; ++line) {
+          prefetch(strips[at].tile, block * weight.block_bytes + AHEAD + line * CACHE_LINE);
+        }
+      }
+      Block decoded;
+      decoded.take(weight, strips[at], place);
+      Block::multiply(totals[at], x + block, 0, &decoded);
+    }
+  }
+  unrolled_for (int at = 0; at < STREAMS * STRIPS; ++at) {
+    store(sums + at / STRIPS * STREAM_COLUMNS + at % STRIPS * LANES, totals[at][0][0]);
+  }
+}
+
+// Memory that is asked for bit by bit, between the arithmetic.
+struct Lookahead {
+  const char* starts[PANEL_STRIPS];
+  Int done, size, pace;
+
+  FERRUM_INLINE void advance() {
+    for (const Int end = std::min(done + pace, size); done < end; done += CACHE_LINE) {
+      unrolled_for (int at = 0; at < PANEL_STRIPS; ++at) prefetch_later(starts[at], done);
+    }
+  }
+};
+
+template <class Block, int ROWS>
+FERRUM_NOINLINE void multiply_rows(float* sums, const typename Block::Input* x, Int stride, const Block* panel, Int blocks,
+                          bool is_first, Lookahead& given) {
+  Lookahead lookahead = given;
+  F32 totals[ROWS][PANEL_STRIPS];
+  unrolled_for (int at = 0; at < ROWS * PANEL_STRIPS; ++at) {
+    totals[at / PANEL_STRIPS][at % PANEL_STRIPS] = is_first ? F32{} : load(sums + at * LANES);
+  }
+  for (Int block = 0; block < blocks; ++block) {
+    lookahead.advance();
+    Block::multiply(totals, x + block, stride, panel + block * PANEL_STRIPS);
+  }
+  unrolled_for (int at = 0; at < ROWS * PANEL_STRIPS; ++at) {
+    store(sums + at * LANES, totals[at / PANEL_STRIPS][at % PANEL_STRIPS]);
+  }
+  given.done = lookahead.done;
+}
+
+// Several rows of x times the PANEL weight rows from `first` on, which are decoded once, a stretch at a time. Those
+// from `next` on follow.
+template <class Codes>
+void multiply_panel(float* sums, const void* first_row, Int rows, const PackedWeight& given, Int first, Int next) {
+  using Block = BlockFor<Codes>;
+  constexpr Int MAX_STRETCH = PANEL_BYTES / PANEL_STRIPS / sizeof(Block);
+  const PackedWeight weight = given;
+  const auto* x = static_cast<const typename Block::Input*>(first_row);
+  const Int stretch = ceil_div(weight.blocks, ceil_div(weight.blocks, MAX_STRETCH));
+  const Int last = weight.records.shape[0] * TILE - LANES, pace = weight.block_bytes;
+  const auto strip = [&](Int row, int at) { return Strip(weight, std::min(row + at * LANES, last)); };
+  Block panel[MAX_STRETCH * PANEL_STRIPS];
+  for (Int start = 0; start < weight.blocks; start += stretch) {
+    const Int blocks = std::min(stretch, weight.blocks - start);
+    const bool is_last = start + blocks == weight.blocks;
+    Lookahead lookahead{{}, 0, (stretch + 1) * pace, ceil_div(pace, ceil_div(rows, TILE_ROWS)) + CACHE_LINE / 2};
+    for (int at = 0; at < PANEL_STRIPS; ++at) {
+      const Strip current = strip(first, at);
+      for (Int block = 0; block < blocks; ++block) {
+        panel[block * PANEL_STRIPS + at].take(weight, current, Place<Codes>(weight, start + block));
+      }
+      lookahead.starts[at] = is_last ? strip(next, at).tile : current.tile + (start + blocks) * pace;
+    }
+    each_even_run<TILE_ROWS>(rows, [&](Int row, auto count) FERRUM_LAMBDA {
+      multiply_rows<Block, count>(sums + row * PANEL, x + row * weight.blocks + start, weight.blocks, panel, blocks,
+                                  start == 0, lookahead);
+    });
+  }
+}
+
+template <class Input, class T>
+void take_row(void* to, const NormedRow<T>& row, Int blocks) {
+  for (Int block = 0; block < blocks; ++block) static_cast<Input*>(to)[block].take(row, block * BLOCK);
+}
+
+// The steps that depend on the codes are reached through pointers, so that they compile once for all float types.
+template <class T>
+struct QuantizedGemm {
+  const Prologue<T>& prologue;
+  const PackedWeight& weight;
+  const Epilogue<T>& epilogue;
+  Int input_bytes;
+  void (*take)(void*, const NormedRow<T>&, Int);
+  decltype(&stream_tiles<Codes<4>>) stream;
+  decltype(&multiply_panel<Codes<4>>) multiply;
+
+  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], parts = epilogue.parts();
+  const Int depth = weight.blocks * BLOCK, row_bytes = weight.blocks * input_bytes;
+
+  void run(Int block_rows, Workspace& workspace) const {
+    char* x = workspace.take<char>(rows * row_bytes);
+    if (workspace.measuring) return;
+    parallel(rows, 4 * depth, [&](Int row) { take(x + row * row_bytes, prologue.row(row), weight.blocks); });
+    rows == 1 ? run_streamed(x) : run_in_panels(x, std::min(block_rows, MAX_BLOCK_ROWS));
+  }
+
+  // Memory is fastest when read as a few long runs, so the weight is cut into far-apart bands.
+  void run_streamed(const char* x) const {
+    const Int tiles = ceil_div(columns, TILE), bands = STREAMS / parts, band_tiles = ceil_div(tiles, bands);
+    const Int tasks = std::min(band_tiles, round_up(ceil_div(band_tiles, STREAM_TILES), 4 * thread_count()));
+    parallel(tasks, band_tiles / tasks * STREAMS * TILE * depth / 4, [&](Int task) {
+      const Int begin = task * band_tiles / tasks, end = (task + 1) * band_tiles / tasks;
+      alignas(F32) float sums[STREAMS * STREAM_COLUMNS];  // [part][band][column]
+      for (Int tile = begin; tile < end; ++tile) {
+        Int first_rows[STREAMS];
+        for (int at = 0; at < STREAMS; ++at) {
+          first_rows[at] = at / bands * columns + std::min(at % bands * band_tiles + tile, tiles - 1) * TILE;
+        }
+        stream(sums + (tile - begin) * TILE, x, weight, first_rows);
+      }
+      for (Int band = 0; band < bands; ++band) {
+        const Int first = (band * band_tiles + begin) * TILE, width = std::min((end - begin) * TILE, columns - first);
+        if (width > 0) epilogue.finish(0, 1, first, width, sums + band * STREAM_COLUMNS, 0, bands * STREAM_COLUMNS);
+      }
+    });
+  }
+
+  void run_in_panels(const char* x, Int block_rows) const {
+    const Int panels = ceil_div(columns, PANEL),
+              height = round_up(ceil_div(rows, ceil_div(rows, block_rows)), TILE_ROWS);
+    parallel(ceil_div(rows, height) * panels, height * parts * depth * 2, [&](Int task) {
+      const Int row = task / panels * height, count = std::min(height, rows - row), column = task % panels * PANEL;
+      alignas(F32) float sums[2 * MAX_BLOCK_ROWS * PANEL];  // [part][row][column]
+      for (Int part = 0; part < parts; ++part) {
+        const Int first = part * columns + column, next = part + 1 < parts ? first + columns : column + PANEL;
+        multiply(sums + part * count * PANEL, x + row * row_bytes, count, weight, first, next);
+      }
+      epilogue.finish(row, count, column, std::min<Int>(PANEL, columns - column), sums, PANEL, count * PANEL);
+    });
+  }
+};
+
+template <class T>
+void quantized_gemm(Tensor<T> out, Tensor<const T> x, Tensor<const char> records, Tensor<const T> bias,
+                    Tensor<const T> residual, Tensor<const T> norm_weight, Int codes, Int group, Int scale_bits,
+                    Int subgroup, Activation activation, bool gated, float eps, Int block_rows, Workspace& workspace) {
+  const Prologue<T> prologue{x, norm_weight, eps};
+  const Epilogue<T> epilogue{out, bias, residual, activation, gated};
+  const PackedWeight weight{records, group, scale_bits, subgroup};
+  with_codes(codes, [&]<class Codes>(Codes) {
+    using Input = typename BlockFor<Codes>::Input;
+    const QuantizedGemm<T> gemm{
+        prologue, weight, epilogue, sizeof(Input), take_row<Input, T>, stream_tiles<Codes>, multiply_panel<Codes>};
+    gemm.run(block_rows, workspace);
+  });
+}
+
+template <class Codes>
+void decode_row_block(float* to, const PackedWeight& weight, Int row, Int block) {
+  FloatBlock decoded;
+  decoded.take(weight, Strip(weight, row - row % LANES), Place<Codes>(weight, block));
+  for (int column = 0; column < BLOCK; ++column) to[column] = decoded.values[column][row % LANES];
+}
+
+template <class T>
+void quantized_embedding_lookup(Tensor<T> out, Tensor<const char> records, Indices ids, Int codes, Int group,
+                                Int scale_bits, Int subgroup, Int table_rows) {
+  ids.check("quantized_embedding_lookup", "ids", 0, table_rows - 1);
+  const PackedWeight table{records, group, scale_bits, subgroup};
+  decltype(&decode_row_block<Codes<4>>) decode = nullptr;
+  with_codes(codes, [&]<class Codes>(Codes) { decode = decode_row_block<Codes>; });
+  parallel(ids.shape[0], TILE * out.shape[1], [&](Int row) {
+    for (Int block = 0; block < table.blocks; ++block) {
+      float values[BLOCK];
+      decode(values, table, ids(row), block);
+      for (int at = 0; at < BLOCK; at += LANES) store(out.at(row, block * BLOCK + at), load(values + at));
+    }
+  });
+}
+
+}  // namespace
+
+FERRUM_KERNEL(quantized_gemm)
+FERRUM_KERNEL(quantized_embedding_lookup)
+
+}  // namespace ferrum::FERRUM_ISA

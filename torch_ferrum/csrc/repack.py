@@ -1,0 +1,18 @@
+"""Packs a checkpoint's blocks on the host, for any device, many times as fast as `Unpacked.pack`."""
+
+import torch
+from torch import Tensor
+
+from torch_ferrum.csrc import native
+from torch_ferrum.launch import Spec
+from torch_ferrum.quant.packing import BlockType
+from torch_ferrum.quant.recipe import recipe_for
+
+
+def repack(kind: BlockType, data: Tensor, pinned: bool = False) -> Tensor:
+    """`kind.read(data).pack()`, on the calling thread."""
+    blocks = data.contiguous().unflatten(1, (-1, kind.block_bytes))
+    shape = kind.layout.shape(len(blocks), blocks.shape[1] * kind.layout.group)
+    tensors = (torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned), blocks, *recipe_for(kind))
+    native.launch("repack", *map(Spec.of, tensors))(*tensors)
+    return tensors[0]

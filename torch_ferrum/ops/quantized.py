@@ -1,0 +1,118 @@
+"""Ops on packed weights. `quant/layout.py` describes how they lie in memory."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_ferrum.launch import Spec
+from torch_ferrum.ops import checks
+from torch_ferrum.ops.gemm import gemm_reference, output_shape
+from torch_ferrum.ops.layout import dense, rows
+from torch_ferrum.ops.registry import define
+from torch_ferrum.quant.layout import TILE, Layout
+from torch_ferrum.quant.packing import unpack
+
+
+def quantized_gemm(
+    x: Tensor,
+    weight: Tensor,
+    layout: str,
+    out_features: int,
+    bias: Tensor | None = None,
+    activation: str = "none",
+    residual: Tensor | None = None,
+    gated: bool = False,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    constant_weight: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`gemm` with a weight of `out_features` rows, packed in `layout`. When gated, they must be a multiple of 32.
+
+    For integer weights, each block of 32 values of x may be rounded, after the norm, to 256 or more even steps that
+    span it. An infinity in x may then give NaN.
+    """
+    args = (x, weight, layout, out_features, bias, activation, residual, gated, norm_weight, eps, constant_weight)
+    if out is None:
+        return _gemm(*args)
+    _gemm_out(*args, out=out)
+    return out
+
+
+def quantized_embedding_lookup(
+    table: Tensor, layout: str, table_rows: int, ids: Tensor, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`embedding_lookup` in a table packed in `layout`. Rows are rounded once, to `dtype` or else float32."""
+    return _lookup(table, layout, table_rows, ids, dtype)
+
+
+def _gemm_reference(x: Tensor, weight: Tensor, layout: str, out_features: int, *steps: Any) -> Tensor:
+    return gemm_reference(x, unpack(weight, Layout.parse(layout), out_features).dequantize().to(x.dtype), *steps)
+
+
+def _gemm_reference_out(out: Tensor, *args: Any) -> None:
+    out.copy_(_gemm_reference(*args))
+
+
+def _lookup_reference(table: Tensor, layout: str, table_rows: int, ids: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return F.embedding(ids, unpack(table, Layout.parse(layout), table_rows).dequantize()).to(dtype or torch.float32)
+
+
+def packed_width(name: str, packed: Tensor, layout: str, rows_name: str, count: int) -> int:
+    """Checks a packed weight of `count` rows, and returns the number of its columns."""
+    parsed = Layout.parse(layout)
+    checks.require(count >= 0, rows_name, "not be negative", count)
+    tiles, _, record_bytes = parsed.shape(count, 0)
+    checks.tensor(name, packed, (tiles, "groups", record_bytes), torch.uint8)
+    checks.require(packed.shape[1] > 0, name, "have at least one group of columns", packed.shape)
+    return packed.shape[1] * parsed.group
+
+
+def _output_shape(x: Tensor, weight: Tensor, layout: str, out_features: int, *steps: Any) -> tuple[int, ...]:
+    checks.float_rows("x", x)
+    depth, gated = packed_width("weight", weight, layout, "out_features", out_features), steps[3]
+    checks.require(x.shape[-1] == depth, "x", f"have the weight's {depth} columns", x.shape)
+    whole_tiles = not gated or out_features % (2 * TILE) == 0
+    checks.require(whole_tiles, "out_features", f"be a multiple of {2 * TILE} when gated", out_features)
+    return output_shape(x, x.new_empty(()).expand(out_features, depth), *steps)
+
+
+def _check_gemm(x: Tensor, *args: Any) -> Tensor:
+    return x.new_empty(_output_shape(x, *args))
+
+
+def _check_gemm_out(out: Tensor, x: Tensor, *args: Any) -> None:
+    checks.tensor("out", out, _output_shape(x, *args), x.dtype)
+
+
+def _check_lookup(table: Tensor, layout: str, table_rows: int, ids: Tensor, dtype: torch.dtype | None) -> Tensor:
+    width = packed_width("table", table, layout, "table_rows", table_rows)
+    checks.dtype_in("ids", ids, checks.INDICES)
+    checks.require(dtype is None or dtype in checks.FLOATS, "dtype", "be float32, float16 or bfloat16", dtype)
+    return table.new_empty((*ids.shape, width), dtype=dtype or torch.float32)
+
+
+def _records(spec: Spec) -> bool:
+    """Kernels read the bytes as wider words."""
+    return dense(spec) and not spec.misalignment
+
+
+_ARGUMENTS = (
+    'Tensor x, Tensor weight, str layout, SymInt out_features, Tensor? bias=None, str activation="none", '
+    "Tensor? residual=None, bool gated=False, Tensor? norm_weight=None, float eps=1e-6, bool constant_weight=False"
+)
+_LAYOUTS = {"x": rows, "weight": _records, "residual": rows, "out": rows}
+_gemm = define(f"quantized_gemm({_ARGUMENTS}) -> Tensor", _check_gemm, _gemm_reference, _LAYOUTS, differentiable=True)
+_gemm_out = define(
+    f"quantized_gemm.out({_ARGUMENTS}, *, Tensor(a!) out) -> ()", _check_gemm_out, _gemm_reference_out, _LAYOUTS
+)
+_lookup = define(
+    "quantized_embedding_lookup(Tensor table, str layout, SymInt table_rows, Tensor ids, ScalarType? dtype=None) "
+    "-> Tensor",
+    _check_lookup,
+    _lookup_reference,
+    {"table": _records},
+)

@@ -1,0 +1,1 @@
+"""Packed weight formats: the internal layouts, and the ways into them."""

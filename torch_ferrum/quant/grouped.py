@@ -1,0 +1,64 @@
+"""Weights that are `scale * (code - zero)` by groups of columns: GPTQ, AWQ, compressed-tensors and FP8."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ferrum.quant.layout import GROUPS, Layout
+from torch_ferrum.quant.packing import BlockType, Fields
+
+
+def split_nibbles(octets: Tensor) -> Tensor:
+    """Along the last dimension, the lower first."""
+    wide = octets.to(torch.int16, memory_format=torch.contiguous_format)
+    return ((wide | wide << 4) & 0x0F0F).view(torch.uint8)
+
+
+def split_words(words: Tensor, bits: int) -> Tensor:
+    """The 4- or 8-bit fields of int32 words along the last dimension, the lowest first."""
+    octets = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return octets if bits == 8 else split_nibbles(octets)
+
+
+class Grouping(NamedTuple):
+    layout: Layout
+    order: Tensor | None
+    """The columns in the order in which they are packed, if that is not their own."""
+    sources: Tensor
+    """For each of the layout's groups, the stored group that it lies in."""
+
+    @classmethod
+    def of(cls, kind: str, bits: int, scale_dtype: torch.dtype, groups: Tensor) -> "Grouping":
+        """`groups` has the group of each column."""
+        in_order, order = groups.sort(stable=True)
+        # An offset is the product of a scale and a zero point, which only float32 holds exactly.
+        scale_bits = 16 if scale_dtype == torch.float16 and kind != "uint" else 32
+        for size in GROUPS:
+            if len(groups) % size == 0 and torch.equal(in_order[::size], in_order[size - 1 :: size]):
+                needed = None if torch.equal(in_order, groups) else order.int()
+                return cls(Layout(kind, bits, size, scale_bits), needed, in_order[::size].long())
+        sizes = sorted(set(in_order.unique_consecutive(return_counts=True)[1].tolist()))
+        raise ValueError(f"each group must have a multiple of {GROUPS[-1]} columns, got groups of {sizes}")
+
+    def blocks(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> tuple[BlockType, Tensor]:
+        """From uint8 codes, one or two to a byte, with scales and, for unsigned codes, zero points `[N, groups]`."""
+        layout, count = self.layout, len(self.sources)
+        if self.order is not None:
+            codes = codes if codes.shape[1] == len(self.order) else split_nibbles(codes)
+            codes = codes.index_select(1, self.order)
+        scales = scales.to(layout.scale_dtype)
+        terms = scales[..., None] if zeros is None else torch.stack([scales, -scales * zeros], -1)
+        parts = codes.unflatten(1, (count, -1)), terms[:, self.sources].flatten().view(torch.uint8)
+        blocks = torch.cat([parts[0], parts[1].view(len(codes), count, -1)], -1)
+        return _block_type(layout, parts[0].shape[2]), blocks.flatten(1)
+
+
+@functools.cache
+def _block_type(layout: Layout, code_bytes: int) -> BlockType:
+    def fields(blocks: Tensor) -> Fields:
+        codes, terms = blocks[..., :code_bytes], blocks[..., code_bytes:].view(layout.scale_dtype)
+        return codes if code_bytes == layout.group else split_nibbles(codes), terms, None
+
+    return BlockType(layout, code_bytes + layout.terms * layout.scale_bits // 8, fields)

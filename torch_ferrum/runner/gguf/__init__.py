@@ -1,0 +1,1 @@
+"""Models in GGUF files, which hold their config and tokenizer beside the weights."""

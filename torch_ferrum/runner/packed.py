@@ -1,0 +1,76 @@
+"""Gives a decoder the quantized modules that a checkpoint's weights need."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import nn
+from torch_ferrum.quant import rounding
+from torch_ferrum.quant.layout import TILE
+from torch_ferrum.runner.model import Decoder
+from torch_ferrum.runner.stored import Converted, Stored, StoredTensor
+from torch_ferrum.runner.weights import EMBEDDING, HEAD
+
+
+def quantized(stored: Mapping[str, Stored], scheme: str) -> dict[str, Stored]:
+    """The same weights, with each matrix rounded as it is read."""
+    if packed := [name for name, source in stored.items() if source.layout]:
+        raise ValueError(f"quantize needs a float checkpoint, but {packed[0]} is quantized already")
+    # An error in the head reaches the logits undamped, so it keeps 8 bits.
+    schemes = dict.fromkeys((EMBEDDING, HEAD), "int8" if scheme == "int4" else scheme)
+    return {
+        name: _rounded(name, source, schemes.get(name, scheme)) if len(source.shape) == 2 else source
+        for name, source in stored.items()
+    }
+
+
+def _rounded(name: str, source: StoredTensor | Converted, scheme: str) -> Converted:
+    try:
+        layout = rounding.layout_for(scheme, source.shape[1])
+    except ValueError as error:
+        raise ValueError(f"weight {name} cannot be quantized: {error}") from None
+
+    def pieces(rows: int, device: torch.device) -> Iterator[Tensor]:
+        return (rounding.round_to(layout, piece).pack() for piece in source.pieces(rows, device))
+
+    return Converted(source.shape, pieces, layout)
+
+
+def install(model: Decoder, stored: Mapping[str, Stored]) -> None:
+    """The new modules have only shapes, like the rest, except for their column orders."""
+    for path, module in list(model.named_modules()):
+        if isinstance(module, nn.Embedding) and (layout := stored[EMBEDDING].layout):
+            rows, width = stored[EMBEDDING].shape
+            table = nn.QuantizedEmbedding(rows, width, str(layout), device="meta", dtype=model.dtype)
+            model.set_submodule(path, table)
+        elif isinstance(module, nn.Linear):
+            names = [f"{part}.weight" for part in model.stored_parts(path, module.out_features)]
+            sources = [stored[EMBEDDING if name == HEAD and model.shape.tied else name] for name in names]
+            if any(source.layout for source in sources):
+                model.set_submodule(path, _projection(module, sources, model.device))
+
+
+def _projection(planned: nn.Linear, sources: list[Stored], device: torch.device) -> torch.nn.Module:
+    def kind(at: int) -> tuple[object, ...]:
+        """Neighbours of one kind share a launch."""
+        source = sources[at]
+        return source.layout, None if source.order is None else source.order.tolist(), source.shape[0] % TILE and at + 1
+
+    def part(run: list[Stored], **steps: Any) -> torch.nn.Module:
+        first, sizes = run[0], (planned.in_features, sum(source.shape[0] for source in run))
+        options = {"bias": planned.bias is not None, "device": "meta", **steps}
+        module: Any = (
+            nn.QuantizedLinear(*sizes, str(first.layout), **options) if first.layout else nn.Linear(*sizes, **options)
+        )
+        if first.order is not None:
+            module.order = first.order.to(device)
+        module.constant_weight = planned.constant_weight
+        return module
+
+    runs = [[sources[at] for at in run] for _, run in itertools.groupby(range(len(sources)), kind)]
+    if len(runs) == 1:
+        return part(runs[0], activation=planned.activation, gated=planned.gated)
+    return nn.StackedLinear([part(run) for run in runs], planned.activation if planned.gated else None)

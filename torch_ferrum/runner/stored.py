@@ -1,0 +1,63 @@
+"""The weights in a checkpoint's files, before they are read."""
+
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ferrum.quant.layout import Layout
+from torch_ferrum.runner.transfer import host_buffer
+
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES = {**FLOATS, "F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32}
+DTYPES["I64"] = torch.int64
+
+HOST = torch.device("cpu")
+
+Pieces = Callable[[int, torch.device], Iterator[Tensor]]
+"""Reads a weight for a device, about the given number of rows at a time. That number is a multiple of 16."""
+
+
+class StoredTensor(NamedTuple):
+    """A plain tensor in a file."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: list[int]
+    layout: None = None
+    order: None = None
+
+    def read_into(self, data: Tensor, start: int) -> None:
+        """Fills `data`, host bytes, from byte `start` of the tensor on."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start)
+            if file.readinto(data.numpy().data) != len(data):
+                raise ValueError(f"{self.path} was truncated while it was being read")
+
+    def pieces(self, rows: int, device: torch.device = HOST) -> Iterator[Tensor]:
+        length, *row = self.shape or [1]
+        row_bytes = math.prod(row) * DTYPES[self.dtype].itemsize
+        for start in range(0, length, rows):
+            count = min(rows, length - start)
+            self.read_into(data := host_buffer(count * row_bytes, device), start * row_bytes)
+            yield data.to(device).view(DTYPES[self.dtype]).view(count, *row)
+
+    def read(self) -> Tensor:
+        return next(self.pieces(math.prod(self.shape[:1])))
+
+
+class Converted(NamedTuple):
+    """A weight that takes work on its way in. With a layout, its pieces come packed. They may be on the host."""
+
+    shape: list[int]
+    pieces: Pieces
+    layout: Layout | None = None
+    order: Tensor | None = None
+    """As in `nn.QuantizedLinear`."""
+
+
+Stored = StoredTensor | Converted

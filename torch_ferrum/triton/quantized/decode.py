@@ -1,0 +1,209 @@
+"""Reads packed weights, as quant/layout.py describes them. Nothing here picks a register layout, so Gluon can use it.
+
+`tile` points to the int32 words of a row's first record, and `lane` is the row within its tile.
+"""
+
+import triton
+import triton.language as tl
+
+from torch_ferrum.quant import layout
+from torch_ferrum.triton.language import Block, Const, Extents, Pointer
+
+TILE, BLOCK = tl.constexpr(layout.TILE), tl.constexpr(layout.BLOCK)
+_IQ4 = bytes(level + 128 for level in layout.IQ4_LEVELS)
+_IQ4_WORDS = tl.constexpr(tuple(int.from_bytes(_IQ4[at : at + 4], "little", signed=True) for at in range(0, 16, 4)))
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _locate(block: Block, LAYOUT: Const) -> tuple[Block, Block]:
+    """A block's record, and its place in there. Unsigned, the division is one shift."""
+    BLOCKS: Const = LAYOUT.group // BLOCK
+    return (block.to(tl.uint32) // BLOCKS).to(tl.int32), block & BLOCKS - 1
+
+
+@triton.jit
+def word_pointers(tile: Pointer, lane: Block, block: Block, t: Block, LAYOUT: Const) -> tuple[Pointer, ...]:
+    """To the words that hold quads (0, t) and (1, t) of a block."""
+    record, index = _locate(block, LAYOUT)
+    at, pointers = record * (LAYOUT.record_bytes // 4) + index * (LAYOUT.bits * TILE) + lane, ()
+    if LAYOUT.bits == 8:
+        for half in tl.static_range(2):
+            pointers += (tile + (at + t * TILE) + half * 4 * TILE,)
+    for plane in tl.static_range(2, -1, -1):
+        if LAYOUT.bits >> plane & 1:
+            word = (LAYOUT.bits >> plane + 1 << plane + 1) + t % (1 << plane)
+            pointers += (tile + (at + word * TILE),)
+    return pointers
+
+
+@triton.jit
+def term_pointers(tile: Pointer, lane: Block, block: Block, LAYOUT: Const) -> tuple[Pointer, ...]:
+    """To a block's scales and then its factors."""
+    SIZE: Const = LAYOUT.scale_bits // 8
+    record, index = _locate(block, LAYOUT)
+    scales = tile.to(tl.pointer_type(tl.float16 if SIZE == 2 else tl.float32)) + LAYOUT.scales_start // SIZE
+    scales += record * (LAYOUT.record_bytes // SIZE) + lane
+    pointers = ()
+    for term in tl.static_range(LAYOUT.terms):
+        pointers += (scales + term * TILE,)
+    if LAYOUT.subgroup:
+        COUNT: Const = BLOCK // LAYOUT.subgroup * LAYOUT.terms
+        factors = tile.to(tl.pointer_type(tl.int8)) + LAYOUT.factors_start
+        factors += record * LAYOUT.record_bytes + index * (COUNT * TILE) + lane
+        for at in tl.static_range(COUNT):
+            pointers += (factors + at * TILE,)
+    return pointers
+
+
+@triton.jit
+def load_words(tile: Pointer, lane: Block, block: Block, t: Block, mask: Block, LAYOUT: Const) -> tuple[Block, ...]:
+    pointers, words = word_pointers(tile, lane, block, t, LAYOUT), ()
+    for at in tl.static_range(len(pointers)):
+        words += (tl.load(pointers[at], mask, eviction_policy="evict_first"),)
+    return words
+
+
+@triton.jit
+def load_terms(tile: Pointer, lane: Block, block: Block, mask: Block, LAYOUT: Const) -> tuple[Block, ...]:
+    """Masked ones make every weight zero."""
+    pointers, stored = term_pointers(tile, lane, block, LAYOUT), ()
+    for at in tl.static_range(len(pointers)):
+        stored += (tl.load(pointers[at], mask, 0.0 if at < LAYOUT.terms else None),)
+    return stored
+
+
+@triton.jit
+def term(stored: Extents, INDEX: Const, HALF: Const, LAYOUT: Const) -> Block:
+    """The scale (0) or the offset (1) in a half of a block."""
+    value = stored[INDEX].to(tl.float32)
+    if LAYOUT.subgroup:
+        value *= stored[(1 + HALF * (LAYOUT.subgroup == 16)) * LAYOUT.terms + INDEX].to(tl.int32).to(tl.float32)
+    return value
+
+
+@triton.jit
+def _permute(low: Block, high: Block, order: Block) -> Block:
+    """Each nibble of `order` picks one of the eight bytes."""
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, order], tl.int32, True, 1)
+
+
+@triton.jit
+def _iq4_levels(codes: Block) -> Block:
+    if _COMPILED:
+        order = _permute(codes | codes >> 4, 0, 0x4420)
+        low = _permute(_IQ4_WORDS[0], _IQ4_WORDS[1], order & 0x7777)
+        high = _permute(_IQ4_WORDS[2], _IQ4_WORDS[3], order & 0x7777)
+        return _permute(low, high, order >> 1 & 0x4444 | 0x3210)
+    else:
+        levels = codes * 0
+        for shift in tl.static_range(0, 32, 8):
+            code = codes >> shift & 15
+            for word in tl.static_range(4):
+                levels |= tl.where(code // 4 == word, (_IQ4_WORDS[word] + levels * 0) >> code % 4 * 8 & 255, 0) << shift
+        return levels
+
+
+@triton.constexpr_function
+def _byte_mask(width: int, low: int) -> int:
+    return 0x01010101 * ((1 << width) - 1) << low
+
+
+@triton.jit
+def _field(word: Block, t: Block, HALF: Const, WIDTH: Const, LOW: Const) -> Block:
+    """A plane's share of a quad, from bit LOW of each byte on."""
+    if WIDTH < 4:
+        word >>= t // WIDTH * WIDTH
+    moved = word >> 4 * HALF - LOW if 4 * HALF >= LOW else word << LOW
+    return moved & _byte_mask(WIDTH, LOW)
+
+
+@triton.jit
+def quad(words: Extents, t: Block, HALF: Const, LAYOUT: Const) -> Block:
+    """Four unsigned bytes: codes, or IQ4's levels plus 128."""
+    if LAYOUT.bits == 8:
+        codes = words[HALF]
+    else:
+        WIDTH: Const = 4 if LAYOUT.bits >= 4 else 2
+        codes = _field(words[0], t, HALF, WIDTH, 0)
+        if LAYOUT.bits > WIDTH:
+            codes |= _field(words[1], t, HALF, LAYOUT.bits - WIDTH, WIDTH)
+        if LAYOUT.kind == "iq":
+            codes = _iq4_levels(codes)
+    return codes
+
+
+@triton.constexpr_function
+def zero_code(kind: str, middle: int) -> int:
+    """The byte of a quad whose level is zero."""
+    return {"int": middle, "iq": 128}.get(kind, 0)
+
+
+@triton.jit
+def _exact_pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT: Const) -> Block:
+    code = tl.join(codes >> 16 * PAIR & 255, codes >> 16 * PAIR + 8 & 255)
+    if LAYOUT.kind == "fp":
+        level = ((code & 128) << 8 | (code & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    else:
+        level = (code - zero_code(LAYOUT.kind, LAYOUT.middle)).to(tl.float32)
+    value = level * tl.expand_dims(term(stored, 0, HALF, LAYOUT), -1)
+    if LAYOUT.terms == 2:
+        value += tl.expand_dims(term(stored, 1, HALF, LAYOUT), -1)
+    return value
+
+
+@triton.constexpr_function
+def _on_pairs(instruction: str, dtype: tl.dtype) -> str:
+    return instruction.replace("T", "f16x2" if dtype == tl.float16 else "bf16x2")
+
+
+@triton.jit
+def _twice(value: Block, DTYPE: Const) -> Block:
+    return tl.inline_asm_elementwise(_on_pairs("cvt.rn.T.f32 $0, $1, $1;", DTYPE), "=r,r", [value], tl.int32, True, 1)
+
+
+@triton.jit
+def _fma(a: Block, b: Block, c: Block, DTYPE: Const) -> Block:
+    code: Const = _on_pairs("fma.rn.T $0, $1, $2, $3;", DTYPE)
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", [a, b, c], tl.int32, True, 1)
+
+
+@triton.jit
+def _quick_pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT: Const, DTYPE: Const) -> Block:
+    """Two weights to an instruction. A byte put under a fixed exponent is a float: 1024 or 128 plus the byte."""
+    IS_HALF: Const = tl.float16 == DTYPE
+    EXPONENT: Const = 0x64 if IS_HALF else 0x43
+    MINUS_ONE: Const = -0x43FF4400 if IS_HALF else -0x407F4080
+    ORDER: Const = 0x0504 + 0x0202 * PAIR
+    MIDDLE: Const = 128 if LAYOUT.kind == "iq" else LAYOUT.middle
+    scale = term(stored, 0, HALF, LAYOUT)
+    if LAYOUT.kind == "fp":
+        tops = _permute(codes, 0, 0x1404 + 0x2020 * PAIR)
+        small = tops & -0x7FFF8000 | (tops & 0x7F007F00) >> (1 if IS_HALF else 4)
+        level = _fma(small, 0x5C005C00 if IS_HALF else 0x7B807B80, 0, DTYPE)  # 2 ** 8 or 2 ** 120 restores the bias
+    elif IS_HALF or MIDDLE < 128:
+        level = _fma(0x00010001 * (EXPONENT << 8 | MIDDLE), MINUS_ONE, _permute(EXPONENT, codes, ORDER), DTYPE)
+    else:  # bfloat16 has room for seven bits, so the eighth chooses between taking away 128 and 256
+        base = _permute(EXPONENT, ~codes & -0x7F7F7F80, ORDER)
+        level = _fma(base, MINUS_ONE, _permute(EXPONENT, codes & 0x7F7F7F7F, ORDER), DTYPE)
+    # Centred levels keep the offset small, and with it the error of rounding it.
+    offset = _twice(term(stored, 1, HALF, LAYOUT) + MIDDLE * scale, DTYPE) if LAYOUT.terms == 2 else 0
+    pair = _fma(level, _twice(scale, DTYPE), offset, DTYPE)
+    first, second = tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.int16, tl.int16), True, 1)
+    return tl.join(first, second).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def weights(words: Extents, stored: Extents, t: Block, LAYOUT: Const, DTYPE: Const) -> Block:
+    """`[rows, columns]` from words `[rows, blocks, t]`. In float32 they are exact; else the scales are rounded too."""
+    halves = ()
+    for half in tl.static_range(2):
+        codes, pairs = quad(words, t, half, LAYOUT), ()
+        for pair in tl.static_range(2):
+            if _COMPILED and tl.float32 != DTYPE:
+                pairs += (_quick_pair(codes, stored, half, pair, LAYOUT, DTYPE),)
+            else:
+                pairs += (_exact_pair(codes, stored, half, pair, LAYOUT).to(DTYPE),)
+        halves += (tl.join(pairs[0], pairs[1]),)
+    values = tl.join(halves[0], halves[1]).permute(0, 1, 5, 4, 2, 3)
+    return values.reshape(values.shape[0], values.shape[1] * BLOCK)

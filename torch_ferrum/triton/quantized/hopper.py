@@ -1,0 +1,160 @@
+"""quantized_gemm for 16-bit floats on Hopper, in Gluon.
+
+Each warp owns a tile of the weight. Asynchronous copies bring its packed bytes to shared memory some steps ahead, and
+it decodes them into the registers that are the tensor core's left operand. Bulk copies bring x.
+"""
+
+from typing import NamedTuple
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from torch_ferrum.launch import Launch
+from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.tiled import locate
+from torch_ferrum.triton.hopper import barriers, load_tile, sync_warps
+from torch_ferrum.triton.kernel import Kernel, Tiles
+from torch_ferrum.triton.language import (
+    Block,
+    Const,
+    Count,
+    Extent,
+    Extents,
+    Pointer,
+    await_earlier_kernels,
+    let_next_kernel_start,
+)
+from torch_ferrum.triton.quantized import staging
+from torch_ferrum.triton.quantized.decode import BLOCK, TILE, weights
+from torch_ferrum.triton.quantized.packed import Packed
+
+
+class Hopper(NamedTuple):
+    block_m: int
+    block_k: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+    def plan(self, weight: Packed, problem: Problem) -> Launch:
+        return split_depth(problem, self.splits, lambda part: self._product(weight, part))
+
+    def _product(self, weight: Packed, problem: Problem) -> Launch:
+        across = triton.cdiv(weight.records.shape[0], self.warps)
+        x = Tiles(problem.x, [self.block_m, self.block_k])
+        return Kernel(
+            _quantized_gemm,
+            triton.cdiv(problem.rows, self.block_m) * across * self.splits,
+            *(problem.out, x, weight.words, problem.bias, problem.residual),
+            steps=triton.cdiv(problem.depth, self.block_k * self.splits),
+            CONSTANT=problem.constant_weight,
+            STAGES=self.stages,
+            num_warps=self.warps,
+            **weight.arguments,
+            **problem.epilogue,
+        )
+
+
+@gluon.jit
+def _interleave(block: Block, RUN: Const) -> Block:
+    """Transposes each tile's rows, taken as runs of RUN. A tensor core gives a thread rows that are 8 apart."""
+    runs = block.reshape(block.shape[0] // TILE, TILE // RUN, RUN, block.shape[1])
+    return runs.permute(0, 2, 1, 3).reshape(block.shape)
+
+
+@gluon.jit
+def _fetch_x(x: Pointer, ring: Pointer, arrived: Pointer, row: Block, step: Block, end: Block, stage: Block) -> None:
+    mbarrier.expect(arrived.index(stage), x.block_type.nbytes, pred=step < end)
+    load_tile(x, [row, step * x.block_shape[1]], arrived.index(stage), ring.index(stage), pred=step < end)
+
+
+@gluon.jit
+def _quantized_gemm(
+    out: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    rows: Count,
+    width: Extent,
+    steps: Count,
+    tiles: Count,
+    blocks: Count,
+    tile_words: Extent,
+    output_strides: Extents,
+    LAYOUT: Const,
+    ACTIVATION: Const,
+    GATED: Const,
+    CONSTANT: Const,
+    STAGES: Const,
+    PDL: Const,
+) -> None:
+    let_next_kernel_start(PDL)
+    WARPS: Const = gl.num_warps()
+    BLOCK_M: Const = x.block_shape[0]
+    BLOCKS: Const = x.block_shape[1] // BLOCK
+    PIECES: Const = BLOCKS // staging.PIECE
+    BLOCK_N: Const = WARPS * TILE
+    OWN: Const = WARPS // 2 if GATED else WARPS
+    PRODUCT: Const = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BLOCK_M, 16])
+    OUTPUT: Const = gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0])
+
+    down, across, split = locate(gl.program_id(0), rows, width, BLOCK_M, BLOCK_N, GATED)
+    first, end = split * steps, (split + 1) * steps
+    blocks = gl.minimum(blocks, end * BLOCKS)
+    warp = staging.warps()
+    tile = gl.minimum(across * OWN + warp % OWN + warp // OWN * (tiles // 2), tiles - 1)
+    source = (weight + tile.to(gl.int64) * tile_words, blocks)
+    rings = staging.allocate(weight, STAGES, BLOCKS, LAYOUT)
+    x_ring = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_M, BLOCKS * BLOCK], x.layout)
+    arrived = barriers(STAGES, 1)
+    hopper.fence_async_shared()
+
+    if not CONSTANT:
+        await_earlier_kernels(PDL)
+    for stage in range(STAGES - 1):
+        staging.fetch(rings, stage, source, (first + stage) * BLOCKS, LAYOUT)
+    if CONSTANT:
+        await_earlier_kernels(PDL)
+    for stage in range(STAGES - 2):
+        _fetch_x(x, x_ring, arrived, down * BLOCK_M, first + stage, end, stage)
+
+    product = hopper.warpgroup_mma_init(gl.zeros((BLOCK_N, BLOCK_M), gl.float32, PRODUCT))
+    older, old, turn, phase = STAGES - 2, STAGES - 1, 0, 0
+    gl.assume(first < end)  # a path around the loop would make ptxas wait for each product
+    for step in range(first, end):
+        mbarrier.wait(arrived.index(turn), phase)
+        async_copy.wait_group(STAGES - 2)
+        sync_warps()
+        # The last product of the step before may still be reading its x, but its weights are in registers.
+        _fetch_x(x, x_ring, arrived, down * BLOCK_M, step + STAGES - 2, end, older)
+        staging.fetch(rings, old, source, (step + STAGES - 1) * BLOCKS, LAYOUT)
+        piece = staging.read(rings, turn, 0)
+        for at in gl.static_range(PIECES):
+            decoded = _interleave(weights(piece[0], piece[1], piece[2], LAYOUT, x.dtype), 2)
+            if at + 1 < PIECES:
+                piece = staging.read(rings, turn, at + 1)
+            decoded = gl.convert_layout(decoded, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
+            values = x_ring.index(turn).slice(at * decoded.shape[1], decoded.shape[1], 1).permute((1, 0))
+            product = hopper.warpgroup_mma(decoded, values, product, is_async=True)
+            product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
+        older, old, turn, phase = old, turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
+    product = hopper.warpgroup_mma_wait(0, deps=(product,))
+    async_copy.wait_group(0)
+    sync_warps()
+
+    value, up = _interleave(product, 8).permute(1, 0), None
+    if GATED:
+        value, up = halves(gl.convert_layout(value, OUTPUT))
+        up = gl.convert_layout(up, OUTPUT)
+    value = gl.convert_layout(value, OUTPUT)
+    row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
+    column = across.to(gl.int64) * value.shape[1] + gl.arange(0, value.shape[1], gl.SliceLayout(0, OUTPUT))[None, :]
+    inside = (row < rows) & (column < width)
+    added = gl.load(residual + row * output_strides[1] + column, inside) if residual is not None else None
+    value = finish(value, up, bias, added, column, width, ACTIVATION)
+    gl.store(out + (split * rows + row) * output_strides[0] + column, value, inside)

@@ -1,0 +1,98 @@
+"""quantized_gemm in tiles, for any card and dtype. The weights are the left operand, which comes from registers."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from torch_ferrum.launch import Launch
+from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth, weight_rows
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.tiled import locate
+from torch_ferrum.triton.kernel import Kernel, at_matmul_precision
+from torch_ferrum.triton.language import Const, Count, Extent, Extents, Pointer, begin
+from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, weights
+from torch_ferrum.triton.quantized.packed import Packed
+
+
+class Tiled(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+    def plan(self, weight: Packed, problem: Problem) -> Launch:
+        def product(part: Problem) -> Launch:
+            return at_matmul_precision(part.x.dtype, lambda precision: self._kernel(weight, part, precision))
+
+        return split_depth(problem, self.splits, product)
+
+    def _kernel(self, weight: Packed, problem: Problem, precision: str) -> Launch:
+        tiles = triton.cdiv(problem.rows, self.block_m) * triton.cdiv(problem.weight.shape[0], self.block_n)
+        return Kernel(
+            _quantized_gemm,
+            tiles * self.splits,
+            *(problem.out, problem.x, weight.words, problem.bias, problem.residual),
+            steps=triton.cdiv(problem.depth, self.block_k * self.splits),
+            x_stride=problem.x.strides[0],
+            PRECISION=precision,
+            BLOCK_M=self.block_m,
+            BLOCK_N=self.block_n,
+            BLOCK_K=self.block_k,
+            num_warps=self.warps,
+            num_stages=self.stages,
+            **weight.arguments,
+            **problem.epilogue,
+        )
+
+
+@triton.jit
+def _quantized_gemm(
+    out: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    rows: Count,
+    width: Extent,
+    steps: Count,
+    tiles: Count,
+    blocks: Count,
+    tile_words: Extent,
+    x_stride: Extent,
+    output_strides: Extents,
+    LAYOUT: Const,
+    ACTIVATION: Const,
+    GATED: Const,
+    PRECISION: Const,
+    BLOCK_M: Const,
+    BLOCK_N: Const,
+    BLOCK_K: Const,
+    PDL: Const,
+) -> None:
+    begin(PDL)
+    down, across, split = locate(tl.program_id(0), rows, width, BLOCK_M, BLOCK_N, GATED)
+    row = down.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = weight_rows(across.to(tl.int64), width // TILE * TILE, BLOCK_N, GATED)[0][:, None, None]
+    tile, lane = weight + tl.minimum(n // TILE, tiles - 1) * tile_words, tl.arange(0, BLOCK_N)[:, None, None] % TILE
+    t = tl.arange(0, 4)[None, None, :]
+
+    product = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(split * steps, (split + 1) * steps):
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+        block = step * (BLOCK_K // BLOCK) + tl.arange(0, BLOCK_K // BLOCK)[None, :, None]
+        words = load_words(tile, lane, block, t, block < blocks, LAYOUT)
+        stored = load_terms(tile, lane, block, block < blocks, LAYOUT)
+        values = tl.load(x + row[None, :] * x_stride + k, (row[None, :] < rows) & (k < blocks * BLOCK), 0.0)
+        product = tl.dot(weights(words, stored, t, LAYOUT, values.dtype), values, product, input_precision=PRECISION)
+
+    value, up, row = product.trans(), None, row[:, None]
+    if GATED:
+        value, up = halves(value)
+    column = across.to(tl.int64) * value.shape[1] + tl.arange(0, value.shape[1])[None, :]
+    inside = (row < rows) & (column < width)
+    added = tl.load(residual + row * output_strides[1] + column, inside) if residual is not None else None
+    value = finish(value, up, bias, added, column, width, ACTIVATION)
+    tl.store(out + (split * rows + row) * output_strides[0] + column, value, inside)

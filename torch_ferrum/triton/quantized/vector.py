@@ -1,0 +1,229 @@
+"""quantized_gemm for one row and integer weights, in Gluon. Instructions bind it, so it multiplies integers.
+
+Four threads share a block of 32 columns. Each rounds eight values of x to 16 bits and passes them round, and each
+multiplies the whole block by four rows of every tile.
+"""
+
+from typing import NamedTuple
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from torch_ferrum.launch import Launch
+from torch_ferrum.triton.gemm.epilogue import finish, halves
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.kernel import Kernel
+from torch_ferrum.triton.language import (
+    Block,
+    Const,
+    Count,
+    Extent,
+    Extents,
+    Pointer,
+    Real,
+    await_earlier_kernels,
+    let_next_kernel_start,
+    load_float,
+    prefetch,
+)
+from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, quad, term, zero_code
+from torch_ferrum.triton.quantized.packed import Packed
+from torch_ferrum.triton.warps import along
+
+_LARGEST = gl.constexpr(255.0 * 128)
+"""The step of a block's largest value. What is exact in the CPU's 256 steps about zero is exact here too."""
+
+
+class Vector(NamedTuple):
+    tiles: int
+    warps: int
+    ahead: int = 1
+    """Steps for which registers hold weights before their use."""
+    prefetch: int = 0
+    """How many of the first programs ask for all of their weights in L2 at once."""
+
+    def plan(self, weight: Packed, problem: Problem) -> Launch:
+        return Kernel(
+            _quantized_gemv,
+            triton.cdiv(weight.records.shape[0], self.tiles),
+            *(problem.out, problem.x, weight.words, problem.bias, problem.residual, problem.norm_weight),
+            eps=problem.eps,
+            prefetchers=self.prefetch,
+            CONSTANT=problem.constant_weight,
+            TILES=self.tiles,
+            AHEAD=self.ahead,
+            BLOCKS=weight.blocks,
+            num_warps=self.warps,
+            **weight.arguments,
+            **problem.epilogue,
+        )
+
+
+@gluon.jit
+def _from_thread(value: Block, THREAD: Const) -> Block:
+    """What one of the four threads of the block holds."""
+    code: Const = f"shfl.sync.idx.b32 $0, $1, {THREAD}, 0x1c1f, -1;"
+    return gl.inline_asm_elementwise(code, "=r,r", [value], value.dtype, False, 1)
+
+
+@gluon.jit
+def _from_partner(value: Block, DISTANCE: Const) -> Block:
+    code: Const = f"shfl.sync.bfly.b32 $0, $1, {DISTANCE}, 0x1f, -1;"
+    return gl.inline_asm_elementwise(code, "=r,r", [value], value.dtype, False, 1)
+
+
+@gluon.jit
+def _add_products(total: Block, first: Block, second: Block, codes: Block) -> Block:
+    """Two pairs of 16-bit steps times four unsigned bytes."""
+    code: Const = "{ .reg .b32 t; dp2a.lo.s32.u32 t, $2, $4, $1; dp2a.hi.s32.u32 $0, $3, $4, t; }"
+    return gl.inline_asm_elementwise(code, "=r,r,r,r,r", [total, first, second, codes], gl.int32, True, 1)
+
+
+@gluon.jit
+def _round(values: Block, PER_THREAD: Const, HALVES: Const) -> tuple[Block, Block, tuple[Block, ...]]:
+    """From `[block, thread, 8]`: the block's 16 pairs of steps, the size of a step, and the sum of each part."""
+    top = gl.convert_layout(gl.max(gl.abs(values), 2), PER_THREAD, assert_trivial=True)
+    total = gl.convert_layout(gl.sum(values, 2), PER_THREAD, assert_trivial=True)
+    top = gl.maximum(top, _from_partner(top, 1))
+    size = gl.maximum(gl.maximum(top, _from_partner(top, 2)) * (1 / _LARGEST), 2.0**-126)
+    total += _from_partner(total, 1)
+    if HALVES:
+        sums = (_from_thread(total, 0)[:, :, None], _from_thread(total, 2)[:, :, None])
+    else:
+        sums = ((total + _from_partner(total, 2))[:, :, None],)
+
+    inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [size], gl.float32, True, 1)
+    inverse = gl.convert_layout(inverse, gl.SliceLayout(2, values.type.layout), assert_trivial=True)
+    # Adding 1.5 * 2 ** 23 rounds, and leaves the integer in the low bits.
+    low, high = (values * inverse[:, :, None] + 12582912.0).reshape(values.shape[0], 4, 2, 2, 2).split()
+    own = gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x5410;", "=r,r,r", [low, high], gl.int32, True, 1).split()
+    pairs = ()
+    for thread in gl.static_range(4):
+        for t in gl.static_range(4):
+            pair = gl.convert_layout(own[t % 2].split()[t // 2], PER_THREAD, assert_trivial=True)
+            pairs += (_from_thread(pair, thread)[:, :, None],)
+    return pairs, size[:, :, None], sums
+
+
+@gluon.jit
+def _load_step(starts: Extents, lane: Block, block: Block, STEP: Const, BLOCKS: Const, LAYOUT: Const) -> tuple:
+    """For each tile, the words by t and the terms."""
+    SPAN: Const = block.shape[0]
+    mask = block < BLOCKS - STEP * SPAN if (STEP + 1) * SPAN > BLOCKS else block >= 0
+    loaded = ()
+    for at in gl.static_range(len(starts)):
+        tile, words = starts[at] + STEP * SPAN * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4), ()
+        for t in gl.static_range(4):
+            words += (load_words(tile, lane, block, t, mask, LAYOUT),)
+        loaded += ((words, load_terms(tile, lane, block, mask, LAYOUT)),)
+    return loaded
+
+
+@gluon.jit
+def _add_block(total: Block, loaded: Extents, rounded: Extents, LAYOUT: Const) -> Block:
+    words, stored = loaded
+    pairs, size, sums = rounded
+    RUN: Const = 2 // len(sums)
+    for part in gl.static_range(len(sums)):
+        dot = gl.zeros_like(words[0][0])
+        for half in gl.static_range(part * RUN, (part + 1) * RUN):
+            for t in gl.static_range(4):
+                dot = _add_products(dot, pairs[8 * half + t], pairs[8 * half + 4 + t], quad(words[t], t, half, LAYOUT))
+        value = dot.to(gl.float32) * size
+        if LAYOUT.terms == 2:
+            total += term(stored, 1, part, LAYOUT) * sums[part]
+        else:
+            value -= zero_code(LAYOUT.kind, LAYOUT.middle) * sums[part]
+        total += term(stored, 0, part, LAYOUT) * value
+    return total
+
+
+@gluon.jit
+def _stack(parts: Extents) -> Block:
+    """Along new last axes of two, which count the parts in binary."""
+    if len(parts) == 1:
+        return parts[0]
+    else:
+        return gl.join(_stack(parts[0::2]), _stack(parts[1::2]))
+
+
+@gluon.jit
+def _quantized_gemv(
+    out: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    norm_weight: Pointer,
+    width: Extent,
+    tiles: Count,
+    eps: Real,
+    prefetchers: Count,
+    LAYOUT: Const,
+    ACTIVATION: Const,
+    GATED: Const,
+    CONSTANT: Const,
+    TILES: Const,
+    AHEAD: Const,
+    BLOCKS: Const,
+    PDL: Const,
+) -> None:
+    let_next_kernel_start(PDL)
+    WARPS: Const = gl.num_warps()
+    SPAN: Const = 8 * WARPS
+    STEPS: Const = (BLOCKS + SPAN - 1) // SPAN
+    OWN: Const = TILES // 2 if GATED else TILES
+    TILE_WORDS: Const = BLOCKS * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4)
+    WORDS: Const = gl.BlockedLayout([1, 1, 4], [8, 4, 1], [WARPS, 1, 1], [2, 1, 0])
+    VALUES: Const = gl.BlockedLayout([1, 1, 8], [8, 4, 1], [WARPS, 1, 1], [2, 1, 0])
+    PER_THREAD: Const = gl.SliceLayout(2, WORDS)
+    OUTPUT: Const = gl.BlockedLayout([1], [32], [WARPS], [0])
+
+    starts = ()
+    for at in gl.static_range(TILES):
+        tile = gl.minimum(gl.program_id(0) * OWN + at % OWN + at // OWN * (tiles // 2), tiles - 1)
+        starts += (weight + tile.to(gl.int64) * TILE_WORDS,)
+    block = along(SPAN, 0, WORDS)
+    lane = 4 * along(4, 1, WORDS) + along(4, 2, WORDS)
+    k = BLOCK * along(SPAN, 0, VALUES) + 8 * along(4, 1, VALUES) + along(8, 2, VALUES)
+
+    if not CONSTANT:
+        await_earlier_kernels(PDL)
+    loaded = ()
+    for step in gl.static_range(min(AHEAD, STEPS)):
+        loaded += (_load_step(starts, lane, block, step, BLOCKS, LAYOUT),)
+    if PDL and AHEAD < STEPS:
+        LOADED: Const = AHEAD * SPAN * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4)
+        thread = gl.arange(0, 32 * WARPS, OUTPUT)
+        for at in gl.static_range(TILES):
+            wanted = (thread == 0) & (gl.program_id(0) < prefetchers)
+            prefetch(starts[at] + LOADED + thread * 0, wanted, TILE_WORDS - LOADED)
+    if CONSTANT:
+        await_earlier_kernels(PDL)
+
+    column = gl.program_id(0).to(gl.int64) * (OWN * TILE) + gl.arange(0, OWN * TILE, OUTPUT)
+    added = gl.load(residual + column, column < width) if residual is not None else None
+    totals = (gl.zeros((SPAN, 4, 4), gl.float32, WORDS),) * TILES
+    squares = gl.zeros((SPAN, 4), gl.float32, gl.SliceLayout(2, VALUES))
+    for step in gl.static_range(STEPS):
+        inside = k < (BLOCKS - step * SPAN) * BLOCK
+        values = load_float(x + step * SPAN * BLOCK + k, inside)
+        if norm_weight is not None:
+            squares += gl.sum(values * values, 2)
+            values *= load_float(norm_weight + step * SPAN * BLOCK + k, inside)
+        if step + AHEAD < STEPS:
+            loaded += (_load_step(starts, lane, block, step + AHEAD, BLOCKS, LAYOUT),)
+        rounded, updated = _round(values, PER_THREAD, LAYOUT.subgroup == 16), ()
+        for at in gl.static_range(TILES):
+            updated += (_add_block(totals[at], loaded[step][at], rounded, LAYOUT),)
+        totals = updated
+
+    value, up = gl.sum(_stack(totals), 0).reshape(TILE, TILES).permute(1, 0).reshape(1, TILES * TILE), None
+    if norm_weight is not None:
+        value *= gl.rsqrt(gl.sum(squares.reshape(SPAN * 4), 0) / (BLOCKS * BLOCK) + eps)
+    if GATED:
+        value, up = halves(value)
+        up = gl.convert_layout(up.reshape(OWN * TILE), OUTPUT)
+    value = gl.convert_layout(value.reshape(OWN * TILE), OUTPUT)
+    gl.store(out + column, finish(value, up, bias, added, column, width, ACTIVATION), column < width)
