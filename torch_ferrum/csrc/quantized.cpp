@@ -14,7 +14,7 @@ template <class Codes>
 void stream_tiles(float* sums, const void* row, const PackedWeight& given, const Int* first_rows) {
   using Block = BlockFor<Codes>;
   constexpr int STRIPS = TILE / LANES;
-  constexpr Int AHEAD = 1024;  // bytes
+  constexpr Int AHEAD = 2048;  // bytes
   const PackedWeight weight = given;
   const auto* x = static_cast<const typename Block::Input*>(row);
   Strip strips[STREAMS * STRIPS];

@@ -29,11 +29,12 @@ FERRUM_INLINE Bytes iq4_levels(Bytes codes) {
 #endif
 }
 
-// How to read one kind of code. Integer levels are centred on zero, so that all of them fit a signed byte.
+// How to read one kind of code. Its quads hold levels less SHIFT, which makes all of them fit a signed byte.
 template <int WIDTH, Kind KIND = Kind::signed_codes>
 struct Codes {
   static constexpr int BITS = WIDTH, MIDDLE = 1 << (BITS - 1);
   static constexpr bool IS_FLOAT = KIND == Kind::fp8, HAS_OFFSETS = KIND == Kind::unsigned_codes;
+  static constexpr int SHIFT = HAS_OFFSETS && BITS == 8 ? MIDDLE : 0;
   static constexpr bool HAS_HALVES = BITS == 2 || BITS == 3 || BITS == 6;
   static constexpr bool IS_NARROW = LANES == 8 && BITS < 8 && KIND != Kind::iq4;  // only AVX2 gains from knowing
 
@@ -48,7 +49,7 @@ struct Codes {
       codes |= (shift >= 0 ? bits >> shift : bits << -shift) & 0x01010101u * ((1 << width) - 1) << low;
     }
     if constexpr (KIND == Kind::iq4) return U32(iq4_levels(Bytes(codes)));
-    return U32(Bytes(codes) - std::int8_t(MIDDLE));
+    return HAS_OFFSETS ? codes : U32(Bytes(codes) - std::int8_t(MIDDLE));
   }
 
   static FERRUM_INLINE F32 level(U32 quad, int byte) {

@@ -94,7 +94,8 @@ struct IntegerBlock {
     if constexpr (HALVES) total += terms.scale[1] * __builtin_convertvector(sums[1], F32);
     unrolled_for (int half = 0; half <= HALVES; ++half) {
       scale[half] = terms.scale[half];
-      if constexpr (OFFSETS) offset[half] = terms.offset[half] + float(Codes::MIDDLE) * terms.scale[half];
+      if constexpr (OFFSETS) offset[half] = terms.offset[half];
+      if constexpr (Codes::SHIFT != 0) offset[half] += float(Codes::SHIFT) * terms.scale[half];
     }
     if constexpr (HALVES && OFFSETS) offset[1] -= offset[0];
   }
@@ -149,7 +150,7 @@ struct FloatBlock {
       unrolled_for (int byte = 0; byte < 4; ++byte) {
         const F32 level = Codes::level(bytes, byte);
         values[quad_column(quad, byte)] =
-            Codes::HAS_OFFSETS ? (level + float(Codes::MIDDLE)) * scale + offset : level * scale;
+            Codes::HAS_OFFSETS ? (level + float(Codes::SHIFT)) * scale + offset : level * scale;
       }
     }
   }
