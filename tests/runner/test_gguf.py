@@ -14,6 +14,7 @@ from quantized_models import assert_runs_like, held_weights, oracle_with
 from safetensors.torch import load_file
 from tiny_models import LIMITS, assert_same_logits, oracle, random_prompts
 
+from benchmarks.peers.transformers import check_greedy, twin
 from torch_ferrum import LLM
 
 gguf = pytest.importorskip("gguf")
@@ -255,6 +256,9 @@ def test_a_file_from_llama_cpp(file, device):
         tensor = stored.get(names.get_name(name, (".weight",)), stored["token_embd.weight"])
         weight = interleaved(weight, llm.config.head_dim) if "q_proj" in name or "k_proj" in name else weight
         assert torch.equal(weight, torch.tensor(gguf.quants.dequantize(tensor.data, tensor.tensor_type))), name
-    assert llm.tokenizer.encode(TEXT) == transformers.AutoTokenizer.from_pretrained(SMOLLM).encode(TEXT)
-    (result,) = llm.generate([[{"role": "user", "content": "What is the capital of France?"}]], 64)
-    assert "Paris" in result.text
+    theirs = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    assert llm.tokenizer.encode(TEXT) == theirs.encode(TEXT)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    (result,) = llm.generate([chat], 24)
+    check_greedy(twin(llm, torch.float32), [prompt], [result.token_ids], len(result.token_ids))
