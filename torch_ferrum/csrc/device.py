@@ -1,6 +1,9 @@
 """Facts about the processor and its memory."""
 
+import contextlib
 import functools
+import itertools
+import mmap
 import platform
 import re
 import subprocess
@@ -16,6 +19,7 @@ from torch_ferrum.csrc import native
 COMPUTES_ASYNCHRONOUSLY = False
 
 _ASSUMED_CACHE_BYTES = 32 << 20
+_CACHE_LINE = 64
 
 
 def _sysctl(name: str) -> str:
@@ -50,6 +54,16 @@ def free_bytes(device: torch.device) -> int:
         used = int(_field("/sys/fs/cgroup/memory.stat", r"^anon (\d+)") or 0)  # the page cache gives way
         return max(min(free, int(limit) - used), 0)
     return free
+
+
+def weight_memory(sizes: list[int], device: torch.device) -> list[torch.Tensor]:
+    """Bytes in huge pages if the system has them, which fill faster and stream several percent faster."""
+    *starts, total = itertools.accumulate((size + -size % _CACHE_LINE for size in sizes), initial=0)
+    memory = mmap.mmap(-1, total, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    places = zip(starts, sizes, strict=True)
+    return [torch.frombuffer(memory, dtype=torch.uint8, offset=start, count=size) for start, size in places]
 
 
 def cache_bytes(device: torch.device) -> int:

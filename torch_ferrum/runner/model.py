@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import nn, ops
+from torch_ferrum.ops import backends
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.architecture import Architecture
 
@@ -57,10 +58,13 @@ class Decoder(torch.nn.Module):
 
     def allocate(self) -> None:
         """Gives the weights memory, unwritten. They must be complete before the first call, and never change."""
-        for name, planned in self._weights():
+        plan = {name: each.to(self.dtype) if each.is_floating_point() else each for name, each in self._weights()}
+        sizes = [each.nbytes for each in plan.values()]
+        memory = backends.module(self.device, "device").weight_memory(sizes, self.device)
+        for (name, planned), room in zip(plan.items(), memory, strict=True):
             owner, _, field = name.rpartition(".")
-            is_float = planned.is_floating_point()
-            weight = torch.empty(planned.shape, device=self.device, dtype=self.dtype if is_float else planned.dtype)
+            weight = room.view(planned.dtype).view(planned.shape)
+            is_float = weight.is_floating_point()
             setattr(self.get_submodule(owner), field, torch.nn.Parameter(weight, False) if is_float else weight)
         self._tie()
 

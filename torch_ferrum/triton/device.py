@@ -54,6 +54,10 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
+def weight_memory(sizes: list[int], device: torch.device) -> list[torch.Tensor]:
+    return [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+
+
 def cache_bytes(device: torch.device) -> int:
     return _properties(device).L2_cache_size
 
