@@ -5,7 +5,7 @@
 namespace ferrum::FERRUM_ISA {
 namespace {
 
-constexpr int STREAMS = 4, STREAM_TILES = 8, STREAM_COLUMNS = STREAM_TILES * TILE;
+constexpr int STREAMS = 2, STREAM_TILES = 8, STREAM_COLUMNS = STREAM_TILES * TILE;
 constexpr int PANEL_STRIPS = 2, PANEL = PANEL_STRIPS * LANES, TILE_ROWS = REGISTERS == 32 ? 6 : 2;
 constexpr Int MAX_BLOCK_ROWS = 192, PANEL_BYTES = 20480;
 
@@ -14,8 +14,8 @@ template <class Codes>
 void stream_tiles(float* sums, const void* row, const PackedWeight& given, const Int* first_rows) {
   using Block = BlockFor<Codes>;
   constexpr int STRIPS = TILE / LANES;
-  constexpr Int AHEAD = 2048;  // bytes
   const PackedWeight weight = given;
+  const Int ahead = 2560 + weight.record_bytes;  // a record's scales lie at its end, but are needed at its start
   const auto* x = static_cast<const typename Block::Input*>(row);
   Strip strips[STREAMS * STRIPS];
   for (int at = 0; at < STREAMS * STRIPS; ++at) strips[at] = {weight, first_rows[at / STRIPS] + at % STRIPS * LANES};
@@ -25,7 +25,7 @@ void stream_tiles(float* sums, const void* row, const PackedWeight& given, const
     unrolled_for (int at = 0; at < STREAMS * STRIPS; ++at) {
       if (at % STRIPS == 0) {
         unrolled_for (int line = 0; line <= Codes::BITS; ++line) {
-          prefetch(strips[at].tile, block * weight.block_bytes + AHEAD + line * CACHE_LINE);
+          prefetch(strips[at].tile, block * weight.block_bytes + ahead + line * CACHE_LINE);
         }
       }
       Block decoded;
@@ -127,7 +127,7 @@ struct QuantizedGemm {
   // Memory is fastest when read as a few long runs, so the weight is cut into far-apart bands.
   void run_streamed(const char* x) const {
     const Int tiles = ceil_div(columns, TILE), bands = STREAMS / parts, band_tiles = ceil_div(tiles, bands);
-    const Int tasks = std::min(band_tiles, round_up(ceil_div(band_tiles, STREAM_TILES), 4 * thread_count()));
+    const Int tasks = std::min(band_tiles, round_up(ceil_div(band_tiles, STREAM_TILES), 32 * thread_count()));
     parallel(tasks, band_tiles / tasks * STREAMS * TILE * depth / 4, [&](Int task) {
       const Int begin = task * band_tiles / tasks, end = (task + 1) * band_tiles / tasks;
       alignas(F32) float sums[STREAMS * STREAM_COLUMNS];  // [part][band][column]
