@@ -17,10 +17,14 @@ def held_weights(llm):
 
 
 def assert_runs_like(llm, model):
-    """Weights are exact. Rounding the activations moves the logits a little; any mix-up would scramble them."""
     expected = model.state_dict()
     held = held_weights(llm)
     assert held and all(torch.equal(weight, expected[name]) for name, weight in held.items())
+    assert_close_to(llm, model)
+
+
+def assert_close_to(llm, model):
+    """Rounding the activations moves the logits a little; any mix-up would scramble them."""
     prompts = random_prompts(45, 3)
     exact = oracle_logits(model, prompts[0])
     assert (llm.logits(prompts[0]).float().cpu() - exact).norm() < 0.05 * exact.norm()

@@ -20,9 +20,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--device", help="such as cpu, cuda or cuda:1 (default: the best one present)")
     group.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
     group.add_argument("--quantize", choices=SCHEMES, help="pack a float checkpoint's weights while it loads")
+    group.add_argument("--kv-cache-dtype", choices=["int8"], help="default: the model's dtype")
 
 
 def load_model(args: argparse.Namespace) -> "LLM":
     from torch_ferrum.runner import LLM  # takes seconds, and needs the models extra
 
-    return LLM(args.model, args.device, args.dtype, args.quantize, progress=sys.stderr.isatty())
+    options = {"progress": sys.stderr.isatty(), "kv_cache_dtype": args.kv_cache_dtype}
+    return LLM(args.model, args.device, args.dtype, args.quantize, **options)

@@ -1,4 +1,7 @@
 // Shares the work of attention among threads, splitting long key ranges when there are few tiles.
+#include <functional>
+
+#include "attention_int8.h"
 #include "attention_narrow.h"
 #include "attention_wide.h"
 
@@ -16,13 +19,40 @@ Int max_tile_rows(const Attention<T>& attention) {
   return std::min<Int>(OUTER_ROWS, attention.q.shape[1] * attention.group());
 }
 
-template <class T, class Finish>
+// Takes a row's result. With one type for all takers, the passes are compiled once.
+using Finish = std::function<void(Int row, Softmax, const float* weighted)>;
+
+template <class T>
+void run_int8_tile(const TileTask<T>& task, const Finish& finish);
+
+template <class T>
 void run_tile(const TileTask<T>& task, const TileTask<T>& following, const Finish& finish) {
   const Attention<T>& attention = task.attention;
+  if (attention.has_int8_caches) return run_int8_tile(task, finish);
   const bool contiguous = attention.k.strides[3] == 1 && attention.v.strides[3] == 1;
   if (task.tile.rows <= NARROW_ROWS && contiguous) return NarrowAttention<T>{task, following}.run(finish);
   with_constant<OUTER_VECTORS>(ceil_div(task.tile.rows, LANES),
                                [&](auto vectors) { WideAttention<T, vectors>{task}.run(finish); });
+}
+
+template <class T>
+FERRUM_NOINLINE void run_int8_tile(const TileTask<T>& task, const Finish& finish) {
+  const Int size = task.attention.q.shape[3], stride = round_up(size, LANES);
+  alignas(F32) float sums[OUTER_ROWS * MAX_HEAD_SIZE];
+  Softmax states[OUTER_ROWS];
+  std::fill_n(sums, task.tile.rows * stride, 0.f);
+  const auto add = [&](Int row, Softmax more, const float* weighted) {
+    const float top = std::max(states[row].top, more.top);
+    const F32 kept = exp_of_negative(splat(states[row].top - top)), share = exp_of_negative(splat(more.top - top));
+    states[row] = {top, kept[0] * states[row].total + share[0] * more.total};
+    float* to = sums + row * stride;
+    for (Int at = 0; at < size; at += LANES)
+      store(to + at, kept * load(to + at) + share * load(weighted + at, size - at));
+  };
+  each_widened_run(task, [&](const TileTask<T>& run) {
+    run_tile(run, TileTask<T>{run.attention, run.tile, 0, 0, 0}, std::ref(add));
+  });
+  for (Int row = 0; row < task.tile.rows; ++row) finish(row, states[row], sums + row * stride);
 }
 
 template <class T>
@@ -101,12 +131,13 @@ void Attention<T>::run() const {
   parallel(pairs * splits, longest / splits * size * (rows + 1), [&](Int index) {
     const Int pair = index % pairs, split = index / pairs;
     const TileTask<T> task = split_of(index);
-    run_tile(task, split_of(index + 1), [&](Int row, Softmax state, const float* weighted) {
+    const auto finish = [&](Int row, Softmax state, const float* weighted) {
       if (splits == 1) return write_row(task.row_of(out, row), size, state.total, weighted);
       float* to = partial(pair, row) + split * partial_size;
       to[0] = state.top, to[1] = state.total;
       std::copy_n(weighted, size, to + STATE_WORDS);
-    });
+    };
+    run_tile(task, split_of(index + 1), std::ref(finish));
   });
   if (splits == 1) return;
   parallel(pairs, rows * splits * size, [&](Int pair) {

@@ -25,6 +25,7 @@ struct Attention {
   Int window;                    // 0 for none
   Tensor<const bool> visible{};  // a mask [batch, tokens, heads, keys], of one kind or the other
   Tensor<const T> offsets{};
+  bool has_int8_caches = false;  // then k and v describe bytes, not T
 
   // Set by `reserve` and `add`.
   Tile* tiles = nullptr;

@@ -4,8 +4,9 @@
 namespace ferrum::FERRUM_ISA {
 namespace {
 
-template <class T>
-void kv_cache_append(Tensor<const T> k, Tensor<const T> v, Tensor<T> k_cache, Tensor<T> v_cache, Indices slots) {
+template <class T, class Entry = T>
+void kv_cache_append(Tensor<const T> k, Tensor<const T> v, Tensor<Entry> k_cache, Tensor<Entry> v_cache,
+                     Indices slots) {
   const Int block_size = k_cache.shape[1], heads = k.shape[1];
   slots.check("kv_cache_append", "slots", -1, k_cache.shape[0] * block_size - 1);
   parallel(k.shape[0], 2 * heads * k.shape[2], [&](Int token) {
@@ -17,8 +18,12 @@ void kv_cache_append(Tensor<const T> k, Tensor<const T> v, Tensor<T> k_cache, Te
   });
 }
 
+template <class T>
+constexpr auto kv_cache_append_int8 = kv_cache_append<T, Code>;
+
 }  // namespace
 
 FERRUM_KERNEL(kv_cache_append)
+FERRUM_KERNEL(kv_cache_append_int8)
 
 }  // namespace ferrum::FERRUM_ISA

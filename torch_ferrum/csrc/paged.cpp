@@ -5,6 +5,27 @@
 namespace ferrum::FERRUM_ISA {
 namespace {
 
+template <class T, class Element>
+Tensor<const T> read_only(Tensor<Element> tensor) {
+  return {reinterpret_cast<const T*>(tensor.data), tensor.rank, tensor.shape, tensor.strides};
+}
+
+template <class T, class Entry>
+Attention<T> over_caches(Tensor<T> out, Tensor<const T> q, Tensor<Entry> k, Tensor<Entry> v, Indices block_table,
+                         float scale, Int window) {
+  return {out,
+          q,
+          read_only<T>(k),
+          read_only<T>(v),
+          block_table,
+          scale,
+          true,
+          window,
+          {},
+          {},
+          sizeof(Entry) == sizeof(Code)};
+}
+
 // Adds a sequence, after checking its length and every block that its queries can see.
 template <class T>
 void add_checked(const char* op, Attention<T>& attention, Int sequence, Int first_token, Int queries, Int keys) {
@@ -17,13 +38,13 @@ void add_checked(const char* op, Attention<T>& attention, Int sequence, Int firs
 }
 
 // `out` and `q` are [1, tokens, heads, D].
-template <class T>
-void paged_attention(Tensor<T> out, Tensor<const T> q, Tensor<const T> k_cache, Tensor<const T> v_cache,
+template <class T, class Entry = T>
+void paged_attention(Tensor<T> out, Tensor<const T> q, Tensor<const Entry> k_cache, Tensor<const Entry> v_cache,
                      Indices block_table, Indices cu_seqlens_q, Indices seq_lens, float scale, Int window,
                      Workspace& workspace) {
   constexpr const char* OP = "paged_attention";
   const Int sequences = seq_lens.shape[0], tokens = q.shape[1];
-  Attention<T> attention{out, q, k_cache, v_cache, block_table, scale, true, window};
+  Attention<T> attention = over_caches(out, q, k_cache, v_cache, block_table, scale, window);
   attention.reserve(workspace, sequences);
   if (workspace.measuring) return;
 
@@ -39,15 +60,10 @@ void paged_attention(Tensor<T> out, Tensor<const T> q, Tensor<const T> k_cache, 
   attention.run();
 }
 
-template <class T>
-Tensor<const T> read_only(Tensor<T> tensor) {
-  return {tensor.data, tensor.rank, tensor.shape, tensor.strides};
-}
-
 // `out` is [1, sequences, heads, D].
-template <class T>
-void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> cos_sin, Tensor<T> k_cache,
-                      Tensor<T> v_cache, Indices block_table, Indices seq_lens, Tensor<const T> q_norm,
+template <class T, class Entry = T>
+void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> cos_sin, Tensor<Entry> k_cache,
+                      Tensor<Entry> v_cache, Indices block_table, Indices seq_lens, Tensor<const T> q_norm,
                       Tensor<const T> k_norm, float eps, bool interleaved, float scale, Int window,
                       Workspace& workspace) {
   constexpr const char* OP = "decode_attention";
@@ -55,7 +71,7 @@ void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> co
   const Int block_size = k_cache.shape[1], kv_heads = k_cache.shape[2];
   Tensor<T> q = out;
   q.data = workspace.take<T>(sequences * heads * size);
-  Attention<T> attention{out, read_only(q), read_only(k_cache), read_only(v_cache), block_table, scale, true, window};
+  Attention<T> attention = over_caches(out, read_only<T>(q), k_cache, v_cache, block_table, scale, window);
   attention.reserve(workspace, sequences);
   if (workspace.measuring) return;
 
@@ -82,9 +98,16 @@ void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> co
   attention.run();
 }
 
+template <class T>
+constexpr auto paged_attention_int8 = paged_attention<T, Code>;
+template <class T>
+constexpr auto decode_attention_int8 = decode_attention<T, Code>;
+
 }  // namespace
 
 FERRUM_KERNEL(paged_attention)
 FERRUM_KERNEL(decode_attention)
+FERRUM_KERNEL(paged_attention_int8)
+FERRUM_KERNEL(decode_attention_int8)
 
 }  // namespace ferrum::FERRUM_ISA

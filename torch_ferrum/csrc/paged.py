@@ -2,6 +2,7 @@
 
 from torch_ferrum.csrc import native
 from torch_ferrum.csrc.attention import score_scale
+from torch_ferrum.csrc.kv_cache import kernel_for
 from torch_ferrum.launch import Launch, Spec
 
 
@@ -21,7 +22,7 @@ def paged_attention(
     window: int | None,
 ) -> Launch:
     tensors = (_one_batch(out), _one_batch(q), k_cache, v_cache, block_table, cu_seqlens_q, seq_lens)
-    return native.launch("paged_attention", *tensors, score_scale(out, scale), window or 0)
+    return native.launch(kernel_for(k_cache, "paged_attention"), *tensors, score_scale(out, scale), window or 0)
 
 
 def decode_attention(
@@ -40,4 +41,5 @@ def decode_attention(
     window: int | None,
 ) -> Launch:
     tensors = (_one_batch(out), qkv, cos_sin, k_cache, v_cache, block_table, seq_lens, q_norm, k_norm)
-    return native.launch("decode_attention", *tensors, float(eps), interleaved, score_scale(out, scale), window or 0)
+    kernel = kernel_for(k_cache, "decode_attention")
+    return native.launch(kernel, *tensors, float(eps), interleaved, score_scale(out, scale), window or 0)

@@ -128,16 +128,7 @@ struct Place {
   }
 
  private:
-  static FERRUM_INLINE F32 factor(const char* from) {
-#if defined(__AVX512F__)
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(from)));
-#elif defined(__AVX2__)
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<Int>(from))));
-#else
-    using Factors = std::int8_t __attribute__((vector_size(LANES)));
-    return __builtin_convertvector(__builtin_convertvector(read<Factors>(from), I32), F32);
-#endif
-  }
+  static FERRUM_INLINE F32 factor(const char* from) { return load(reinterpret_cast<const std::int8_t*>(from)); }
 };
 
 }  // namespace ferrum::FERRUM_ISA

@@ -178,6 +178,17 @@ FERRUM_INLINE F32 load(const float* from, Int count = LANES) {
 }
 FERRUM_INLINE F32 load(const Float16* from, Int count = LANES) { return from_float16(read<U16>(from, 2 * count)); }
 FERRUM_INLINE F32 load(const BFloat16* from, Int count = LANES) { return F32(widen(read<U16>(from, 2 * count)) << 16); }
+FERRUM_INLINE F32 load(const std::int8_t* from, Int count = LANES) {
+  using Signed = std::int8_t __attribute__((vector_size(LANES)));
+  const Signed bytes = read<Signed>(from, count);
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(__m128i(bytes)));
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Int(bytes))));
+#else
+  return __builtin_convertvector(__builtin_convertvector(bytes, I32), F32);
+#endif
+}
 FERRUM_INLINE I32 load(const bool* from, Int count = LANES) {
   return __builtin_convertvector(read<U8>(from, count) != 0, I32);
 }

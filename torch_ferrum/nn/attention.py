@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_ferrum import ops
 from torch_ferrum.nn.linear import Linear
 from torch_ferrum.nn.norm import RMSNorm
+from torch_ferrum.quant.heads import SCALE_BYTES
 
 
 class KVCache(NamedTuple):
@@ -60,8 +61,11 @@ class PagedAttention(torch.nn.Module):
         )
 
     def empty_cache(self, blocks: int, block_size: int = 16, dtype: torch.dtype | None = None) -> KVCache:
-        """An unwritten cache, in which the block of one head is contiguous. Packed weights need a `dtype`."""
-        shape = (blocks, self.kv_heads, block_size, self.head_size)
+        """An unwritten cache, in which the block of one head is contiguous. Packed weights need a `dtype`.
+
+        That is the activations' dtype, or int8.
+        """
+        shape = (blocks, self.kv_heads, block_size, self.head_size + SCALE_BYTES * (dtype == torch.int8))
         return KVCache(*(self.o_proj.weight.new_empty(shape, dtype=dtype).transpose(1, 2) for _ in "kv"))
 
     def forward(

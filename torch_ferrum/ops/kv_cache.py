@@ -3,11 +3,20 @@
 import torch
 from torch import Tensor
 
+from torch_ferrum.launch import Spec
 from torch_ferrum.ops import checks, layout
 from torch_ferrum.ops.registry import define
 from torch_ferrum.ops.rope import check_head_size
+from torch_ferrum.quant.heads import SCALE_BYTES, pack_heads
 
-CACHE_LAYOUTS = {"k_cache": layout.strided, "v_cache": layout.strided}
+
+def _cache_layout(spec: Spec) -> bool:
+    """Any strides for floats. Kernels read the heads of an int8 cache as words."""
+    in_words = all(step % SCALE_BYTES == 0 for step in (spec.misalignment, *spec.strides[:-1]))
+    return spec.dtype != torch.int8 or (in_words and layout.vectors(spec))
+
+
+CACHE_LAYOUTS = {"k_cache": _cache_layout, "v_cache": _cache_layout}
 
 
 def kv_cache_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
@@ -15,6 +24,9 @@ def kv_cache_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot
 
     Token i goes to `slots[i] = block * block_size + offset`; slots must differ. Slot -1 is padding. Any other slot
     outside the cache raises or is skipped.
+
+    Caches may be int8, with D + 4 bytes to a head: its values rounded to codes from -127 to 127, then their float32
+    scale. D must then be a multiple of 4.
     """
     _kv_cache_append(k, v, k_cache, v_cache, slots)
 
@@ -22,11 +34,15 @@ def kv_cache_append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot
 def kv_cache_append_reference(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
     real, block_size = slots != -1, k_cache.shape[1]
     where = slots[real] // block_size, slots[real] % block_size
-    k_cache[where], v_cache[where] = k[real], v[real]
+    for cache, new in ((k_cache, k[real]), (v_cache, v[real])):
+        cache[where] = pack_heads(new) if cache.dtype == torch.int8 else new
 
 
-def check_caches(k_cache: Tensor, v_cache: Tensor, kv_heads: int | str, size: int | str, *dtypes: torch.dtype) -> None:
-    checks.tensor("k_cache", k_cache, ("blocks", "block_size", kv_heads, size), *dtypes)
+def check_caches(k_cache: Tensor, v_cache: Tensor, kv_heads: int | str, size: int, dtype: torch.dtype) -> None:
+    if k_cache.dtype == torch.int8:
+        checks.require(size % SCALE_BYTES == 0, "the head size", f"be a multiple of {SCALE_BYTES} for int8", size)
+        size += SCALE_BYTES
+    checks.tensor("k_cache", k_cache, ("blocks", "block_size", kv_heads, size), dtype, torch.int8)
     checks.require(k_cache.shape[1] > 0, "k_cache", "have a positive block size", k_cache.shape)
     checks.tensor("v_cache", v_cache, k_cache.shape, k_cache.dtype)
 

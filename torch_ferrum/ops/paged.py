@@ -10,6 +10,7 @@ from torch_ferrum.ops.attention import attention_reference, check_options
 from torch_ferrum.ops.kv_cache import CACHE_LAYOUTS, check_caches, kv_cache_append_reference
 from torch_ferrum.ops.registry import define
 from torch_ferrum.ops.rope import check_head_size, check_qkv, qk_norm_rope_reference
+from torch_ferrum.quant.heads import SCALE_BYTES, unpack_heads
 
 
 def paged_attention(
@@ -26,7 +27,8 @@ def paged_attention(
 
     Sequence s owns the queries from `cu_seqlens_q[s]` to `cu_seqlens_q[s + 1]`, which are the last of its
     `seq_lens[s]` cached tokens, and the blocks `block_table[s]`. Tokens past `cu_seqlens_q[-1]` are padding and give
-    zeros. A bad length, or a bad block among those visible, raises or gives NaN rows.
+    zeros. A bad length, or a bad block among those visible, raises or gives NaN rows. For int8 caches, see
+    `kv_cache_append`.
     """
     return _paged_attention(q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens, scale, window)
 
@@ -71,7 +73,8 @@ def _paged_reference(
         oldest = 0 if window is None else max(length - (end - start) - window + 1, 0)
         positions = torch.arange(min(oldest, length), length, device=q.device)
         where = blocks[positions // block_size], positions % block_size
-        queries, keys, values = (x.transpose(0, 1)[None] for x in (q[start:end], k_cache[where], v_cache[where]))
+        cached = (unpack_heads(x).to(q.dtype) if x.dtype == torch.int8 else x for x in (k_cache[where], v_cache[where]))
+        queries, keys, values = (x.transpose(0, 1)[None] for x in (q[start:end], *cached))
         out[start:end] = attention_reference(queries, keys, values, True, scale, window)[0].transpose(0, 1)
     return out
 
@@ -132,9 +135,12 @@ def _check_decode(
     scale: float | None,
     window: int | None,
 ) -> Tensor:
-    check_caches(k_cache, v_cache, "kv_heads", "D", *checks.FLOATS)
-    _, _, kv_heads, size = k_cache.shape
-    checks.tensor("qkv", qkv, ("sequences", "heads + 2 * kv_heads", size), k_cache.dtype)
+    checks.tensor("k_cache", k_cache, ("blocks", "block_size", "kv_heads", "D"), *checks.FLOATS, torch.int8)
+    is_int8 = k_cache.dtype == torch.int8
+    kv_heads, size = k_cache.shape[2], k_cache.shape[3] - SCALE_BYTES * is_int8
+    dtypes = checks.FLOATS if is_int8 else (k_cache.dtype,)
+    checks.tensor("qkv", qkv, ("sequences", "heads + 2 * kv_heads", size), *dtypes)
+    check_caches(k_cache, v_cache, kv_heads, size, qkv.dtype)
     heads = check_qkv(qkv, cos_sin, kv_heads, q_norm, k_norm, eps)
     check_options("k_cache", heads, kv_heads, scale, window)
     checks.tensor("block_table", block_table, (qkv.shape[0], "max blocks"), *checks.INDICES)

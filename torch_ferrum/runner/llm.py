@@ -56,7 +56,8 @@ class LLM:
         stored = checkpoint.tensors()
         if shape.tied and weights.HEAD in stored and weights.EMBEDDING not in stored:
             stored[weights.EMBEDDING] = stored.pop(weights.HEAD)
-        decoder = Decoder(dataclasses.replace(shape, tied=shape.tied and weights.HEAD not in stored), device, dtype)
+        shape = dataclasses.replace(shape, tied=shape.tied and weights.HEAD not in stored)
+        decoder = Decoder(shape, device, dtype, bounds.kv_cache_dtype)
         weights.check(decoder, stored)
         stored = packed.quantized(stored, quantize) if quantize else stored
         packed.install(decoder, stored)
@@ -69,7 +70,8 @@ class LLM:
     @classmethod
     def from_config(cls, config: Any, device: Device = None, dtype: DType = None, **limits: Any) -> "LLM":
         """A model with random weights and no tokenizer, from a transformers config."""
-        bounds, decoder = Limits(**limits), Decoder(Architecture.of(config), _device(device), _dtype(dtype, config))
+        bounds = Limits(**limits)
+        decoder = Decoder(Architecture.of(config), _device(device), _dtype(dtype, config), bounds.kv_cache_dtype)
         decoder.allocate()
         decoder.randomize(config.initializer_range)
         compile_steps(decoder, bounds)

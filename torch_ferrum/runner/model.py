@@ -43,9 +43,10 @@ class Layer(torch.nn.Module):
 class Decoder(torch.nn.Module):
     """Starts with weights that have only shapes, so that a checkpoint can be checked before any memory is taken."""
 
-    def __init__(self, shape: Architecture, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, shape: Architecture, device: torch.device, dtype: torch.dtype, cache: str | None = None) -> None:
         super().__init__()
         self.shape, self.device, self.dtype = shape, device, dtype
+        self.cache_dtype = torch.int8 if cache == "int8" else dtype
         with torch.device("meta"):
             self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
             self.layers = torch.nn.ModuleList(Layer(shape, window) for window in shape.windows)

@@ -70,12 +70,15 @@ class Limits:
     """Tokens in one step. Longer prompts take several."""
     kv_cache_tokens: int | None = None
     """How far the KV cache may grow. By default, to 80% of the memory that is free after loading."""
+    kv_cache_dtype: str | None = None
+    """`int8` holds about twice as many tokens as 16 bits do. By default, the model's dtype."""
 
     def __post_init__(self) -> None:
         _check_integer("max_batch", self.max_batch, 1)
         _check_integer("chunk_tokens", self.chunk_tokens, 1)
         if self.kv_cache_tokens is not None:
             _check_integer("kv_cache_tokens", self.kv_cache_tokens, 1)
+        require(self.kv_cache_dtype in (None, "int8"), "kv_cache_dtype", "be None or int8", self.kv_cache_dtype)
 
     @property
     def max_rows(self) -> int:

@@ -13,7 +13,7 @@ def pages_for(tokens: int) -> int:
 
 
 def page_bytes(model: Decoder) -> int:
-    return sum(2 * PAGE_SIZE * layer.kv_heads * layer.head_size for layer in model.attentions) * model.dtype.itemsize
+    return sum(part.nbytes for layer in model.attentions for part in layer.empty_cache(1, PAGE_SIZE, model.cache_dtype))
 
 
 class PagePool:
@@ -44,14 +44,14 @@ class PagedMemory:
     def __init__(self, model: Decoder) -> None:
         self._model = model
         self.pages = 0
-        self.caches = [layer.empty_cache(0, PAGE_SIZE, model.dtype) for layer in model.attentions]
+        self.caches = [layer.empty_cache(0, PAGE_SIZE, model.cache_dtype) for layer in model.attentions]
         self.cos_sin = torch.empty(0)
 
     def grow(self, pages: int) -> None:
         """Moves one layer at a time, so that there is never a second copy of the whole."""
         self.cos_sin = self._model.shape.rope.table(pages * PAGE_SIZE, self._model.device)
         for index, layer in enumerate(self._model.attentions):
-            larger: nn.KVCache = layer.empty_cache(pages, PAGE_SIZE, self._model.dtype)
+            larger: nn.KVCache = layer.empty_cache(pages, PAGE_SIZE, self._model.cache_dtype)
             for new, old in zip(larger, self.caches[index], strict=True):
                 new[: len(old)] = old
             self.caches[index] = larger

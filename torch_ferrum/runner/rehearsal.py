@@ -7,6 +7,7 @@ import torch
 
 from torch_ferrum.launch import bucket
 from torch_ferrum.ops.capture import compile_ahead
+from torch_ferrum.quant.heads import pack_heads
 from torch_ferrum.runner.executor import Executor, Pace
 from torch_ferrum.runner.metadata import NARROWEST_CONTEXT
 from torch_ferrum.runner.model import Decoder
@@ -78,6 +79,9 @@ def run_steps(model: Decoder, limits: Limits) -> None:
     executor.grow(pages)
     generator = torch.Generator(model.device).manual_seed(0)
     for tensor in itertools.chain(*executor.memory.caches):
-        tensor.normal_(generator=generator)  # on zeros, the tuner could not tell a wrong attention from a right one
+        # On zeros, the tuner could not tell a wrong attention from a right one.
+        heads = tensor.new_empty((*tensor.shape[:-1], model.shape.head_size), dtype=model.dtype)
+        heads.normal_(generator=generator)
+        tensor.copy_(pack_heads(heads) if tensor.dtype == torch.int8 else heads)
     for step in _steps(limits, contexts, max_cached, itertools.cycle(range(pages))):
         executor.run(step)

@@ -43,6 +43,7 @@ class Work(NamedTuple):
     window: int | None
     has_gluon: bool = False
     """Whether the device and the tensors' layout allow the op's Gluon kernel."""
+    int8_cache: bool = False
 
     @property
     def group(self) -> int:
@@ -135,7 +136,7 @@ def candidates(work: Work, kernel: Callable[[Spec, Tile, str], Launch]) -> Candi
 
     named = [("tile-" + "-".join(str(int(field)) for field in tile), tile) for tile in tiles(work)]
     sizes = f"{bucket(work.sequences)} sequences, {bucket(work.tokens)} tokens, {bucket(work.keys)} keys"
-    heads = f"{work.heads}/{work.kv_heads} heads of {work.out.shape[-1]}"
+    heads = f"{work.heads}/{work.kv_heads} heads of {work.out.shape[-1]}" + " in int8" * work.int8_cache
     problem = f"{str(work.out.dtype).removeprefix('torch.')} {sizes}, {heads}, window {work.window}"
     options = {name: functools.partial(plan, tile) for name, tile in named}
     return Candidates(problem, options, default=named[0][0], fallback=named[-1][0])

@@ -4,13 +4,55 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec
+from torch_ferrum.quant.heads import LARGEST_CODE
 from torch_ferrum.triton.kernel import Kernel, tiling
 from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, begin, tile
+
+_LARGEST = tl.constexpr(float(LARGEST_CODE))
 
 
 @triton.jit
 def cache_entry(cache: Pointer, strides: Extents, block: Block, offset: Block, head: Block, d: Block) -> Pointer:
     return cache + head * strides[2] + (block.to(tl.int64) * strides[0] + offset * strides[1]) + d * strides[3]
+
+
+@triton.jit
+def load_heads(rows: Pointer, step: Extent, live: Block, d: Block, D: Const, DTYPE: Const) -> Block:
+    """From the starts of heads in a cache. Those in an int8 cache are as quant/heads.py describes them."""
+    if rows.dtype.element_ty == tl.int8:
+        rows, word = rows.to(tl.pointer_type(tl.int32)), tl.arange(0, d.shape[1] // 4)[None, :]
+        words, scale = tl.load(rows + word, live & (word < D // 4), 0), tl.load(rows + D // 4, live, 0)
+        codes = tl.join(tl.join(words << 24, words << 8), tl.join(words << 16, words)) >> 24
+        return (codes.reshape(rows.shape[0], d.shape[1]) * scale.to(tl.float32, bitcast=True)).to(DTYPE)
+    else:
+        return tl.load(rows + d * step, live & (d < D), 0.0)
+
+
+@triton.jit
+def _round(heads: Block) -> tuple[Block, Block]:
+    """Codes and scales. Past their end, the heads must hold zeros."""
+    values = heads.to(tl.float32)
+    scale = tl.div_rn(tl.max(tl.abs(values), 1), _LARGEST) + tl.sum(values * 0, 1)
+    steps = tl.div_rn(tl.where(scale[:, None] > 0, values, 0.0), tl.where(scale > 0, scale, 1.0)[:, None])
+    # Adding 1.5 * 2 ** 23 rounds, and leaves the integer in the low bits.
+    return (tl.clamp(steps, -_LARGEST, _LARGEST) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8), scale[:, None]
+
+
+@triton.jit
+def as_cached(heads: Block, cache: Pointer) -> Block:
+    """What `load_heads` will give for them."""
+    if cache.dtype.element_ty == tl.int8:
+        codes, scale = _round(heads)
+        heads = (codes * scale).to(heads.dtype)
+    return heads
+
+
+@triton.jit
+def store_heads(rows: Pointer, step: Extent, heads: Block, live: Block, d: Block, size: Extent) -> None:
+    if rows.dtype.element_ty == tl.int8:
+        heads, scale = _round(tl.where(d < size, heads, 0.0))
+        tl.store((rows + size + d * 0).to(tl.pointer_type(tl.float32)), scale, live & (d == 0))
+    tl.store(rows + d * step, heads, live & (d < size))
 
 
 @triton.jit
@@ -40,9 +82,11 @@ def _kv_cache_append(
     block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
     keys = tl.load(k + token * k_strides[0] + head * k_strides[1] + d, inside)
     values = tl.load(v + token * v_strides[0] + head * v_strides[1] + d, inside)
-    inside &= (slot >= 0) & (block < blocks)
-    tl.store(cache_entry(k_cache, k_cache_strides, block, offset, head, d), keys, inside)
-    tl.store(cache_entry(v_cache, v_cache_strides, block, offset, head, d), values, inside)
+    live = (slot >= 0) & (block < blocks)
+    store_heads(cache_entry(k_cache, k_cache_strides, block, offset, head, 0), k_cache_strides[3], keys, live, d, width)
+    store_heads(
+        cache_entry(v_cache, v_cache_strides, block, offset, head, 0), v_cache_strides[3], values, live, d, width
+    )
 
 
 def kv_cache_append(k: Spec, v: Spec, k_cache: Spec, v_cache: Spec, slots: Spec) -> Launch:

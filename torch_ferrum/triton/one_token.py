@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.triton import passes
-from torch_ferrum.triton.kv_cache import cache_entry
+from torch_ferrum.triton.kv_cache import as_cached, cache_entry, store_heads
 from torch_ferrum.triton.language import (
     INF,
     Block,
@@ -143,15 +143,15 @@ def _one_token(
         block = (block * SIGN).to(v.dtype)
         sound &= (length == 0) | (exists & (position < positions))
         seeds = (split == 0) & (length > 0)
-        peak = tl.where(seeds, tl.sum(block.to(tl.float32) * k.to(tl.float32), 1) * scale, -INF)
-        values += tl.where(seeds, v.to(tl.float32), 0.0)
+        peak = tl.where(seeds, tl.sum(block.to(tl.float32) * as_cached(k, k_cache).to(tl.float32), 1) * scale, -INF)
+        values += tl.where(seeds, as_cached(v, v_cache).to(tl.float32), 0.0)
         total = tl.where(peak == peak, seeds.to(tl.float32), float("nan"))
     state = (values, peak, tl.where(sound, total, float("nan")))
     state = ATTEND(block, state, source, start, end, loaded, scale, D, BLOCK_SIZE, BLOCK_N, PRECISION)
     store_rows(out, state, token.to(tl.int64) * KV_HEADS * GROUP + head, live, d, split, splits, D, SPLIT)
     if APPENDS:
-        tl.store(cache_entry(k_cache, k_strides, page, offset, kv_head, d), k, seeds & sound & (d < D))
-        tl.store(cache_entry(v_cache, v_strides, page, offset, kv_head, d), v, seeds & sound & (d < D))
+        store_heads(cache_entry(k_cache, k_strides, page, offset, kv_head, 0), k_strides[3], k, seeds & sound, d, D)
+        store_heads(cache_entry(v_cache, v_strides, page, offset, kv_head, 0), v_strides[3], v, seeds & sound, d, D)
 
 
 IN_TILES, IN_WARPS = passes.compiled_both_ways(_one_token)

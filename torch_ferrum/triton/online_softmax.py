@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.kv_cache import cache_entry
+from torch_ferrum.triton.kv_cache import cache_entry, load_heads
 from torch_ferrum.triton.language import INF, Block, Const, Count, Extents, Pointer, Real, begin, program
 from torch_ferrum.triton.sequences import place
 
@@ -125,14 +125,14 @@ def attend(
             live &= exists
         else:
             offset = offset.to(tl.int64)
-        keys = tl.load(cache_entry(k, k_strides, block, offset, head, d), live & (d < D), 0.0)
+        keys = load_heads(cache_entry(k, k_strides, block, offset, head, 0), k_strides[3], live, d, D, q.dtype)
         scores = tl.dot(q, keys.T, input_precision=PRECISION)
         if mask is not None:
             scores = scores * scale + mask_in_bits(mask + position[None, :], position[None, :] < end)
         if (first < clear_from) | (first + BLOCK_N > clear_to):
             scores = hide(scores, position, end, newest, window)
         weights, decay, peak, total = fold(scores, peak, total, scale if mask is None else 1.0)
-        more = tl.load(cache_entry(v, v_strides, block, offset, head, d), live & (d < D), 0.0)
+        more = load_heads(cache_entry(v, v_strides, block, offset, head, 0), v_strides[3], live, d, D, q.dtype)
         values = tl.dot(weights.to(q.dtype), more, values * decay[:, None], input_precision=PRECISION)
     return values, peak, total
 

@@ -6,6 +6,7 @@ from torch_ferrum.testing.cases import (
     conv,
     gemm,
     inplace,
+    int8_cache,
     kv_cache,
     movement,
     norm,
@@ -16,4 +17,4 @@ from torch_ferrum.testing.cases import (
 )
 
 _FAMILIES = (movement, inplace, activation, norm, gemm, quantized, conv, rope, kv_cache, attention, paged, sampling)
-CASES = [case for family in _FAMILIES for case in family.CASES]
+CASES = [case for family in (*_FAMILIES, int8_cache) for case in family.CASES]
