@@ -11,7 +11,7 @@ def test_the_cache_is_small_and_the_model_nearly_the_same(llama, load):
     llm, plain = load(llama, kv_cache_dtype="int8"), load(llama)
     assert_close_to(llm, oracle(llama))
     assert not torch.equal(llm.logits([1, 2, 3]), plain.logits([1, 2, 3]))
-    assert page_bytes(llm.model) / page_bytes(plain.model) == (32 + 4) / (32 * 4)
+    assert page_bytes(llm.model) / page_bytes(plain.model) == (32 + 8) / (32 * 4)
     llm.warm_up()
 
 

@@ -65,8 +65,12 @@ class PagedAttention(torch.nn.Module):
 
         That is the activations' dtype, or int8.
         """
-        shape = (blocks, self.kv_heads, block_size, self.head_size + SCALE_BYTES * (dtype == torch.int8))
-        return KVCache(*(self.o_proj.weight.new_empty(shape, dtype=dtype).transpose(1, 2) for _ in "kv"))
+        size = room = self.head_size
+        if dtype == torch.int8:
+            size += SCALE_BYTES
+            room = size + -size % 8  # so that a GPU loads eight codes at once
+        heads = (self.o_proj.weight.new_empty((blocks, self.kv_heads, block_size, room), dtype=dtype) for _ in "kv")
+        return KVCache(*(each[..., :size].transpose(1, 2) for each in heads))
 
     def forward(
         self, x: Tensor, batch: PagedBatch, cache: KVCache, norm: RMSNorm | None = None, residual: Tensor | None = None

@@ -13,7 +13,8 @@ def pages_for(tokens: int) -> int:
 
 
 def page_bytes(model: Decoder) -> int:
-    return sum(part.nbytes for layer in model.attentions for part in layer.empty_cache(1, PAGE_SIZE, model.cache_dtype))
+    caches = (layer.empty_cache(1, PAGE_SIZE, model.cache_dtype) for layer in model.attentions)
+    return sum(part.untyped_storage().nbytes() for cache in caches for part in cache)
 
 
 class PagePool:

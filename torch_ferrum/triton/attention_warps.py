@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from torch_ferrum.triton.kv_cache import cache_entry
+from torch_ferrum.triton.kv_cache import cache_entry, widen
 from torch_ferrum.triton.language import INF, Block, Const, Extents, Pointer, Real
 from torch_ferrum.triton.online_softmax import fold, mask_in_bits
 from torch_ferrum.triton.sequences import place
@@ -24,12 +24,12 @@ def _merge_layout(warps: int, size: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def _values_layout(warps: int, size: int) -> gl.DistributedLinearLayout:
-    """Of `[warps, keys, size // 2]` pairs. A thread has the instruction's four keys, in runs of 16 bytes."""
-    registers = [[0, 0, 1], [0, 0, 2], [0, 1, 0], [0, 8, 0]] + [[0, 0, 32]] * (size > 64)
-    lanes = [[0, 2, 0], [0, 4, 0], [0, 0, 4], [0, 0, 8], [0, 0, 16]]
+def _values_layout(warps: int, size: int, run: int) -> gl.DistributedLinearLayout:
+    """Of `[warps, keys, words]`. A thread has the instruction's four keys, with eight values in each `run` of words."""
+    registers = [[0, 0, 1], [0, 0, 2]][: run // 2] + [[0, 1, 0], [0, 8, 0]] + [[0, 0, 8 * run]] * (size > 64)
+    lanes = [[0, 2, 0], [0, 4, 0], [0, 0, run], [0, 0, 2 * run], [0, 0, 4 * run]]
     across = [[1 << bit, 0, 0] for bit in range(warps.bit_length() - 1)]
-    return gl.DistributedLinearLayout(registers, lanes, across, [], [warps, 16, size // 2])
+    return gl.DistributedLinearLayout(registers, lanes, across, [], [warps, 16, size // 8 * run])
 
 
 @gluon.jit
@@ -61,24 +61,41 @@ def pages_at(source: Extents, first: Block, end: Block, BLOCK_SIZE: Const, EARLY
 @gluon.jit
 def _load(
     cache: Pointer, strides: Extents, head: Block, pages: Extents, span: Extents, D: Const, SIZE: Const, LAYOUT: Const
-) -> Block:
+) -> Extents:
+    """The words of the heads, and in an int8 cache their scales."""
+    PER_WORD: Const = 32 // cache.dtype.element_ty.primitive_bitwidth
     position, block, offset, exists = pages
-    key, pair = along(KEYS, 1, LAYOUT), along(SIZE // 2, 2, LAYOUT)
+    key, word = along(KEYS, 1, LAYOUT), along(SIZE // PER_WORD, 2, LAYOUT)
     rows = gl.convert_layout(cache_entry(cache, strides, block, offset, head, 0), LAYOUT, assert_trivial=True)
     position = gl.convert_layout(gl.where(exists, position, span[1]), LAYOUT, assert_trivial=True) + key
-    wanted = (position >= span[0]) & (position < span[1]) & (pair < D // 2)
-    return gl.load(as_pairs(rows + key * strides[1]) + pair, wanted, 0)
+    rows, wanted = as_pairs(rows + key * strides[1]), (position >= span[0]) & (position < span[1])
+    loaded = (gl.load(rows + word, wanted & (word < D // PER_WORD), 0),)
+    return loaded if PER_WORD == 2 else (loaded[0], gl.load(rows + D // PER_WORD, wanted, 0))
 
 
 @gluon.jit
-def _keys(source: Extents, pages: Extents, span: Extents, D: Const, SIZE: Const) -> Block:
-    LAYOUT: Const = gl.DotOperandLayout(0, product_layout(gl.num_warps()), 4)
+def _floats(loaded: Extents, DTYPE: Const) -> Block:
+    if len(loaded) == 1:
+        return unpaired(loaded[0], DTYPE)
+    else:
+        codes = widen(loaded[0]).reshape(loaded[0].shape[0], KEYS, 4 * loaded[0].shape[2])
+        scale = loaded[1].reshape(codes.shape[0], KEYS).to(gl.float32, bitcast=True)
+        scale = gl.convert_layout(scale, gl.SliceLayout(2, codes.type.layout), assert_trivial=True)
+        return (codes * scale[:, :, None]).to(DTYPE)
+
+
+@gluon.jit
+def _keys(source: Extents, pages: Extents, span: Extents, D: Const, SIZE: Const) -> Extents:
+    LAYOUT: Const = gl.DotOperandLayout(
+        0, product_layout(gl.num_warps()), source[0].dtype.element_ty.primitive_bitwidth // 4
+    )
     return _load(source[0], source[2], source[4], pages, span, D, SIZE, LAYOUT)
 
 
 @gluon.jit
-def _values(source: Extents, pages: Extents, span: Extents, D: Const, SIZE: Const) -> Block:
-    return _load(source[1], source[3], source[4], pages, span, D, SIZE, _values_layout(gl.num_warps(), SIZE))
+def _values(source: Extents, pages: Extents, span: Extents, D: Const, SIZE: Const) -> Extents:
+    LAYOUT: Const = _values_layout(gl.num_warps(), SIZE, source[1].dtype.element_ty.primitive_bitwidth // 4)
+    return _load(source[1], source[3], source[4], pages, span, D, SIZE, LAYOUT)
 
 
 @gluon.jit
@@ -119,7 +136,7 @@ def attend(
     for first in range(start // KEYS * KEYS, end, BLOCK_N):
         position, exists = pages[0] + along(KEYS, 1, PRODUCT), pages[3]
         added = mask_in_bits(mask + position, position < end) if mask is not None else None
-        rows = gl.convert_layout(unpaired(keys, q.dtype), gl.DotOperandLayout(0, PRODUCT, 8), assert_trivial=True)
+        rows = gl.convert_layout(_floats(keys, q.dtype), gl.DotOperandLayout(0, PRODUCT, 8), assert_trivial=True)
         scores = mma_v2(rows, query, gl.zeros((WARPS, KEYS, HEADS), gl.float32, PRODUCT))
         if mask is not None:
             scores = scores * scale + added
@@ -128,7 +145,7 @@ def attend(
         keys = _keys(source, pages, (start, end), D, SIZE)
         weights, decay, peak, total = fold(scores, peak, total, scale if mask is None else 1.0)
         weights = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(1, PRODUCT, 2))
-        turned = _swap_eights(unpaired(values, q.dtype)).permute(0, 2, 1)
+        turned = _swap_eights(_floats(values, q.dtype)).permute(0, 2, 1)
         turned = gl.convert_layout(turned, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
         sums = mma_v2(turned, weights, sums * decay[:, None, :])
         values = _values(source, pages, (start, end), D, SIZE)

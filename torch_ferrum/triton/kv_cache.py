@@ -17,13 +17,20 @@ def cache_entry(cache: Pointer, strides: Extents, block: Block, offset: Block, h
 
 
 @triton.jit
+def widen(words: Block) -> Block:
+    """Each word's four codes along two new axes. A byte put under the exponent of 2 ** 23 needs no conversion."""
+    words ^= -0x7F7F7F80
+    codes = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)) & 255 | 0x4B000000
+    return codes.to(tl.float32, bitcast=True) - (2.0**23 + 128)
+
+
+@triton.jit
 def load_heads(rows: Pointer, step: Extent, live: Block, d: Block, D: Const, DTYPE: Const) -> Block:
     """From the starts of heads in a cache. Those in an int8 cache are as quant/heads.py describes them."""
     if rows.dtype.element_ty == tl.int8:
         rows, word = rows.to(tl.pointer_type(tl.int32)), tl.arange(0, d.shape[1] // 4)[None, :]
         words, scale = tl.load(rows + word, live & (word < D // 4), 0), tl.load(rows + D // 4, live, 0)
-        codes = tl.join(tl.join(words << 24, words << 8), tl.join(words << 16, words)) >> 24
-        return (codes.reshape(rows.shape[0], d.shape[1]) * scale.to(tl.float32, bitcast=True)).to(DTYPE)
+        return (widen(words).reshape(rows.shape[0], d.shape[1]) * scale.to(tl.float32, bitcast=True)).to(DTYPE)
     else:
         return tl.load(rows + d * step, live & (d < D), 0.0)
 

@@ -112,7 +112,7 @@ def _work(out: Spec, k_cache: Spec, v_cache: Spec, block_table: Spec, scale: flo
     (tokens, heads, _), (_, block_size, kv_heads, _), (sequences, width) = out.shape, k_cache.shape, block_table.shape
     work = Work(out, sequences, tokens, heads, kv_heads, min(width * block_size, 2**30), scale, window)
     work = work._replace(int8_cache=k_cache.dtype != out.dtype)
-    regular = not work.int8_cache and block_size % 16 == 0 and in_aligned_rows(k_cache) and in_aligned_rows(v_cache)
+    regular = block_size % 16 == 0 and (work.int8_cache or (in_aligned_rows(k_cache) and in_aligned_rows(v_cache)))
     return work._replace(has_gluon=regular and work.decoding and hardware(out.device).runs_gluon)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from torch_ferrum.quant.heads import pack_heads
 from torch_ferrum.testing.case import Arguments, Case, Draw, builtin
@@ -35,6 +36,13 @@ def _extreme_heads(draw: Draw) -> Arguments:
     return arguments
 
 
+def _padded_heads(draw: Draw, size: int) -> Arguments:
+    """As `nn.PagedAttention` lays them out."""
+    arguments = in_int8(draw, decoded, [300, 5, 64], 8, 2, size)
+    padded = {name: F.pad(arguments[name].transpose(1, 2), (0, 4)) for name in ("k_cache", "v_cache")}
+    return arguments | {name: cache[..., :-4].transpose(1, 2) for name, cache in padded.items()}
+
+
 def _case(op: str, name: str, *args: Any, **options: Any) -> Case:
     return builtin(op, f"int8, {name}", in_int8, *args, **options)
 
@@ -54,4 +62,5 @@ CASES = [
     _case(_DECODE, "padding rows", decoded, [1, 0, 17, 40], 4, 2, 32),
     _case(_DECODE, "long context", decoded, [4_097, 5, 1_024], 8, 2, 128, order=HEAD_MAJOR),
     _case(_DECODE, "window, partial, head size 80", decoded, [3, 70], 3, 1, 80, turned=20, window=30),
+    *(builtin(_DECODE, f"int8, padded heads of {size}", _padded_heads, size) for size in (64, 128)),
 ]
