@@ -11,7 +11,7 @@ ANY_CARD = {
     "triton gemm.tiled",
     "triton attention",
 }
-ANY_CARD |= {"gluon quantized.vector", "triton quantized.tiled", "triton quantized.lookup"}
+ANY_CARD |= {"gluon quantized.vector", "gluon quantized.narrow", "triton quantized.tiled", "triton quantized.lookup"}
 HOPPER = {"gluon gemm.hopper", "gluon quantized.hopper", "gluon attention_hopper"}
 
 

@@ -50,6 +50,25 @@ def finish(
 
 
 @triton.jit
+def store_finished(
+    out: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    value: Block,
+    up: Block,
+    place: Extents,
+    sizes: Extents,
+    ACTIVATION: Const,
+) -> None:
+    split, row, column = place
+    rows, width, strides = sizes
+    inside = (row < rows) & (column < width)
+    added = tl.load(residual + row * strides[1] + column, inside) if residual is not None else None
+    value = finish(value, up, bias, added, column, width, ACTIVATION)
+    tl.store(out + (split * rows + row) * strides[0] + column, value, inside)
+
+
+@triton.jit
 def _sum_splits(
     out: Pointer,
     partial: Pointer,

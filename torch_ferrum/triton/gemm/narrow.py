@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from torch_ferrum.launch import Launch, bucket
-from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_row
+from torch_ferrum.triton.gemm.epilogue import halves, store_finished, weight_row
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import prefetch_weight
 from torch_ferrum.triton.kernel import Kernel
@@ -139,6 +139,4 @@ def _gemm(
         value, up = halves(value)
     row = gl.arange(0, BLOCK_M, gl.SliceLayout(1, value.type.layout))[:, None].to(gl.int64)
     column = program() * value.shape[1] + gl.arange(0, value.shape[1], gl.SliceLayout(0, value.type.layout))[None, :]
-    inside = (row < rows) & (column < width)
-    added = gl.load(residual + row * output_strides[1] + column, inside) if residual is not None else None
-    gl.store(out + row * output_strides[0] + column, finish(value, up, bias, added, column, width, ACTIVATION), inside)
+    store_finished(out, bias, residual, value, up, (0, row, column), (rows, width, output_strides), ACTIVATION)

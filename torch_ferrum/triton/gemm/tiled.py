@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth, weight_row, weight_rows
+from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finished, weight_row, weight_rows
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.kernel import Kernel, at_matmul_precision, in_aligned_rows
 from torch_ferrum.triton.language import (
@@ -140,7 +140,4 @@ def _gemm(
     if GATED:
         value, up = halves(value)
     column = across.to(tl.int64) * value.shape[1] + tl.arange(0, value.shape[1])[None, :]
-    inside = (row < rows) & (column < width)
-    added = tl.load(residual + row * output_strides[1] + column, inside) if residual is not None else None
-    value = finish(value, up, bias, added, column, width, ACTIVATION)
-    tl.store(out + (split * rows + row) * output_strides[0] + column, value, inside)
+    store_finished(out, bias, residual, value, up, (split, row, column), (rows, width, output_strides), ACTIVATION)

@@ -1,40 +1,99 @@
 """Kernels and tile shapes for a problem."""
 
 import torch
-import triton
+from triton import cdiv
 
 from torch_ferrum.launch import bucket
-from torch_ferrum.triton.device import hardware
+from torch_ferrum.quant.layout import BLOCK
+from torch_ferrum.triton.device import Hardware, hardware
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.kernel import in_aligned_rows
 from torch_ferrum.triton.quantized.decoded import Decoded
 from torch_ferrum.triton.quantized.hopper import Hopper
+from torch_ferrum.triton.quantized.narrow import Narrow
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.quantized.tiled import Tiled
 from torch_ferrum.triton.quantized.vector import Vector
 
-Config = Vector | Tiled | Hopper | Decoded
+Config = Vector | Narrow | Tiled | Hopper | Decoded
 
-MAX_DECODED_BYTES = 1 << 30
+_MAX_DECODED_BYTES = 1 << 30
+_MAX_UNROLLED_DEPTH = 32768
+_SHORTEST_SPLIT = 512
 
 
 def configs(weight: Packed, problem: Problem) -> list[Config]:
     """The default first, the fallback last."""
     gpu, rows = hardware(problem.x.device), bucket(problem.rows)
-    offered: list[Config] = [Tiled(min(max(rows, 16), 64), 64, 64, 4, 3)]
-    if rows > 256 and problem.weight.numel * problem.x.dtype.itemsize < MAX_DECODED_BYTES:
-        offered.insert(0, Decoded())
-    elif rows == 1 and weight.layout.kind != "fp" and not triton.knobs.runtime.interpret:
-        offered.insert(0, Vector(2, 4))
-    elif gpu.capability == 90 and problem.x.dtype != torch.float32 and in_aligned_rows(problem.x):
-        offered.insert(
-            0,
-            Hopper(
-                min(max(rows, 8), 128),
-                128,
-                8,
-                4,
-                1 if problem.weight.shape[0] > 8192 else min(4, triton.cdiv(problem.depth, 256)),
-            ),
-        )
-    return offered
+    unrolls = gpu.runs_gluon and problem.depth <= _MAX_UNROLLED_DEPTH
+    has_tensor_cores = problem.x.dtype != torch.float32 and in_aligned_rows(problem.x)
+    offered: list[Config] = []
+    if unrolls and rows == 1 and weight.layout.kind != "fp":
+        offered += _vectors(gpu, weight, problem.gated)
+    elif has_tensor_cores:
+        offered += _narrows(gpu, weight, rows) if unrolls and rows <= 16 else []
+        offered += _hoppers(gpu, weight, rows) if gpu.capability == 90 else []
+    if rows > 256 and problem.weight.numel * problem.x.dtype.itemsize < _MAX_DECODED_BYTES:
+        offered.insert(0 if rows > (2048 if _has_widest(offered) else 512 if offered else 0) else 1, Decoded())
+    return [*offered, Tiled(min(max(rows, 16), 64), 64, 64, 4, 3)]
+
+
+def _has_widest(offered: list[Config]) -> bool:
+    return any(isinstance(config, Hopper) and config.block_m == 256 for config in offered)
+
+
+def _vectors(gpu: Hardware, weight: Packed, gated: bool) -> list[Vector]:
+    """With many tiles, small programs all run at once. With few, each must have most of its weights in flight."""
+    is_wide, bits = weight.records.shape[0] >= 4 * gpu.processors, weight.layout.bits
+    tiles, for_one_step = 2 if gated or is_wide else 1, max(bucket(weight.blocks) // 8, 1)
+
+    def warps(steps: int, most: int) -> int:
+        return min(max(for_one_step // steps, 1), most)
+
+    if bits == 8:
+        default = Vector(tiles, warps(2, 16), 2 // tiles, 0)
+    elif is_wide:
+        default = Vector(tiles, warps(4, 16), 2, 2)
+    else:
+        default = Vector(tiles, warps(2, 8), 4 if bits <= 4 and tiles == 1 else 2, 2)
+    return [default, *(Vector(tiles, warps(steps, 16), ahead, 1) for steps, ahead in ((1, 1), (2, 2), (4, 2), (8, 2)))]
+
+
+def _narrows(gpu: Hardware, weight: Packed, rows: int) -> list[Narrow]:
+    tiles, for_one_step = weight.records.shape[0], max(bucket(weight.blocks) // 4, 1)
+    ahead = 3 if weight.layout.bits <= 4 else 2
+
+    def cut(warps: int, ahead: int, arranges: bool = False) -> Narrow:
+        return Narrow(2, min(max(warps, for_one_step // 16), for_one_step, 16), ahead, arranges)
+
+    arranged, plain = cut(2 if ahead == 3 else 4, ahead, arranges=True), [cut(warps, 2) for warps in (4, 8, 16)]
+    if tiles >= 4 * gpu.processors:
+        default = arranged if rows > 8 and tiles >= 8 * gpu.processors else cut(4, ahead)
+    else:
+        default = plain[2 if tiles <= 2 * gpu.processors and weight.blocks >= 128 else 1]
+    return [default, *plain, arranged]
+
+
+def _hoppers(gpu: Hardware, weight: Packed, rows: int) -> list[Hopper]:
+    """Eight warps share each copy of x, but four need fewer splits to occupy the processors."""
+    tiles, depth, block_m = weight.records.shape[0], weight.blocks * BLOCK, min(max(rows, 8), 128)
+
+    def programs(height: int, warps: int) -> int:
+        return cdiv(rows, height) * cdiv(tiles, warps)
+
+    def cut(warps: int, share: int = 1) -> Hopper:
+        """With few rows, a processor has room for `share` programs."""
+        splits = max(min(share * gpu.processors // programs(block_m, warps), depth // _SHORTEST_SPLIT), 1)
+        long = Hopper(block_m, 256, warps, 3, splits)
+        neighbours = min(cdiv(programs(block_m, warps) * splits, gpu.processors), 16 // warps)
+        if block_m < 128 and neighbours * long.shared_bytes(weight.layout) <= gpu.shared_bytes:
+            return long
+        return Hopper(block_m, 128, warps, 4, splits)
+
+    small, large = cut(4, 2 if block_m <= 32 and tiles > gpu.processors else 1), cut(8)
+    is_long = programs(block_m, 4) > gpu.processors or (block_m <= 64 and depth > 4096 * cut(4).splits) or rows > 128
+    offered = [large, small] if is_long else [small, large]
+    offered += [each._replace(splits=2 * each.splits) for each in offered if depth >= 2 * each.splits * _SHORTEST_SPLIT]
+    if rows >= 256:
+        offered.insert(0 if programs(256, 8) >= 0.7 * gpu.processors else 2, Hopper(256, 128, 8, 3))
+    return [each for each in offered if each.shared_bytes(weight.layout) <= gpu.shared_bytes]

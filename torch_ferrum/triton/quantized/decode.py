@@ -3,16 +3,29 @@
 `tile` points to the int32 words of a row's first record, and `lane` is the row within its tile.
 """
 
+import struct
+
 import triton
 import triton.language as tl
 
 from torch_ferrum.quant import layout
-from torch_ferrum.triton.language import Block, Const, Extents, Pointer
+from torch_ferrum.triton.language import Block, Const, Count, Extents, Pointer
 
 TILE, BLOCK = tl.constexpr(layout.TILE), tl.constexpr(layout.BLOCK)
 _IQ4 = bytes(level + 128 for level in layout.IQ4_LEVELS)
-_IQ4_WORDS = tl.constexpr(tuple(int.from_bytes(_IQ4[at : at + 4], "little", signed=True) for at in range(0, 16, 4)))
+_IQ4_HALVES = tl.constexpr(struct.unpack("<2q", _IQ4))
+_IQ4_WORDS = tl.constexpr(struct.unpack("<4i", _IQ4))
+_STREAM = tl.constexpr(
+    "{ .reg .pred p; setp.ne.s32 p, $8, 0; @p ld.global.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4]; }"
+)
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def tile_of(block: Block, index: Block, tiles: Count, TILES: Const, GATED: Const) -> Block:
+    """The `index`-th of a block's TILES tiles. A gate's are the first half. The last stands in for missing ones."""
+    OWN: Const = TILES // 2 if GATED else TILES
+    return tl.minimum(block * OWN + index % OWN + index // OWN * (tiles // 2), tiles - 1).to(tl.int64)
 
 
 @triton.jit
@@ -57,10 +70,17 @@ def term_pointers(tile: Pointer, lane: Block, block: Block, LAYOUT: Const) -> tu
 
 
 @triton.jit
-def load_words(tile: Pointer, lane: Block, block: Block, t: Block, mask: Block, LAYOUT: Const) -> tuple[Block, ...]:
+def load_words(
+    tile: Pointer, lane: Block, block: Block, t: Block, mask: Block, LAYOUT: Const, STREAM: Const = False
+) -> tuple[Block, ...]:
+    """To STREAM, a thread must hold four neighbouring rows. Memory then serves whole lines, which blocks straddle."""
     pointers, words = word_pointers(tile, lane, block, t, LAYOUT), ()
     for at in tl.static_range(len(pointers)):
-        words += (tl.load(pointers[at], mask, eviction_policy="evict_first"),)
+        if STREAM:
+            given = (pointers[at], mask.to(tl.int32))
+            words += (tl.inline_asm_elementwise(_STREAM, "=r,=r,=r,=r,l,l,l,l,r,r,r,r", given, tl.int32, False, 4),)
+        else:
+            words += (tl.load(pointers[at], mask, eviction_policy="evict_first"),)
     return words
 
 
@@ -96,12 +116,10 @@ def _iq4_levels(codes: Block) -> Block:
         high = _permute(_IQ4_WORDS[2], _IQ4_WORDS[3], order & 0x7777)
         return _permute(low, high, order >> 1 & 0x4444 | 0x3210)
     else:
-        levels = codes * 0
-        for shift in tl.static_range(0, 32, 8):
-            code = codes >> shift & 15
-            for word in tl.static_range(4):
-                levels |= tl.where(code // 4 == word, (_IQ4_WORDS[word] + levels * 0) >> code % 4 * 8 & 255, 0) << shift
-        return levels
+        shift = 8 * tl.arange(0, 4)
+        code = tl.expand_dims(codes, -1) >> shift & 15
+        levels = tl.where(code < 8, _IQ4_HALVES[0], _IQ4_HALVES[1]) >> code % 8 * 8 & 255
+        return tl.sum(levels << shift, -1).to(tl.int32)
 
 
 @triton.constexpr_function
@@ -169,6 +187,12 @@ def _fma(a: Block, b: Block, c: Block, DTYPE: Const) -> Block:
 
 
 @triton.jit
+def _apart(pair: Block, DTYPE: Const) -> Block:
+    first, second = tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.int16, tl.int16), True, 1)
+    return tl.join(first, second).to(DTYPE, bitcast=True)
+
+
+@triton.jit
 def _quick_pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT: Const, DTYPE: Const) -> Block:
     """Two weights to an instruction. A byte put under a fixed exponent is a float: 1024 or 128 plus the byte."""
     IS_HALF: Const = tl.float16 == DTYPE
@@ -178,8 +202,8 @@ def _quick_pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT:
     MIDDLE: Const = 128 if LAYOUT.kind == "iq" else LAYOUT.middle
     scale = term(stored, 0, HALF, LAYOUT)
     if LAYOUT.kind == "fp":
-        tops = _permute(codes, 0, 0x1404 + 0x2020 * PAIR)
-        small = tops & -0x7FFF8000 | (tops & 0x7F007F00) >> (1 if IS_HALF else 4)
+        extended = _permute(codes, 0, 0x9180 + 0x2222 * PAIR)  # a nibble from 8 on spreads its byte's sign
+        small = extended << 7 & -0x407F4080 if IS_HALF else extended << 4 & -0x780F7810
         level = _fma(small, 0x5C005C00 if IS_HALF else 0x7B807B80, 0, DTYPE)  # 2 ** 8 or 2 ** 120 restores the bias
     elif IS_HALF or MIDDLE < 128:
         level = _fma(0x00010001 * (EXPONENT << 8 | MIDDLE), MINUS_ONE, _permute(EXPONENT, codes, ORDER), DTYPE)
@@ -189,18 +213,49 @@ def _quick_pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT:
     # Centred levels keep the offset small, and with it the error of rounding it.
     offset = _twice(term(stored, 1, HALF, LAYOUT) + MIDDLE * scale, DTYPE) if LAYOUT.terms == 2 else 0
     pair = _fma(level, _twice(scale, DTYPE), offset, DTYPE)
-    first, second = tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.int16, tl.int16), True, 1)
-    return tl.join(first, second).to(DTYPE, bitcast=True)
+    return _apart(pair, DTYPE)
+
+
+SHRINKAGE = tl.constexpr(2.0**32)
+_SHRUNK_TERMS = tl.constexpr("""{ .reg .b32 s, o, k, z; .reg .b16 a, b, c, d;
+    mov.b32 k, 0x72007200; mov.b32 z, 0;
+    cvt.rn.bf16x2.f32 s, $5, $4; fma.rn.bf16x2 s, s, k, z; fma.rn.bf16x2 o, s, $6, z;
+    mov.b32 {a, b}, s; mov.b32 $0, {a, a}; mov.b32 $1, {b, b};
+    mov.b32 {c, d}, o; mov.b32 $2, {c, c}; mov.b32 $3, {d, d}; }""")
 
 
 @triton.jit
-def weights(words: Extents, stored: Extents, t: Block, LAYOUT: Const, DTYPE: Const) -> Block:
-    """`[rows, columns]` from words `[rows, blocks, t]`. In float32 they are exact; else the scales are rounded too."""
+def _shrunk_pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT: Const) -> Block:
+    """The same in one step, for bfloat16 and no offsets, but SHRINKAGE times too small.
+
+    A byte on its own is the subnormal `byte * 2 ** -133`, so the scale is raised by 2 ** 101. The zero code is a power
+    of two, which makes its product with the scale exact.
+    """
+    MINUS_ZERO_CODE: Const = -0x7FFF8000 + 0x00010001 * zero_code(LAYOUT.kind, LAYOUT.middle)
+    scale, offset = tl.inline_asm_elementwise(
+        _SHRUNK_TERMS,
+        "=r,=r,=r,=r,r,r,r,r",
+        [term(stored, 0, HALF, LAYOUT), MINUS_ZERO_CODE],
+        (tl.int32, tl.int32),
+        True,
+        2,
+    )
+    return _apart(_fma(_permute(codes, 0, 0x4140 + 0x0202 * PAIR), scale, offset, tl.bfloat16), tl.bfloat16)
+
+
+@triton.jit
+def weights(words: Extents, stored: Extents, t: Block, LAYOUT: Const, DTYPE: Const, SHRUNK: Const = False) -> Block:
+    """`[rows, columns]` from words `[rows, blocks, t]`. In float32 they are exact; else the scales are rounded too.
+
+    SHRUNK is what `Packed.shrinks` allows.
+    """
     halves = ()
     for half in tl.static_range(2):
         codes, pairs = quad(words, t, half, LAYOUT), ()
         for pair in tl.static_range(2):
-            if _COMPILED and tl.float32 != DTYPE:
+            if SHRUNK:
+                pairs += (_shrunk_pair(codes, stored, half, pair, LAYOUT),)
+            elif _COMPILED and tl.float32 != DTYPE:
                 pairs += (_quick_pair(codes, stored, half, pair, LAYOUT, DTYPE),)
             else:
                 pairs += (_exact_pair(codes, stored, half, pair, LAYOUT).to(DTYPE),)

@@ -13,7 +13,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth
+from torch_ferrum.quant.layout import Layout
+from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finished
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.hopper import barriers, load_tile, sync_warps
@@ -29,7 +30,7 @@ from torch_ferrum.triton.language import (
     let_next_kernel_start,
 )
 from torch_ferrum.triton.quantized import staging
-from torch_ferrum.triton.quantized.decode import BLOCK, TILE, weights
+from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, TILE, tile_of, weights
 from torch_ferrum.triton.quantized.packed import Packed
 
 
@@ -39,6 +40,10 @@ class Hopper(NamedTuple):
     warps: int
     stages: int
     splits: int = 1
+
+    def shared_bytes(self, layout: Layout) -> int:
+        weights = self.warps * self.block_k // BLOCK.value * staging.block_bytes(layout)
+        return self.stages * (2 * self.block_m * self.block_k + weights) + 1024
 
     def plan(self, weight: Packed, problem: Problem) -> Launch:
         return split_depth(problem, self.splits, lambda part: self._product(weight, part))
@@ -52,6 +57,7 @@ class Hopper(NamedTuple):
             *(problem.out, x, weight.words, problem.bias, problem.residual),
             steps=triton.cdiv(problem.depth, self.block_k * self.splits),
             CONSTANT=problem.constant_weight,
+            SHRUNK=weight.shrinks(problem.x.dtype),
             STAGES=self.stages,
             num_warps=self.warps,
             **weight.arguments,
@@ -90,6 +96,7 @@ def _quantized_gemm(
     ACTIVATION: Const,
     GATED: Const,
     CONSTANT: Const,
+    SHRUNK: Const,
     STAGES: Const,
     PDL: Const,
 ) -> None:
@@ -99,16 +106,13 @@ def _quantized_gemm(
     BLOCKS: Const = x.block_shape[1] // BLOCK
     PIECES: Const = BLOCKS // staging.PIECE
     BLOCK_N: Const = WARPS * TILE
-    OWN: Const = WARPS // 2 if GATED else WARPS
     PRODUCT: Const = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BLOCK_M, 16])
     OUTPUT: Const = gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0])
 
     down, across, split = locate(gl.program_id(0), rows, width, BLOCK_M, BLOCK_N, GATED)
     first, end = split * steps, (split + 1) * steps
     blocks = gl.minimum(blocks, end * BLOCKS)
-    warp = staging.warps()
-    tile = gl.minimum(across * OWN + warp % OWN + warp // OWN * (tiles // 2), tiles - 1)
-    source = (weight + tile.to(gl.int64) * tile_words, blocks)
+    source = (weight + tile_of(across, staging.warps(), tiles, WARPS, GATED) * tile_words, blocks)
     rings = staging.allocate(weight, STAGES, BLOCKS, LAYOUT)
     x_ring = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_M, BLOCKS * BLOCK], x.layout)
     arrived = barriers(STAGES, 1)
@@ -135,7 +139,7 @@ def _quantized_gemm(
         staging.fetch(rings, old, source, (step + STAGES - 1) * BLOCKS, LAYOUT)
         piece = staging.read(rings, turn, 0)
         for at in gl.static_range(PIECES):
-            decoded = _interleave(weights(piece[0], piece[1], piece[2], LAYOUT, x.dtype), 2)
+            decoded = _interleave(weights(piece[0], piece[1], piece[2], LAYOUT, x.dtype, SHRUNK), 2)
             if at + 1 < PIECES:
                 piece = staging.read(rings, turn, at + 1)
             decoded = gl.convert_layout(decoded, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
@@ -143,7 +147,7 @@ def _quantized_gemm(
             product = hopper.warpgroup_mma(decoded, values, product, is_async=True)
             product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
         older, old, turn, phase = old, turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
-    product = hopper.warpgroup_mma_wait(0, deps=(product,))
+    product = hopper.warpgroup_mma_wait(0, deps=(product,)) * (SHRINKAGE if SHRUNK else 1.0)
     async_copy.wait_group(0)
     sync_warps()
 
@@ -154,7 +158,4 @@ def _quantized_gemm(
     value = gl.convert_layout(value, OUTPUT)
     row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
     column = across.to(gl.int64) * value.shape[1] + gl.arange(0, value.shape[1], gl.SliceLayout(0, OUTPUT))[None, :]
-    inside = (row < rows) & (column < width)
-    added = gl.load(residual + row * output_strides[1] + column, inside) if residual is not None else None
-    value = finish(value, up, bias, added, column, width, ACTIVATION)
-    gl.store(out + (split * rows + row) * output_strides[0] + column, value, inside)
+    store_finished(out, bias, residual, value, up, (split, row, column), (rows, width, output_strides), ACTIVATION)

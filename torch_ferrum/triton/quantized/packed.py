@@ -36,6 +36,10 @@ class Packed(NamedTuple):
         """In a row."""
         return self.records.shape[1] * self.layout.group // BLOCK
 
+    def shrinks(self, dtype: torch.dtype) -> bool:
+        """Whether the weights may be decoded SHRINKAGE times too small, which is quicker. See decode.py."""
+        return dtype == torch.bfloat16 and self.layout.kind in ("int", "iq") and self.layout.scale_bits == 16
+
     @property
     def arguments(self) -> dict[str, Any]:
         """Of every kernel that reads the weight."""

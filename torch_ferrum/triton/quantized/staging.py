@@ -8,8 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from torch_ferrum.quant.layout import Layout
 from torch_ferrum.triton.language import Block, Const, Extents, Pointer
-from torch_ferrum.triton.quantized.decode import TILE, term_pointers, word_pointers
+from torch_ferrum.triton.quantized.decode import BLOCK, TILE, term_pointers, word_pointers
 from torch_ferrum.triton.warps import along
 
 _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed after 3.6
@@ -18,6 +19,13 @@ PIECE = gl.constexpr(2)
 """The blocks that are read together."""
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _BLOCK_WORDS = gl.constexpr(4 * TILE.value)
+
+
+def block_bytes(layout: Layout) -> int:
+    """Of one tile, in all rings together."""
+    factors = layout.subgroup and BLOCK.value // layout.subgroup
+    words = 2 if layout.bits == 8 else len(layout.planes)
+    return 4 * words * _BLOCK_WORDS.value + TILE.value * layout.terms * (layout.scale_bits // 8 + factors)
 
 
 @gluon.constexpr_function

@@ -24,12 +24,11 @@ from torch_ferrum.triton.language import (
     Real,
     await_earlier_kernels,
     let_next_kernel_start,
-    load_float,
-    prefetch,
+    prefetch_vector,
 )
-from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, quad, term, zero_code
+from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, quad, term, tile_of, zero_code
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.warps import along
+from torch_ferrum.triton.warps import along, threads
 
 _LARGEST = gl.constexpr(255.0 * 128)
 """The step of a block's largest value. What is exact in the CPU's 256 steps about zero is exact here too."""
@@ -38,10 +37,9 @@ _LARGEST = gl.constexpr(255.0 * 128)
 class Vector(NamedTuple):
     tiles: int
     warps: int
-    ahead: int = 1
+    ahead: int
     """Steps for which registers hold weights before their use."""
-    prefetch: int = 0
-    """How many of the first programs ask for all of their weights in L2 at once."""
+    x_ahead: int
 
     def plan(self, weight: Packed, problem: Problem) -> Launch:
         return Kernel(
@@ -49,7 +47,7 @@ class Vector(NamedTuple):
             triton.cdiv(weight.records.shape[0], self.tiles),
             *(problem.out, problem.x, weight.words, problem.bias, problem.residual, problem.norm_weight),
             eps=problem.eps,
-            prefetchers=self.prefetch,
+            X_AHEAD=self.x_ahead,
             CONSTANT=problem.constant_weight,
             TILES=self.tiles,
             AHEAD=self.ahead,
@@ -115,8 +113,17 @@ def _load_step(starts: Extents, lane: Block, block: Block, STEP: Const, BLOCKS: 
     for at in gl.static_range(len(starts)):
         tile, words = starts[at] + STEP * SPAN * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4), ()
         for t in gl.static_range(4):
-            words += (load_words(tile, lane, block, t, mask, LAYOUT),)
+            words += (load_words(tile, lane, block, t, mask, LAYOUT, True),)
         loaded += ((words, load_terms(tile, lane, block, mask, LAYOUT)),)
+    return loaded
+
+
+@gluon.jit
+def _load_inputs(x: Pointer, norm_weight: Pointer, k: Block, STEP: Const, BLOCKS: Const) -> tuple[Block, ...]:
+    START: Const = STEP * k.shape[0] * BLOCK
+    loaded = (gl.load(x + START + k, k < BLOCKS * BLOCK - START, 0.0),)
+    if norm_weight is not None:
+        loaded += (gl.load(norm_weight + START + k, k < BLOCKS * BLOCK - START, 0.0),)
     return loaded
 
 
@@ -159,7 +166,7 @@ def _quantized_gemv(
     width: Extent,
     tiles: Count,
     eps: Real,
-    prefetchers: Count,
+    X_AHEAD: Const,
     LAYOUT: Const,
     ACTIVATION: Const,
     GATED: Const,
@@ -182,8 +189,7 @@ def _quantized_gemv(
 
     starts = ()
     for at in gl.static_range(TILES):
-        tile = gl.minimum(gl.program_id(0) * OWN + at % OWN + at // OWN * (tiles // 2), tiles - 1)
-        starts += (weight + tile.to(gl.int64) * TILE_WORDS,)
+        starts += (weight + tile_of(gl.program_id(0), at, tiles, TILES, GATED) * TILE_WORDS,)
     block = along(SPAN, 0, WORDS)
     lane = 4 * along(4, 1, WORDS) + along(4, 2, WORDS)
     k = BLOCK * along(SPAN, 0, VALUES) + 8 * along(4, 1, VALUES) + along(8, 2, VALUES)
@@ -193,12 +199,8 @@ def _quantized_gemv(
     loaded = ()
     for step in gl.static_range(min(AHEAD, STEPS)):
         loaded += (_load_step(starts, lane, block, step, BLOCKS, LAYOUT),)
-    if PDL and AHEAD < STEPS:
-        LOADED: Const = AHEAD * SPAN * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4)
-        thread = gl.arange(0, 32 * WARPS, OUTPUT)
-        for at in gl.static_range(TILES):
-            wanted = (thread == 0) & (gl.program_id(0) < prefetchers)
-            prefetch(starts[at] + LOADED + thread * 0, wanted, TILE_WORDS - LOADED)
+    if PDL and gl.program_id(0) == 0:
+        prefetch_vector(norm_weight, BLOCKS * BLOCK, threads(32 * WARPS))
     if CONSTANT:
         await_earlier_kernels(PDL)
 
@@ -206,12 +208,16 @@ def _quantized_gemv(
     added = gl.load(residual + column, column < width) if residual is not None else None
     totals = (gl.zeros((SPAN, 4, 4), gl.float32, WORDS),) * TILES
     squares = gl.zeros((SPAN, 4), gl.float32, gl.SliceLayout(2, VALUES))
+    inputs = ()
+    for step in gl.static_range(min(X_AHEAD, STEPS)):
+        inputs += (_load_inputs(x, norm_weight, k, step, BLOCKS),)
     for step in gl.static_range(STEPS):
-        inside = k < (BLOCKS - step * SPAN) * BLOCK
-        values = load_float(x + step * SPAN * BLOCK + k, inside)
+        if step + X_AHEAD < STEPS:
+            inputs += (_load_inputs(x, norm_weight, k, step + X_AHEAD, BLOCKS),)
+        values = inputs[step][0].to(gl.float32)
         if norm_weight is not None:
             squares += gl.sum(values * values, 2)
-            values *= load_float(norm_weight + step * SPAN * BLOCK + k, inside)
+            values *= inputs[step][1].to(gl.float32)
         if step + AHEAD < STEPS:
             loaded += (_load_step(starts, lane, block, step + AHEAD, BLOCKS, LAYOUT),)
         rounded, updated = _round(values, PER_THREAD, LAYOUT.subgroup == 16), ()

@@ -1,0 +1,200 @@
+"""quantized_gemm for up to 16 rows of 16-bit floats, in Gluon.
+
+A program takes a few tiles, and its warps share out the depth, so that no second kernel has to sum splits. Weights go
+from memory straight into registers. A thread decodes whole blocks of four rows, so it prepares each scale only once.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.triton.gemm.epilogue import halves, store_finished
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.kernel import Kernel
+from torch_ferrum.triton.language import (
+    Block,
+    Const,
+    Count,
+    Extent,
+    Extents,
+    Pointer,
+    await_earlier_kernels,
+    begin,
+    let_next_kernel_start,
+    program,
+)
+from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, TILE, load_terms, load_words, tile_of, weights
+from torch_ferrum.triton.quantized.packed import Packed
+from torch_ferrum.triton.warps import along, product_layout
+
+RUN = gl.constexpr(4)
+"""The blocks that a warp takes in a step: one for each thread of a row."""
+_SPAN = gl.constexpr(RUN.value * BLOCK.value)
+
+
+class Narrow(NamedTuple):
+    tiles: int
+    warps: int
+    ahead: int
+    """Steps for which registers hold weights before their use."""
+    arranges: bool = False
+    """Whether a launch before copies x into the order in which the threads load it."""
+    stream: bool = False
+
+    def plan(self, weight: Packed, problem: Problem) -> Launch:
+        if not self.arranges:
+            return self._product(weight, problem, problem.x)
+        x, block_m = problem.x, max(bucket(problem.rows), 8)
+        arranged = Spec.dense((triton.cdiv(problem.depth, _SPAN.value), block_m, _SPAN.value), x.dtype, x.device)
+        sizes = {"rows": problem.rows, "depth": problem.depth, "x_stride": x.strides[0]}
+        arrange = Kernel(_arrange, arranged.shape[0], arranged, x, BLOCK_M=block_m, **sizes)
+        product = self._product(weight, problem, arranged)
+
+        def run(out: Tensor, x: Tensor, records: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
+            arrange(workspace := arranged.empty(), x)
+            product(out, workspace, records, bias, residual)
+
+        return run
+
+    def _product(self, weight: Packed, problem: Problem, x: Spec) -> Launch:
+        return Kernel(
+            _quantized_gemm,
+            triton.cdiv(weight.records.shape[0], self.tiles),
+            *(problem.out, x, weight.words, problem.bias, problem.residual),
+            x_stride=x.strides[0],
+            CONSTANT=problem.constant_weight,
+            BLOCK_M=max(bucket(problem.rows), 8),
+            TILES=self.tiles,
+            AHEAD=self.ahead,
+            ARRANGED=self.arranges,
+            SHRUNK=weight.shrinks(x.dtype),
+            HINT=self.stream,
+            BLOCKS=weight.blocks,
+            num_warps=self.warps,
+            **weight.arguments,
+            **problem.epilogue,
+        )
+
+
+@triton.jit
+def _column(j: Block) -> Block:
+    """Within a span. Each thread loads every fourth run of eight columns, and those stand for its block."""
+    return j // 8 % RUN * BLOCK + j // BLOCK * 8 + j % 8
+
+
+@triton.jit
+def _arranged(m: Block, j: Block) -> Block:
+    """Within a span. What a warp loads at once, 32 columns of 8 rows, is contiguous."""
+    return m // 8 * (8 * _SPAN) + j // 32 * 256 + m % 8 * 32 + j % 32
+
+
+@triton.jit
+def _arrange(
+    out: Pointer, x: Pointer, rows: Count, depth: Extent, x_stride: Extent, BLOCK_M: Const, PDL: Const
+) -> None:
+    begin(PDL)
+    m, j = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, _SPAN)[None, :]
+    k = tl.program_id(0) * _SPAN + _column(j)
+    values = tl.load(x + m * x_stride + k, (m < rows) & (k < depth), 0.0)
+    tl.store(out + tl.program_id(0) * (BLOCK_M * _SPAN) + _arranged(m, j), values)
+
+
+@gluon.constexpr_function
+def _words_layout(warps: int, rows: int) -> gl.DistributedLinearLayout:
+    """Of `[warps * rows, block, t]`. A thread has four neighbouring rows of each 32, whose words come in one load."""
+    registers = [[1, 0, 0], [2, 0, 0], [0, 0, 1], [0, 0, 2]] + [[32, 0, 0]] * (rows > 32)
+    lanes = [[0, 1, 0], [0, 2, 0], [4, 0, 0], [8, 0, 0], [16, 0, 0]]
+    across = [[rows << bit, 0, 0] for bit in range(warps.bit_length() - 1)]
+    return gl.DistributedLinearLayout(registers, lanes, across, [], [warps * rows, 4, 4])
+
+
+@gluon.jit
+def _load_step(source: Extents, STEP: Const, BLOCKS: Const, LAYOUT: Const, HINT: Const) -> tuple[Extents, Extents]:
+    tile, lane, block, t = source
+    FIRST: Const = STEP * gl.num_warps() * RUN
+    mask = block < BLOCKS - FIRST if FIRST + gl.num_warps() * RUN > BLOCKS else block >= 0
+    tile += FIRST * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4)
+    return load_words(tile, lane, block, t, mask, LAYOUT, HINT), load_terms(tile, lane, block, mask, LAYOUT)
+
+
+@gluon.jit
+def _quantized_gemm(
+    out: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    rows: Count,
+    width: Extent,
+    tiles: Count,
+    x_stride: Extent,
+    output_strides: Extents,
+    LAYOUT: Const,
+    ACTIVATION: Const,
+    GATED: Const,
+    CONSTANT: Const,
+    BLOCK_M: Const,
+    TILES: Const,
+    AHEAD: Const,
+    ARRANGED: Const,
+    SHRUNK: Const,
+    HINT: Const,
+    BLOCKS: Const,
+    PDL: Const,
+) -> None:
+    let_next_kernel_start(PDL)
+    WARPS: Const = gl.num_warps()
+    BLOCK_N: Const = TILES * TILE
+    STEP: Const = WARPS * _SPAN
+    STEPS: Const = (BLOCKS * BLOCK + STEP - 1) // STEP
+    TILE_WORDS: Const = BLOCKS * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4)
+    WORDS: Const = _words_layout(WARPS, BLOCK_N)
+    PRODUCT: Const = product_layout(WARPS)
+    LEFT: Const = gl.DotOperandLayout(0, PRODUCT, 2)
+    RIGHT: Const = gl.DotOperandLayout(1, PRODUCT, 8)
+    OUTPUT: Const = gl.BlockedLayout([WARPS, 1, 1], [1, 8, 4], [1, 1, WARPS], [1, 2, 0])
+
+    n, t = along(WARPS * BLOCK_N, 0, WORDS), along(4, 2, WORDS)
+    tile = tile_of(gl.program_id(0), n // TILE % TILES, tiles, TILES, GATED)
+    source = (weight + tile * TILE_WORDS, n % TILE, n // BLOCK_N * RUN + along(RUN, 1, WORDS), t)
+    await_earlier_kernels(PDL and not CONSTANT)
+    queue = ()
+    for step in gl.static_range(min(AHEAD, STEPS)):
+        queue += (_load_step(source, step, BLOCKS, LAYOUT, HINT),)
+    await_earlier_kernels(PDL and CONSTANT)
+
+    m, j = along(BLOCK_M, 2, RIGHT), along(_SPAN, 1, RIGHT)
+    k = along(WARPS, 0, RIGHT) * _SPAN + _column(j)
+    if ARRANGED:
+        x += along(WARPS, 0, RIGHT) * (BLOCK_M * _SPAN) + _arranged(m, j)
+    else:
+        x += gl.minimum(m, rows - 1) * x_stride + k
+    product = gl.zeros((WARPS, BLOCK_N, BLOCK_M), gl.float32, PRODUCT)
+    for step in gl.static_range(STEPS):
+        inside = k < BLOCKS * BLOCK - step * STEP if (step + 1) * STEP > BLOCKS * BLOCK else k >= 0
+        values = gl.load(x + step * STEP * (BLOCK_M if ARRANGED else 1), inside, 0.0)
+        if step + AHEAD < STEPS:
+            queue += (_load_step(source, step + AHEAD, BLOCKS, LAYOUT, HINT),)
+        decoded = weights(queue[step][0], queue[step][1], t, LAYOUT, values.dtype, SHRUNK)
+        # These only rename registers: a tensor core wants a thread's rows 8 apart, and its pairs of columns too.
+        decoded = decoded.reshape(WARPS, TILES // 2, 8, 4, RUN, 16, 2).permute(0, 1, 3, 2, 5, 4, 6)
+        decoded = gl.convert_layout(decoded.reshape(WARPS, BLOCK_N, _SPAN), LEFT, assert_trivial=True)
+        values = values.reshape(WARPS, 4, RUN, 4, 2, BLOCK_M).permute(0, 1, 3, 2, 4, 5).reshape(values.shape)
+        values = gl.convert_layout(values, gl.DotOperandLayout(1, PRODUCT, 2), assert_trivial=True)
+        product = mma_v2(decoded, values, product)
+
+    product = product.reshape(WARPS, TILES // 2, 4, 8, BLOCK_M).permute(0, 1, 3, 2, 4).reshape(product.shape)
+    value, up = gl.sum(gl.convert_layout(product, OUTPUT), 0).permute(1, 0), None
+    if SHRUNK:
+        value *= SHRINKAGE
+    if GATED:
+        value, up = halves(value)
+    row = gl.arange(0, BLOCK_M, gl.SliceLayout(1, value.type.layout))[:, None].to(gl.int64)
+    column = program() * value.shape[1] + gl.arange(0, value.shape[1], gl.SliceLayout(0, value.type.layout))[None, :]
+    store_finished(out, bias, residual, value, up, (0, row, column), (rows, width, output_strides), ACTIVATION)
