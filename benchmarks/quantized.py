@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ceilings, models, random_gguf
+from benchmarks import ceilings, models, random_gguf, startup
 from benchmarks.isolation import Job, attempt
 from benchmarks.models import CEILING, Work
 from benchmarks.options import Options
@@ -62,13 +62,19 @@ def _file(name: str, scratch: Path) -> Path:
 
 
 _loaded: dict[Path, LLM] = {}
+_judge = functools.cache(functools.partial(transformers.twin, dtype=torch.bfloat16))
+
+
+def _unload() -> None:
+    _loaded.clear()
+    _judge.cache_clear()
+    gc.collect()
 
 
 def _load(file: Path, device: torch.device) -> LLM:
     """Keeps one model at a time."""
     if file not in _loaded:
-        _loaded.clear()
-        gc.collect()
+        _unload()
         _loaded[file] = LLM(file, device, max_batch=max(models.BATCHES[device.type]))
     return _loaded[file]
 
@@ -76,10 +82,9 @@ def _load(file: Path, device: torch.device) -> LLM:
 def _measure_loading(file: Path, device: torch.device, row: Row) -> None:
     """The second load counts, so that the file is in the page cache and the kernels are compiled."""
     _load(file, device)
-    _loaded.clear()
-    gc.collect()
+    _unload()
     start = time.perf_counter()
-    file.read_bytes()
+    startup.read_through(file)
     read = time.perf_counter()
     _load(file, device)
     row.unit, row.figures = "s", {OURS: time.perf_counter() - read, "reading": read - start}
@@ -90,7 +95,7 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
     device, llm = options.device, _load(file, options.device)
     shape = Shape.of(llm.config)
     prompts, ours = torch.randint(shape.vocabulary, (work.batch, work.prompt)).tolist(), models.greedy(llm)
-    transformers.check_greedy(transformers.twin(llm, torch.bfloat16), prompts, ours(prompts, work.new), work.new)
+    transformers.check_greedy(_judge(llm), prompts, ours(prompts, work.new), work.new)
     read = llm.model.weight_bytes - (0 if shape.tied else llm.model.embed_tokens.weight.nbytes)
     models.time_generators({OURS: ours}, prompts, work, lambda: ceilings.read_rate(device) / read, options, row)
     if work.kind != "decode-1":  # the only row that reading binds

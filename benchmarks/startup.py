@@ -37,6 +37,13 @@ def jobs(options: Options, model: str | None, folder: Path, scratch: Path) -> li
     return found
 
 
+def read_through(file: Path) -> None:
+    with file.open("rb", buffering=0) as stream:
+        buffer = bytearray(16 << 20)
+        while stream.readinto(buffer):
+            pass
+
+
 def _save(model: str, path: Path, device: torch.device, row: Row) -> None:
     if not path.exists():
         from transformers import AutoModelForCausalLM
@@ -48,10 +55,7 @@ def _save(model: str, path: Path, device: torch.device, row: Row) -> None:
             weights.save_pretrained(Path(draft, model), max_shard_size="5GB")
             Path(draft, model).rename(path)
     for file in path.iterdir():  # into the page cache
-        with file.open("rb", buffering=0) as stream:
-            buffer = bytearray(16 << 20)
-            while stream.readinto(buffer):
-                pass
+        read_through(file)
     row.notes.append(str(path))
 
 

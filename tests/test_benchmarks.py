@@ -122,6 +122,7 @@ for row in run([Job("job", work) for work in works], torch.device("cpu"), timeou
     ("arguments", "row"),
     [
         ("models --model tiny --tokens 8 32 --only decode-1$", "tiny/decode-1"),
+        ("quantized --model tiny:Q4_0 --tokens 8 32 --only decode-1$", "tiny:Q4_0/decode-1"),
         ("startup --model tiny", "startup/warm-cache"),
         ("scaling --only 1x960x960", "gemm/bf16-1x960x960"),
     ],
