@@ -34,12 +34,14 @@ def configs(weight: Packed, problem: Problem) -> list[Config]:
         offered += _narrows(gpu, weight, rows) if unrolls and rows <= 16 else []
         offered += _hoppers(gpu, weight, rows) if gpu.capability == 90 else []
     if rows > 256 and problem.weight.numel * problem.x.dtype.itemsize < _MAX_DECODED_BYTES:
-        offered.insert(0 if rows > (2048 if _has_widest(offered) else 512 if offered else 0) else 1, Decoded())
+        offered.insert(int(rows <= _fused_rows(offered)), Decoded())
     return [*offered, Tiled(min(max(rows, 16), 64), 64, 64, 4, 3)]
 
 
-def _has_widest(offered: list[Config]) -> bool:
-    return any(isinstance(config, Hopper) and config.block_m == 256 for config in offered)
+def _fused_rows(offered: list[Config]) -> int:
+    """Up to how many rows it is quicker to decode the weight anew for each block of rows than once into memory."""
+    tallest = max((config.block_m for config in offered if isinstance(config, Hopper)), default=0)
+    return {256: 2048, 128: 512}.get(tallest, 0)
 
 
 def _vectors(gpu: Hardware, weight: Packed, gated: bool) -> list[Vector]:
@@ -60,18 +62,20 @@ def _vectors(gpu: Hardware, weight: Packed, gated: bool) -> list[Vector]:
 
 
 def _narrows(gpu: Hardware, weight: Packed, rows: int) -> list[Narrow]:
+    """Programs of two warps all run at once on a wide weight, if their registers need hold only small blocks."""
     tiles, for_one_step = weight.records.shape[0], max(bucket(weight.blocks) // 4, 1)
-    ahead = 3 if weight.layout.bits <= 4 else 2
 
-    def cut(warps: int, ahead: int, arranges: bool = False) -> Narrow:
-        return Narrow(2, min(max(warps, for_one_step // 16), for_one_step, 16), ahead, arranges)
+    def cut(warps: int, ahead: int) -> Narrow:
+        return Narrow(2, min(max(warps, for_one_step // 16), for_one_step, 16), ahead)
 
-    arranged, plain = cut(2 if ahead == 3 else 4, ahead, arranges=True), [cut(warps, 2) for warps in (4, 8, 16)]
+    is_small = weight.layout.bits <= 4 and weight.layout.terms == 1
+    wide, plain = cut(2, 3) if is_small and tiles >= 8 * gpu.processors else cut(4, 2), [cut(8, 2), cut(16, 2)]
+    arranged = wide._replace(arranges=True)
     if tiles >= 4 * gpu.processors:
-        default = arranged if rows > 8 and tiles >= 8 * gpu.processors else cut(4, ahead)
+        default = arranged if rows > 8 and tiles >= 8 * gpu.processors else wide
     else:
-        default = plain[2 if tiles <= 2 * gpu.processors and weight.blocks >= 128 else 1]
-    return [default, *plain, arranged]
+        default = plain[tiles <= 2 * gpu.processors and weight.blocks >= 128]
+    return [default, *plain, wide, wide._replace(tiles=4, ahead=2), arranged]
 
 
 def _hoppers(gpu: Hardware, weight: Packed, rows: int) -> list[Hopper]:

@@ -45,7 +45,6 @@ class Narrow(NamedTuple):
     """Steps for which registers hold weights before their use."""
     arranges: bool = False
     """Whether a launch before copies x into the order in which the threads load it."""
-    stream: bool = False
 
     def plan(self, weight: Packed, problem: Problem) -> Launch:
         if not self.arranges:
@@ -74,7 +73,6 @@ class Narrow(NamedTuple):
             AHEAD=self.ahead,
             ARRANGED=self.arranges,
             SHRUNK=weight.shrinks(x.dtype),
-            HINT=self.stream,
             BLOCKS=weight.blocks,
             num_warps=self.warps,
             **weight.arguments,
@@ -115,12 +113,12 @@ def _words_layout(warps: int, rows: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _load_step(source: Extents, STEP: Const, BLOCKS: Const, LAYOUT: Const, HINT: Const) -> tuple[Extents, Extents]:
+def _load_step(source: Extents, STEP: Const, BLOCKS: Const, LAYOUT: Const) -> tuple[Extents, Extents]:
     tile, lane, block, t = source
     FIRST: Const = STEP * gl.num_warps() * RUN
     mask = block < BLOCKS - FIRST if FIRST + gl.num_warps() * RUN > BLOCKS else block >= 0
     tile += FIRST * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4)
-    return load_words(tile, lane, block, t, mask, LAYOUT, HINT), load_terms(tile, lane, block, mask, LAYOUT)
+    return load_words(tile, lane, block, t, mask, LAYOUT), load_terms(tile, lane, block, mask, LAYOUT)
 
 
 @gluon.jit
@@ -144,7 +142,6 @@ def _quantized_gemm(
     AHEAD: Const,
     ARRANGED: Const,
     SHRUNK: Const,
-    HINT: Const,
     BLOCKS: Const,
     PDL: Const,
 ) -> None:
@@ -166,7 +163,7 @@ def _quantized_gemm(
     await_earlier_kernels(PDL and not CONSTANT)
     queue = ()
     for step in gl.static_range(min(AHEAD, STEPS)):
-        queue += (_load_step(source, step, BLOCKS, LAYOUT, HINT),)
+        queue += (_load_step(source, step, BLOCKS, LAYOUT),)
     await_earlier_kernels(PDL and CONSTANT)
 
     m, j = along(BLOCK_M, 2, RIGHT), along(_SPAN, 1, RIGHT)
@@ -180,7 +177,7 @@ def _quantized_gemm(
         inside = k < BLOCKS * BLOCK - step * STEP if (step + 1) * STEP > BLOCKS * BLOCK else k >= 0
         values = gl.load(x + step * STEP * (BLOCK_M if ARRANGED else 1), inside, 0.0)
         if step + AHEAD < STEPS:
-            queue += (_load_step(source, step + AHEAD, BLOCKS, LAYOUT, HINT),)
+            queue += (_load_step(source, step + AHEAD, BLOCKS, LAYOUT),)
         decoded = weights(queue[step][0], queue[step][1], t, LAYOUT, values.dtype, SHRUNK)
         # These only rename registers: a tensor core wants a thread's rows 8 apart, and its pairs of columns too.
         decoded = decoded.reshape(WARPS, TILES // 2, 8, 4, RUN, 16, 2).permute(0, 1, 3, 2, 5, 4, 6)
