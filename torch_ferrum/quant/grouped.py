@@ -1,8 +1,12 @@
-"""Weights that are `scale * (code - zero)` by groups of columns: GPTQ, AWQ, compressed-tensors and FP8."""
+"""Weights that are `scale * (code - zero)` by groups of columns: GPTQ, AWQ, compressed-tensors and FP8.
+
+Many threads load at once, so the bulk of the work is in numpy: each torch op would start a team of threads of its own.
+"""
 
 import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,8 +16,8 @@ from torch_ferrum.quant.packing import BlockType, Fields
 
 def split_nibbles(octets: Tensor) -> Tensor:
     """Along the last dimension, the lower first."""
-    wide = octets.to(torch.int16, memory_format=torch.contiguous_format)
-    return ((wide | wide << 4) & 0x0F0F).view(torch.uint8)
+    wide = octets.numpy().astype(np.int16, order="C")
+    return torch.from_numpy((wide | wide << 4) & 0x0F0F).view(torch.uint8)
 
 
 def split_words(words: Tensor, bits: int) -> Tensor:
@@ -47,12 +51,12 @@ class Grouping(NamedTuple):
         layout, count = self.layout, len(self.sources)
         if self.order is not None:
             codes = codes if codes.shape[1] == len(self.order) else split_nibbles(codes)
-            codes = codes.index_select(1, self.order)
+            codes = torch.from_numpy(codes.numpy().take(self.order.numpy(), 1))
         scales = scales.to(layout.scale_dtype)
         terms = scales[..., None] if zeros is None else torch.stack([scales, -scales * zeros], -1)
-        parts = codes.unflatten(1, (count, -1)), terms[:, self.sources].flatten().view(torch.uint8)
-        blocks = torch.cat([parts[0], parts[1].view(len(codes), count, -1)], -1)
-        return _block_type(layout, parts[0].shape[2]), blocks.flatten(1)
+        fields = codes.numpy(), terms.numpy().take(self.sources.numpy(), 1).view(np.uint8)
+        blocks = np.concatenate([field.reshape(len(codes), count, -1) for field in fields], -1)
+        return _block_type(layout, codes.shape[1] // count), torch.from_numpy(blocks).flatten(1)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -120,8 +121,8 @@ def _weight(
 
 
 def _turned(words: Tensor) -> Tensor:
-    """The bytes of the transpose. Torch transposes only a contiguous matrix in blocks."""
-    return words.contiguous().T.flatten().view(torch.uint8).view(words.shape[1], -1)
+    """The bytes of the transpose. Padding keeps rows that are a power of two apart from evicting each other."""
+    return torch.from_numpy(np.pad(words.numpy(), ((0, 0), (0, 17)))[:, :-17].T.copy().view(np.uint8))
 
 
 def _gptq(module: _Module, settings: dict[str, Any]) -> Converted:
@@ -150,8 +151,9 @@ def _awq(module: _Module, settings: dict[str, Any]) -> Converted:
     points = module.take("qzeros", ["I32"], scales.shape[0], rows // 8)
 
     def by_row(piece: Tensor) -> Tensor:
-        octets = [part.contiguous() for part in _turned(piece).unflatten(1, (-1, 4)).unbind(-1)]
-        return torch.stack([octets[place // 2] >> place % 2 * 4 & 15 for place in _AWQ_PLACES], 1).flatten(0, 1)
+        turned = _turned(piece).numpy().view(np.int32)
+        nibbles = np.stack([(turned >> 4 * place).astype(np.uint8) for place in _AWQ_PLACES], 1) & 15
+        return torch.from_numpy(nibbles).flatten(0, 1)
 
     def codes(step: int) -> Iterator[Tensor]:
         return map(by_row, words.read().split(step // 8, 1))
@@ -202,7 +204,7 @@ def _bytes(module: _Module, settings: dict[str, Any]) -> Converted:
 
     def codes(step: int) -> Iterator[Tensor]:
         for piece in values.pieces(step):
-            if is_float and (piece.view(torch.uint8) & 0x7F).amax() == 0x7F:
+            if is_float and (piece.view(torch.uint8).numpy() & 0x7F).max() == 0x7F:
                 raise ValueError(f"quantized weight {module.path} holds NaN")
             yield piece.view(torch.uint8) if is_float else piece.view(torch.uint8) ^ 128
 
