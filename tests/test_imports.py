@@ -10,7 +10,8 @@ import torch_ferrum
 PACKAGE = Path(torch_ferrum.__file__).parent
 LAYERS = [
     {"launch", "quant"},
-    {"csrc", "triton", "tuning"},
+    {"recording"},
+    {"csrc", "triton", "mps", "tuning"},
     {"ops"},
     {"nn", "memory", "testing"},
     {"runner", "compile"},

@@ -45,7 +45,9 @@ class Spec(NamedTuple):
         shape, strides, dtype, device, _ = self
         dispatched = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
         # Inductor's way in takes less than half the time, but dispatch modes, such as a capture, would not see it.
-        direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+        direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+        if direct is None:
+            return dispatched
         modes = torch._C._len_torch_dispatch_stack
         if device.type == "cpu":
             return lambda: dispatched() if modes() else direct(shape, strides, dtype)
@@ -109,6 +111,14 @@ def in_three_dimensions(
     return tensors, [widened(tuple(values) * (rank // len(values)), filler) for values, filler in steps]
 
 
+def in_memory_order(target: Spec, source: Spec) -> tuple[Spec, Spec]:
+    """Both with the target's shape, in as few dimensions as possible, and with its smallest stride last."""
+    order = sorted(range(len(target.shape)), key=lambda axis: -target.strides[axis])
+    layouts = (target.shape, target.strides, source.broadcast_to(target.shape).strides)
+    shape, strides = coalesce(*([values[axis] for axis in order] for values in layouts))
+    return target._replace(shape=shape, strides=strides[0]), source._replace(shape=shape, strides=strides[1])
+
+
 @dataclass(frozen=True)
 class Candidates:
     """What a planner returns in place of a launch when there is more than one way to run."""
@@ -127,5 +137,30 @@ def bucket(rows: int) -> int:
     return 1 << max(rows - 1, 0).bit_length()
 
 
+def share_addresses(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether the tensors' `data_ptr` values can be compared. On MPS, each is a buffer's handle plus an offset."""
+    return not first.is_mps or first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
 def skip(*tensors: torch.Tensor | None) -> None:
     """The launch for an empty problem."""
+
+
+def moving_safely(
+    plan_copy: Callable[..., Launch], src: Spec, src_offset: int, dst: Spec, dst_offset: int, length: int
+) -> Launch:
+    """`copy_slice` for a parallel copy, which must go through a buffer when the two ranges overlap."""
+    if length == 0:
+        return skip
+    size, buffer = src.dtype.itemsize, Spec.dense((length,), src.dtype, src.device)
+    direct = plan_copy(src, src_offset, dst, dst_offset, length)
+
+    def run(source: torch.Tensor, target: torch.Tensor) -> None:
+        distance = target.data_ptr() - source.data_ptr() + (dst_offset - src_offset) * size
+        if abs(distance) >= length * size or not share_addresses(source, target):
+            direct(source, target)
+        else:
+            plan_copy(src, src_offset, buffer, 0, length)(source, held := buffer.empty())
+            plan_copy(buffer, 0, dst, dst_offset, length)(held, target)
+
+    return run

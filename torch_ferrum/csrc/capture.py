@@ -2,59 +2,18 @@
 
 import ctypes
 import functools
-import itertools
 import struct
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any
 
-import torch
-from torch import Tensor, UntypedStorage
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
 
-from torch_ferrum.csrc import arena, native
-from torch_ferrum.csrc.arena import Buffer, View
-
-Result = TypeVar("Result")
-
-aten = torch.ops.aten
-_ALLOCATIONS = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
-_HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__format__, Tensor.__dlpack__}
-_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
+from torch_ferrum.csrc import native
+from torch_ferrum.recording import recorder
 
 
-class NativeStep(NamedTuple):
-    plan: native.Plan
-    views: list[View | None]
-
-
-class TorchStep(NamedTuple):
-    op: Any
-    arguments: tuple[Any, Any]
-    results: list[View | None]
-
-
-class Recording:
-    def __init__(self, steps: Sequence[NativeStep | TorchStep], memory: UntypedStorage) -> None:
-        self.memory = memory
-        """Holds the intermediates."""
-        self._steps = steps  # owns the plans and storages that the lists point to
-        self._runs: list[Callable[[], None]] = []
-        for kind, group in itertools.groupby(steps, type):
-            run: list[Any] = list(group)
-            self._runs += [_native_run(run)] if kind is NativeStep else map(_torch_run, run)
-
-    def replay(self) -> None:
-        if native.diversion.sink is not None:
-            raise RuntimeError("a captured function cannot be replayed while another is being captured")
-        for run in self._runs:
-            run()
-
-
-def _native_run(steps: Sequence[NativeStep]) -> Callable[[], None]:
+def _native_run(steps: Sequence[recorder.KernelStep]) -> Callable[[], None]:
     words: list[Any] = []
     for plan, views in steps:
         words += [len(views), ctypes.cast(ctypes.c_char_p(plan.encoded), ctypes.c_void_p).value]
@@ -68,115 +27,7 @@ def _native_run(steps: Sequence[NativeStep]) -> Callable[[], None]:
     return run
 
 
-def _torch_run(step: TorchStep) -> Callable[[], None]:
-    (args, kwargs), targets = tree_map_only(View, View.tensor, (step.arguments, step.results))
-
-    @torch.inference_mode()
-    def run() -> None:
-        with torch.autocast("cpu", enabled=False):  # any casts are steps of their own
-            results = tree_leaves(step.op(*args, **kwargs))
-        for target, result in zip(targets, results, strict=True):
-            if target is not None:
-                target.copy_(result)
-
-    return run
-
-
-def _refuse(name: object) -> NoReturn:
-    raise RuntimeError(f"a captured function must not read a tensor's values on the host, as {name} does")
-
-
-class _NoHostReads(TorchFunctionMode):
-    """Catches the reads that bypass the dispatcher."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _HOST_READS:
-            _refuse(f"Tensor.{func.__name__}")
-        return func(*args, **(kwargs or {}))
-
-
-class _Recorder(TorchDispatchMode):
-    """Notes each step in place of running it. It holds no intermediate, so it can tell which ones outlive the run."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps: list[NativeStep | TorchStep] = []
-        self.buffers: weakref.WeakKeyDictionary[UntypedStorage, Buffer] = weakref.WeakKeyDictionary()
-        self.intermediates: list[Buffer] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
-
-    def launch(self, plan: native.Plan, tensors: Sequence[Tensor | None]) -> None:
-        self.steps.append(NativeStep(plan, [None if tensor is None else self._view(tensor) for tensor in tensors]))
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with self:
-            if func.namespace == "ferrum":
-                return func.redispatch(_CPU, *args, **kwargs)
-            # Only its parts say whether an op like `reshape` or `to` copies.
-            if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
-                return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if func.is_view or torch.Tag.inplace_view in func.tags:
-            return func(*args, **kwargs)
-        if func.overloadpacket in _ALLOCATIONS:
-            return self._adopt(func(*args, **kwargs))
-        if torch.Tag.data_dependent_output in func.tags:
-            _refuse(func)
-        return self._record_torch_op(func, args, kwargs)
-
-    def _record_torch_op(self, func: Any, args: Any, kwargs: Any) -> Any:
-        originals: dict[int, Tensor] = {}
-
-        def to_meta(tensor: Tensor) -> Tensor:
-            meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-            originals[id(meta)] = tensor
-            return meta
-
-        def from_meta(meta: Tensor) -> Tensor:
-            if (original := originals.get(id(meta))) is not None:
-                return original if original.shape == meta.shape else original.resize_(meta.shape)
-            return self._adopt(torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device="cpu"))
-
-        meta_args, meta_kwargs = tree_map_only(Tensor, to_meta, (args, kwargs))
-        if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
-            meta_kwargs["device"] = torch.device("meta")
-        try:
-            results = tree_map_only(Tensor, from_meta, func(*meta_args, **meta_kwargs))
-        except (NotImplementedError, RuntimeError):
-            if torch.Tag.dynamic_output_shape in func.tags:
-                _refuse(func)
-            raise
-        given = set(map(id, originals.values()))
-        fresh = [
-            self._view(leaf) if isinstance(leaf, Tensor) and id(leaf) not in given else None
-            for leaf in tree_leaves(results)
-        ]
-        self.steps.append(TorchStep(func, tree_map_only(Tensor, self._view, (args, kwargs)), fresh))
-        return results
-
-    def _adopt(self, tensor: Tensor) -> Tensor:
-        self.buffers[tensor.untyped_storage()] = buffer = Buffer()
-        self.intermediates.append(buffer)
-        return tensor
-
-    def _view(self, tensor: Tensor) -> View:
-        storage = tensor.untyped_storage()
-        buffer = self.buffers.get(storage) or Buffer(storage)
-        buffer.use(len(self.steps), storage.nbytes())
-        return View.of(tensor, buffer)
-
-
-def record(function: Callable[[], Result], device: torch.device, shared: Recording | None) -> tuple[Recording, Result]:
-    recorder = _Recorder()
-    with native.diverted(recorder.launch), _NoHostReads(), recorder:
-        result = function()
-    for storage, buffer in recorder.buffers.items():
-        buffer.storage = storage  # someone still holds it, so it stays where it is
-    dead = [buffer for buffer in recorder.intermediates if buffer.storage is None]
-    return Recording(recorder.steps, arena.place(dead, shared.memory if shared else None)), result
+record = functools.partial(recorder.record, native.diversion, _native_run)
 
 
 def watching(note: Callable[[str, Sequence[Tensor | None]], None]) -> AbstractContextManager[None]:

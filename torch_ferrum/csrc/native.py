@@ -1,13 +1,10 @@
 """Loads the C++ library and makes launches of its kernels. kernel.h is the other side."""
 
-import contextlib
 import ctypes
 import functools
 import os
 import struct
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -16,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
+from torch_ferrum.recording.diversion import Diversion
 
 LIBRARY = Path(__file__).with_name("libferrum.so")
 
@@ -31,24 +29,9 @@ class Plan(NamedTuple):
     """The kernel's address, then the arguments."""
 
 
-Sink = Callable[[Plan, Sequence[Tensor | None]], None]
-
-
-class _Diversion(threading.local):
-    sink: Sink | None = None
-
-
-diversion = _Diversion()
-
-
-@contextlib.contextmanager
-def diverted(sink: Sink) -> Iterator[None]:
-    """Hands the calling thread's launches to `sink` in place of running them. The workspace is a last tensor."""
-    previous, diversion.sink = diversion.sink, sink
-    try:
-        yield
-    finally:
-        diversion.sink = previous
+diversion = Diversion()
+diverted = diversion.to
+"""A sink gets a `Plan`, and the workspace as a last tensor."""
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import tuning
-from torch_ferrum.launch import ALIGNMENT, Candidates, Launch, Spec, skip
+from torch_ferrum.launch import ALIGNMENT, Candidates, Launch, Spec, share_addresses, skip
 from torch_ferrum.ops import backends, layout, overlap
 
 # A plan is a few hundred bytes; the limit only stops growth under ever-changing shapes or scalars.
@@ -163,6 +163,8 @@ class Op:
 
     def _collide(self, args: tuple, written: int, other: int, distance: int) -> bool:
         """Whether `other`, which starts inside the span of `written`, must be read from a copy."""
+        if not share_addresses(args[written], args[other]):
+            return False
         if overlap.interleave(Spec.of(args[written]), Spec.of(args[other]), distance):
             return False
         if other in self.written:

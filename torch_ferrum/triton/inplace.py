@@ -6,7 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from torch_ferrum.launch import Launch, Spec, coalesce
+from torch_ferrum.launch import Launch, Spec, in_memory_order
 from torch_ferrum.triton.kernel import Kernel, tiling
 from torch_ferrum.triton.language import Const, Count, Extent, Extents, Pointer, Real, begin, load_float, tile
 
@@ -43,10 +43,8 @@ def _update(
 
 
 def add_inplace(x: Spec, y: Spec | None, alpha: float) -> Launch:
-    y_strides = (y or x).broadcast_to(x.shape).strides
-    # Walking in the order of x's memory makes a transposed view as fast as a contiguous one.
-    order = sorted(range(len(x.shape)), key=lambda axis: -x.strides[axis])
-    shape, strides = coalesce(*([values[axis] for axis in order] for values in (x.shape, x.strides, y_strides)))
+    target, source = in_memory_order(x, y or x)
+    shape, strides = target.shape, (target.strides, source.strides)
     programs, cut = tiling(math.prod(shape[:-1]), shape[-1])
     walk: dict[str, Any] = {"shape": shape[::-1], "x_strides": strides[0][::-1], "y_strides": strides[1][::-1]}
     return Kernel(_update, programs, x, y, factor=alpha, **walk, **cut)

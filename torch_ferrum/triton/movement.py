@@ -1,11 +1,12 @@
 """Exact copies."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from torch_ferrum.launch import Launch, Spec, skip
+from torch_ferrum.launch import Launch, Spec, moving_safely
 from torch_ferrum.triton.kernel import Kernel, tiling
 from torch_ferrum.triton.language import Const, Count, Extent, Extents, Pointer, begin, program, tile
 
@@ -59,18 +60,4 @@ def _plan_copy(src: Spec, src_offset: int, dst: Spec, dst_offset: int, length: i
     return Kernel(_copy, triton.cdiv(length * words, block), src, dst, BLOCK=block, **span)
 
 
-def copy_slice(src: Spec, src_offset: int, dst: Spec, dst_offset: int, length: int) -> Launch:
-    if length == 0:
-        return skip
-    size, buffer = src.dtype.itemsize, Spec.dense((length,), src.dtype, src.device)
-    direct = _plan_copy(src, src_offset, dst, dst_offset, length)
-
-    def run(source: Tensor, target: Tensor) -> None:
-        distance = target.data_ptr() - source.data_ptr() + (dst_offset - src_offset) * size
-        if abs(distance) >= length * size:
-            direct(source, target)
-        else:
-            _plan_copy(src, src_offset, buffer, 0, length)(source, held := buffer.empty())
-            _plan_copy(buffer, 0, dst, dst_offset, length)(held, target)
-
-    return run
+copy_slice = functools.partial(moving_safely, _plan_copy)

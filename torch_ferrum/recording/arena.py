@@ -53,7 +53,7 @@ class View:
         return torch._neg_view(tensor) if self.negated else tensor
 
 
-def place(buffers: Sequence[Buffer], spare: UntypedStorage | None) -> UntypedStorage:
+def place(buffers: Sequence[Buffer], spare: UntypedStorage | None, device: torch.device) -> UntypedStorage:
     """Puts each buffer in the lowest gap that is free during its steps. Uses `spare` if that is large enough."""
     live: list[Buffer] = []
     for buffer in sorted(buffers, key=lambda buffer: buffer.steps.start):
@@ -66,7 +66,7 @@ def place(buffers: Sequence[Buffer], spare: UntypedStorage | None) -> UntypedSto
             buffer.offset = max(buffer.offset, other.offset + other.size)
         live.append(buffer)
     size = max((buffer.offset + buffer.size for buffer in buffers), default=0)
-    memory = spare if spare is not None and spare.nbytes() >= size else UntypedStorage(size, device="cpu")
+    memory = spare if spare is not None and spare.nbytes() >= size else UntypedStorage(size, device=device)
     for buffer in buffers:
         buffer.storage = memory
     return memory

@@ -1,0 +1,1 @@
+"""Capture for the back ends that have no graphs: a list of launches, with any torch ops between them."""
