@@ -6,6 +6,7 @@ PROMPT ?= Why is the sky blue?
 
 BIN := .venv/bin
 CPP := $(wildcard torch_ferrum/csrc/*.cpp torch_ferrum/csrc/*.h tests/sanitizers/*.cpp)
+METAL := $(wildcard torch_ferrum/mps/*.metal torch_ferrum/mps/*.h tests/metal_emulator/native/*)
 
 .PHONY: run test sanitize lint kernels
 
@@ -22,7 +23,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/clang-format --dry-run --Werror $(CPP) $(METAL)
 
 kernels: .venv/installed-tools
 	$(BIN)/python setup.py --quiet build_ext --inplace

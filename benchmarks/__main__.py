@@ -25,7 +25,7 @@ _GGUF_HELP = f"a GGUF file, or SHAPE:TYPE for random weights of type {', '.join(
 def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False)
     add = shared.add_argument
-    add("--device", type=torch.device, help="default: cuda if there is a GPU, else cpu")
+    add("--device", type=torch.device, help="cpu, cuda or mps (default: cuda if present, else cpu)")
     add("--only", nargs="+", default=[], type=re.compile, metavar="REGEX", help="the rows whose names have a match")
     add("--skip", nargs="+", default=[], type=re.compile, metavar="REGEX", help="the rows to leave out")
     add("--peers", nargs="*", type=re.compile, metavar="REGEX", help="full matches of PEER or PEER@ROW (default: all)")
@@ -103,10 +103,12 @@ def main() -> int:
         if args.list:
             print(*(job.name for job in jobs), sep="\n")
             return 0
+        if device.type == "mps" and not torch.mps.is_available():
+            parser.error("torch sees no MPS device")
         report = Report(args.json)
         for row in isolation.run([ceilings.machine_job(device), *jobs], device, args.timeout):
-            report.add(row)
-    return report.finish(gemm.MEAN_TARGETS[device.type])
+            report.add(row.without_targets() if device.type == "mps" else row)
+    return report.finish(gemm.MEAN_TARGETS.get(device.type, {}))
 
 
 if __name__ == "__main__":

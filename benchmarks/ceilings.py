@@ -24,14 +24,12 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def read_rate(device: torch.device) -> float:
     """Bytes per second, on the CPU with torch's present number of threads."""
-    return _gpu_read_rate(device) if device.type == "cuda" else _cpu_read_rate(torch.get_num_threads())
+    return _gpu_read_rate(device) if device.type != "cpu" else _cpu_read_rate(torch.get_num_threads())
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Floating-point operations per second."""
-    return (
-        _gpu_matrix_rate(device, dtype) if device.type == "cuda" else _cpu_matrix_rate(dtype, torch.get_num_threads())
-    )
+    return _gpu_matrix_rate(device, dtype) if device.type != "cpu" else _cpu_matrix_rate(dtype, torch.get_num_threads())
 
 
 def forget() -> None:
@@ -66,9 +64,11 @@ def _best_gpu_seconds(run: timing.Run, device: torch.device) -> float:
 
 @functools.cache
 def _gpu_read_rate(device: torch.device) -> float:
+    data = torch.randn(1 << 29, device=device)
+    if device.type == "mps":  # no Triton
+        return data.nbytes / _best_gpu_seconds(data.sum, device)
     from benchmarks.gpu_read import read
 
-    data = torch.randn(1 << 29, device=device)
     return data.nbytes / _best_gpu_seconds(lambda: read(data), device)
 
 

@@ -20,7 +20,7 @@ from benchmarks.report import OURS, Ratio, Row
 from benchmarks.shapes import SHAPES
 
 INDUCTOR, EAGER = "inductor", "eager"
-CALLS = {"cuda": 20, "cpu": 1}
+CALLS = {"cuda": 20, "cpu": 1, "mps": 20}
 PROMPT, NEW, CACHED = 128, 32, 256
 
 

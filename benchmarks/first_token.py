@@ -39,7 +39,10 @@ def generating(checkpoint: str, device_name: str) -> dict[str, object]:
     loaded, prompt = time.time(), list(range(PROMPT_TOKENS))
     (first,) = llm.generate([prompt], 1, ignore_eos=True)
     times = {"imported": imported, "loaded": loaded, "first token": time.time()}
-    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _memory("VmHWM") - resident
+    if device.type == "cpu":
+        peak = _memory("VmHWM") - resident
+    else:  # on MPS torch keeps no peak, but the driver still holds what was cached
+        peak = torch.mps.driver_allocated_memory() if device.type == "mps" else torch.cuda.max_memory_allocated(device)
 
     kernels = _compiled_kernels()
     shapes = [(1, 3), (1, 301), (3, 77), (21, 5)] + [(1, 2500), (70, 40)] * (device.type == "cuda")

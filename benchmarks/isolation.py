@@ -36,6 +36,9 @@ def attempt(row: Row, who: str) -> Iterator[None]:
 
 def run(jobs: Sequence[Job], device: torch.device, timeout: float) -> Iterator[Row]:
     """Yields one row for each job."""
+    if device.type == "mps":  # macOS does not let a forked process use its frameworks
+        yield from (_row(job, device) for job in jobs)
+        return
     context, done = multiprocessing.get_context("fork"), 0
     while done < len(jobs):
         receiver, sender = context.Pipe(duplex=False)
@@ -62,16 +65,21 @@ def _receive(receiver: Connection, name: str, timeout: float) -> tuple[Row, bool
         return Row(name, errors={"row": "the process died"}), False
 
 
+@torch.no_grad()
+def _row(job: Job, device: torch.device) -> Row:
+    row = Row(job.name)
+    torch.manual_seed(0)
+    with attempt(row, "row"):
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.cuda.empty_cache()  # a capture cannot reclaim what earlier rows left cached
+        job.run(row)
+    return row
+
+
 def _work(jobs: Sequence[Job], device: torch.device, sender: Connection) -> None:
-    torch.set_grad_enabled(False)
     for job in jobs:
-        row, healthy = Row(job.name), False
-        torch.manual_seed(0)
-        with attempt(row, "row"):
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-                torch.cuda.empty_cache()  # a capture cannot reclaim what earlier rows left cached
-            job.run(row)
+        row, healthy = _row(job, device), False
         with attempt(row, "device"):
             healthy = not row.errors or bool(torch.rand(1, device=device) < 1)
         sender.send((row, healthy))

@@ -22,9 +22,9 @@ from torch_ferrum.runner import LLM
 
 DTYPE = torch.bfloat16
 EAGER, COMPILED, LEAN, CEILING, BEST_PEER = "transformers", "transformers-compiled", "lean", "ceiling", "best peer"
-DEFAULT_MODELS = {"cuda": ["qwen3-0.6b", "llama-1b", "llama-8b"], "cpu": ["smollm2-360m"]}
-BATCHES = {"cuda": (1, 16, 64), "cpu": (1, 16)}
-PREFILL = {"cuda": 2048, "cpu": 512}
+DEFAULT_MODELS = {"cuda": ["qwen3-0.6b", "llama-1b", "llama-8b"], "cpu": ["smollm2-360m"], "mps": ["llama-1b"]}
+BATCHES = {"cuda": (1, 16, 64), "cpu": (1, 16), "mps": (1, 16)}
+PREFILL = {"cuda": 2048, "cpu": 512, "mps": 512}
 
 _GPU_TARGETS: dict[str, dict[str, float]] = {
     "qwen3-0.6b/decode-1": {LEAN: 2},

@@ -23,6 +23,7 @@ from torch_ferrum.runner import LLM
 DEFAULT_MODELS = {
     "cuda": ["llama-1b:Q4_0", "llama-8b:Q4_0", "llama-8b:Q4_K", "llama-8b:Q8_0"],
     "cpu": ["llama-1b:Q4_0"],
+    "mps": ["llama-1b:Q4_0"],
 }
 PEER = llama_cpp.NAME
 _TARGETS: dict[str, dict[str, dict[str, float]]] = {
@@ -108,7 +109,7 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
         binding = ceilings.read_rate(device) if work.new > 1 else ceilings.matrix_rate(device, torch.bfloat16)
         if estimate := llama_cpp.estimate(device, work.name, binding):
             row.figures[llama_cpp.ESTIMATE] = estimate
-    targets = _TARGETS[device.type][work.kind]
+    targets = _TARGETS.get(device.type, {}).get(work.kind, {})
     if device.type == "cuda" and "Q8_0" in work.model:
         targets = {CEILING: 0.85} if work.kind == "decode-1" else {}
     elif device.type == "cuda" and not {PEER, llama_cpp.ESTIMATE} & row.figures.keys():

@@ -52,6 +52,9 @@ class Row:
     speedup: float | None = None
     """Counts towards the geometric mean of the group, which is the name up to its last slash."""
 
+    def without_targets(self) -> "Row":
+        return dataclasses.replace(self, ratios=[Ratio(ratio.what, ratio.value) for ratio in self.ratios])
+
     def __str__(self) -> str:
         figures = ", ".join(f"{who} {number(figure)}" for who, figure in self.figures.items())
         parts = [f"{figures} {self.unit}".strip(), *self.notes, *map(str, self.ratios)]

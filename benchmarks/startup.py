@@ -17,7 +17,7 @@ from benchmarks.options import Options
 from benchmarks.report import OURS, Ratio, Row
 from benchmarks.shapes import SHAPES
 
-DEFAULT_MODEL = {"cuda": "llama-8b", "cpu": "smollm2-360m"}
+DEFAULT_MODEL = {"cuda": "llama-8b", "cpu": "smollm2-360m", "mps": "llama-1b"}
 _SECONDS_FOR_8B = {"empty": 20, "warm": 8}
 _ROOT = Path(__file__).parent.parent
 
@@ -29,7 +29,8 @@ def jobs(options: Options, model: str | None, folder: Path, scratch: Path) -> li
     found = [Job("startup/checkpoint", functools.partial(_save, model, Path(checkpoint), device))] * (model in SHAPES)
     if options.prepare:
         return found
-    found.append(Job("startup/import", _import))
+    if sys.platform == "linux":  # it counts threads in /proc
+        found.append(Job("startup/import", _import))
     for cache in ("empty", "warm") if device.type == "cuda" else ("warm",):
         limit = _SECONDS_FOR_8B[cache] if device.type == "cuda" and model == "llama-8b" else None
         run = functools.partial(_first_token, checkpoint, device, scratch / "triton", limit)

@@ -19,8 +19,8 @@ PATIENCE = 2.0
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def wall_seconds(run: Run, device: torch.device) -> float:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import metal_emulator
 import pytest
 import torch
 
@@ -25,18 +26,31 @@ MANY = 66_000
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 each_op = pytest.mark.parametrize("op", SAMPLES)
 _TRITON = "cuda" if torch.cuda.is_available() else "interpreter"
-each_backend = pytest.mark.parametrize("backend", [BACKENDS["cpu"], BACKENDS[_TRITON]], ids=lambda each: each.name)
+_BACKENDS = [BACKENDS["cpu"], BACKENDS[_TRITON], metal_emulator.BACKEND]
+each_backend = pytest.mark.parametrize("backend", _BACKENDS, ids=lambda each: each.name)
+
+
+def _dtypes(case, backend):
+    """The slow interpreter runs each case in one dtype, and the samples in two.
+
+    In CI, the Metal emulator runs the samples in every dtype, and the other cases take the dtypes in turn.
+    """
+    if backend.name == "interpreter":
+        wanted = (torch.float16, torch.float32) if case is SAMPLES[case.op] else (torch.float16,)
+        return [dtype for dtype in case.dtypes if dtype in wanted]
+    if backend is metal_emulator.BACKEND and case is not SAMPLES[case.op] and os.environ.get("CI"):
+        return [case.dtypes[CASES.index(case) % len(case.dtypes)]]
+    return case.dtypes
 
 
 def each_case(*ops):
-    """Parametrizes over the kit's cases. The slow interpreter runs each in one dtype, and the samples in two."""
+    """Parametrizes over the kit's cases."""
     runs = [
-        pytest.param(case, backend, dtype, id=f"{case.op}-{case.name}-{backend}-{str(dtype)[6:]}")
+        pytest.param(case, backend, dtype, id=f"{case.op}-{case.name}-{backend.name}-{str(dtype)[6:]}")
         for case in CASES
         if case.op in ops
-        for backend in ("cpu", _TRITON)
-        for dtype in case.dtypes
-        if backend != "interpreter" or dtype == torch.float16 or (case is SAMPLES[case.op] and dtype != torch.bfloat16)
+        for backend in _BACKENDS
+        for dtype in _dtypes(case, backend)
     ]
     return pytest.mark.parametrize(("case", "backend", "dtype"), runs)
 

@@ -26,7 +26,7 @@ def test_the_default_device_is_the_best_one():
 
 
 def test_an_unknown_or_absent_device_is_refused(monkeypatch):
-    with pytest.raises(ValueError, match="must be cpu or cuda, got meta"):
+    with pytest.raises(ValueError, match="must be cpu or cuda or mps, got meta"):
         memory.cached_bytes("meta")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ValueError, match="no CUDA device"):

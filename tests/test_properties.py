@@ -25,7 +25,7 @@ from torch_ferrum.testing.cases import (
 )
 
 # A new shape can cost a GPU a compilation, and the interpreter is slow.
-EXAMPLES = {"cpu": 25, "cuda": 4, "interpreter": 3}
+EXAMPLES = {"cpu": 25, "cuda": 4, "interpreter": 3, "metal_emulator": 8}
 
 
 def random_case(op, pick):

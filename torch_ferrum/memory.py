@@ -1,11 +1,11 @@
 """A device-neutral face on torch's caching allocator, which holds every output and workspace.
 
-`device` defaults to the current GPU, or the CPU if there is none. Torch keeps no cache for the CPU.
+`device` defaults to the current CUDA GPU, or the CPU if there is none. Torch keeps no cache for the CPU.
 """
 
 import torch
 
-from torch_ferrum.ops.backends import best_device
+from torch_ferrum.ops.backends import PACKAGES, best_device
 
 Device = torch.device | str | None
 
@@ -20,13 +20,15 @@ def cached_bytes(device: Device = None) -> int:
     device = _resolve(device)
     if not has_cache(device):
         return 0
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory() - torch.mps.current_allocated_memory()
     return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def empty(device: Device = None) -> None:
     """Returns cached memory to the driver, on all GPUs. A block stays while a tensor uses any part of it."""
     if has_cache(device):
-        torch.cuda.empty_cache()
+        torch.get_device_module(_resolve(device)).empty_cache()
 
 
 def enable(device: Device = None) -> bool:
@@ -45,7 +47,7 @@ def disable(device: Device = None) -> bool:
 
 
 def _switch(device: Device, *, on: bool) -> bool:
-    if not has_cache(device):
+    if _resolve(device).type != "cuda":
         return False
     torch.cuda.init()  # Before this, torch ignores the switch.
     if torch.cuda.get_allocator_backend() != "native":
@@ -56,8 +58,8 @@ def _switch(device: Device, *, on: bool) -> bool:
 
 def _resolve(device: Device) -> torch.device:
     device = best_device() if device is None else torch.device(device)
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be cpu or cuda, got {device}")
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device must be present, got {device} and torch sees no CUDA device")
+    if device.type not in PACKAGES:
+        raise ValueError(f"device must be {' or '.join(PACKAGES)}, got {device}")
+    if not torch.get_device_module(device).is_available():
+        raise ValueError(f"device must be present, got {device} and torch sees no {device.type.upper()} device")
     return device

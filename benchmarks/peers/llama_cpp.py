@@ -45,7 +45,7 @@ class LlamaBench(NamedTuple):
 
     def tokens_per_second(self, device: torch.device, batch: int, prompt: int, new: int) -> float:
         """The decode speed after `prompt` tokens, or the prefill speed if there is only one `new` token."""
-        common = ["-m", self.gguf, "-t", torch.get_num_threads(), "-ngl", 999 if device.type == "cuda" else 0]
+        common = ["-m", self.gguf, "-t", torch.get_num_threads(), "-ngl", 0 if device.type == "cpu" else 999]
         if batch > 1:
             sizes = ["-c", 2 * batch * (prompt + new), "-npp", prompt, "-ntg", new, "-npl", batch]
             program = self.program.with_name("llama-batched-bench")

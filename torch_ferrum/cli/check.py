@@ -11,12 +11,13 @@ from tqdm import tqdm
 
 from torch_ferrum.ops.registry import OPS
 from torch_ferrum.testing import BACKENDS, CASES, Result, check_all
+from torch_ferrum.testing.backend import DEVICES
 
 _ROW = "{:<20}{:<13}{:<10}{:>7}{:>8}{:>9}{:>12}{:>10}{:>11}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", nargs="+", choices=BACKENDS, default=["cpu", "cuda"], help="default: cpu cuda")
+    parser.add_argument("--device", nargs="+", choices=BACKENDS, default=DEVICES, help=f"default: {' '.join(DEVICES)}")
     parser.add_argument("--op", nargs="+", choices=OPS, metavar="OP", help=f"default: all of {', '.join(OPS)}")
     parser.add_argument("--case", default="", metavar="TEXT", help="only the cases with this text in their name")
     parser.add_argument("--candidates", action="store_true", help="also every kernel that the tuner may pick")

@@ -17,6 +17,7 @@ import torch
 from torch_ferrum.csrc import native
 
 COMPUTES_ASYNCHRONOUSLY = False
+THREAD_SAFE = True
 
 _ASSUMED_CACHE_BYTES = 32 << 20
 _CACHE_LINE = 64

@@ -5,16 +5,16 @@ from types import ModuleType
 
 import torch
 
-PACKAGES = {"cpu": "torch_ferrum.csrc", "cuda": "torch_ferrum.triton"}
+PACKAGES = {"cpu": "torch_ferrum.csrc", "cuda": "torch_ferrum.triton", "mps": "torch_ferrum.mps"}
 
 
 def module(device: torch.device, name: str) -> ModuleType:
     """The device's launchers for the op family `name`, or its `capture` or `device` module."""
     if device.type not in PACKAGES:
-        raise ValueError(f"torch_ferrum has kernels for {' and '.join(PACKAGES)}, not for {device.type}")
+        raise ValueError(f"torch_ferrum has kernels for {', '.join(PACKAGES)}, not for {device.type}")
     return importlib.import_module(f"{PACKAGES[device.type]}.{name}")
 
 
 def best_device() -> torch.device:
-    """The current GPU if there is one, else the CPU."""
+    """The current CUDA GPU if there is one, else the CPU. Metal is untried on a Mac, so it must be asked for."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

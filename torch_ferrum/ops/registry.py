@@ -1,6 +1,7 @@
 """Registers ops with torch's dispatcher."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -78,12 +79,16 @@ def _autograd_kernel(op: Op, overload: Any, differentiable: bool) -> Callable[..
 
 
 @contextlib.contextmanager
-def triton_on_cpu() -> Iterator[None]:
-    """Sends CPU tensors to the Triton back end, in all threads. For tests under `TRITON_INTERPRET=1`."""
-    native, backends.PACKAGES["cpu"] = backends.PACKAGES["cpu"], backends.PACKAGES["cuda"]
+def serving_cpu(device_type: str) -> Iterator[None]:
+    """Sends CPU tensors to another device's back end, in all threads. For tests in an interpreter or an emulator."""
+    native, backends.PACKAGES["cpu"] = backends.PACKAGES["cpu"], backends.PACKAGES[device_type]
     tuning.forget_choices()
     try:
         yield
     finally:
         backends.PACKAGES["cpu"] = native
         tuning.forget_choices()
+
+
+triton_on_cpu = functools.partial(serving_cpu, "cuda")
+"""For tests under `TRITON_INTERPRET=1`."""

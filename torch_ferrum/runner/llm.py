@@ -189,7 +189,8 @@ def _device(name: Device) -> torch.device:
 
 
 def _synchronize(device: torch.device) -> None:
-    torch.get_device_module(device).synchronize(device)
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def _dtype(dtype: DType, config: Any) -> torch.dtype:

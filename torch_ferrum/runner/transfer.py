@@ -34,21 +34,21 @@ class Mailbox:
             place = slice(start, start + array.nbytes)
             data[place] = array.reshape(-1).view(numpy.uint8)
             views.append(self._memory[place].view(torch.from_numpy(array).dtype).view(array.shape))
-        self._memory[:size].copy_(staged, non_blocking=True)
+        self._memory[:size].copy_(staged, non_blocking=is_asynchronous(self._memory.device))
         return views
 
 
 def upload(indices: list[int], device: torch.device) -> Tensor:
     staged = host_buffer(8 * len(indices), device).view(torch.int64)
     staged.numpy()[:] = indices
-    return staged.to(device, non_blocking=True)
+    return staged.to(device, non_blocking=is_asynchronous(device))
 
 
 class Download:
     """A tensor on its way to the host."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
+        self._copy = tensor.to("cpu", non_blocking=is_asynchronous(tensor.device), copy=True)
         self._arrival = torch.get_device_module(tensor.device).Event()
         self._arrival.record()
 

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from torch_ferrum.ops import backends
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.model import Decoder
 from torch_ferrum.runner.stored import FLOATS, HOST, Converted, Stored, StoredTensor
-from torch_ferrum.runner.transfer import host_buffer
+from torch_ferrum.runner.transfer import host_buffer, is_asynchronous
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _CONVERTED_PIECES = 2  # times as large as plain ones, as each takes dozens of ops
@@ -64,6 +65,8 @@ def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Ite
     """Reads the weights in other threads while the block runs."""
     piece_size = min(max(model.weight_bytes // 1024, 2**16), 2**22)  # elements; keeps the buffers near 1% of the model
     local = threading.local()
+    turn = contextlib.nullcontext() if backends.module(model.device, "device").THREAD_SAFE else threading.Lock()
+    workshop = model.device if is_asynchronous(model.device) else HOST  # Metal lacks float64 and float8
 
     @torch.inference_mode()
     def read(source: StoredTensor, index: int, piece: Tensor) -> int:
@@ -74,14 +77,16 @@ def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Ite
         data = piece.view(torch.uint8) if is_direct else local.buffer[:size]
         source.read_into(data, index * piece_size * dtype.itemsize)
         if not is_direct:
-            piece.copy_(data.view(dtype).to(piece.device))
+            with turn:
+                piece.copy_(data.view(dtype).to(workshop).to(piece.dtype))
         return piece.nbytes
 
     @torch.inference_mode()
     def convert(source: Converted, weight: Tensor) -> int:
         rows, start = max(_CONVERTED_PIECES * piece_size // math.prod(source.shape[1:]) // TILE, 1) * TILE, 0
-        for piece in source.pieces(rows, model.device):
-            weight[start : start + len(piece)] = piece
+        for piece in source.pieces(rows, workshop):
+            with turn:
+                weight[start : start + len(piece)] = piece.to(weight.dtype)
             start += len(piece)
         return weight.nbytes
 
@@ -93,8 +98,9 @@ def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Ite
     readers = ThreadPoolExecutor(_READERS)
     try:
         with tqdm(desc="Loading", total=model.weight_bytes, unit="B", unit_scale=True, disable=not progress) as bar:
-            jobs = [job for name, weight in model.stored_weights() for job in submit(stored[name], weight)]
-            yield
+            with turn:
+                jobs = [job for name, weight in model.stored_weights() for job in submit(stored[name], weight)]
+                yield
             for job in jobs:
                 bar.update(job.result())
     finally:

@@ -14,6 +14,7 @@ from torch_ferrum.ops.registry import triton_on_cpu
 from torch_ferrum.testing.case import Arguments
 
 INTERPRETER_ELEMENTS = 30_000
+DEVICES = ("cpu", "cuda", "mps")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ def _cuda_absence() -> str | None:
     return "TRITON_INTERPRET=1 keeps Triton's kernels off the GPU" if _interpreting() else None
 
 
+def _mps_absence() -> str | None:
+    return None if torch.mps.is_available() else "torch sees no MPS device"
+
+
 def _interpreter_absence() -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
@@ -56,6 +61,7 @@ BACKENDS = {
     for backend in (
         Backend("cpu", torch.device("cpu")),
         Backend("cuda", torch.device("cuda"), _cuda_absence),
+        Backend("mps", torch.device("mps"), _mps_absence),
         Backend("interpreter", torch.device("cpu"), _interpreter_absence, _interpreter_objection, triton_on_cpu),
     )
 }

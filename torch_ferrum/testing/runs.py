@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_ferrum import tuning
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.testing.accuracy import Accuracy, differing, measure
-from torch_ferrum.testing.backend import BACKENDS, Backend
+from torch_ferrum.testing.backend import BACKENDS, DEVICES, Backend
 from torch_ferrum.testing.case import Arguments, Case
 from torch_ferrum.testing.guards import POISONS, GuardedAllocations, GuardedArguments
 
@@ -72,7 +72,7 @@ def check(
 
 
 def check_all(
-    cases: Sequence[Case], backends: Iterable[Backend | str] = ("cpu", "cuda"), seed: int = 0, candidates: bool = False
+    cases: Sequence[Case], backends: Iterable[Backend | str] = DEVICES, seed: int = 0, candidates: bool = False
 ) -> Iterator[Result]:
     """Checks every case in each of its dtypes. With `candidates`, also every kernel that the tuner may pick."""
     runs = [(case, dtype) for case in cases for dtype in case.dtypes]

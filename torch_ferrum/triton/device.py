@@ -11,6 +11,7 @@ import triton
 from torch_ferrum.triton.compiler import ahead
 
 COMPUTES_ASYNCHRONOUSLY = True
+THREAD_SAFE = True
 
 
 class Hardware(NamedTuple):

@@ -25,7 +25,8 @@ def disagreement(reference: Tensor, candidate: Tensor, nmse: float) -> str | Non
         return f"its shape is {list(candidate.shape)}, not {list(reference.shape)}"
     error = signal = 0.0
     for wanted, got in zip(*(x.detach().flatten().split(_CHUNK) for x in (reference, candidate)), strict=True):
-        wanted, got = wanted.double(), got.to(wanted.device, torch.float64)
+        device = "cpu" if wanted.is_mps else wanted.device  # Metal has no float64
+        wanted, got = wanted.to(device).double(), got.to(device).double()
         if not (wanted.isfinite() & got.isfinite()).all():
             return "values are unwritten or not finite"
         difference = (got - wanted).abs()

@@ -1,0 +1,55 @@
+"""Whole models through the Metal launchers."""
+
+import time
+
+import metal_emulator
+import pytest
+import torch
+from quantized_models import held_weights, oracle_with
+from tiny_models import LIMITS, assert_greedy, random_prompts, save, tokens
+
+from torch_ferrum import LLM
+from torch_ferrum.runner import weights
+from torch_ferrum.runner.checkpoint import Checkpoint
+
+
+def assert_same_tokens(folder, **settings):
+    prompts = random_prompts(1, 17, 45)
+    sampling = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2, "seed": [1, 2, 3]}
+
+    def generate():
+        llm = LLM(folder, "cpu", torch.float32, **settings, **LIMITS)
+        return tokens(llm, prompts, 8), tokens(llm, prompts, 4, **sampling)
+
+    expected = generate()
+    with metal_emulator.emulating():
+        assert generate() == expected
+
+
+@pytest.mark.parametrize("family", ["llama-biased", "mistral", "qwen3"])
+def test_metal_emulator_generates_the_cpus_tokens(family, tmp_path):
+    assert_same_tokens(save(tmp_path, family))
+
+
+def test_metal_emulator_generates_the_cpus_tokens_with_fp8_weights_and_an_int8_cache(llama):
+    assert_same_tokens(llama, quantize="fp8", kv_cache_dtype="int8")
+
+
+def test_metal_emulator_generates_the_tokens_of_the_exact_int4_weights(llama, emulated_metal):
+    """Our CPU kernel rounds the activations for integer weights, and Metal's does not. So transformers is the judge."""
+    llm, prompts = LLM(llama, emulated_metal, quantize="int4", **LIMITS), random_prompts(1, 17, 45)
+    model = oracle_with(llama, held_weights(llm))
+    for prompt, new_tokens in zip(prompts, tokens(llm, prompts, 8), strict=True):
+        assert_greedy(model, prompt, new_tokens)
+
+
+def test_metal_emulator_gets_no_weight_while_the_caller_uses_the_device(llama, emulated_metal):
+    """Torch's MPS device takes one thread at a time."""
+    model = LLM(llama, emulated_metal, torch.float16, **LIMITS).model  # not the file's dtype, so it takes a copy
+    expected = [weight.clone() for _, weight in model.stored_weights()]
+    for _, weight in model.stored_weights():
+        weight.zero_()
+    with weights.reading(model, Checkpoint(llama).tensors(), progress=False):
+        time.sleep(0.2)
+        assert not any(weight.any() for _, weight in model.stored_weights())
+    assert all(map(torch.equal, (weight for _, weight in model.stored_weights()), expected))

@@ -1,0 +1,1 @@
+"""Metal shaders for the MPS device, and their planners."""

@@ -1,0 +1,81 @@
+// A threadgroup to a row. Later passes find the row in the cache.
+#include "team.h"
+
+struct Norm {
+  long width, x_stride, residual_stride;
+  float eps;
+  bool centered, has_residual, has_weight, has_bias, aligned;
+};
+
+template <typename T>
+inline float4 load_sum(constant Norm& s, const device T* x, const device T* residual, long at) {
+  const float4 values = load_floats(x + at, s.width - at, s.aligned);
+  return s.has_residual ? values + load_floats(residual + at, s.width - at, s.aligned) : values;
+}
+
+inline float4 padded(float4 values, long count, float padding) {
+  for (int i = 1; i < 4; ++i) values[i] = i < count ? values[i] : padding;
+  return values;
+}
+
+template <typename T>
+kernel void normalize_rows(constant Norm& s, device T* out, device T* total, const device T* x,
+                           const device T* residual, const device T* weight, const device T* bias,
+                           uint3 group [[threadgroup_position_in_grid]], uint3 size [[threads_per_threadgroup]],
+                           uint index [[thread_index_in_threadgroup]]) {
+  threadgroup uint scratch[kMaxSimdgroups];
+  const Team team = {scratch, index, size.x};
+  const long first = 4 * index, stride = 4 * size.x, row = group.y;
+  x += row * s.x_stride;
+  residual += row * s.residual_stride;
+
+  float mean = 0;
+  if (s.centered) {
+    float4 sums = 0;
+    for (long at = first; at < s.width; at += stride) sums += load_sum(s, x, residual, at);
+    mean = team_sum(team, sum_of(sums)) / float(s.width);
+  }
+  float4 squares = 0;
+  for (long at = first; at < s.width; at += stride) {
+    const float4 deviations = padded(load_sum(s, x, residual, at) - mean, s.width - at, 0);
+    squares += deviations * deviations;
+  }
+  const float scale = rsqrt(team_sum(team, sum_of(squares)) / float(s.width) + s.eps);
+
+  for (long at = first; at < s.width; at += stride) {
+    const long count = s.width - at;
+    float4 values = load_sum(s, x, residual, at);
+    if (s.has_residual) store_floats(total + row * s.width + at, values, count, s.aligned);
+    values = (values - mean) * scale;
+    if (s.has_weight) values *= load_floats(weight + at, count, s.aligned);
+    if (s.has_bias) values += load_floats(bias + at, count, s.aligned);
+    store_floats(out + row * s.width + at, values, count, s.aligned);
+  }
+}
+
+struct Softmax {
+  long width, x_stride;
+  bool aligned;
+};
+
+template <typename T>
+kernel void softmax_rows(constant Softmax& s, device T* out, const device T* x,
+                         uint3 group [[threadgroup_position_in_grid]], uint3 size [[threads_per_threadgroup]],
+                         uint index [[thread_index_in_threadgroup]]) {
+  threadgroup uint scratch[kMaxSimdgroups];
+  const Team team = {scratch, index, size.x};
+  const long first = 4 * index, stride = 4 * size.x;
+  x += group.y * s.x_stride;
+  out += group.y * s.width;
+
+  float peak = -FLT_MAX, total = 0;  // finite, so that a run of -inf adds zeros and not NaN
+  for (long at = first; at < s.width; at += stride) {
+    const float4 values = padded(load_floats(x + at, s.width - at, s.aligned), s.width - at, -INFINITY);
+    const float higher = max(max(peak, max(values.x, values.y)), max(values.z, values.w));
+    total = total * exp(peak - higher) + sum_of(exp(values - higher));
+    peak = higher;
+  }
+  const float top = team_max(team, peak), scale = 1 / team_sum(team, total * exp(peak - top));
+  for (long at = first; at < s.width; at += stride)
+    store_floats(out + at, exp(load_floats(x + at, s.width - at, s.aligned) - top) * scale, s.width - at, s.aligned);
+}

@@ -1,0 +1,44 @@
+// The per-head norm and the rotation, shared by qk_norm_rope and decode_attention.
+#include "common.h"
+
+struct Rope {
+  long positions;
+  int size, turned;
+  float eps;
+  bool interleaved, norms_q, norms_k;
+};
+
+template <typename T>
+struct Head {
+  const device T* values;
+  const device T* weight;
+  float scale;
+  bool normed;
+};
+
+// All lanes of a simdgroup must call.
+template <typename T>
+inline Head<T> open_head(constant Rope& rope, const device T* values, const device T* weight, bool normed, int lane) {
+  if (!normed) return {values, weight, 1.0f, false};
+  float squares = 0;
+  for (int d = lane; d < rope.size; d += kLanes) squares += float(values[d]) * float(values[d]);
+  return {values, weight, rsqrt(simd_sum(squares) / float(rope.size) + rope.eps), true};
+}
+
+template <typename T>
+inline float normed_element(Head<T> head, int d) {
+  return head.normed ? float(head.values[d]) * head.scale * float(head.weight[d]) : float(head.values[d]);
+}
+
+// NaN for a position outside the table.
+template <typename T>
+inline T turned_element(constant Rope& rope, Head<T> head, const device float* cos_sin, long position, int d) {
+  if (position < 0 || position >= rope.positions) return T(NAN);
+  const float own = normed_element(head, d);
+  if (d >= rope.turned) return T(own);
+  const int pairs = rope.turned / 2, distance = rope.interleaved ? 1 : pairs;
+  const bool second = rope.interleaved ? d % 2 == 1 : d >= pairs;
+  const float partner = second ? normed_element(head, d - distance) : -normed_element(head, d + distance);
+  cos_sin += position * rope.turned + (rope.interleaved ? d / 2 : second ? d - pairs : d);
+  return T(own * cos_sin[0] + partner * cos_sin[pairs]);
+}

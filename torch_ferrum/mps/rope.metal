@@ -1,0 +1,30 @@
+#include "rope.h"
+
+struct Split {
+  Rope rope;
+  long qkv_strides[2];
+  int heads, kv_heads;
+  bool wide_positions;
+};
+
+// A simdgroup to each head of each token.
+template <typename T>
+kernel void split_and_turn(constant Split& s, device T* q, device T* k, device T* v, const device T* qkv,
+                           const device int* positions, const device float* cos_sin, const device T* q_norm,
+                           const device T* k_norm, uint3 at [[thread_position_in_grid]],
+                           uint lane [[thread_index_in_simdgroup]]) {
+  const long token = at.y;
+  const int source = at.x / kLanes, kv_head = source - s.heads, size = s.rope.size;
+  qkv += token * s.qkv_strides[0] + source * s.qkv_strides[1];
+  if (kv_head >= s.kv_heads) {
+    v += (token * s.kv_heads + kv_head - s.kv_heads) * size;
+    for (int d = lane; d < size; d += kLanes) v[d] = qkv[d];
+    return;
+  }
+  const bool is_query = kv_head < 0;
+  const Head<T> head =
+      open_head(s.rope, qkv, is_query ? q_norm : k_norm, is_query ? s.rope.norms_q : s.rope.norms_k, lane);
+  device T* out = is_query ? q + (token * s.heads + source) * size : k + (token * s.kv_heads + kv_head) * size;
+  const long position = load_index(positions, token, s.wide_positions);
+  for (int d = lane; d < size; d += kLanes) out[d] = turned_element(s.rope, head, cos_sin, position, d);
+}
