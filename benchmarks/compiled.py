@@ -5,6 +5,7 @@ A row's name gives the model and the `torch.compile` mode. Times are the host's,
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -79,7 +80,9 @@ def _race(
 
     if not options.prepare:
         readings = timing.in_turn(
-            {who: functools.partial(milliseconds, call) for who, call in calls.items()}, options.rounds
+            {who: functools.partial(milliseconds, call) for who, call in calls.items()},
+            options.rounds,
+            patience=math.inf,
         )
         (peer,) = readings.keys() - {OURS}
         row.unit, row.figures = "ms", readings

@@ -56,12 +56,12 @@ def cold_seconds(run: Run, device: torch.device) -> float:
     return start.elapsed_time(end) / 1e3
 
 
-def in_turn(clocks: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, float]:
+def in_turn(clocks: Mapping[Name, Callable[[], float]], rounds: int, patience: float = PATIENCE) -> dict[Name, float]:
     """The median reading of each clock."""
     readings: dict[Name, list[float]] = {who: [] for who in clocks}
     start = time.perf_counter()
     for done in range(rounds):
-        if done >= 3 and time.perf_counter() - start > PATIENCE:
+        if done >= 3 and time.perf_counter() - start > patience:
             break
         for who, clock in clocks.items():
             readings[who].append(clock())

@@ -93,7 +93,7 @@ struct WideAttention {
       }
       for (int key = 0, count = block.count; key < count; ++key) {
         float* at = scores + key * ROWS + first;
-        store(at, (key >= low) & (key < high) ? load(at) : splat(-INF));
+        store(at, ((key >= low) & (key < high)) ? load(at) : splat(-INF));
       }
     }
   }

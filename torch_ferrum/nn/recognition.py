@@ -106,7 +106,7 @@ def _match_mlp(module: Module) -> StandIn | None:
         hidden = torch.cat([made_up[each](x) for each in first], -1)
         hidden = gated_activation_reference(hidden, activation) if gated else ACTIVATIONS[activation](hidden)
         if _agrees(actual, made_up[last](hidden)) and (len(first) == 1 or _stack(*(parts[each] for each in first))):
-            return MLP(module, activation, gated, [parts[each] for each in first], last, [*module.children()])
+            return MLP(module, activation, gated, [parts[each] for each in first], last, [*module._modules.values()])
     return None
 
 

@@ -10,16 +10,18 @@ from torch.nn import Module
 from torch_ferrum import ops
 from torch_ferrum.ops import backends, checks
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 def can_run(x: Tensor, *others: Tensor | None) -> bool:
     """Otherwise the module's own code runs: for training, autocast, and tensors that our ops do not take."""
-    kind = x.device.type
-    if x.dtype not in checks.FLOATS or kind not in backends.PACKAGES or torch.is_autocast_enabled(kind):
-        return False
-    tensors = [each for each in (x, *others) if each is not None]
-    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
-        return False
-    return all(each.dtype == x.dtype and type(each) in (Tensor, torch.nn.Parameter) for each in tensors)
+    kind, dtype, is_tracked = "cpu" if x.is_cpu else x.device.type, x.dtype, torch.is_grad_enabled()
+    for each in (x, *others):
+        if each is not None and (
+            each.dtype is not dtype or type(each) not in _PLAIN or (is_tracked and each.requires_grad)
+        ):
+            return False
+    return dtype in checks.FLOATS and kind in backends.PACKAGES and not torch.is_autocast_enabled(kind)
 
 
 @dataclass(eq=False)
@@ -69,16 +71,20 @@ class MLP(StandIn):
     first: list[Projection]
     """The gate and the up projection, or one that may hold both."""
     last: Module
-    children: list[Module]
+    children: list[Module | None]
 
     def run(self, x: Tensor) -> Tensor | None:
         # Hooks and adapters on the parts must still run, and so must dropout.
-        if self.module.training or [*self.module.children()] != self.children or any(map(is_hooked, self.children)):
+        if (
+            self.module.training
+            or [*self.module._modules.values()] != self.children
+            or any(is_hooked(each) for each in self.children if each is not None)
+        ):
             return None
         if len(self.first) == 1:
             hidden = self.first[0].run(x, self.activation, self.gated)
             return None if hidden is None else self.last(hidden)
-        gate, up = (each.weight for each in self.first)
+        gate, up = self.first[0].weight, self.first[1].weight
         if torch.compiler.is_compiling() or not can_run(x, gate, up) or not _are_stacked(gate, up):
             return None
         both = gate.as_strided((2 * len(gate), gate.shape[1]), gate.stride())
@@ -86,9 +92,9 @@ class MLP(StandIn):
 
 
 def is_hooked(module: Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or not isinstance(
-        vars(module).get("forward"), StandIn | None
-    )
+    forward = module.__dict__.get("forward")
+    is_wrapped = forward is not None and not isinstance(forward, StandIn)
+    return is_wrapped or bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _are_stacked(first: Tensor, second: Tensor) -> bool:
