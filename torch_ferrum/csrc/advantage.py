@@ -19,9 +19,8 @@ def gemm(x: Spec, weight: Spec, *, fuses: bool, captured: bool) -> bool:
     products = x.shape[0] * weight.numel
     if products < 2**17:
         return fuses  # our call costs a few microseconds more than torch's
-    if x.shape[0] <= 16:
-        return 1 in weight.strides
-    return weight.strides[1] == 1 and not _has_matrix_unit(x.dtype)  # tiles gather a transposed weight slowly
+    turns_slowly = weight.strides[1] != 1 and x.dtype == torch.bfloat16
+    return 1 in weight.strides and (x.shape[0] <= 16 or not (turns_slowly or _has_matrix_unit(x.dtype)))
 
 
 def norm_in_gemm(x: Spec, weight: Spec, *, captured: bool) -> bool:

@@ -13,6 +13,7 @@ struct TiledGemm {
   static constexpr Int PANEL_WORDS = 512, PANEL_DEPTH = PANEL_WORDS * Format::PER_WORD;
   static constexpr Int PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / sizeof(float);
   static constexpr Int MAX_ROWS = 288, MAX_COLUMNS = 128, MIN_COLUMNS = 16;
+  static constexpr Int TURNED_ROWS = std::max(LANES, OUTER_COLUMNS);
 
   const Prologue<T>& prologue;
   Tensor<const T> weight;
@@ -79,6 +80,30 @@ struct TiledGemm {
     return {copy, PANEL_STRIDE};
   }
 
+  // The same for a weight whose columns are contiguous. Each vector serves several panels, so their first copies all.
+  FERRUM_NOINLINE Panel turned_panel_at(float* copy, Int first, Int column, Int start, Int size) const {
+    const Int step = weight.strides[1];
+    for (Int row = 0; column % TURNED_ROWS == 0 && row < TURNED_ROWS; row += LANES) {
+      const Int lowest = std::min(first + row, weight.shape[0] - 1), count = weight.shape[0] - lowest;
+      const T* from = weight.at(lowest, start);
+      for (Int at = 0; at < size; at += Format::STEP) {
+        F32 block[LANES];
+        for (int word = 0; word < LANES; ++word) {
+          block[word] = Format::stack([&](int part) FERRUM_LAMBDA {
+            const Int k = at + word * Format::PER_WORD + part;
+            prefetch(from, (k + Format::STEP) * step * sizeof(T));
+            return k < size ? load(from + k * step, count) : F32{};
+          });
+        }
+        transpose(block);
+        unrolled_for (int lane = 0; lane < LANES; ++lane) {
+          store(copy + (row + lane) * PANEL_STRIDE + at / Format::PER_WORD, block[lane]);
+        }
+      }
+    }
+    return {copy + column % TURNED_ROWS * PANEL_STRIDE, PANEL_STRIDE};
+  }
+
   void multiply(Int first_tile, Int end_tile, Int first, Int width) const {
     const Int base = first_vector(first_tile), height = (first_vector(end_tile) - base) * LANES;
     const Int padded = round_up(width, MIN_COLUMNS), parts = epilogue.parts();
@@ -86,14 +111,17 @@ struct TiledGemm {
     for (Int tile = first_tile; tile <= end_tile; ++tile) starts[tile - first_tile] = first_vector(tile);
 
     alignas(CACHE_LINE) float sums[MAX_COLUMNS * MAX_ROWS];  // [part][column][row]
-    alignas(CACHE_LINE) float staged[OUTER_COLUMNS * PANEL_STRIDE];
+    alignas(CACHE_LINE) float staged[TURNED_ROWS * PANEL_STRIDE];
     if (depth == 0 || width < padded) std::fill_n(sums, parts * padded * height, 0.f);
+    const bool is_turned = weight.strides[0] == 1 && weight.strides[1] != 1;
     const Int row_bytes = weight.strides[0] * sizeof(T);
     for (Int start = 0; start < depth; start += PANEL_DEPTH) {
       const Int size = std::min(PANEL_DEPTH, depth - start), panel_words = ceil_div(size, Format::PER_WORD);
       for (Int part = 0; part < parts; ++part) {
         for (Int column = 0; column < width; column += OUTER_COLUMNS) {
-          const Panel panel = panel_at(staged, part * columns + first + column, start, size);
+          const Int lowest = part * columns + first + column;
+          const Panel panel =
+              is_turned ? turned_panel_at(staged, lowest, column, start, size) : panel_at(staged, lowest, start, size);
           if (start + size == depth && part + 1 == parts) {  // each of the last panels fetches a share of the output
             const Int low = column * height / width, high = std::min(column + OUTER_COLUMNS, width) * height / width;
             for (Int row = base * LANES + low; row < std::min(base * LANES + high, rows); ++row) {
@@ -109,7 +137,8 @@ struct TiledGemm {
             float* to = sums + (part * padded + column) * height + (starts[tile] - base) * LANES;
             with_constant<OUTER_VECTORS>(starts[tile + 1] - starts[tile], [&](auto count) FERRUM_LAMBDA {
               const float* x = packed + (starts[tile] * words + start / Format::PER_WORD * count) * LANES;
-              add_tile<count>(to, height, start == 0, x, panel, panel_words, tile == 0 ? next : nullptr, row_bytes);
+              add_tile<count>(to, height, start == 0, x, panel, panel_words, tile == 0 && !is_turned ? next : nullptr,
+                              row_bytes);
             });
           }
         }

@@ -30,6 +30,10 @@ def _weight_window(draw: Draw, width: int) -> Arguments:
     return {"x": draw.normal(70, 80), "weight": draw.normal(48, width, std=0.1)[:, 3:83]}
 
 
+def _transposed_and_gated(draw: Draw) -> Arguments:
+    return {"x": draw.normal(50, 1_101), "weight": draw.normal(1_101, 2 * 41, std=0.03).T, "gated": True}
+
+
 def _large_activations(draw: Draw, rows: int) -> Arguments:
     """x squared, and x times the norm's weight, both overflow float16."""
     arguments = product(draw, rows, 48, 128)
@@ -80,6 +84,7 @@ CASES = [
     *(builtin("gemm", f"residual, {rows} rows", product, rows, 192, 1536, "residual") for rows in (1, 16, 640)),
     *(builtin("gemm", f"transposed weight, {rows} rows", _transposed_weight, rows) for rows in (1, 6, 90)),
     *(builtin("gemm", f"weight rows {width} apart", _weight_window, width) for width in (90, 91)),
+    builtin("gemm", "transposed weight, odd and gated", _transposed_and_gated),
     *(builtin("gemm", f"norm beyond float16, {rows} rows", _large_activations, rows) for rows in (1, 6, 90)),
     *(builtin("gemm", f"no TF32, {rows} rows", _counting, rows, exact=True, dtypes=_FLOAT32) for rows in (1, 16, 512)),
     builtin("gemm.out", "everything fused", product, (2, 3), 34, 19, *_ALL, "out", activation="gelu", gated=True),
