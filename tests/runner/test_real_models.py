@@ -18,6 +18,16 @@ from torch_ferrum import LLM
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 CHECKPOINT = os.environ.get("FERRUM_TEST_CHECKPOINT")
 TEXT = "Iron is a chemical element. By mass it is the most common one on Earth, and forms much of the planet's core."
+ESSAY = f"""{TEXT} Pure iron is soft, and rusts in moist air. People first worked it from meteorites, and learned to
+smelt its ores about three thousand years ago. A furnace burns charcoal or coke, whose gas takes the oxygen out of the
+ore. What runs out at the bottom holds some four percent of carbon and breaks under a hammer. With less than two
+percent it is steel, which can be forged, hardened in water and then tempered. Chromium keeps the rust away, and
+nickel makes it tough in the cold. Ships, bridges, rails and the frames of tall buildings are made of it, and much is
+melted down to be used again. Living things need iron too. An adult carries about four grams, most of it in the red
+cells of the blood, where it binds oxygen in the lungs and lets it go in the muscles. Those who eat too little grow
+tired and pale. In the open ocean it is so scarce that dust from a desert can make the plankton bloom. Stars make iron
+last of all, because fusing it gives no energy. When enough has gathered in the middle of a heavy star, the core falls
+in, and the rest is blown into space."""
 
 
 @pytest.mark.hub
@@ -39,7 +49,8 @@ def test_float32_gives_transformers_greedy_tokens(name):
 def test_bfloat16_logits_are_as_close_as_those_of_transformers(name):
     llm = LLM(name, "cpu")
     assert llm.dtype == torch.bfloat16
-    assert_as_close_as_transformers(llm, name, llm.tokenizer.encode(TEXT))
+    # The first position holds a huge activation. In a short text, the luck of rounding it outweighs all other errors.
+    assert_as_close_as_transformers(llm, name, llm.tokenizer.encode(ESSAY))
 
 
 @pytest.fixture(scope="module", params=[CHECKPOINT or pytest.param(SMALL, marks=pytest.mark.hub)], ids=["smollm2"])
