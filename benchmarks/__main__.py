@@ -10,7 +10,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ceilings, compiled, host, isolation, kernels, models, quantized, random_gguf, scaling, startup
+from benchmarks import (
+    ceilings,
+    compiled,
+    host,
+    isolation,
+    kernels,
+    models,
+    quantized,
+    random_gguf,
+    scaling,
+    shortcuts,
+    startup,
+)
 from benchmarks.cases import gemm
 from benchmarks.isolation import Job
 from benchmarks.options import Options
@@ -39,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    for module in (ceilings, kernels, models, quantized, compiled, startup, scaling):
+    for module in (ceilings, kernels, models, quantized, shortcuts, compiled, startup, scaling):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
     parsers["kernels"].add_argument("--candidates", action="store_true", help="also time each of an op's candidates")
@@ -50,6 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         add("--llama-bench", type=Path, help="llama.cpp's program; its other programs must lie beside it")
     parsers["models"].add_argument("--gguf", type=Path, help="the same model with 16-bit weights, for llama.cpp")
     parsers["quantized"].add_argument("--text", type=Path, help="2,048 tokens or more, on which to measure divergence")
+    add = parsers["shortcuts"].add_argument
+    add("--model", default=shortcuts.MODEL, help="a trained chat model (default: %(default)s)")
+    add("--draft-model", help="guess with this model (default: from earlier text)")
     add = parsers["compiled"].add_argument
     add("--dtype", choices=ceilings.DTYPES, default="bfloat16", help="default: bfloat16")
     add("--batch", type=int, default=1, help="default: 1")
@@ -70,6 +85,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         every = compiled.jobs(options, ceilings.DTYPES[args.dtype], args.batch)
     elif args.command == "quantized":
         every = quantized.jobs(options, args.model, args.tokens, args.llama_bench, args.text, scratch)
+    elif args.command == "shortcuts":
+        every = shortcuts.jobs(options, args.model, args.draft_model)
     elif args.command == "startup":
         every = startup.jobs(options, args.model, args.checkpoints or scratch, scratch)
     else:

@@ -8,6 +8,7 @@ import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -69,6 +70,11 @@ def jobs(
             yield Job(work.name, functools.partial(_measure, work, options, bench))
 
 
+def limits(device: torch.device) -> dict[str, Any]:
+    """Each round repeats the prompts, which must be computed every time."""
+    return {"max_batch": max(BATCHES[device.type]), "reuse_prefixes": False}
+
+
 _loaded: dict[str, LLM] = {}
 
 
@@ -79,7 +85,7 @@ def _load(model: str, device: torch.device) -> LLM:
         torch.compiler.reset()
         gc.collect()
         load, source = (LLM.from_config, SHAPES[model].config()) if model in SHAPES else (LLM, model)
-        _loaded[model] = load(source, device, DTYPE, max_batch=max(BATCHES[device.type]))
+        _loaded[model] = load(source, device, DTYPE, **limits(device))
     return _loaded[model]
 
 

@@ -76,7 +76,7 @@ def _load(file: Path, device: torch.device) -> LLM:
     """Keeps one model at a time."""
     if file not in _loaded:
         _unload()
-        _loaded[file] = LLM(file, device, max_batch=max(models.BATCHES[device.type]))
+        _loaded[file] = LLM(file, device, **models.limits(device))
     return _loaded[file]
 
 

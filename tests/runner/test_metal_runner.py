@@ -26,9 +26,13 @@ def assert_same_tokens(folder, **settings):
         assert generate() == expected
 
 
-@pytest.mark.parametrize("family", ["llama-biased", "mistral", "qwen3"])
+@pytest.mark.parametrize("family", ["llama-biased", "mistral", "qwen3", "gemma3_text"])
 def test_metal_emulator_generates_the_cpus_tokens(family, tmp_path):
     assert_same_tokens(save(tmp_path, family))
+
+
+def test_metal_emulator_generates_the_cpus_tokens_with_a_draft_model(llama):
+    assert_same_tokens(llama, draft_model=llama)
 
 
 def test_metal_emulator_generates_the_cpus_tokens_with_fp8_weights_and_an_int8_cache(llama):

@@ -5,19 +5,13 @@ import sys
 
 import pytest
 import torch
-from tiny_models import LIMITS, random_prompts, save, tokens
+from tiny_models import LIMITS, count_calls, random_prompts, save, tokens
 
 from torch_ferrum import LLM, ops
 from torch_ferrum.launch import bucket
 from torch_ferrum.runner.transfer import Mailbox
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-
-
-def count_calls(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or original(*args, **kwargs))
-    return calls
 
 
 def test_steady_decoding_uploads_and_captures_nothing(load, llama, monkeypatch):

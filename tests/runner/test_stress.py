@@ -10,7 +10,7 @@ import torch
 from tiny_models import assert_no_page_taken, random_prompts, tokens
 
 from torch_ferrum import nn
-from torch_ferrum.runner import engine, executor, pages, scheduler
+from torch_ferrum.runner import engine, executor, pages, pool, scheduler, speculation
 from torch_ferrum.runner.options import Limits, Options
 from torch_ferrum.runner.request import Request
 
@@ -60,10 +60,12 @@ def test_scheduling_is_linear_in_the_number_of_prompts():
     assert lines_run(5000) < 11 * lines_run(500)
 
 
-def test_ctrl_c_at_any_line_leaks_nothing_and_spares_other_requests(load, llama):
-    llm, prompts = load(llama, kv_cache_tokens=96), random_prompts(14, 40, 3)
+@pytest.mark.parametrize("drafts", [False, True])
+def test_ctrl_c_at_any_line_leaks_nothing_and_spares_other_requests(drafts, load, llama):
+    llm, prompts = load(llama, kv_cache_tokens=96, draft_model=llama if drafts else None), random_prompts(14, 40, 3)
     expected, text = tokens(llm, prompts, 6), "".join(llm.stream("hi", 12))
-    files, lines = {module.__file__ for module in (executor, pages, sys.modules[Request.__module__], scheduler)}, {}
+    modules = (executor, pages, pool, sys.modules[Request.__module__], scheduler, speculation)
+    files, lines = {module.__file__ for module in modules}, {}
 
     def interrupt_at_a_new_line(frame, event, argument):
         code = frame.f_code

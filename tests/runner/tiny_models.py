@@ -27,6 +27,14 @@ FAMILIES = {
     "mistral": {"sliding_window": 24},
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     "qwen3": {"tie_word_embeddings": True},
+    "gemma3_text": {
+        "sliding_window": 24,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 20,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "pad_token_id": None,
+        "tie_word_embeddings": False,  # with a tied head, a random model only repeats its last token
+    },
 }
 
 
@@ -62,6 +70,12 @@ def random_prompts(*lengths, vocabulary=VOCABULARY):
 
 def tokens(llm, prompts, *args, **options):
     return [result.token_ids for result in llm.generate(prompts, *args, **options)]
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or original(*args, **kwargs))
+    return calls
 
 
 def oracle(folder, dtype=torch.float32):

@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 
-from torch_ferrum.cli.model import add_model_arguments, load_model
+from torch_ferrum.cli.model import add_model_arguments, is_first_rank, load_model
 
 _OPTIONS = {
     "max_new_tokens": (int, "stop after this many tokens (default: 256)"),
@@ -39,6 +39,9 @@ def run(args: argparse.Namespace) -> int:
     llm = load_model(args)
     is_chat = llm.tokenizer.chat_template and not args.raw
     stream = llm.stream([{"role": "user", "content": text}] if is_chat else text, **options)
+    if not is_first_rank(args):
+        list(stream)
+        return 0
 
     start = time.perf_counter()
     first_at, first_count = start, 0

@@ -1,6 +1,7 @@
 """The options of every command that loads a model."""
 
 import argparse
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -21,10 +22,19 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
     group.add_argument("--quantize", choices=SCHEMES, help="pack a float checkpoint's weights while it loads")
     group.add_argument("--kv-cache-dtype", choices=["int8"], help="default: the model's dtype")
+    group.add_argument("--speculate", action="store_true", help="guess tokens from earlier text; speeds up rewriting")
+    group.add_argument("--draft-model", metavar="MODEL", help="guess tokens with this smaller model")
+    group.add_argument("--tensor-parallel", action="store_true", help="split the model among the processes of torchrun")
+
+
+def is_first_rank(args: argparse.Namespace) -> bool:
+    """All ranks get the same results, so only one prints them."""
+    return not args.tensor_parallel or os.environ.get("RANK", "0") == "0"
 
 
 def load_model(args: argparse.Namespace) -> "LLM":
     from torch_ferrum.runner import LLM  # takes seconds, and needs the models extra
 
-    options = {"progress": sys.stderr.isatty(), "kv_cache_dtype": args.kv_cache_dtype}
+    options = {name: getattr(args, name) for name in ("kv_cache_dtype", "speculate", "draft_model", "tensor_parallel")}
+    options["progress"] = sys.stderr.isatty() and is_first_rank(args)
     return LLM(args.model, args.device, args.dtype, args.quantize, **options)

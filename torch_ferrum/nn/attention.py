@@ -48,12 +48,14 @@ class PagedAttention(torch.nn.Module):
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm_eps: float | None = None,
+        scale: float | None = None,
         window: int | None = None,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.heads, self.kv_heads, self.head_size, self.window = heads, kv_heads, head_size, window
+        self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
+        self.scale, self.window = scale, window
         self.qkv_proj = Linear(width, (heads + 2 * kv_heads) * head_size, qkv_bias, device, dtype)
         self.o_proj = Linear(heads * head_size, width, output_bias, device, dtype)
         self.q_norm, self.k_norm = (
@@ -82,9 +84,11 @@ class PagedAttention(torch.nn.Module):
         if self.q_norm and self.k_norm:
             norms = {"q_norm": self.q_norm.weight, "k_norm": self.k_norm.weight, "eps": self.q_norm.eps}
         if queries is None:
-            attended = ops.decode_attention(qkv, cos_sin, *cache, table, lengths, window=self.window, **norms)
+            attended = ops.decode_attention(
+                qkv, cos_sin, *cache, table, lengths, scale=self.scale, window=self.window, **norms
+            )
         else:
             q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, **norms)
             ops.kv_cache_append(k, v, *cache, queries.slots)
-            attended = ops.paged_attention(q, *cache, table, queries.cu_seqlens, lengths, window=self.window)
+            attended = ops.paged_attention(q, *cache, table, queries.cu_seqlens, lengths, self.scale, self.window)
         return self.o_proj(attended.flatten(1), residual=residual)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,15 @@ from torch_ferrum.runner.weights import read_header
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _INDEX = "model.safetensors.index.json"
+_TEXT_PARTS = {"gemma3": "gemma3_text"}
+"""By `model_type`, the models that also see images, and the family of their text part."""
+_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_IMAGE_PREFIX = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+
+
+def _text_name(name: str) -> str:
+    """What a weight is called in a checkpoint that holds only the text part."""
+    return _TEXT_PREFIX.sub("" if "lm_head" in name else "model.", name)
 
 
 class _PassingBar(tqdm):
@@ -38,6 +48,8 @@ class Checkpoint:
 
     def config(self) -> Any:
         fields = self._json("config.json")
+        if family := _TEXT_PARTS.get(str(fields.get("model_type"))):
+            fields |= {"model_type": family, "architectures": None, "vision_config": None}
         check_family(fields.get("model_type"), fields.get("architectures"))
         if fields.get("quantization_config"):
             quantized_safetensors.check_settings(fields["quantization_config"])
@@ -63,7 +75,8 @@ class Checkpoint:
         for file in files:
             if not (folder / file).is_file():
                 raise FileNotFoundError(f"{self._source} has no {file}; weights are read only from safetensors files")
-        stored = {name: tensor for file in files for name, tensor in read_header(folder / file).items()}
+        tensors = (entry for file in files for entry in read_header(folder / file).items())
+        stored = {_text_name(name): tensor for name, tensor in tensors if not _IMAGE_PREFIX.match(name)}
         settings = self._json("config.json").get("quantization_config")
         return quantized_safetensors.gather(stored, settings) if settings else {**stored}
 

@@ -17,18 +17,18 @@ from torch_ferrum.runner.options import Limits, Options
 from torch_ferrum.runner.pages import PagedMemory, pages_for
 from torch_ferrum.runner.request import Request
 from torch_ferrum.runner.scheduler import Scheduler, Step
+from torch_ferrum.runner.speculation import DRAFT_PASSES, Speculator
 from torch_ferrum.runner.transfer import Download
-
-_FIRST_PAGES = 64
-_GROWTH = 1.25  # each growth costs a copy and new captures; what it adds may stay unused
 
 
 class Engine:
     scheduler: Scheduler
     executor: Executor
 
-    def __init__(self, model: Decoder, limits: Limits, page_limit: int) -> None:
-        self._model, self._limits, self._page_limit, self._pace = model, limits, page_limit, Pace.of(model)
+    def __init__(self, model: Decoder, limits: Limits, page_limit: int, draft: Decoder | None = None) -> None:
+        self._model, self._draft, self._limits, self._page_limit = model, draft, limits, page_limit
+        self._speculates = limits.speculate or draft is not None
+        self._pace = Pace.of(model)._replace(lead=0, burst=1) if self._speculates else Pace.of(model)
         self._device_module = torch.get_device_module(model.device)
         self._stream = self._device_module.current_stream(model.device)
         self._lock = threading.Lock()
@@ -77,8 +77,10 @@ class Engine:
 
     def warm_up(self) -> None:
         with self._lock:
-            self.executor.forget_captures()  # they hold the kernels that were chosen before
-            rehearsal.run_steps(self._model, self._limits)
+            for executor in self._executors:
+                executor.forget_captures()  # they hold the kernels that were chosen before
+            for model in filter(None, (self._model, self._draft)):
+                rehearsal.run_steps(model, self._limits)
 
     def _take_turn(self, work: Callable[[], None]) -> None:
         """An exception, Ctrl-C included, may strike anywhere in the work. The next turn then starts afresh."""
@@ -94,6 +96,8 @@ class Engine:
         step = self.scheduler.next_step()
         if step:
             self._grow_cache()
+            if self._speculates and self._speculator.try_step(step):
+                return
             tokens = Download(self.executor.run(step))
             self._in_flight.append((self.scheduler.advance(step), tokens))
         if len(self._in_flight) > (self._pace.lead if step else 0):
@@ -113,14 +117,19 @@ class Engine:
         self._in_flight.clear()
         self.scheduler = Scheduler(self._limits, self._page_limit, self._pace.burst)
         self.executor = Executor(self._model, self._limits, self._pace)
+        draft_pace = self._pace._replace(burst=DRAFT_PASSES)
+        draft = Executor(self._draft, self._limits, draft_pace) if self._draft else None
+        self._executors = [self.executor, draft] if draft else [self.executor]
+        self._speculator = Speculator(self.executor, draft)
         for requests in list(self._calls.values()):
             for request in requests:
                 request.rewind()
             self.scheduler.waiting += requests
 
     def _grow_cache(self) -> None:
-        needed, held = self.scheduler.pool.extent, self.executor.memory.pages
+        needed, held = self.scheduler.pool.size, self.executor.memory.pages
         if needed > held:
-            self.executor.grow(min(max(needed, int(held * _GROWTH), _FIRST_PAGES), self._page_limit))
+            for executor in self._executors:
+                executor.grow(needed)
             if held:
                 memory.empty(self._model.device)  # the old cache is too small for any later one to reuse

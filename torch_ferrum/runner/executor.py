@@ -18,6 +18,9 @@ from torch_ferrum.runner.sampler import Mode, Sampler
 from torch_ferrum.runner.scheduler import Step
 from torch_ferrum.runner.transfer import Mailbox, is_asynchronous, upload
 
+CHECKED_TOKENS = 16
+"""The most tokens in a step that checks guesses. Up to here, reading the weights takes most of a pass."""
+
 
 class Pace(NamedTuple):
     """How to keep a device busy. The defaults suit one that computes while the host waits."""
@@ -47,14 +50,15 @@ class Executor:
     def __init__(self, model: Decoder, limits: Limits, pace: Pace, captures: bool = True) -> None:
         self.memory = PagedMemory(model)
         self._model, self._pace, self._captures = model, pace, captures
-        rows, width = bucket(limits.max_rows), metadata.table_width(model.shape.rope.context)
-        integers = 3 * bucket(limits.chunk_tokens) + (rows + ALIGNMENT) * (width + pace.burst + 8)
+        rows, width = max(bucket(limits.max_rows), CHECKED_TOKENS), metadata.table_width(model.shape.context)
+        integers = 3 * max(bucket(limits.chunk_tokens), CHECKED_TOKENS) + (rows + ALIGNMENT) * (width + pace.burst + 8)
         self._mailbox = Mailbox(4 * integers, model.device)
         self._sampler = Sampler(rows, model.shape.vocabulary, model.device)
         self._latest = torch.zeros(rows, dtype=torch.int64, device=model.device)  # each row's last token
         self._captured: dict[Hashable, ops.Captured[Tensor]] = {}
         self._decoding: tuple | None = None  # the batch whose metadata is on the device
         self._inputs: list[Tensor] = []
+        self._knows_rows = True
 
     def grow(self, pages: int) -> None:
         self.forget_captures()
@@ -63,10 +67,26 @@ class Executor:
     def forget_captures(self) -> None:
         self._captured.clear()
 
+    def forget_rows(self) -> None:
+        """The next step takes each request's state from the host, where all of its tokens must be by then."""
+        self._decoding, self._knows_rows = None, False
+
     def run(self, step: Step) -> Tensor:
         """Queues `step`. Returns its tokens `[passes, rows]`, which the next step may overwrite; -1 for NaN logits."""
         width = metadata.table_width(max(request.cached + count for request, count in zip(*step, strict=True)))
         return self._run_decode(step, width) if step.only_decodes else self._run_prefill(step, width)
+
+    def check(self, requests: list[Request], guesses: list[list[int]]) -> Tensor:
+        """Queues each request's last token and its guess. Returns `[1, tokens]`: what is drawn after each of them."""
+        pairs = list(zip(requests, guesses, strict=True))
+        step = Step([request.followed_by(guess) for request, guess in pairs], [len(guess) + 1 for guess in guesses])
+        draws = [request.followed_by(guess[:count]) for request, guess in pairs for count in range(len(guess) + 1)]
+        tokens, rows = bucket(len(draws)), bucket(len(requests))
+        width = metadata.table_width(max(request.length for request in step.requests))
+        self.forget_rows()
+        self._sampler.prepare(draws, tokens, kept=0)
+        ids, _, *batch = self._mailbox.send(*metadata.prefill_arrays(step, tokens, rows, width))
+        return self._replay(("check", tokens, rows, width), functools.partial(self._prefill, ids, None, *batch))
 
     def _run_decode(self, step: Step, width: int) -> Tensor:
         requests, passes = step.requests, step.counts[0]
@@ -95,10 +115,14 @@ class Executor:
         """Moves what the device holds for each request to its new row. Returns how many requests decode."""
         former = [request.row for request in requests if request.row is not None]
         moved_from = None
-        if former != list(range(len(former))):
+        if not self._knows_rows:
+            last_tokens = [request.tokens[-1] for request in requests]
+            self._latest[: len(requests)] = upload(last_tokens, self._model.device)
+        elif former != list(range(len(former))):
             moved_from = upload(former, self._model.device)
             self._latest[: len(former)] = self._latest[moved_from]
-        self._sampler.prepare(requests, rows, moved_from)
+        self._sampler.prepare(requests, rows, len(former) if self._knows_rows else 0, moved_from)
+        self._knows_rows = True
         return len(former)
 
     def _replay(self, shape: tuple, function: Callable[[], Tensor]) -> Tensor:
@@ -123,9 +147,9 @@ class Executor:
         lengths.add_(growth, alpha=passes)
         return torch.stack(drawn) if passes > 1 else drawn[0][None]
 
-    def _prefill(self, ids: Tensor, last_rows: Tensor, table: Tensor, lengths: Tensor, *queries: Tensor) -> Tensor:
+    def _prefill(self, ids: Tensor, rows: Tensor | None, table: Tensor, lengths: Tensor, *queries: Tensor) -> Tensor:
         batch = nn.PagedBatch(self.memory.cos_sin, table, lengths, nn.Queries(*queries))
-        logits = self._model(ids, batch, self.memory.caches, last_rows)
+        logits = self._model(ids, batch, self.memory.caches, rows)
         tokens = self._sampler.draw(logits)
         self._keep(tokens)
         # An overflow in the model turns a whole row into NaN, which argmax would take for token 0.

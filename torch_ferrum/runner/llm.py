@@ -1,42 +1,45 @@
 """The runner's public face."""
 
-import dataclasses
 import functools
 import os
+import platform
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from torch_ferrum.ops import backends, checks
 from torch_ferrum.quant.rounding import SCHEMES
-from torch_ferrum.runner import packed, text, weights
-from torch_ferrum.runner.architecture import Architecture
-from torch_ferrum.runner.checkpoint import Checkpoint
+from torch_ferrum.runner import text
 from torch_ferrum.runner.engine import Engine
+from torch_ferrum.runner.loading import DType, Plan, as_set, random_decoder
 from torch_ferrum.runner.model import Decoder
 from torch_ferrum.runner.options import Limits, Options
 from torch_ferrum.runner.pages import PAGE_SIZE, page_bytes, pages_for
-from torch_ferrum.runner.rehearsal import compile_steps
 from torch_ferrum.runner.request import Request
 from torch_ferrum.runner.results import Completion, Stream, check_finite
 from torch_ferrum.runner.text import Prompt
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.FLOATS}
+if TYPE_CHECKING:
+    from torch_ferrum.runner.ranks import Ranks
+
 _KV_SHARE = 0.8  # of the free memory; the rest is for activations and other programs
 
 Device = torch.device | str | None
-DType = torch.dtype | str | None
 
 
 class LLM:
     """A language model, ready to generate. Calls may come from several threads, and then share batches.
 
     `model` is a Hub name, a folder or a GGUF file. `device` defaults to the best one present and `dtype` to the
-    checkpoint's. `quantize` packs float weights as `int4`, `int8` or `fp8`. `progress` shows a bar while loading.
-    `limits` are the fields of `Limits`.
+    checkpoint's. `quantize` packs float weights as `int4`, `int8` or `fp8`. `draft_model` names a smaller model that
+    guesses the next tokens. With `tensor_parallel`, each process that torchrun started holds a part of the model, and
+    all must make the same calls. `progress` shows a bar while loading. `limits` are the fields of `Limits`.
     """
+
+    _ranks: "Ranks | None" = None
 
     def __init__(
         self,
@@ -45,52 +48,60 @@ class LLM:
         dtype: DType = None,
         quantize: str | None = None,
         *,
+        draft_model: str | os.PathLike | None = None,
+        tensor_parallel: bool = False,
         progress: bool = False,
         **limits: Any,
     ) -> None:
         checks.require(quantize in (None, *SCHEMES), "quantize", f"be None or one of {', '.join(SCHEMES)}", quantize)
-        bounds, device, checkpoint = Limits(**limits), _device(device), _checkpoint(model)
-        config = checkpoint.config()
-        shape, dtype = Architecture.of(config), _dtype(dtype, config)
-        eos_tokens = _as_set(config.eos_token_id) | _as_set(checkpoint.eos_token_id())
-        stored = checkpoint.tensors()
-        if shape.tied and weights.HEAD in stored and weights.EMBEDDING not in stored:
-            stored[weights.EMBEDDING] = stored.pop(weights.HEAD)
-        shape = dataclasses.replace(shape, tied=shape.tied and weights.HEAD not in stored)
-        decoder = Decoder(shape, device, dtype, bounds.kv_cache_dtype)
-        weights.check(decoder, stored)
-        stored = packed.quantized(stored, quantize) if quantize else stored
-        packed.install(decoder, stored)
-        decoder.allocate()
-        _synchronize(device)  # the readers use another stream, and this memory may have had an earlier use
-        with weights.reading(decoder, stored, progress):
-            compile_steps(decoder, bounds)
-        self._start(config, decoder, bounds, eos_tokens, checkpoint.tokenizer)
+        checks.require(isinstance(tensor_parallel, bool), "tensor_parallel", "be True or False", tensor_parallel)
+        bounds, device = Limits(**limits), _device(device, of_rank=tensor_parallel)
+        if tensor_parallel:
+            from torch_ferrum.runner.ranks import Ranks  # torch.distributed is missing from some builds
+
+            self._ranks = Ranks(device)
+        plan, draft = Plan(model, device, dtype, quantize, bounds, self._ranks), None
+        if draft_model is not None:
+            small = Plan(draft_model, device, dtype, quantize, bounds, self._ranks)
+            size, got = plan.config.vocab_size, small.config.vocab_size
+            checks.require(got == size, "draft_model", f"have the model's vocabulary of {size} tokens", got)
+            draft = small.load(progress)
+        self._start(plan.config, plan.load(progress), bounds, plan.eos_tokens, plan.checkpoint.tokenizer, draft)
 
     @classmethod
     def from_config(cls, config: Any, device: Device = None, dtype: DType = None, **limits: Any) -> "LLM":
         """A model with random weights and no tokenizer, from a transformers config."""
-        bounds = Limits(**limits)
-        decoder = Decoder(Architecture.of(config), _device(device), _dtype(dtype, config), bounds.kv_cache_dtype)
-        decoder.allocate()
-        decoder.randomize(config.initializer_range)
-        compile_steps(decoder, bounds)
-        llm = cls.__new__(cls)
-        llm._start(config, decoder, bounds, _as_set(config.eos_token_id), _no_tokenizer)
+        bounds, llm = Limits(**limits), cls.__new__(cls)
+        model = random_decoder(config, _device(device), dtype, bounds)
+        llm._start(config, model, bounds, as_set(config.eos_token_id), _no_tokenizer)
         return llm
 
     def _start(
-        self, config: Any, model: Decoder, limits: Limits, eos_tokens: frozenset[int], tokenizer: Callable[[], Any]
+        self,
+        config: Any,
+        model: Decoder,
+        limits: Limits,
+        eos_tokens: frozenset[int],
+        tokenizer: Callable[[], Any],
+        draft: Decoder | None = None,
     ) -> None:
-        _synchronize(model.device)  # the weights are constant from here on
         self.config, self.model, self.device, self.dtype = config, model, model.device, model.dtype
         self._eos_tokens, self._tokenizer = eos_tokens, functools.cache(tokenizer)
-        if limits.kv_cache_tokens is None:
-            pages = int(backends.module(self.device, "device").free_bytes(self.device) * _KV_SHARE) // page_bytes(model)
-        else:
-            pages = pages_for(limits.kv_cache_tokens)
-        self.context_length = min(model.shape.rope.context, pages * PAGE_SIZE)
-        self._engine = Engine(model, limits, pages)
+        models = [model, draft] if draft else [model]
+        pages = pages_for(limits.kv_cache_tokens) if limits.kv_cache_tokens else self._affordable_pages(models)
+        contexts = {"model's context": model.shape.context, "KV cache": pages * PAGE_SIZE}
+        contexts |= {"draft model's context": draft.shape.context} if draft else {}
+        self._context_limit, self.context_length = min(contexts.items(), key=lambda limit: limit[1])
+        self._engine = Engine(model, limits, pages, draft)
+
+    def _affordable_pages(self, models: list[Decoder]) -> int:
+        free = backends.module(self.device, "device").free_bytes(self.device)
+        pages = int(free * _KV_SHARE) // sum(map(page_bytes, models))
+        if not self._ranks:
+            return pages
+        places = self._ranks.agree("calls", None, ((platform.node(), self.device), pages))
+        sharers = Counter(place for place, _ in places)  # the ranks on one machine's CPU draw on the same memory
+        return min(own // sharers[place] for place, own in places)
 
     @property
     def tokenizer(self) -> Any:
@@ -111,6 +122,8 @@ class LLM:
             self._request(f"prompt {index}", prompt, Options(length, seed=seed, **options), streams=False)
             for index, (prompt, length, seed) in enumerate(zip(prompts, lengths, seeds, strict=True))
         ]
+        if self._ranks:
+            self._ranks.agree_on_requests(requests)
         with self._engine.serving(requests):
             for request in requests:
                 while not request.finish_reason:
@@ -125,22 +138,31 @@ class LLM:
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """The logits `[T, vocabulary]` that follow each of T tokens, on the model's device and in its dtype."""
-        return self._engine.logits(self._encode("token_ids", token_ids))
+        ids = self._encode("token_ids", token_ids)
+        if self._ranks:
+            self._ranks.agree("token_ids", ids)
+        return self._engine.logits(ids)
 
     def warm_up(self) -> None:
         """Runs each kernel at every batch size and prefill size, at a few context lengths. With tuning on, it tunes."""
+        if self._ranks:
+            self._ranks.agree("calls", "warm_up")
         self._engine.warm_up()
 
     def _pieces(self, request: Request) -> Generator[str, None, None]:
         assert request.text
         sent = 0
+        if self._ranks:
+            self._ranks.agree_on_requests([request])
         with self._engine.serving([request]):
             while not request.finish_reason or sent < len(request.text.pieces):
                 if sent < len(pieces := request.text.pieces):
                     yield pieces[sent]
                     sent += 1
-                else:
-                    self._engine.step()
+                    continue
+                if self._ranks:
+                    self._ranks.check_thread()
+                self._engine.step()
         check_finite(request)
 
     def _request(self, name: str, prompt: Prompt, options: Options, streams: bool) -> Request:
@@ -159,8 +181,7 @@ class LLM:
     def _encode(self, name: str, prompt: Prompt) -> list[int]:
         ids = text.encode(name, prompt, self._tokenizer)
         if len(ids) > self.context_length:
-            limit = "model's context" if self.context_length == self.model.shape.rope.context else "KV cache"
-            raise ValueError(f"{name} has {len(ids)} tokens, but the {limit} holds {self.context_length}")
+            raise ValueError(f"{name} has {len(ids)} tokens, but the {self._context_limit} holds {self.context_length}")
         self._check_vocabulary(name, ids)
         return ids
 
@@ -171,36 +192,16 @@ class LLM:
                 raise ValueError(f"{name} has the token id {token}, outside the vocabulary of 0 to {size - 1}")
 
 
-def _checkpoint(model: str | os.PathLike) -> Any:
-    if not os.fspath(model).lower().endswith(".gguf") or os.path.isdir(model):
-        return Checkpoint(model)
-    from torch_ferrum.runner.gguf.checkpoint import GgufCheckpoint  # only these files need the gguf package
-
-    return GgufCheckpoint(model)
-
-
-def _device(name: Device) -> torch.device:
+def _device(name: Device, of_rank: bool = False) -> torch.device:
+    """With `of_rank`, a GPU without an index is the one that torchrun gives this process."""
     try:
         device = backends.best_device() if name is None else torch.device(name)
         backends.module(device, "device")
+        if of_rank and device.type == "cuda" and (name is None or device.index is None):
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
         return torch.empty(0, device=device).device  # with its index
     except (RuntimeError, AssertionError, ImportError) as error:  # torch asserts when it was built without the device
         raise ValueError(f"device {name} is not available: {error}") from None
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
-def _dtype(dtype: DType, config: Any) -> torch.dtype:
-    name = str(dtype or config.dtype or "float32").removeprefix("torch.")
-    checks.one_of("dtype", name, _DTYPES)
-    return _DTYPES[name]
-
-
-def _as_set(ids: int | list[int] | None) -> frozenset[int]:
-    return frozenset([ids] if isinstance(ids, int) else ids or ())
 
 
 def _per_prompt(name: str, value: Any, prompts: int) -> Sequence[Any]:

@@ -5,39 +5,16 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from torch_ferrum import nn, ops
+from torch_ferrum import nn
 from torch_ferrum.ops import backends
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.architecture import Architecture
-
-
-class Layer(torch.nn.Module):
-    def __init__(self, shape: Architecture, window: int | None) -> None:
-        super().__init__()
-        self.input_layernorm = nn.RMSNorm(shape.width, shape.eps)
-        self.self_attn = nn.PagedAttention(
-            shape.width,
-            shape.heads,
-            shape.kv_heads,
-            shape.head_size,
-            qkv_bias=shape.qkv_bias,
-            output_bias=shape.output_bias,
-            qk_norm_eps=shape.eps if shape.qk_norm else None,
-            window=window,
-        )
-        self.post_attention_layernorm = nn.RMSNorm(shape.width, shape.eps)
-        self.mlp = nn.GatedMLP(shape.width, shape.inner_width, shape.activation, bias=shape.mlp_bias)
-
-    def forward(self, x: Tensor, batch: nn.PagedBatch, cache: nn.KVCache, rows: Tensor | None) -> Tensor:
-        x = self.self_attn(x, batch, cache, self.input_layernorm, residual=x)
-        if rows is not None:
-            x = ops.embedding_lookup(x, rows)
-        return self.mlp(x, self.post_attention_layernorm, residual=x)
+from torch_ferrum.runner.layers import Layer, OffsetNorm, SandwichLayer
 
 
 class Decoder(torch.nn.Module):
@@ -47,10 +24,11 @@ class Decoder(torch.nn.Module):
         super().__init__()
         self.shape, self.device, self.dtype = shape, device, dtype
         self.cache_dtype = torch.int8 if cache == "int8" else dtype
+        kind = SandwichLayer if shape.sandwich_norms else Layer
         with torch.device("meta"):
             self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
-            self.layers = torch.nn.ModuleList(Layer(shape, window) for window in shape.windows)
-            self.norm = nn.RMSNorm(shape.width, shape.eps)
+            self.layers = torch.nn.ModuleList(kind(shape, window) for window in shape.windows)
+            self.norm = kind.stream_norm(shape)
             self.lm_head = nn.Linear(shape.width, shape.vocabulary, bias=False)
         for module in self.modules():
             if isinstance(module, nn.Linear):
@@ -76,15 +54,19 @@ class Decoder(torch.nn.Module):
     def forward(
         self, ids: Tensor, batch: nn.PagedBatch, caches: Sequence[nn.KVCache], rows: Tensor | None = None
     ) -> Tensor:
-        """The logits that follow each token of `ids`, or only the tokens at `rows`."""
+        """The logits that follow each token of `ids`, or only the tokens at `rows`.
+
+        `batch.cos_sin` stacks a table for each of `shape.ropes`.
+        """
         x = self.embed_tokens(ids)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(x, batch, cache, rows if cache is caches[-1] else None)
+        batches = [batch._replace(cos_sin=table) for table in batch.cos_sin]
+        for layer, attention, cache in zip(self.layers, self.attentions, caches, strict=True):
+            x = layer(x, batches[-1 if attention.window else 0], cache, rows if cache is caches[-1] else None)
         return self.lm_head(x, self.norm)
 
     @property
     def attentions(self) -> list[nn.PagedAttention]:
-        return [module for module in self.modules() if isinstance(module, nn.PagedAttention)]
+        return [cast(Layer, layer).self_attn for layer in self.layers]
 
     @property
     def weight_bytes(self) -> int:
@@ -115,10 +97,12 @@ class Decoder(torch.nn.Module):
         return self._by_stored_name(self._weights())
 
     def float_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The same, with a float32 copy in place of each packed weight."""
+        """The same, with a float32 copy in place of each weight that is held in another form."""
 
         def in_floats(name: str, weight: Tensor) -> tuple[str, Tensor]:
             owner: Any = self.get_submodule(name.rpartition(".")[0])
+            if isinstance(owner, OffsetNorm):
+                return name, owner.to_stored()
             return name, weight if weight.is_floating_point() else owner.dequantize()
 
         return self._by_stored_name(itertools.starmap(in_floats, self._weights()))

@@ -62,7 +62,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Limits:
-    """How much work and memory an LLM takes on at once."""
+    """How much work and memory an LLM takes on at once, and how it saves work."""
 
     max_batch: int = 256
     """Sequences in one step."""
@@ -72,6 +72,10 @@ class Limits:
     """How far the KV cache may grow. By default, to 80% of the memory that is free after loading."""
     kv_cache_dtype: str | None = None
     """`int8` holds about twice as many tokens as 16 bits do. By default, the model's dtype."""
+    reuse_prefixes: bool = True
+    """A prompt that starts like an earlier sequence takes that part from the KV cache."""
+    speculate: bool = False
+    """Guess the next tokens from earlier text that ends alike, and check several at once."""
 
     def __post_init__(self) -> None:
         _check_integer("max_batch", self.max_batch, 1)
@@ -79,6 +83,8 @@ class Limits:
         if self.kv_cache_tokens is not None:
             _check_integer("kv_cache_tokens", self.kv_cache_tokens, 1)
         require(self.kv_cache_dtype in (None, "int8"), "kv_cache_dtype", "be None or int8", self.kv_cache_dtype)
+        for name in ("reuse_prefixes", "speculate"):
+            require(isinstance(getattr(self, name), bool), name, "be True or False", getattr(self, name))
 
     @property
     def max_rows(self) -> int:

@@ -60,7 +60,7 @@ def _projection(planned: nn.Linear, sources: list[Stored], device: torch.device)
         return source.layout, None if source.order is None else source.order.tolist(), source.shape[0] % TILE and at + 1
 
     def part(run: list[Stored], **steps: Any) -> torch.nn.Module:
-        first, sizes = run[0], (planned.in_features, sum(source.shape[0] for source in run))
+        first, sizes = run[0], (run[0].shape[1], sum(source.shape[0] for source in run))
         options = {"bias": planned.bias is not None, "device": "meta", **steps}
         module: Any = (
             nn.QuantizedLinear(*sizes, str(first.layout), **options) if first.layout else nn.Linear(*sizes, **options)

@@ -55,7 +55,7 @@ def compile_steps(model: Decoder, limits: Limits) -> None:
     """Compiles the kernels of every step, and runs none. The weights need not be there yet."""
     if not is_asynchronous(model.device):
         return  # the host's kernels come compiled
-    context = model.shape.rope.context
+    context = model.shape.context
     executor = Executor(model.outline(), limits, Pace.of(model), captures=False)
     executor.grow(16)
     contexts, pages = sorted({min(NARROWEST_CONTEXT, context), context}), itertools.repeat(0)
@@ -72,7 +72,7 @@ def compile_steps(model: Decoder, limits: Limits) -> None:
 @torch.inference_mode()
 def run_steps(model: Decoder, limits: Limits) -> None:
     """Runs every batch size and prefill size at a few context lengths, uncaptured and on a cache of its own."""
-    contexts = sorted({min(length, model.shape.rope.context) for length in _CONTEXTS})
+    contexts = sorted({min(length, model.shape.context) for length in _CONTEXTS})
     max_cached = max(min(_MAX_CACHED_TOKENS, limits.max_rows * contexts[-1]), limits.max_rows * contexts[0])
     pages = pages_for(max(max_cached, limits.chunk_tokens)) + limits.max_rows
     executor = Executor(model.outline(), limits, Pace.of(model), captures=False)

@@ -1,8 +1,10 @@
 """One prompt on its way through the engine."""
 
+import copy
 from dataclasses import dataclass, field
 
 from torch_ferrum.runner.options import Options
+from torch_ferrum.runner.pages import PAGE_SIZE
 from torch_ferrum.runner.text import TextStream
 
 
@@ -31,6 +33,17 @@ class Request:
         self.prompt_length = self.length = len(self.tokens)
         if self.length >= self.max_length:  # no new tokens were asked for
             self.finish_reason = "length"
+
+    @property
+    def room(self) -> int:
+        """How many more tokens its pages and its length allow in the cache."""
+        return min(len(self.pages) * PAGE_SIZE, self.max_length - 1) - self.cached
+
+    def followed_by(self, guess: list[int]) -> "Request":
+        """A stand-in whose prompt goes on with `guess`."""
+        other = copy.copy(self)
+        other.tokens, other.length, other.row = self.tokens + guess, self.length + len(guess), None
+        return other
 
     def accept(self, token: int) -> None:
         """Takes the next token from the device. Steps queued before a stop was seen still bring some."""

@@ -19,8 +19,10 @@ class Rope:
     """The number of positions that the model is made for."""
 
     @classmethod
-    def of(cls, config: Any, head_size: int) -> "Rope":
-        parameters, context = config.rope_parameters, config.max_position_embeddings
+    def of(cls, config: Any, head_size: int, layer_type: str | None = None) -> "Rope":
+        """`layer_type` picks from a config that has parameters for each."""
+        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        context = config.max_position_embeddings
         kind = parameters["rope_type"]
         if kind not in TYPES:
             raise ValueError(f"unsupported RoPE type {kind!r}; supported: {', '.join(TYPES)}")
@@ -33,7 +35,7 @@ class Rope:
         if kind == "yarn" and parameters.get("factor"):
             # Qwen's instructions for long inputs add the factor and leave max_position_embeddings as it was.
             context = max(context, int(parameters["original_max_position_embeddings"] * parameters["factor"]))
-        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         return cls(frequencies / divisors, amplitude, context)
 
     def table(self, positions: int, device: torch.device) -> Tensor:

@@ -33,8 +33,8 @@ class Sampler:
     def _seen(self) -> Tensor:
         return torch.zeros(self._shape, dtype=torch.bool, device=self._device)
 
-    def prepare(self, requests: list[Request], rows: int, moved_from: Tensor | None) -> None:
-        """Gives the first of `rows` rows to `requests`. `moved_from` lists the former rows of those that decode."""
+    def prepare(self, requests: list[Request], rows: int, kept: int, moved_from: Tensor | None = None) -> None:
+        """Gives the first of `rows` rows to `requests`. The first `kept` were there, or in the rows `moved_from`."""
         options = [request.options for request in requests]
         penalized = any(each.repetition_penalty != 1 for each in options)
         random = any(each.temperature for each in options)
@@ -56,15 +56,14 @@ class Sampler:
             column([each.repetition_penalty for each in options], numpy.float32, 1),
         )
         if penalized:
-            self._track_seen(requests, moved_from)
+            self._track_seen(requests, kept, moved_from)
 
-    def _track_seen(self, requests: list[Request], moved_from: Tensor | None) -> None:
+    def _track_seen(self, requests: list[Request], kept: int, moved_from: Tensor | None) -> None:
         seen = self._seen
         if moved_from is not None:
             seen[: len(moved_from)] = seen[moved_from]
-        for row, request in enumerate(requests):
-            if request.row is None:
-                seen[row].zero_().index_fill_(0, upload(request.tokens, self._device), True)
+        for row, request in enumerate(requests[kept:], kept):
+            seen[row].zero_().index_fill_(0, upload(request.tokens, self._device), True)
 
     def draw(self, logits: Tensor) -> Tensor:
         """A token for each row. Only `sample` gives -1 for NaN logits."""

@@ -4,7 +4,8 @@ from collections import deque
 from typing import NamedTuple
 
 from torch_ferrum.runner.options import Limits
-from torch_ferrum.runner.pages import PAGE_SIZE, PagePool, pages_for
+from torch_ferrum.runner.pages import PAGE_SIZE, pages_for
+from torch_ferrum.runner.pool import PagePool
 from torch_ferrum.runner.request import Request
 
 SPARE_PAGES = 8
@@ -40,10 +41,13 @@ class Scheduler:
             request = self.running[len(counts)]
             counts.append(min(request.length - request.cached, budget))
             budget -= counts[-1]
+            if request.row is None and request.cached + counts[-1] == request.length:
+                # A layer writes all keys before it reads any, so even this step's later prompts may share them.
+                self._remember(request, request.length)
         if not counts:
             return None
         step = Step(list(self.running), counts)
-        if self._burst > 1 and step.only_decodes and all(map(self._has_room_for_burst, self.running)):
+        if self._burst > 1 and step.only_decodes and all(request.room >= self._burst for request in self.running):
             return step._replace(counts=[self._burst] * len(counts))
         return step
 
@@ -84,11 +88,15 @@ class Scheduler:
         if not self.waiting or len(self.running) == self._limits.max_rows:
             return False
         request = self.waiting[0]
-        is_on_host = len(request.tokens) == request.length
+        if len(request.tokens) < request.length:
+            return False  # its last tokens are still on their way to the host
+        shared = self.pool.find(request.tokens[:-1])  # the last token must run, to give the logits
         # A free page for each running request keeps the newcomer from being evicted at once.
-        if not is_on_host or pages_for(request.length) + len(self.running) > self.pool.available:
+        if pages_for(request.length) - self.pool.in_use(shared) + len(self.running) > self.pool.available:
             return False
         self.running.append(self.waiting.popleft())
+        self.pool.share(shared)
+        request.pages, request.cached = shared, len(shared) * PAGE_SIZE
         self._reserve(request)
         return True
 
@@ -98,9 +106,11 @@ class Scheduler:
             wanted = min(wanted + SPARE_PAGES, pages_for(request.max_length - 1))
         request.pages += self.pool.take(max(wanted - len(request.pages), 0))
 
-    def _has_room_for_burst(self, request: Request) -> bool:
-        return request.cached + self._burst <= min(len(request.pages) * PAGE_SIZE, request.max_length - 1)
+    def _remember(self, request: Request, cached: int) -> None:
+        if self._limits.reuse_prefixes:
+            self.pool.remember(request.tokens[:cached], request.pages)
 
     def _evict(self, request: Request) -> None:
+        self._remember(request, request.cached)
         self.pool.give_back(request.pages)
         request.pages, request.cached, request.row = [], 0, None

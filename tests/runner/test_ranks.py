@@ -1,0 +1,168 @@
+"""Tensor parallelism among CPU processes on the loopback interface."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import types
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import pytest
+import torch
+from quantized_models import assert_close_to, held_weights, oracle_with
+from test_gguf import MIXED, write
+from test_quantized_checkpoints import convert
+from tiny_models import FAMILIES, LIMITS, config_of, random_prompts, save, tokens
+
+from torch_ferrum import LLM
+from torch_ferrum.runner.architecture import Architecture
+from torch_ferrum.runner.shards import Shard
+
+PROMPTS = random_prompts(1, 17, 45)
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+
+
+def join(store, rank, count):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", store.as_uri(), rank=rank, world_size=count)
+
+
+class Team:
+    """Processes that stay, since starting one takes longer than a test."""
+
+    def __init__(self, folder, count):
+        spawn = multiprocessing.get_context("spawn")
+        self.ranks = [ProcessPoolExecutor(1, spawn, join, (folder / "store", rank, count)) for rank in range(count)]
+
+    def start(self, function, *args, **kwargs):
+        return [rank.submit(function, *args, **kwargs) for rank in self.ranks]
+
+    def run(self, function, *args, **kwargs):
+        return [job.result(timeout=120) for job in self.start(function, *args, **kwargs)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for rank in self.ranks:
+            for process in (rank._processes or {}).values():
+                process.kill()
+            rank.shutdown()
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    with Team(tmp_path_factory.mktemp("pair"), 2) as team:
+        yield team
+
+
+def outputs(folder, **settings):
+    llm = LLM(folder, "cpu", **LIMITS, **settings)
+    sampled = tokens(llm, PROMPTS, 9, temperature=1, seed=1, repetition_penalty=1.2)
+    return (tokens(llm, PROMPTS, 20), sampled), llm.logits(PROMPTS[2]).tolist(), llm.model.weight_bytes
+
+
+def assert_quantized_like_one_process(team, folder, model, **settings):
+    """The CPU rounds activations to 8 bits, so that sums in another order move the logits. `model` is the judge."""
+    *_, whole = outputs(folder, **settings)
+    return [held / whole for held in team.run(check_against, model, folder, **settings)]
+
+
+def check_against(model, folder, **settings):
+    llm = LLM(folder, "cpu", tensor_parallel=True, **LIMITS, **settings)
+    assert_close_to(llm, model)
+    return llm.model.weight_bytes
+
+
+def assert_like_one_process(team, folder, **settings):
+    expected, exact, whole = outputs(folder, **settings)
+    results = team.run(outputs, folder, tensor_parallel=True, **settings)
+    for new_tokens, logits, _ in results:
+        assert new_tokens == expected
+        torch.testing.assert_close(torch.tensor(logits), torch.tensor(exact), atol=5e-4, rtol=1e-4)
+    return [held / whole for _, _, held in results]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_ranks_give_the_same_tokens_with_half_the_weights(family, pair, tmp_path):
+    assert max(assert_like_one_process(pair, save(tmp_path, family))) < 0.51
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (6, 3)])
+def test_sizes_that_do_not_halve(heads, kv_heads, pair, tmp_path):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 48}
+    assert_like_one_process(pair, save(tmp_path, "llama-biased", intermediate_size=70, vocab_size=333, **sizes))
+
+
+@pytest.mark.parametrize("name", ["gptq-v1", "gptq-act-order", "gptq-8-bits-by-row", "awq", "fp8-block"])
+def test_quantized_checkpoints(name, pair, tmp_path):
+    sizes = {"intermediate_size": 512, "num_attention_heads": 16}
+    model = oracle_with(save(tmp_path / "float", **sizes), convert(save(tmp_path, **sizes), name))
+    assert max(assert_quantized_like_one_process(pair, tmp_path, model)) < 0.51
+
+
+def test_heads_that_split_within_a_group(pair, tmp_path):
+    save(tmp_path, "qwen3", intermediate_size=256, head_dim=48, num_attention_heads=2)
+    model = oracle_with(tmp_path, held_weights(LLM(tmp_path, "cpu", quantize="int4", **LIMITS)))
+    assert_quantized_like_one_process(pair, tmp_path, model, quantize="int4")
+
+
+def test_a_gguf_file_of_mixed_types(pair, tmp_path):
+    folder = save(tmp_path, intermediate_size=128)
+    model = oracle_with(folder, write(folder, tmp_path / "model.gguf", "Q4_0", MIXED))
+    assert max(assert_quantized_like_one_process(pair, tmp_path / "model.gguf", model)) < 0.52
+
+
+def test_a_draft_model(pair, llama):
+    assert_like_one_process(pair, llama, draft_model=llama)
+
+
+def disagree(folder):
+    rank, llm = torch.distributed.get_rank(), LLM(folder, "cpu", tensor_parallel=True, **LIMITS)
+    with pytest.raises(ValueError, match="every rank needs the same prompts and options, but rank 1 differs"):
+        llm.generate([[1, rank]], 3)
+    with pytest.raises(ValueError, match="every rank needs the same model and settings"):
+        LLM(folder, "cpu", tensor_parallel=True, max_batch=1 + rank)
+    with ThreadPoolExecutor(1) as thread, pytest.raises(RuntimeError, match="only the thread that made the LLM"):
+        thread.submit(llm.generate, [[1]]).result()
+    torch.manual_seed(rank)
+    return "".join(llm.stream("hi", 30, temperature=2, stop={"never", "said", "at all"}))
+
+
+def test_ranks_that_differ_get_an_error_and_agree_on_seeds(pair, llama):
+    first, second = pair.run(disagree, llama)
+    assert first == second
+
+
+def die_in_the_middle(folder):
+    for _ in LLM(folder, "cpu", tensor_parallel=True, **LIMITS).stream("hi", 500):
+        if torch.distributed.get_rank():
+            os._exit(1)
+
+
+def test_a_dead_rank_ends_the_others_with_an_error(llama, tmp_path):
+    with Team(tmp_path, 2) as team, pytest.raises(ConnectionError, match="another rank"):
+        team.start(die_in_the_middle, llama)[0].result(timeout=120)
+
+
+def test_the_command_under_torchrun(llama):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command = ["-m", "torch_ferrum", "generate", "hi", "--raw", f"--model={llama}", "--device=cpu", "--tensor-parallel"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    out = subprocess.check_output([*torchrun, *rendezvous, *command], env=os.environ | LOOPBACK, timeout=120)
+    assert out.decode() == LLM(llama, "cpu").generate("hi")[0].text + "\n"
+
+
+@pytest.mark.parametrize(("count", "heads"), [(3, [2, 1, 1]), (4, [1, 1, 1, 1])])
+def test_more_ranks_than_kv_heads(count, heads):
+    whole = Architecture.of(config_of())
+    shapes = [Shard(whole, {}, types.SimpleNamespace(index=index, count=count)).shape for index in range(count)]
+    assert [(shape.heads, shape.kv_heads) for shape in shapes] == [(each, 1) for each in heads]
+
+
+def test_what_cannot_be_split(llama):
+    with pytest.raises(ValueError, match="5 ranks are too many for this model"):
+        Shard(Architecture.of(config_of()), {}, types.SimpleNamespace(index=0, count=5))
+    with pytest.raises(ValueError, match="start the program with torchrun"):
+        LLM(llama, "cpu", tensor_parallel=True)

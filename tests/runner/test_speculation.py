@@ -1,0 +1,142 @@
+"""Guesses save steps and change no token."""
+
+import collections
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny_models import (
+    CONTEXT,
+    LIMITS,
+    assert_no_page_taken,
+    count_calls,
+    edit_config,
+    edit_weights,
+    oracle,
+    oracle_logits,
+    random_prompts,
+    save,
+    tokens,
+)
+
+from torch_ferrum import LLM
+from torch_ferrum.runner import speculation
+from torch_ferrum.runner.engine import Engine
+from torch_ferrum.runner.executor import Executor
+
+SETTINGS = {
+    "greedy": {},
+    "sampled": {"temperature": 0.7, "top_k": 30, "top_p": 0.9, "seed": 5},
+    "penalized": {"temperature": 0.3, "repetition_penalty": 1.5, "seed": 5},
+}
+
+
+@pytest.fixture
+def draft(folder):
+    """Like `llama`, but often of another mind."""
+    torch.manual_seed(0)
+    head = load_file(folder / "model.safetensors")["lm_head.weight"]
+    edit_weights(folder, {"lm_head.weight": head + 0.06 * torch.randn_like(head)})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("text", "most", "guess"),
+    [
+        ("a", 15, ""),
+        ("abcdb", 15, ""),
+        ("abcd ab", 15, "c"),
+        ("abX1abY2ab", 15, "Y"),
+        ("1ab234 ab5678 1ab", 15, "234"),
+        ("abcdefghijklmnop abcd", 15, "efghijk"),
+        ("abcdefghijklmnop abcd", 2, "ef"),
+        ("abababababab", 5, "ababa"),
+    ],
+)
+def test_look_up(text, most, guess):
+    assert bytes(speculation.look_up(list(text.encode()), most)).decode() == guess
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_guesses_that_go_wrong_at_any_place(settings, load, llama, monkeypatch):
+    prompts, lengths, options = random_prompts(3, 40, 17), [150, 9, 61], SETTINGS[settings]
+    expected = tokens(load(llama), prompts, lengths, **options)
+    texts = [prompt + new for prompt, new in zip(prompts, expected, strict=True)]
+
+    def look_up(known, most):
+        text = next(text for text in texts if text[: len(known)] == known)
+        ahead = enumerate(text[len(known) :][: min(most, len(known) % 9)], len(known))
+        return [0 if at % 7 == 0 else token for at, token in ahead]
+
+    monkeypatch.setattr(speculation, "look_up", look_up)
+    llm, steps = load(llama, speculate=True), count_calls(monkeypatch, Engine, "_step")
+    assert tokens(llm, prompts, lengths, **options) == expected
+    assert len(steps) < 100
+    assert_no_page_taken(llm)
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("batch", [1, 3, 20])
+def test_a_draft_model(batch, settings, load, llama, draft, monkeypatch):
+    prompts, lengths = random_prompts(*range(2, 3 * batch, 3)), [50 - 2 * index for index in range(batch)]
+    options = SETTINGS[settings] | {"stop_token_ids": [7]}
+    expected = tokens(load(llama), prompts, lengths, **options)
+    llm = load(llama, draft_model=draft, max_batch=12, kv_cache_tokens=512)
+    checks = count_calls(monkeypatch, Executor, "check")
+    assert tokens(llm, prompts, lengths, **options) == expected
+    assert checks
+    assert_no_page_taken(llm)
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_a_perfect_draft_is_always_right_also_on_shared_pages(settings, load, llama, monkeypatch):
+    llm, (prompt,) = load(llama, draft_model=llama, max_batch=1, chunk_tokens=1), random_prompts(17)
+    longer = prompt + tokens(llm, [prompt], 32, **SETTINGS[settings])[0]
+    steps = count_calls(monkeypatch, Engine, "_step")
+    tokens(llm, [longer], 41, **SETTINGS[settings])
+    assert len(steps) == 1 + 40 // speculation.DRAFT_PASSES
+
+
+def test_sampling_keeps_the_models_distribution(llama, draft):
+    """Chi-squared over the second and third tokens, which are drawn while guesses are checked."""
+    llm, model, draws = LLM(llama, "cpu", draft_model=draft, max_batch=4), oracle(llama), 2000
+    chances = {(): 1.0}
+    for _ in range(3):
+        tops = {path: oracle_logits(model, [5, *path])[-1].topk(2) for path in chances}
+        chances = {
+            (*path, token): chances[path] * chance
+            for path, top in tops.items()
+            for token, chance in zip(top.indices.tolist(), top.values.softmax(0).tolist(), strict=True)
+        }
+    drawn = tokens(llm, [[5]] * draws, 4, temperature=1, top_k=2, seed=range(draws))
+    counts = collections.Counter(tuple(each[:3]) for each in drawn)
+    assert counts.keys() <= chances.keys()
+    surprise = sum((counts[path] - draws * chance) ** 2 / (draws * chance) for path, chance in chances.items())
+    assert surprise < 24.3  # the 99.9th percentile for 7 degrees of freedom
+
+
+def test_stops_and_the_end_of_the_context(load, llama):
+    plain, llm = load(llama), load(llama, draft_model=llama)
+    text = plain.generate("héllo", 60)[0].text
+    stop = next(part for at in range(10, len(text)) if (part := text[at : at + 3]).isascii())
+    assert "".join(llm.stream("héllo", 60, stop=stop)) == text.partition(stop)[0]
+    prompts = random_prompts(CONTEXT - 6, CONTEXT - 1)
+    assert tokens(llm, prompts, 99) == tokens(plain, prompts, 99)
+
+
+def test_a_draft_that_does_not_fit(llama, folder, tmp_path):
+    with pytest.raises(ValueError, match="draft_model must have the model's vocabulary of 320 tokens, got 300"):
+        LLM(llama, "cpu", draft_model=save(tmp_path / "other", vocab_size=300))
+    edit_config(folder, max_position_embeddings=20)
+    with pytest.raises(ValueError, match="the draft model's context holds 20"):
+        LLM(llama, "cpu", draft_model=folder, **LIMITS).generate(random_prompts(21))
+
+
+@pytest.mark.hub
+def test_a_real_model_copies_text_in_few_steps(monkeypatch):
+    name, steps = "HuggingFaceTB/SmolLM2-135M-Instruct", count_calls(monkeypatch, Engine, "_step")
+    text = "Iron is the most common element on Earth by mass, and forms much of the planet's outer and inner core.\n"
+    expected = tokens(LLM(name, "cpu", "float32"), [3 * text], 24)
+    steps.clear()
+    assert tokens(LLM(name, "cpu", "float32", speculate=True), [3 * text], 24) == expected
+    assert len(steps) < 8
