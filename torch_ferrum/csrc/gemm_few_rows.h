@@ -142,7 +142,8 @@ void gemm_streamed(const Prologue<T>& prologue, Tensor<const T> weight, const Ep
       return StreamedGemm<FormatFor<T>, LANES, 2, T>{prologue, weight, epilogue}.run(workspace);
     }
   }
-  if constexpr (LANES >= 8) {
+  // A short span widens the weight once for every two words, which only wide vectors repay.
+  if constexpr (LANES >= 16 || (LANES >= 8 && std::is_same_v<T, float>)) {
     if (epilogue.out.shape[0] > WholeVectors::MAX_VECTORS) {
       return StreamedGemm<FormatFor<T>, 2, REGISTERS / 4, T>{prologue, weight, epilogue}.run(workspace);
     }
