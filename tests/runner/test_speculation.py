@@ -44,11 +44,12 @@ def draft(folder):
     ("text", "most", "guess"),
     [
         ("a", 15, ""),
-        ("abcdb", 15, ""),
-        ("abcd ab", 15, "c"),
-        ("abX1abY2ab", 15, "Y"),
-        ("1ab234 ab5678 1ab", 15, "234"),
-        ("abcdefghijklmnop abcd", 15, "efghijk"),
+        ("abcd", 15, ""),
+        ("abcdb", 15, "c"),
+        ("abcd ab", 15, "cd"),
+        ("abX1abY2ab", 15, "Y2"),
+        ("1ab234 ab5678 1ab", 15, "234 a"),
+        ("abcdefghijklmnop abcd", 15, "efghi"),
         ("abcdefghijklmnop abcd", 2, "ef"),
         ("abababababab", 5, "ababa"),
     ],
@@ -57,13 +58,17 @@ def test_look_up(text, most, guess):
     assert bytes(speculation.look_up(list(text.encode()), most)).decode() == guess
 
 
+def test_look_up_can_leave_short_matches():
+    assert speculation.look_up([1, 2, 3, 1, 2], 15, shortest=3) == []
+
+
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_guesses_that_go_wrong_at_any_place(settings, load, llama, monkeypatch):
     prompts, lengths, options = random_prompts(3, 40, 17), [150, 9, 61], SETTINGS[settings]
     expected = tokens(load(llama), prompts, lengths, **options)
     texts = [prompt + new for prompt, new in zip(prompts, expected, strict=True)]
 
-    def look_up(known, most):
+    def look_up(known, most, shortest):
         text = next(text for text in texts if text[: len(known)] == known)
         ahead = enumerate(text[len(known) :][: min(most, len(known) % 9)], len(known))
         return [0 if at % 7 == 0 else token for at, token in ahead]

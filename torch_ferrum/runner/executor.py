@@ -19,7 +19,7 @@ from torch_ferrum.runner.scheduler import Step
 from torch_ferrum.runner.transfer import Mailbox, is_asynchronous, upload
 
 CHECKED_TOKENS = 16
-"""The most tokens in a step that checks guesses. Up to here, reading the weights takes most of a pass."""
+"""The most tokens in a step that checks guesses. Beyond it, a pass grows about as fast as its rows."""
 
 
 class Pace(NamedTuple):
@@ -81,7 +81,7 @@ class Executor:
         pairs = list(zip(requests, guesses, strict=True))
         step = Step([request.followed_by(guess) for request, guess in pairs], [len(guess) + 1 for guess in guesses])
         draws = [request.followed_by(guess[:count]) for request, guess in pairs for count in range(len(guess) + 1)]
-        tokens, rows = bucket(len(draws)), bucket(len(requests))
+        tokens, rows = self._pace.padded_rows(len(draws)), bucket(len(requests))
         width = metadata.table_width(max(request.length for request in step.requests))
         self.forget_rows()
         self._sampler.prepare(draws, tokens, kept=0)

@@ -14,11 +14,13 @@ from torch_ferrum.runner.scheduler import Step
 DRAFT_PASSES = 4
 """The last only caches the last guess, so that the draft model never has to catch up."""
 
-_GUESSES = (0, 0, 1, 3, 7, 7, 7, 7, 15)
-"""By the length of the match. With the token before them, they fill a captured size."""
+_GUESSES = (0, 1, 2, 5, 5, 5, 5)
+"""By the length of the match. Longer matches only decide where to copy from."""
+_SURE_MATCH = 3
+"""A shorter one is mostly wrong, and pays only while an extra row is almost free."""
 
 
-def look_up(tokens: list[int], most: int) -> list[int]:
+def look_up(tokens: list[int], most: int, shortest: int = 1) -> list[int]:
     """What followed the latest of the longest earlier matches of the end of `tokens`."""
     ids = numpy.array(tokens)
     followers, length = numpy.arange(1, len(ids)), 0
@@ -28,7 +30,7 @@ def look_up(tokens: list[int], most: int) -> list[int]:
         if not len(longer):
             break
         followers, length = longer, length + 1
-    count = min(_GUESSES[length], most)
+    count = min(_GUESSES[length], most) if length >= shortest else 0
     # A match near the end means that the text repeats itself, and it will likely go on to.
     return list(itertools.islice(itertools.cycle(tokens[followers[-1] :][:count]), count)) if count else []
 
@@ -55,8 +57,8 @@ class Speculator:
         return True
 
     def _look_up(self, step: Step) -> list[list[int]]:
-        rooms = zip(step.requests, _rooms(step), strict=True)
-        return [look_up(request.tokens, room) if room else [] for request, room in rooms]
+        rooms, shortest = zip(step.requests, _rooms(step), strict=True), 1 if len(step.requests) == 1 else _SURE_MATCH
+        return [look_up(request.tokens, room, shortest) if room else [] for request, room in rooms]
 
     def _ask_draft(self, draft: Executor, step: Step) -> list[list[int]]:
         """It shares the seeds too, so it tends to draw what the model does."""
