@@ -1,6 +1,7 @@
-"""`ferrum generate` and `ferrum info`."""
+"""`ferrum generate`, `ferrum chat` and `ferrum info`."""
 
 import io
+import json
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from torch_ferrum import LLM
-from torch_ferrum.cli import main
+from torch_ferrum.cli import main, terminal
 
 
 @pytest.fixture
@@ -44,6 +45,87 @@ def test_bad_input_gets_one_line(generate, arguments, message):
     status, out, err = generate(*arguments)
     assert (status, out) == (1, "")
     assert re.fullmatch(f"ferrum: .*{message}.*\n", err)
+
+
+def answers(out):
+    return [json.loads(line) for line in out.split("\n")[:-1]]
+
+
+@pytest.mark.parametrize(
+    ("data", "numbers"),
+    [
+        ("hi\nné\u2028e\n", [1, 2]),
+        ("\ufeffhi\r\n\r\n \t\r\nné\u2028e", [1, 4]),
+        ("\nhi\rné\u2028e\r", [2, 3]),
+    ],
+    ids=["clean", "windows", "carriage returns"],
+)
+@pytest.mark.parametrize("suffix", ["txt", "JSONL", "-"])
+def test_a_file_of_prompts(suffix, data, numbers, generate, llama, tmp_path, monkeypatch):
+    path, prompts = tmp_path / f"prompts.{suffix}", ["hi", "né\u2028e"]
+    if suffix == "JSONL":
+        data = data.replace("hi", '"hi"').replace(prompts[1], f'"{prompts[1]}"')
+    path.write_bytes(data.encode())
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data.encode())))
+    status, out, _ = generate("--raw", "--prompts", "-" if suffix == "-" else str(path))
+    expected = zip(numbers, prompts, LLM(llama, "cpu").generate(prompts, 9), strict=True)
+    assert status == 0
+    assert answers(out) == [{"line": n, "input": p, "text": r.text, "finish_reason": "length"} for n, p, r in expected]
+
+
+def test_json_lines_keep_their_fields(generate, tmp_path):
+    records = ["hi", {"prompt": "hi", "id": "007", "text": "\ud83d"}, {"messages": [{"role": "user", "content": "hi"}]}]
+    (path := tmp_path / "prompts").write_text("\n".join(map(json.dumps, records)))
+    results = answers(generate("--prompts", str(path), "--format", "jsonl")[1])
+    assert [result["input"] for result in results] == records
+    assert {result["text"] + "\n" for result in results} == {generate("hi")[1]}
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b'"hi"\n\n{"prompt": ', "line 3 of .* is not one JSON value"),
+        ("a.jsonl", b'"hi"\n{"question": "hi"}', "line 2 of .* must be a string"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": null}]}', "line 1 of .* must be a string"),
+        ("a.jsonl", b'{"prompt": "a", "messages": []}', "line 1 of .* has both"),
+        ("a.jsonl", b'{"prompt": ""}', "line 1 of .* has an empty prompt"),
+        ("a.txt", b'{"prompt": "hi"}', "line 1 of .* may be JSON or text"),
+        ("a.txt", b"hi\ncaf\xe9", "line 2 of .* is not UTF-8"),
+        ("a.txt", "hi".encode("utf-16-le"), "line 1 of .* holds a zero byte"),
+        ("a.txt", b"hi\n\n" + b"x" * 700, "line 3 of .* has 711 tokens"),
+        ("a.txt", b"\n \n", ".* holds no prompt"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named_before_any_runs(name, data, message, generate, tmp_path):
+    (tmp_path / name).write_bytes(data)
+    status, out, err = generate("--prompts", str(tmp_path / name))
+    assert (status, out) == (1, "")
+    assert re.fullmatch(f"ferrum: {message}.*\n", err)
+
+
+def test_chat_remembers_until_it_is_cleared(llama, capsys, monkeypatch):
+    llm, turns, expected = LLM(llama, "cpu"), [{"role": "system", "content": "be"}], []
+    for question in ("hi", "more"):
+        turns.append({"role": "user", "content": question})
+        expected.append(llm.generate([turns], 9)[0].text)
+        turns.append({"role": "assistant", "content": expected[-1]})
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffhi\r\n\nmore\n/clear\nhi\n", newline=""))
+    assert main(["chat", "--model", str(llama), "--device", "cpu", "--max-new-tokens", "9", "--system", "be"]) == 0
+    assert capsys.readouterr().out == "".join(f"{text}\n" for text in [*expected, expected[0]])
+
+
+def test_a_chat_that_the_template_refuses(llama):
+    llm = LLM(llama, "cpu")
+    llm.tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
+    with pytest.raises(ValueError, match="refuses prompt 0: roles must alternate"):
+        llm.generate([[{"role": "user", "content": "hi"}]])
+
+
+def test_a_terminal_obeys_nothing_that_the_model_says(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    terminal.show("[red]é\x1b[2J\r\t\n")
+    assert capsys.readouterr().out == "[red]é\\x1b[2J\\x0d\t\n"
 
 
 def test_info_as_a_module():

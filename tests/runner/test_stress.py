@@ -126,6 +126,15 @@ def test_an_abandoned_stream_frees_its_pages(load, llama):
     assert_no_page_taken(llm)
 
 
+def test_completions_come_early_and_can_be_left(load, llama):
+    llm = load(llama)
+    results = llm.completions([[1], [2]], [3, 500])
+    assert len(next(results).token_ids) == 3
+    assert llm._engine.scheduler.running[-1].length < 20
+    results.close()
+    assert_no_page_taken(llm)
+
+
 def test_a_stream_collected_in_the_middle_of_a_step(load, llama, monkeypatch):
     llm, run = load(llama), executor.Executor.run
     expected, streams = tokens(llm, [[1]], 9), [llm.stream("hi", 500)]

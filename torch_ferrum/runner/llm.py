@@ -5,6 +5,7 @@ import os
 import platform
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -113,6 +114,12 @@ class LLM:
 
         `max_new_tokens` and `seed` may also be lists, with a value for each prompt.
         """
+        return list(self.completions(prompts, max_new_tokens, **options))
+
+    def completions(
+        self, prompts: Sequence[Prompt], max_new_tokens: Any = 256, **options: Any
+    ) -> Generator[Completion, None, None]:
+        """Like `generate`, but yields each result, in order, as soon as it is ready."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         if prompts and isinstance(prompts[0], int | Mapping):
             raise TypeError("generate takes a list of prompts; put a single chat or list of token ids in a list")
@@ -122,23 +129,24 @@ class LLM:
             self._request(f"prompt {index}", prompt, Options(length, seed=seed, **options), streams=False)
             for index, (prompt, length, seed) in enumerate(zip(prompts, lengths, seeds, strict=True))
         ]
-        if self._ranks:
-            self._ranks.agree_on_requests(requests)
-        with self._engine.serving(requests):
-            for request in requests:
-                while not request.finish_reason:
-                    self._engine.step()
-                check_finite(request)
-        return [Completion(request, self._tokenizer) for request in requests]
+        return self._finish(requests)
 
     def stream(self, prompt: Prompt, max_new_tokens: int = 256, **options: Any) -> Stream:
         """Continues one prompt, yielding text as it comes. `options` are the fields of `Options`."""
         request = self._request("the prompt", prompt, Options(max_new_tokens, **options), streams=True)
         return Stream(request, self._pieces(request))
 
+    def encode(self, prompt: Prompt, name: str = "the prompt") -> list[int]:
+        """The token ids that the model would see. If it cannot take them, the error calls the prompt `name`."""
+        ids = text.encode(name, prompt, self._tokenizer)
+        if len(ids) > self.context_length:
+            raise ValueError(f"{name} has {len(ids)} tokens, but the {self._context_limit} holds {self.context_length}")
+        self._check_vocabulary(name, ids)
+        return ids
+
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """The logits `[T, vocabulary]` that follow each of T tokens, on the model's device and in its dtype."""
-        ids = self._encode("token_ids", token_ids)
+        ids = self.encode(token_ids, "token_ids")
         if self._ranks:
             self._ranks.agree("token_ids", ids)
         return self._engine.logits(ids)
@@ -149,24 +157,38 @@ class LLM:
             self._ranks.agree("calls", "warm_up")
         self._engine.warm_up()
 
+    def _serving(self, requests: list[Request]) -> AbstractContextManager[None]:
+        if self._ranks:
+            self._ranks.agree_on_requests(requests)
+        return self._engine.serving(requests)
+
+    def _step(self) -> None:
+        if self._ranks:
+            self._ranks.check_thread()
+        self._engine.step()
+
+    def _finish(self, requests: list[Request]) -> Generator[Completion, None, None]:
+        with self._serving(requests):
+            for request in requests:
+                while not request.finish_reason:
+                    self._step()
+                check_finite(request)
+                yield Completion(request, self._tokenizer)
+
     def _pieces(self, request: Request) -> Generator[str, None, None]:
         assert request.text
         sent = 0
-        if self._ranks:
-            self._ranks.agree_on_requests([request])
-        with self._engine.serving([request]):
+        with self._serving([request]):
             while not request.finish_reason or sent < len(request.text.pieces):
                 if sent < len(pieces := request.text.pieces):
                     yield pieces[sent]
                     sent += 1
-                    continue
-                if self._ranks:
-                    self._ranks.check_thread()
-                self._engine.step()
+                else:
+                    self._step()
         check_finite(request)
 
     def _request(self, name: str, prompt: Prompt, options: Options, streams: bool) -> Request:
-        ids = self._encode(name, prompt)
+        ids = self.encode(prompt, name)
         self._check_vocabulary("stop_token_ids", list(options.stop_token_ids))
         # The last new token is never fed back, so it needs no position.
         max_length = min(len(ids) + options.max_new_tokens, self.context_length + 1)
@@ -177,13 +199,6 @@ class LLM:
         if streams or options.stop_strings:
             request.text = text.TextStream(self.tokenizer, options.stop_strings)
         return request
-
-    def _encode(self, name: str, prompt: Prompt) -> list[int]:
-        ids = text.encode(name, prompt, self._tokenizer)
-        if len(ids) > self.context_length:
-            raise ValueError(f"{name} has {len(ids)} tokens, but the {self._context_limit} holds {self.context_length}")
-        self._check_vocabulary(name, ids)
-        return ids
 
     def _check_vocabulary(self, name: str, ids: list[int]) -> None:
         size = self.model.shape.vocabulary

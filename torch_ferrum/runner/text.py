@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jinja2
 import numpy
 from torch import Tensor
 
@@ -30,7 +31,10 @@ def encode(name: str, prompt: Prompt, tokenizer: Callable[[], Any]) -> list[int]
         raise ValueError(f"each message of {name} must have a role and content")
     if not tokenizer().chat_template:
         raise ValueError(f"{name} is a chat, but the model has no chat template")
-    text = tokenizer().apply_chat_template(list(items), add_generation_prompt=True, tokenize=False)
+    try:
+        text = tokenizer().apply_chat_template(list(items), add_generation_prompt=True, tokenize=False)
+    except jinja2.TemplateError as error:  # as when the roles must alternate
+        raise ValueError(f"the model's chat template refuses {name}: {error}") from None
     return _tokenize(name, text, tokenizer(), add_special_tokens=False)
 
 

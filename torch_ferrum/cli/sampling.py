@@ -1,0 +1,30 @@
+"""The options of every command that generates text."""
+
+import argparse
+from typing import Any
+
+_NUMBERS = {
+    "max_new_tokens": (int, "stop after this many tokens (default: 256)"),
+    "temperature": (float, "0 is greedy (default: 0)"),
+    "top_k": (int, "keep the k likeliest tokens (default: all)"),
+    "top_p": (float, "keep the likeliest tokens that hold this share of the probability (default: 1)"),
+    "min_p": (float, "drop tokens below this fraction of the likeliest one (default: 0)"),
+    "repetition_penalty": (float, "above 1, discourages tokens seen before (default: 1)"),
+    "seed": (int, "makes sampling repeatable"),
+}
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling")
+    for name, (kind, description) in _NUMBERS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=description)
+    group.add_argument("--stop", action="append", default=[], metavar="TEXT", help="stop at this text; may be repeated")
+    group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end-of-text token")
+
+
+def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    from torch_ferrum.runner import Options  # takes seconds, and needs the models extra
+
+    options = {name: value for name in (*_NUMBERS, "stop", "ignore_eos") if (value := getattr(args, name)) is not None}
+    Options(**options)  # a bad value should not wait for the model to load
+    return options
