@@ -55,7 +55,7 @@ def answers(out):
     ("data", "numbers"),
     [
         ("hi\nné\u2028e\n", [1, 2]),
-        ("\ufeffhi\r\n\r\n \t\r\nné\u2028e", [1, 4]),
+        ("\ufeffhi \r\n\r\n \t\r\nné\u2028e", [1, 4]),
         ("\nhi\rné\u2028e\r", [2, 3]),
     ],
     ids=["clean", "windows", "carriage returns"],

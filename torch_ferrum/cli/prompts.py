@@ -25,7 +25,7 @@ def read_prompts(path: str, kind: str | None) -> list[Line]:
     # Unlike text, bytes split only at real line ends, and not at the separators that Unicode allows in a JSON string.
     for number, raw in enumerate(data.splitlines(), 1):
         name = f"line {number} of {source}"
-        if (text := _decode(name, raw)).strip():
+        if text := _decode(name, raw).rstrip():
             lines.append(Line(number, name, *(_from_json(name, text) if kind == "jsonl" else (text, text))))
     if not lines:
         raise ValueError(f"{source} holds no prompt")
