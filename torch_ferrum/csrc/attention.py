@@ -3,11 +3,7 @@
 import torch
 
 from torch_ferrum.csrc import native
-from torch_ferrum.launch import Launch, Spec
-
-
-def score_scale(out: Spec, scale: float | None) -> float:
-    return float(out.shape[-1] ** -0.5 if scale is None else scale)
+from torch_ferrum.launch import Launch, Spec, score_scale
 
 
 def flash_attention(

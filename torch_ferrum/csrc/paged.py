@@ -1,9 +1,8 @@
 """Causal attention over a paged KV cache."""
 
 from torch_ferrum.csrc import native
-from torch_ferrum.csrc.attention import score_scale
 from torch_ferrum.csrc.kv_cache import kernel_for
-from torch_ferrum.launch import Launch, Spec
+from torch_ferrum.launch import Launch, Spec, score_scale
 
 
 def _one_batch(spec: Spec) -> Spec:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ferrum.launch import Candidates, Launch, Spec, bucket
+from torch_ferrum.launch import Candidates, Launch, Spec, bucket, score_scale
 from torch_ferrum.mps.kernel import Grid, Kernel, divide_up, in_quads, is_wide
 from torch_ferrum.mps.kv_cache import cache_settings
 
@@ -66,7 +66,7 @@ class Work(NamedTuple):
             "window": self.keys,
             "tokens": self.out.shape[1],
             "capacity": self.capacity,
-            "scale": size**-0.5 if self.scale is None else self.scale,
+            "scale": score_scale(self.out, self.scale),
             "causal": self.causal,
             "paged": table is not None,
             "ragged": starts is not None,

@@ -40,6 +40,6 @@ class Rope:
 
     def table(self, positions: int, device: torch.device) -> Tensor:
         """The `cos_sin` of `qk_norm_rope`. The angles are rounded to float32, as they were in training."""
-        steps = torch.arange(min(positions, self.context), dtype=torch.float32, device=device)
+        steps = torch.arange(positions, dtype=torch.float32, device=device)
         angles = steps[:, None] * self.frequencies.to(device)
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.amplitude)

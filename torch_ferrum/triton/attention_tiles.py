@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import triton
 
-from torch_ferrum.launch import Candidates, Launch, Spec, bucket
+from torch_ferrum.launch import Candidates, Launch, Spec, bucket, score_scale
 from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.kernel import at_matmul_precision
 from torch_ferrum.triton.online_softmax import MAX_SPLITS, split_keys
@@ -64,8 +64,7 @@ class Work(NamedTuple):
         return token_tiles * self.kv_heads * triton.cdiv(self.group, self.heads_per_tile(tile)) * tile.splits
 
     def arguments(self, tile: Tile) -> dict[str, Any]:
-        size = self.out.shape[-1]
-        scale = size**-0.5 if self.scale is None else self.scale
+        size, scale = self.out.shape[-1], score_scale(self.out, self.scale)
         return {
             # The running peak is taken before scaling, so the sign goes to the queries.
             "scale": abs(scale) * math.log2(math.e) or 1.0,
