@@ -4,13 +4,15 @@ from torch_ferrum.ops.activation import gated_activation, gelu
 from torch_ferrum.ops.attention import flash_attention
 from torch_ferrum.ops.capture import Captured, capture
 from torch_ferrum.ops.conv import conv
+from torch_ferrum.ops.experts import mixture_of_experts, top_k_softmax
 from torch_ferrum.ops.gemm import gemm
 from torch_ferrum.ops.inplace import add_inplace, scale_inplace
 from torch_ferrum.ops.kv_cache import kv_cache_append
 from torch_ferrum.ops.movement import copy_slice, embedding_lookup
-from torch_ferrum.ops.norm import fused_add_rms_norm, layer_norm, rms_norm, softmax
+from torch_ferrum.ops.norm import fused_add_rms_norm, gated_rms_norm, layer_norm, rms_norm, softmax
 from torch_ferrum.ops.paged import decode_attention, paged_attention
 from torch_ferrum.ops.quantized import quantized_embedding_lookup, quantized_gemm
+from torch_ferrum.ops.recurrent import causal_conv1d, gated_delta_rule
 from torch_ferrum.ops.rope import qk_norm_rope
 from torch_ferrum.ops.sampling import argmax, sample
 
@@ -19,6 +21,7 @@ __all__ = [
     "add_inplace",
     "argmax",
     "capture",
+    "causal_conv1d",
     "conv",
     "copy_slice",
     "decode_attention",
@@ -26,10 +29,13 @@ __all__ = [
     "flash_attention",
     "fused_add_rms_norm",
     "gated_activation",
+    "gated_delta_rule",
+    "gated_rms_norm",
     "gelu",
     "gemm",
     "kv_cache_append",
     "layer_norm",
+    "mixture_of_experts",
     "paged_attention",
     "qk_norm_rope",
     "quantized_embedding_lookup",
@@ -38,4 +44,5 @@ __all__ = [
     "sample",
     "scale_inplace",
     "softmax",
+    "top_k_softmax",
 ]

@@ -15,6 +15,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "sigmoid": F.sigmoid,
 }
 
 
@@ -23,14 +24,16 @@ def gelu(x: Tensor) -> Tensor:
     return _gelu(x)
 
 
-def gated_activation(x: Tensor, activation: str = "silu") -> Tensor:
-    """`activation(first half) * second half`, halving the last dimension."""
-    return _gated_activation(x, activation)
+def gated_activation(x: Tensor, activation: str = "silu", up: Tensor | None = None) -> Tensor:
+    """`activation(first half) * second half`, halving the last dimension. With `up`, `activation(x) * up`."""
+    return _gated_activation(x, activation, up)
 
 
-def gated_activation_reference(x: Tensor, activation: str) -> Tensor:
-    half = x.shape[-1] // 2
-    return ACTIVATIONS[activation](x[..., :half]) * x[..., half:]
+def gated_activation_reference(x: Tensor, activation: str, up: Tensor | None = None) -> Tensor:
+    if up is None:
+        half = x.shape[-1] // 2
+        x, up = x[..., :half], x[..., half:]
+    return ACTIVATIONS[activation](x) * up
 
 
 def _check_gelu(x: Tensor) -> Tensor:
@@ -38,18 +41,21 @@ def _check_gelu(x: Tensor) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _check_gated_activation(x: Tensor, activation: str) -> Tensor:
+def _check_gated_activation(x: Tensor, activation: str, up: Tensor | None) -> Tensor:
     checks.float_rows("x", x)
-    checks.require(x.shape[-1] % 2 == 0, "x", "have an even last dimension", x.shape)
     checks.one_of("activation", activation, ACTIVATIONS)
+    checks.tensor("up", up, x.shape, x.dtype)
+    if up is not None:
+        return x.new_empty(x.shape)
+    checks.require(x.shape[-1] % 2 == 0, "x", "have an even last dimension", x.shape)
     return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
 
 
 _gelu = define("gelu(Tensor x) -> Tensor", _check_gelu, F.gelu, {"x": layout.rows}, differentiable=True)
 _gated_activation = define(
-    'gated_activation(Tensor x, str activation="silu") -> Tensor',
+    'gated_activation(Tensor x, str activation="silu", Tensor? up=None) -> Tensor',
     _check_gated_activation,
     gated_activation_reference,
-    {"x": layout.rows},
+    {"x": layout.rows, "up": layout.rows},
     differentiable=True,
 )

@@ -35,6 +35,11 @@ def dense(spec: Spec) -> bool:
     return spec.numel <= 1 or coalesce(spec.shape, spec.strides)[1] == ((1,),)
 
 
+def records(spec: Spec) -> bool:
+    """Packed bytes, which kernels read as wider words."""
+    return dense(spec) and not spec.misalignment
+
+
 def filters(spec: Spec) -> bool:
     """Contiguous, with the second dimension in its place or innermost. Its stride tells which."""
     if spec.strides[1] != 1:

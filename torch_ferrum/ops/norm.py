@@ -17,6 +17,11 @@ def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: 
     return _fused_add_rms_norm(x, residual, weight, eps)
 
 
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    """`rms_norm(x, weight, eps) * silu(gate)`, where each run of `len(weight)` columns is normed on its own."""
+    return _gated_rms_norm(x, gate, weight, eps)
+
+
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`."""
     return _layer_norm(x, weight, bias, eps)
@@ -34,6 +39,11 @@ def rms_norm_reference(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 def _fused_add_rms_norm_reference(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, ...]:
     total = x + residual
     return rms_norm_reference(total, weight, eps), total
+
+
+def _gated_rms_norm_reference(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    heads = x.unflatten(-1, (x.shape[-1] // weight.shape[0], weight.shape[0]))
+    return rms_norm_reference(heads, weight, eps).flatten(-2) * F.silu(gate)
 
 
 def _layer_norm_reference(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -63,7 +73,16 @@ def _check_fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None
     return normed, x.new_empty(x.shape)
 
 
-_LAYOUTS = {"x": layout.rows, "residual": layout.rows}
+def _check_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    normed = _check_rms_norm(x, None, eps)
+    checks.tensor("gate", gate, x.shape, x.dtype)
+    checks.tensor("weight", weight, ("head size",), x.dtype)
+    divides = weight.shape[0] > 0 and x.shape[-1] % weight.shape[0] == 0
+    checks.require(divides, "weight", f"have a length that divides the {x.shape[-1]} columns of x", weight.shape)
+    return normed
+
+
+_LAYOUTS = {"x": layout.rows, "residual": layout.rows, "gate": layout.rows}
 _rms_norm = define(
     "rms_norm(Tensor x, Tensor? weight, float eps=1e-6) -> Tensor",
     _check_rms_norm,
@@ -75,6 +94,13 @@ _fused_add_rms_norm = define(
     "fused_add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps=1e-6) -> (Tensor, Tensor)",
     _check_fused_add_rms_norm,
     _fused_add_rms_norm_reference,
+    _LAYOUTS,
+    differentiable=True,
+)
+_gated_rms_norm = define(
+    "gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=1e-6) -> Tensor",
+    _check_gated_rms_norm,
+    _gated_rms_norm_reference,
     _LAYOUTS,
     differentiable=True,
 )

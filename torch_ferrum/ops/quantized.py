@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ferrum.launch import Spec
 from torch_ferrum.ops import checks
 from torch_ferrum.ops.gemm import gemm_reference, output_shape
-from torch_ferrum.ops.layout import dense, rows
+from torch_ferrum.ops.layout import records, rows
 from torch_ferrum.ops.registry import define
 from torch_ferrum.quant.layout import TILE, Layout
 from torch_ferrum.quant.packing import unpack
@@ -95,16 +94,11 @@ def _check_lookup(table: Tensor, layout: str, table_rows: int, ids: Tensor, dtyp
     return table.new_empty((*ids.shape, width), dtype=dtype or torch.float32)
 
 
-def _records(spec: Spec) -> bool:
-    """Kernels read the bytes as wider words."""
-    return dense(spec) and not spec.misalignment
-
-
 _ARGUMENTS = (
     'Tensor x, Tensor weight, str layout, SymInt out_features, Tensor? bias=None, str activation="none", '
     "Tensor? residual=None, bool gated=False, Tensor? norm_weight=None, float eps=1e-6, bool constant_weight=False"
 )
-_LAYOUTS = {"x": rows, "weight": _records, "residual": rows, "out": rows}
+_LAYOUTS = {"x": rows, "weight": records, "residual": rows, "out": rows}
 _gemm = define(f"quantized_gemm({_ARGUMENTS}) -> Tensor", _check_gemm, _gemm_reference, _LAYOUTS, differentiable=True)
 _gemm_out = define(
     f"quantized_gemm.out({_ARGUMENTS}, *, Tensor(a!) out) -> ()", _check_gemm_out, _gemm_reference_out, _LAYOUTS
@@ -114,5 +108,5 @@ _lookup = define(
     "-> Tensor",
     _check_lookup,
     _lookup_reference,
-    {"table": _records},
+    {"table": records},
 )

@@ -4,6 +4,7 @@ from torch_ferrum.testing.cases import (
     activation,
     attention,
     conv,
+    experts,
     gemm,
     inplace,
     int8_cache,
@@ -12,9 +13,10 @@ from torch_ferrum.testing.cases import (
     norm,
     paged,
     quantized,
+    recurrent,
     rope,
     sampling,
 )
 
 _FAMILIES = (movement, inplace, activation, norm, gemm, quantized, conv, rope, kv_cache, attention, paged, sampling)
-CASES = [case for family in (*_FAMILIES, int8_cache) for case in family.CASES]
+CASES = [case for family in (*_FAMILIES, experts, recurrent, int8_cache) for case in family.CASES]

@@ -8,6 +8,10 @@ def values(draw: Draw, *shape: int, **options: str) -> Arguments:
     return {"x": draw.normal(*shape, std=2), **options}
 
 
+def _apart(draw: Draw, *shape: int, **options: str) -> Arguments:
+    return {"x": draw.normal(*shape[:-1], shape[-1] + 8, std=2)[..., 8:], "up": draw.normal(*shape), **options}
+
+
 def _tails(draw: Draw, **options: str) -> Arguments:
     """Gates far enough out to overflow a naive exp or tanh."""
     gate = torch.tensor([-6e4, -1e3, -100, -20, -10.5, -1e-4, 0, 1e-4, 10.5, 20, 100, 1e3, 6e4])
@@ -20,8 +24,13 @@ CASES = [
     builtin("gelu", "large", values, 130, 3072),
     builtin("gelu", "padded rows", lambda draw: {"x": draw.normal(6, 100)[:, 3:70]}),
     builtin("gelu", "far tails", _tails),
+    builtin("gated_activation", "gate and up apart", _apart, 3, 5, 37, activation="sigmoid"),
+    builtin("gated_activation", "large and apart", _apart, 33, 4096),
     *(builtin("gated_activation", name, values, 3, 5, 2 * 37, activation=name) for name in ACTIVATIONS),
     builtin("gated_activation", "width 2 x 3420", values, 3, 2 * 3420),
     builtin("gated_activation", "large", values, 65, 2 * 4096),
-    *(builtin("gated_activation", f"far tails of {name}", _tails, activation=name) for name in ("gelu_tanh", "silu")),
+    *(
+        builtin("gated_activation", f"far tails of {name}", _tails, activation=name)
+        for name in ("gelu_tanh", "silu", "sigmoid")
+    ),
 ]

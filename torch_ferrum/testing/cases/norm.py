@@ -17,6 +17,11 @@ def rows(draw: Draw, op: str, *shape: int, mean: float = 0, std: float = 2, **ov
     return arguments | {name: draw.normal(shape[-1], mean=1, std=0.3) for name in _ROW_ARGUMENTS[op]} | overrides
 
 
+def gated_heads(draw: Draw, *shape: int, size: int, std: float = 2, **options: float) -> Arguments:
+    gate = draw.normal(*shape[:-1], shape[-1] + 8, std=2)[..., 8:]
+    return {"x": draw.normal(*shape, std=std), "gate": gate, "weight": draw.normal(size, mean=1, std=0.3), **options}
+
+
 def _padded(draw: Draw, op: str) -> Arguments:
     return rows(draw, op, 6, 64) | {"x": draw.normal(6, 101)[:, 3:67]}
 
@@ -46,6 +51,10 @@ CASES = [
     builtin("rms_norm", "zeros", rows, "rms_norm", 4, 256, std=0),
     *_common("fused_add_rms_norm"),
     builtin("fused_add_rms_norm", "no weight, eps matters", rows, "fused_add_rms_norm", 9, 128, weight=None, eps=3.0),
+    builtin("gated_rms_norm", "odd heads, eps matters", gated_heads, 3, 5, 3 * 37, size=37, eps=3.0),
+    builtin("gated_rms_norm", "32 heads of 128", gated_heads, 70, 4096, size=128),
+    builtin("gated_rms_norm", "one very wide head", gated_heads, 2, 40_003, size=40_003),
+    builtin("gated_rms_norm", "squares beyond float16", gated_heads, 4, 256, size=64, std=5000),
     *_common("layer_norm"),
     builtin("layer_norm", "no weight, eps matters", rows, "layer_norm", 9, 128, weight=None, eps=3.0),
     builtin("layer_norm", "no bias", rows, "layer_norm", 9, 128, bias=None),

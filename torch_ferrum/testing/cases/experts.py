@@ -1,0 +1,119 @@
+import math
+from typing import Any
+
+import torch
+
+from torch_ferrum.quant.layout import BLOCK
+from torch_ferrum.testing.case import Arguments, Draw, builtin
+from torch_ferrum.testing.cases import quantized
+
+
+def routing(draw: Draw, tokens: int, experts: int, top_k: int, std: float = 2, **options: Any) -> Arguments:
+    return {"logits": draw.normal(tokens, experts, std=std), "top_k": top_k, **options}
+
+
+def _ties(draw: Draw) -> Arguments:
+    logits = draw.integers(9, 70, low=-2, high=1).to(draw.dtype)
+    return {"logits": logits * (1 - 2 * draw.integers(9, 70, high=2)).where(logits == 0, 1), "top_k": 30}
+
+
+def _not_finite(draw: Draw) -> Arguments:
+    logits = draw.normal(7, 20)
+    logits[0], logits[1, 17], logits[3, 2], logits[4], logits[5, :-2] = math.nan, math.nan, math.inf, *[-math.inf] * 2
+    return {"logits": logits, "top_k": 4}
+
+
+def mixture(
+    draw: Draw, tokens: int, top_k: int, experts: int, width: int, inner: int, *extras: str, **options: Any
+) -> Arguments:
+    optional = {"residual": draw.normal(tokens, width), "norm_weight": draw.normal(width, mean=1, std=0.3)}
+    return {
+        "x": draw.normal(tokens, width),
+        "ids": draw.uniform(tokens, experts).topk(top_k).indices.int(),
+        "weights": draw.uniform(tokens, top_k),
+        "gate_up": draw.normal(experts, 2 * inner, width, std=width**-0.5),
+        "down": draw.normal(experts, width, inner, std=inner**-0.5),
+        **{name: optional[name] for name in extras},
+        **options,
+    }
+
+
+def _as_transformers_calls(draw: Draw, tokens: int) -> Arguments:
+    arguments = mixture(draw, tokens, 2, 8, 64, 96)
+    return arguments | {"ids": arguments["ids"].long(), "weights": arguments["weights"].to(draw.dtype)}
+
+
+def _stray_ids(draw: Draw, tokens: int) -> Arguments:
+    """The first token is padding. No token uses the last expert."""
+    arguments = mixture(draw, tokens, 3, 16, 48, 32, "residual")
+    ids = arguments["ids"].long() % 15
+    ids[0], ids[1::3, 0], ids[1::2, 2], ids[2::7, 1] = -1, 16, -1, 2**32 + 1
+    arguments["weights"][(ids < 0) | (ids > 15)] = arguments["x"][0] = math.nan
+    arguments["gate_up"][15] = arguments["down"][15] = math.nan
+    return arguments | {"ids": ids}
+
+
+def _one_busy_expert(draw: Draw) -> Arguments:
+    """Some tokens name it twice."""
+    arguments = mixture(draw, 300, 2, 6, 64, 48)
+    arguments["ids"][:, 0] = 4
+    return arguments
+
+
+def _padded(draw: Draw, tokens: int) -> Arguments:
+    arguments = mixture(draw, tokens, 2, 5, 70, 45, "residual")
+    narrowed = {name: arguments[name][:, 3:] for name in ("x", "residual", "down")}
+    return arguments | narrowed | {"gate_up": arguments["gate_up"][..., 3:]}
+
+
+def _packed(draw: Draw, layout: str, experts: int, rows: int, columns: int) -> torch.Tensor:
+    return quantized.packed(draw, layout, experts * rows, columns).unflatten(0, (experts, -1))
+
+
+def packed_gate_up(draw: Draw, layout: str, tokens: int, *extras: str) -> Arguments:
+    on_steps = quantized.product(draw, layout, tokens, 16, 256, *extras)
+    packed = {"gate_up": _packed(draw, layout, 6, 96, 256), "gate_up_layout": layout}
+    return mixture(draw, tokens, 2, 6, 256, 48) | packed | {name: on_steps[name] for name in ("x", *extras)}
+
+
+def packed_down(draw: Draw, layout: str, tokens: int) -> Arguments:
+    """Each expert hands on blocks of x, rotated and scaled by a power of two. So they stay on their 256 steps."""
+    experts, inner = 5, 256
+    arguments = mixture(draw, tokens, 2, experts, inner + 16, inner, "residual", activation="relu")
+    arguments["x"][:, :inner], arguments["x"][:, -1] = quantized.product(draw, layout, tokens, 16, inner)["x"], 1
+    for expert, (gate, up) in enumerate(arguments["gate_up"].zero_().unflatten(1, (2, inner))):
+        gate[:, -1], up[:, :inner] = 2.0 ** (expert - 2), torch.eye(inner).roll(expert * BLOCK, 0)
+    return arguments | {"down": _packed(draw, layout, experts, inner + 16, inner), "down_layout": layout}
+
+
+_ROUTE, _MIX, _ALL = "top_k_softmax", "mixture_of_experts", ("residual", "norm_weight")
+_LAYOUTS = ("int4-g32-f16", "uint4-g256-f16-s32", "int6-g256-f16-s16", "int8-g32-f16", "fp8-g128-f32")
+
+CASES = [
+    builtin(_ROUTE, "2 of 8", routing, 5, 8, 2),
+    builtin(_ROUTE, "8 of 128, one token", routing, 1, 128, 8),
+    builtin(_ROUTE, "10 of 512, not renormalized", routing, 67, 512, 10, renormalize=False),
+    builtin(_ROUTE, "all of 5", routing, 3, 5, 5),
+    builtin(_ROUTE, "1 of 4096", routing, 3, 4096, 1, renormalize=False),
+    builtin(_ROUTE, "far apart", routing, 6, 60, 4, 3000),
+    builtin(_ROUTE, "ties and both zeros", _ties),
+    builtin(_ROUTE, "NaN and infinities", _not_finite),
+    builtin(_ROUTE, "padded rows", lambda draw: {"logits": draw.normal(6, 40)[:, 3:36], "top_k": 3}),
+    builtin(_MIX, "everything fused", mixture, 3, 2, 4, 32, 24, *_ALL, activation="gelu", eps=0.5),
+    *(builtin(_MIX, f"8 of 32, {count} tokens", mixture, count, 8, 32, 256, 96, *_ALL) for count in (1, 2, 9, 70)),
+    builtin(_MIX, "many rows for each expert", mixture, 700, 2, 4, 192, 160, *_ALL),
+    builtin(_MIX, "300 experts", mixture, 90, 10, 300, 32, 16),
+    builtin(_MIX, "one expert", mixture, 20, 1, 1, 64, 40),
+    builtin(_MIX, "long rows", mixture, 1, 2, 3, 1100, 1500, "norm_weight"),
+    builtin(_MIX, "one busy expert", _one_busy_expert),
+    *(builtin(_MIX, f"int64 ids, {count} tokens", _as_transformers_calls, count) for count in (1, 21)),
+    *(builtin(_MIX, f"ids of no expert, {count} tokens", _stray_ids, count) for count in (2, 40)),
+    *(builtin(_MIX, f"odd and padded, {count} tokens", _padded, count) for count in (1, 19)),
+    *(
+        builtin(_MIX, f"{part} in {layout}, {count} tokens", build, layout, count)
+        for part, build in (("gate_up", packed_gate_up), ("down", packed_down))
+        for layout in _LAYOUTS
+        for count in (1, 23)
+    ),
+    *(builtin(_MIX, f"packed, normed, {n} tokens", packed_gate_up, _LAYOUTS[0], n, "norm_weight") for n in (1, 300)),
+]
