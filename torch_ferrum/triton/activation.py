@@ -28,6 +28,8 @@ def activate(x: Block, ACTIVATION: Const) -> Block:
         x = x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))
     elif ACTIVATION == "silu":
         x = x / (1 + tl.exp(-x))
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
     return x
 
 
@@ -35,34 +37,36 @@ def activate(x: Block, ACTIVATION: Const) -> Block:
 def _activation(
     out: Pointer,
     x: Pointer,
+    up: Pointer,
     rows: Count,
     width: Extent,
     x_stride: Extent,
+    up_stride: Extent,
+    up_start: Extent,
     ACTIVATION: Const,
-    GATED: Const,
     ROWS: Const,
     COLUMNS: Const,
     PDL: Const,
 ) -> None:
     begin(PDL)
     row, column, inside = tile(rows, width, ROWS, COLUMNS)
-    source = x + row * x_stride + column
-    y = activate(load_float(source, inside), ACTIVATION)
-    if GATED:
-        y *= load_float(source + width, inside)
+    y = activate(load_float(x + row * x_stride + column, inside), ACTIVATION)
+    if up is not None:
+        y *= load_float(up + row * up_stride + up_start + column, inside)
     tl.store(out + row * width + column, y, inside)
 
 
-def _plan(out: Spec, x: Spec, shape: tuple[int, ...], stride: int, activation: str, gated: bool) -> Launch:
-    programs, cut = tiling(*shape)
-    return Kernel(_activation, programs, out, x, x_stride=stride, ACTIVATION=activation, GATED=gated, **cut)
-
-
 def gelu(out: Spec, x: Spec) -> Launch:
-    if coalesce(x.shape, x.strides)[1] == ((1,),):
-        return _plan(out, x, (1, x.numel), 0, "gelu", gated=False)
-    return _plan(out, x, x.matrix().shape, x.matrix().strides[0], "gelu", gated=False)
+    is_dense = coalesce(x.shape, x.strides)[1] == ((1,),)
+    programs, cut = tiling(1, x.numel) if is_dense else tiling(*x.matrix().shape)
+    strides = {"x_stride": 0 if is_dense else x.matrix().strides[0], "up_stride": 0, "up_start": 0}
+    kernel = Kernel(_activation, programs, out, x, None, ACTIVATION="gelu", **strides, **cut)
+    return lambda out, x: kernel(out, x, None)
 
 
-def gated_activation(out: Spec, x: Spec, activation: str) -> Launch:
-    return _plan(out, x, out.matrix().shape, x.matrix().strides[0], activation, gated=True)
+def gated_activation(out: Spec, x: Spec, activation: str, up: Spec | None) -> Launch:
+    programs, cut = tiling(*out.matrix().shape)
+    strides = {"x_stride": x.matrix().strides[0], "up_stride": (up or x).matrix().strides[0]}
+    start = 0 if up else out.shape[-1]
+    kernel = Kernel(_activation, programs, out, x, up or x, ACTIVATION=activation, up_start=start, **strides, **cut)
+    return kernel if up else lambda out, x, up: kernel(out, x, x)

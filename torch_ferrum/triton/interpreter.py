@@ -21,10 +21,10 @@ def _splat_keeping_masks(builder: Any, kind: Any, scalar: TensorHandle) -> Tenso
 InterpreterBuilder.create_splat = _splat_keeping_masks
 
 
-def run(function: Any, programs: int, pointers: Sequence[Any], values: Sequence[Any]) -> None:
+def run(function: Any, grid: tuple[int, int], pointers: Sequence[Any], values: Sequence[Any]) -> None:
     named = zip(function.arg_names[len(pointers) :], values, strict=True)
     with np.errstate(all="ignore"):  # as on a GPU
-        function[programs,](*pointers, *(_typed(value, function.fn.__annotations__[name]) for name, value in named))
+        function[grid](*pointers, *(_typed(value, function.fn.__annotations__[name]) for name, value in named))
 
 
 def _typed(value: Any, kind: Any) -> Any:

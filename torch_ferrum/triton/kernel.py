@@ -63,19 +63,23 @@ class Tiles:
 
 
 class Kernel:
-    """A launch of `programs` programs. The function takes its pointers first; `values` are the rest, by name."""
+    """A launch of `programs` programs. The function takes its pointers first; `values` are the rest, by name.
+
+    A second number of programs, which must stay below 65,536, is the grid's second axis.
+    """
 
     def __init__(
         self,
         function: Any,
-        programs: int,
+        programs: int | tuple[int, int],
         *pointers: Spec | Tiles | None,
         num_warps: int = 4,
         num_stages: int = 1,
         **values: Any,
     ) -> None:
         self._device = next(pointer.device for pointer in pointers if pointer is not None)
-        self._function, self._programs, self._pointers = function, programs, pointers
+        self._function, self._pointers = function, pointers
+        self._grid = programs if isinstance(programs, tuple) else (programs, 1)
         self._has_tiles = any(isinstance(pointer, Tiles) for pointer in pointers)
         self._hardware = hardware(self._device)
         values["PDL"] = self._hardware.overlaps_launches
@@ -101,9 +105,9 @@ class Kernel:
 
     def _load(self) -> Callable[..., None]:
         compiled = compiler.load(self._variant(), self._device)
-        run, programs, values = compiled.run, self._programs, self._values
+        run, (across, down), values = compiled.run, self._grid, self._values
         code = (compiled.function, compiled.packed_metadata, None, None, None)  # the last three are profiler hooks
-        return lambda stream, pointers: run(programs, 1, 1, stream, *code, *pointers, *values)
+        return lambda stream, pointers: run(across, down, 1, stream, *code, *pointers, *values)
 
     def _off_device(self, tensors: tuple[Tensor | None, ...]) -> None:
         """Compiles ahead, or runs in Triton's interpreter."""
@@ -112,7 +116,7 @@ class Kernel:
 
             pairs = zip(self._pointers, tensors, strict=True)
             typed = [t if t is None or t.dtype == p.dtype else triton.reinterpret(t, p.dtype) for p, t in pairs]  # type: ignore[union-attr]
-            interpreter.run(self._function, self._programs, typed, self._values)
+            interpreter.run(self._function, self._grid, typed, self._values)
         elif isinstance(self._function, triton.JITFunction):
             compiler.ahead.wanted[self._variant(), self._device] = None
 
@@ -162,7 +166,7 @@ def watching(note: Callable[[str, Sequence[Tensor | None]], None]) -> Iterator[N
 
 class Tiling(NamedTuple):
     programs: int
-    arguments: dict[str, int]
+    arguments: dict[str, Any]
 
 
 def tiling(rows: int, width: int, elements: int = 2048) -> Tiling:
@@ -171,6 +175,12 @@ def tiling(rows: int, width: int, elements: int = 2048) -> Tiling:
     height = elements // columns
     programs = triton.cdiv(rows, height) * triton.cdiv(width, columns)
     return Tiling(programs, {"rows": rows, "width": width, "ROWS": height, "COLUMNS": columns})
+
+
+def config_name(config: tuple) -> str:
+    """What the tuner calls a named tuple of settings."""
+    parts = (config_name(value) if isinstance(value, tuple) else str(value) for value in config)
+    return "-".join([type(config).__name__.lower(), *parts])
 
 
 def at_matmul_precision(dtype: torch.dtype, plan: Callable[[str], Launch]) -> Launch:

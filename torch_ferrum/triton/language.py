@@ -86,7 +86,7 @@ def load_float(pointers: Pointer, mask: Block) -> Block:
 
 @triton.jit
 def program() -> Block:
-    """This program's place on the one grid axis that we use; the others end at 65,535."""
+    """This program's place on the grid's first axis; the others end at 65,535."""
     return tl.program_id(0).to(tl.int64)
 
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.triton.activation import activate
 from torch_ferrum.triton.kernel import Kernel
 from torch_ferrum.triton.language import (
     INF,
@@ -11,6 +12,7 @@ from torch_ferrum.triton.language import (
     Const,
     Count,
     Extent,
+    Extents,
     Pointer,
     Real,
     await_earlier_kernels,
@@ -134,6 +136,38 @@ def _softmax(
         tl.store(out + start, tl.exp(load_float(x + start, more) - peak) * scale, more)
 
 
+@triton.jit
+def _gated_norm(
+    out: Pointer,
+    x: Pointer,
+    gate: Pointer,
+    weight: Pointer,
+    rows: Count,
+    heads: Count,
+    width: Extent,
+    strides: Extents,
+    eps: Real,
+    WIDE: Const,
+    ROWS: Const,
+    COLUMNS: Const,
+    PDL: Const,
+) -> None:
+    """Each head is a row."""
+    begin(PDL)
+    row, column = program() * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    token, start_in_token, end = row // heads, row % heads * width, width if WIDE else COLUMNS
+    x, gate = x + token * strides[0] + start_in_token, gate + token * strides[1] + start_in_token
+    squares = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, end, COLUMNS):
+        value = load_float(x + start + column, (row < rows) & (start + column < width))
+        squares += value * value
+    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / tl.cast(width, tl.float32) + eps)
+    for start in range(0, end, COLUMNS):
+        inside = (row < rows) & (start + column < width)
+        value = load_float(x + start + column, inside) * activate(load_float(gate + start + column, inside), "silu")
+        _store_affine(out + row * width, value * scale, weight, None, start + column, width, row < rows)
+
+
 def _by_rows(x: Spec) -> tuple[int, dict[str, int]]:
     (rows, width), (stride, _) = x.matrix().shape, x.matrix().strides
     columns = min(bucket(width), _MAX_COLUMNS)
@@ -160,6 +194,12 @@ def rms_norm(out: Spec, x: Spec, weight: Spec | None, eps: float) -> Launch:
 def fused_add_rms_norm(out: Spec, total: Spec, x: Spec, residual: Spec, weight: Spec | None, eps: float) -> Launch:
     norm = _plan_norm(out, x, residual, weight, None, eps, centered=False)
     return lambda *tensors: norm(*tensors, None)
+
+
+def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:
+    programs, cut = _by_rows(Spec.dense((out.numel // weight.numel, weight.numel), out.dtype, out.device))
+    heads, strides = out.shape[-1] // weight.numel, (x.matrix().strides[0], gate.matrix().strides[0])
+    return Kernel(_gated_norm, programs, out, x, gate, weight, heads=heads, strides=strides, eps=eps, **cut)
 
 
 def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:

@@ -12,6 +12,7 @@ from torch_ferrum.triton.gemm.choices import Config, configs
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.vector import Vector
+from torch_ferrum.triton.kernel import config_name
 from torch_ferrum.triton.norm import rms_norm
 
 
@@ -61,14 +62,10 @@ def candidates(
     problem: Problem, offered: Sequence[Any], plan: Callable[[Any, Problem], Launch], *labels: str
 ) -> Candidates:
     _, x, weight, bias, residual, norm_weight, activation, gated, _, constant_weight = problem
-    options = {_name(config): functools.partial(plan, config, problem) for config in offered}
+    options = {config_name(config): functools.partial(plan, config, problem) for config in offered}
     steps = {"bias": bias, activation: activation != "none", "gated": gated, "residual": residual, "norm": norm_weight}
     traits = {**steps, "transposed": problem.weight.strides[1] != 1, "constant": constant_weight}
     shape = f"{bucket(problem.rows)}x{weight.shape[0]}x{problem.depth}"
     present = [trait for trait, has in traits.items() if has]
     name = " ".join([str(x.dtype).removeprefix("torch."), shape, *labels, *present])
-    return Candidates(name, options, default=_name(offered[0]), fallback=_name(offered[-1]))
-
-
-def _name(config: Config) -> str:
-    return "-".join([type(config).__name__.lower(), *map(str, config)])
+    return Candidates(name, options, default=config_name(offered[0]), fallback=config_name(offered[-1]))

@@ -9,7 +9,7 @@ from torch_ferrum.launch import Launch
 from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import prefetch_weight
-from torch_ferrum.triton.kernel import Kernel, in_aligned_rows
+from torch_ferrum.triton.kernel import Kernel, Tiling, in_aligned_rows
 from torch_ferrum.triton.language import (
     Block,
     Const,
@@ -38,10 +38,11 @@ class Vector(NamedTuple):
     """Further elements of each weight row that are asked for meanwhile."""
 
     def plan(self, problem: Problem) -> Launch:
-        return Kernel(
-            _gemv,
-            triton.cdiv(problem.weight.shape[0], self.block_n),
-            *problem[:6],
+        programs, values = self.cut(problem)
+        return Kernel(gemv, programs, *problem[:6], **values)
+
+    def cut(self, problem: Problem) -> Tiling:
+        values = dict(
             depth=problem.depth,
             weight_stride=problem.weight.strides[0],
             eps=problem.eps,
@@ -54,6 +55,7 @@ class Vector(NamedTuple):
             num_warps=self.warps,
             **problem.epilogue,
         )
+        return Tiling(triton.cdiv(problem.weight.shape[0], self.block_n), values)
 
 
 @triton.jit
@@ -63,7 +65,7 @@ def _sum_eights(block: Block) -> Block:
 
 
 @triton.jit
-def _gemv(
+def gemv(
     out: Pointer,
     x: Pointer,
     weight: Pointer,

@@ -10,7 +10,7 @@ from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finishe
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.kernel import Kernel, at_matmul_precision
-from torch_ferrum.triton.language import Const, Count, Extent, Extents, Pointer, begin
+from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, begin
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, weights
 from torch_ferrum.triton.quantized.packed import Packed
 
@@ -49,6 +49,37 @@ class Tiled(NamedTuple):
 
 
 @triton.jit
+def packed_product(
+    rows: Pointer,
+    has_row: Block,
+    weight: Pointer,
+    across: Block,
+    sizes: Extents,
+    first: Block,
+    end: Block,
+    LAYOUT: Const,
+    GATED: Const,
+    PRECISION: Const,
+    BLOCK_N: Const,
+    BLOCK_K: Const,
+) -> Block:
+    """A block of the weight's rows times the transposed `rows`, over the steps from `first` to `end`."""
+    width, tiles, blocks, tile_words = sizes
+    n = weight_rows(across.to(tl.int64), width // TILE * TILE, BLOCK_N, GATED)[0][:, None, None]
+    tile, lane = weight + tl.minimum(n // TILE, tiles - 1) * tile_words, tl.arange(0, BLOCK_N)[:, None, None] % TILE
+    t = tl.arange(0, 4)[None, None, :]
+    product = tl.zeros((BLOCK_N, rows.shape[0]), tl.float32)
+    for step in range(first, end):
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+        block = step * (BLOCK_K // BLOCK) + tl.arange(0, BLOCK_K // BLOCK)[None, :, None]
+        words = load_words(tile, lane, block, t, block < blocks, LAYOUT)
+        stored = load_terms(tile, lane, block, block < blocks, LAYOUT)
+        values = tl.load(rows[None, :] + k, has_row[None, :] & (k < blocks * BLOCK), 0.0)
+        product = tl.dot(weights(words, stored, t, LAYOUT, values.dtype), values, product, input_precision=PRECISION)
+    return product
+
+
+@triton.jit
 def _quantized_gemm(
     out: Pointer,
     x: Pointer,
@@ -75,19 +106,10 @@ def _quantized_gemm(
     begin(PDL)
     down, across, split = locate(tl.program_id(0), rows, width, BLOCK_M, BLOCK_N, GATED)
     row = down.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    n = weight_rows(across.to(tl.int64), width // TILE * TILE, BLOCK_N, GATED)[0][:, None, None]
-    tile, lane = weight + tl.minimum(n // TILE, tiles - 1) * tile_words, tl.arange(0, BLOCK_N)[:, None, None] % TILE
-    t = tl.arange(0, 4)[None, None, :]
-
-    product = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for step in range(split * steps, (split + 1) * steps):
-        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        block = step * (BLOCK_K // BLOCK) + tl.arange(0, BLOCK_K // BLOCK)[None, :, None]
-        words = load_words(tile, lane, block, t, block < blocks, LAYOUT)
-        stored = load_terms(tile, lane, block, block < blocks, LAYOUT)
-        values = tl.load(x + row[None, :] * x_stride + k, (row[None, :] < rows) & (k < blocks * BLOCK), 0.0)
-        product = tl.dot(weights(words, stored, t, LAYOUT, values.dtype), values, product, input_precision=PRECISION)
-
+    starts, sizes, first = x + row * x_stride, (width, tiles, blocks, tile_words), split * steps
+    product = packed_product(
+        starts, row < rows, weight, across, sizes, first, first + steps, LAYOUT, GATED, PRECISION, BLOCK_N, BLOCK_K
+    )
     value, up, row = product.trans(), None, row[:, None]
     if GATED:
         value, up = halves(value)

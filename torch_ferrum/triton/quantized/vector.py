@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from torch_ferrum.launch import Launch
 from torch_ferrum.triton.gemm.epilogue import finish, halves
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.kernel import Kernel
+from torch_ferrum.triton.kernel import Kernel, Tiling
 from torch_ferrum.triton.language import (
     Block,
     Const,
@@ -42,10 +42,11 @@ class Vector(NamedTuple):
     x_ahead: int
 
     def plan(self, weight: Packed, problem: Problem) -> Launch:
-        return Kernel(
-            _quantized_gemv,
-            triton.cdiv(weight.records.shape[0], self.tiles),
-            *(problem.out, problem.x, weight.words, problem.bias, problem.residual, problem.norm_weight),
+        programs, values = self.cut(weight, problem)
+        return Kernel(quantized_gemv, programs, problem.out, problem.x, weight.words, *problem[3:6], **values)
+
+    def cut(self, weight: Packed, problem: Problem) -> Tiling:
+        values = dict(
             eps=problem.eps,
             X_AHEAD=self.x_ahead,
             CONSTANT=problem.constant_weight,
@@ -56,6 +57,7 @@ class Vector(NamedTuple):
             **weight.arguments,
             **problem.epilogue,
         )
+        return Tiling(triton.cdiv(weight.records.shape[0], self.tiles), values)
 
 
 @gluon.jit
@@ -156,7 +158,7 @@ def _stack(parts: Extents) -> Block:
 
 
 @gluon.jit
-def _quantized_gemv(
+def quantized_gemv(
     out: Pointer,
     x: Pointer,
     weight: Pointer,

@@ -1,0 +1,55 @@
+"""The kernels and tile shapes that suit a mixture. They depend on the token count only through its bucket."""
+
+from torch_ferrum.launch import bucket
+from torch_ferrum.triton.device import hardware
+from torch_ferrum.triton.experts.by_pair import ByPair, Vector
+from torch_ferrum.triton.experts.grouped import Grouped, Tile
+from torch_ferrum.triton.experts.problem import Product
+from torch_ferrum.triton.gemm import vector
+from torch_ferrum.triton.quantized import vector as quantized
+
+Config = ByPair | Grouped
+
+_MOST_PAIRS = 1024
+_LONGEST_UNROLLED = 32768
+
+
+def configs(first: Product, second: Product) -> list[Config]:
+    """The default first, the fallback last."""
+    pairs = bucket(first.x.shape[0]) * first.ids.shape[1]
+    offered: list[Config] = [*_grouped(first, second, pairs)]
+    if pairs <= _MOST_PAIRS:
+        by_pair = list(map(ByPair, _vectors(first), _vectors(second)))
+        # Pairs that share an expert each read it, which costs less than sorting only while that is rare.
+        wins = first.x.shape[0] == 1 or pairs <= first.experts // 4
+        offered = [*by_pair, *offered] if wins else [*offered, *by_pair]
+    plain = Tile(64, 32, 4, 2)
+    return [*offered, Grouped(16, plain, plain)]
+
+
+def _vectors(product: Product) -> list[Vector]:
+    depth, packed = product.x.shape[1], product.packed
+    if depth > _LONGEST_UNROLLED:
+        return []
+    if packed is None:
+        columns = min(max(depth & -depth, 256), 1024)
+        shapes = ((4096 // columns, 4), (2048 // columns, 2), (8192 // columns, 4))
+        return [vector.Vector(rows, columns, warps, 4, 0) for rows, warps in shapes]
+    if packed.layout.kind == "fp" or not hardware(product.x.device).runs_gluon:
+        return []
+    for_one_step = max(bucket(packed.blocks) // 8, 1)
+    return [quantized.Vector(2, min(max(for_one_step // steps, 1), 16), 2, 2) for steps in (2, 4, 1)]
+
+
+def _grouped(first: Product, second: Product, pairs: int) -> list[Grouped]:
+    """A group has room for about twice an expert's share, so that few experts are read twice."""
+    gpu, itemsize = hardware(first.x.device), first.x.dtype.itemsize
+    rows = min(max(bucket(2 * pairs // first.experts), 16), 256 // itemsize)
+
+    def tile(product: Product, block_n: int, row_bytes: int, stages: int) -> Tile:
+        block_k = 64 if product.layout else row_bytes // itemsize
+        room = gpu.shared_bytes // ((rows + block_n) * block_k * itemsize) - 1
+        return Tile(block_n, block_k, 8 if rows * block_n > 8192 else 4, max(min(stages, room), 2))
+
+    shapes = [(64, 256, 4), (128, 128, 4)] if rows <= 32 else [(128, 128, 4), (64, 256, 3)]
+    return [Grouped(rows, tile(first, *shape), tile(second, *shape)) for shape in shapes]

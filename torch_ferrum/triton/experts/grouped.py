@@ -1,0 +1,159 @@
+"""For many tokens: the pairs are sorted by expert and cut into groups, and each group reads its expert's matrix once.
+
+The weights are the tensor core's left operand, so a group may be as small as 16 rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.triton.experts.problem import Product
+from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
+from torch_ferrum.triton.kernel import Kernel, at_matmul_precision
+from torch_ferrum.triton.language import Block, Const, Count, Extent, Pointer, begin
+from torch_ferrum.triton.quantized.tiled import packed_product
+
+
+class Tile(NamedTuple):
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+
+
+class Grouped(NamedTuple):
+    rows: int
+    first: Tile
+    second: Tile
+
+    def table(self, product: Product) -> Spec:
+        """For each group, its expert and then its pairs. -1 stands for none."""
+        pairs = product.ids.numel
+        groups = min(pairs, pairs // self.rows + product.experts)
+        return Spec.dense((groups, 1 + self.rows), torch.int32, product.x.device)
+
+    def sort(self, product: Product) -> Launch:
+        table, experts = self.table(product), product.experts
+        sizes = {"pairs": product.ids.numel, "groups": table.shape[0], "experts": experts, "ROWS": self.rows}
+        return Kernel(_sort, experts, table, product.ids, EXPERTS=max(bucket(experts), 32), num_warps=8, **sizes)
+
+    def plan(self, first: Product, second: Product) -> tuple[Launch, Launch]:
+        return self._plan(self.first, first), self._plan(self.second, second)
+
+    def _plan(self, tile: Tile, product: Product) -> Launch:
+        problem, table = product.for_one_expert, self.table(product)
+        floats = {"tiles": 0, "blocks": 0, "tile_words": product.matrix.strides[0], "LAYOUT": None}
+        return at_matmul_precision(
+            product.x.dtype,
+            lambda precision: Kernel(
+                _grouped_gemm,
+                table.shape[0] * triton.cdiv(problem.weight.shape[0], tile.block_n),
+                *(product.out, product.x, product.weight, table),
+                depth=problem.depth,
+                PRECISION=precision,
+                BLOCK_M=self.rows,
+                BLOCK_N=tile.block_n,
+                BLOCK_K=tile.block_k,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+                **(product.packed.arguments if product.packed else floats),
+                **problem.epilogue,
+                **product.arguments,
+            ),
+        )
+
+
+_SORTED_AT_ONCE = tl.constexpr(2048)
+
+
+@triton.jit
+def _sort(
+    table: Pointer, ids: Pointer, pairs: Count, groups: Count, experts: Count, ROWS: Const, EXPERTS: Const, PDL: Const
+) -> None:
+    """Each program fills the groups of one expert. It counts all experts' pairs to learn where those start."""
+    begin(PDL)
+    own, each, lane = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, _SORTED_AT_ONCE)
+    counts = tl.zeros((EXPERTS,), tl.int32)
+    for start in range(0, pairs, _SORTED_AT_ONCE):
+        expert = tl.load(ids + start + lane, start + lane < pairs, -1)
+        exists = (expert >= 0) & (expert < experts)
+        counts += tl.histogram(tl.where(exists, expert, 0).to(tl.int32), EXPERTS, exists)
+    sizes = (counts + ROWS - 1) // ROWS
+    first, count = tl.sum(tl.where(each < own, sizes, 0)), tl.sum(tl.where(each == own, counts, 0))
+
+    placed = 0
+    for start in range(0, pairs * (count > 0), _SORTED_AT_ONCE):
+        is_own = tl.load(ids + start + lane, start + lane < pairs, -1) == own
+        place = placed + tl.cumsum(is_own.to(tl.int32)) - 1
+        group = table + (first + place // ROWS) * (1 + ROWS)
+        tl.store(group, own, is_own & (place % ROWS == 0))
+        tl.store(group + 1 + place % ROWS, start + lane, is_own)
+        placed += tl.sum(is_own.to(tl.int32))
+    row = tl.arange(0, ROWS)
+    tl.store(table + (first + count // ROWS) * (1 + ROWS) + 1 + row, -1, (count % ROWS > 0) & (row >= count % ROWS))
+    for spare in range(tl.sum(sizes) + own, groups, experts):
+        tl.store(table + spare * (1 + ROWS), -1)
+
+
+@triton.jit
+def _float_product(
+    rows: Pointer, has_row: Block, weights: Pointer, has_weight: Block, depth: Extent, PRECISION: Const, BLOCK_K: Const
+) -> Block:
+    k, length = tl.arange(0, BLOCK_K), tl.cast(depth, tl.int32)
+    rows, weights = rows[None, :] + k[:, None], weights[:, None] + k[None, :]
+    product = tl.zeros((weights.shape[0], rows.shape[1]), tl.float32)
+    for start in range(0, length, BLOCK_K):
+        inside = k < length - start
+        left = tl.load(weights + start, has_weight[:, None] & inside[None, :], 0.0)
+        right = tl.load(rows + start, has_row[None, :] & inside[:, None], 0.0)
+        product = tl.dot(left, right, product, input_precision=PRECISION)
+    return product
+
+
+@triton.jit
+def _grouped_gemm(
+    out: Pointer,
+    x: Pointer,
+    stack: Pointer,
+    table: Pointer,
+    sharing: Count,
+    x_stride: Extent,
+    expert_stride: Extent,
+    width: Extent,
+    depth: Extent,
+    tiles: Count,
+    blocks: Count,
+    tile_words: Extent,
+    LAYOUT: Const,
+    ACTIVATION: Const,
+    GATED: Const,
+    PRECISION: Const,
+    BLOCK_M: Const,
+    BLOCK_N: Const,
+    BLOCK_K: Const,
+    PDL: Const,
+) -> None:
+    """A float matrix has no LAYOUT, and `tile_words` is its row stride."""
+    begin(PDL)
+    COLUMNS: Const = BLOCK_N // 2 if GATED else BLOCK_N
+    per_group = tl.cast((width + COLUMNS - 1) // COLUMNS, tl.int32)
+    group, across = table + tl.program_id(0) // per_group * (1 + BLOCK_M), (tl.program_id(0) % per_group).to(tl.int64)
+    expert, pair = tl.load(group), tl.load(group + 1 + tl.arange(0, BLOCK_M))
+    if expert >= 0:
+        rows, matrix = x + pair // sharing * x_stride, stack + expert * expert_stride
+        if LAYOUT is None:
+            n, has_weight = weight_rows(across, width, BLOCK_N, GATED)
+            product = _float_product(rows, pair >= 0, matrix + n * tile_words, has_weight, depth, PRECISION, BLOCK_K)
+        else:
+            sizes, steps = (width, tiles, blocks, tile_words), tl.cdiv(tl.cast(depth, tl.int32), BLOCK_K)
+            product = packed_product(
+                rows, pair >= 0, matrix, across, sizes, 0, steps, LAYOUT, GATED, PRECISION, BLOCK_N, BLOCK_K
+            )
+        value, up, column = product.trans(), None, across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        if GATED:
+            value, up = halves(value)
+        value = finish(value, up, None, None, column, width, ACTIVATION)
+        tl.store(out + pair[:, None] * width + column, value, (pair[:, None] >= 0) & (column < width))

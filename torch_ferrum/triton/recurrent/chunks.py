@@ -1,0 +1,149 @@
+"""The delta rule over a chunk of tokens, as matrix products.
+
+Within a chunk, what each token writes depends on the writes before it through a triangular system. `solve_chunks`
+inverts those of all chunks at once, as they do not involve the state. `run_chunk` then takes the state through one.
+"""
+
+import triton
+import triton.language as tl
+
+from torch_ferrum.triton.activation import activate
+from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, Real, begin, load_float
+from torch_ferrum.triton.recurrent.batch import find_state, find_tile
+from torch_ferrum.triton.recurrent.gates import inverse_length, log_decay
+
+MATRICES, FACTORS = tl.constexpr(4), tl.constexpr(4)
+"""For each token and head, the workspaces hold a row of two matrices in up to two parts each, and four numbers."""
+
+
+@triton.jit
+def _parts(x: Block, PART: Const) -> tuple[Block, ...]:
+    """Numbers that tensor cores take, whose sum keeps at least 16 bits of x. The state needs that many."""
+    high = x.to(PART)
+    if tl.float32 == PART or x.dtype == PART:
+        return (high,)
+    else:
+        return high, (x.to(tl.float32) - high.to(tl.float32)).to(PART)
+
+
+@triton.jit
+def _product(left: Extents, right: Extents, total: Block = None, ROUGH: Const = False) -> Block:
+    """Of two matrices in parts. ROUGH takes only the high ones."""
+    if len(left) > 1 and not ROUGH:
+        total = tl.dot(left[1], right[0], total)
+    if len(right) > 1 and not ROUGH:
+        total = tl.dot(left[0], right[1], total)
+    return tl.dot(left[0], right[0], total, input_precision="tf32x3")
+
+
+@triton.jit
+def _invert(lower: Block, PART: Const) -> Block:
+    """The inverse of the identity plus a strictly lower triangle, by joining diagonal blocks of doubling size."""
+    i, j = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
+    inverse, size = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -lower, 0.0)), 2
+    while size < lower.shape[0]:
+        link, blocks = tl.where((i ^ j >= size) & (i ^ j < 2 * size), -lower, 0.0), _parts(inverse, PART)
+        inverse = _product(_parts(_product(blocks, _parts(link, PART)), PART), blocks, inverse)
+        size *= 2
+    return inverse
+
+
+@triton.jit
+def _store_parts(rows: Pointer, matrix: Block, wanted: Block) -> None:
+    parts = _parts(matrix, rows.dtype.element_ty)
+    for at in tl.static_range(len(parts)):
+        tl.store(rows + at * matrix.shape[1], parts[at], wanted)
+
+
+@triton.jit
+def _load_parts(rows: Pointer, wanted: Block) -> tuple[Block, ...]:
+    parts = (tl.load(rows, wanted, 0.0),)
+    if rows.dtype.element_ty != tl.float32:
+        parts += (tl.load(rows + rows.shape[0], wanted, 0.0),)
+    return parts
+
+
+@triton.jit
+def solve_chunks(
+    out: Pointer,
+    matrices: Pointer,
+    factors: Pointer,
+    q: Pointer,
+    k: Pointer,
+    a: Pointer,
+    b: Pointer,
+    a_log: Pointer,
+    dt_bias: Pointer,
+    slots: Pointer,
+    seq_lens: Pointer,
+    cu_seqlens: Pointer,
+    tokens: Count,
+    sequences: Count,
+    slot_count: Count,
+    heads: Count,
+    sharing: Count,
+    key_size: Extent,
+    value_size: Extent,
+    q_strides: Extents,
+    k_strides: Extents,
+    gate_strides: Extents,
+    scale: Real,
+    CHUNK: Const,
+    KEYS: Const,
+    PDL: Const,
+) -> None:
+    """Also gives padding its zeros, and bad sequences their NaN."""
+    begin(PDL)
+    PART: Const = matrices.dtype.element_ty
+    head, sizes = tl.program_id(0) % heads, (tokens, sequences, slot_count)
+    sequence, first, start, end, sound = find_tile(cu_seqlens, tl.program_id(0) // heads, sizes, CHUNK)
+    _, runs, _, filler = find_state(slots, seq_lens, sequence, end - start, sound, sizes)
+    i, j, d = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :], tl.arange(0, KEYS)[None, :]
+    token = first + tl.arange(0, CHUNK)
+    live, row = token < end, token * heads + head
+    if not runs:
+        for column in range(0, value_size, CHUNK):
+            tl.store(out + row[:, None] * value_size + column + j, filler, live[:, None] & (column + j < value_size))
+    elif (end - start > 1) & (first < end):
+        inside = live[:, None] & (d < key_size)
+        queries = tl.load(q + token[:, None] * q_strides[0] + head // sharing * q_strides[1] + d, inside, 0.0)
+        keys = tl.load(k + token[:, None] * k_strides[0] + head // sharing * k_strides[1] + d, inside, 0.0)
+        q_scale, k_scale = inverse_length(queries) * scale, inverse_length(keys)
+        beta = activate(load_float(b + token * gate_strides[1] + head, live), "sigmoid")
+        # After a token that forgets much, float32 would lose the small steps that follow.
+        steps = log_decay(a + token * gate_strides[0] + head, a_log + head, dt_bias + head, live).to(tl.float64)
+        elapsed = tl.cumsum(steps)
+        reach = tl.where(i >= j, tl.exp((elapsed[:, None] - elapsed[None, :]).to(tl.float32)) * k_scale[None, :], 0.0)
+
+        columns, rows = _parts(keys.trans(), PART), matrices + row[:, None] * (MATRICES * CHUNK) + j
+        overlap = _product(_parts(keys, PART), columns) * reach * (beta * k_scale)[:, None]
+        scores = _product(_parts(queries, PART), columns) * reach * q_scale[:, None]
+        _store_parts(rows + 2 * CHUNK, tl.where(i >= j, scores, 0.0), live[:, None])
+        _store_parts(rows, _invert(tl.where(i > j, overlap, 0.0), PART) * beta[None, :], live[:, None])
+        left, own = tl.exp(elapsed.to(tl.float32)), factors + head.to(tl.int64) * FACTORS * tokens + token
+        tl.store(own, left * k_scale, live)
+        tl.store(own + tokens, left * q_scale, live)
+        tl.store(own + 2 * tokens, tl.exp((tl.sum(steps) - elapsed).to(tl.float32)) * k_scale, live)
+        tl.store(own + 3 * tokens, left, live)
+
+
+@triton.jit
+def run_chunk(
+    memory: Block, inputs: Extents, rows: Pointer, factors: Pointer, first: Block, end: Block, tokens: Count
+) -> tuple[Block, Block]:
+    """The next state and the outputs. The state is transposed, so that it stays in registers as a left operand."""
+    queries, keys, values = inputs
+    PART: Const = rows.dtype.element_ty
+    ROUGH: Const = values.dtype == PART  # the output is rounded as coarsely as a part
+    CHUNK: Const = keys.shape[0]
+    token = first + tl.arange(0, CHUNK)[None, :]
+    rows += tl.arange(0, CHUNK)[:, None]
+    live, held = token < end, _parts(memory, PART)
+
+    recalled = _product(held, _parts(keys.trans(), PART)) * tl.load(factors + token, live, 0.0)
+    written = _product(_parts(values.trans().to(tl.float32) - recalled, PART), _load_parts(rows, live))
+    read = _product(held, _parts(queries.trans(), PART), None, ROUGH) * tl.load(factors + tokens + token, live, 0.0)
+    read = _product(_parts(written, PART), _load_parts(rows + 2 * CHUNK, live), read, ROUGH)
+    memory *= tl.load(factors + 3 * tokens + tl.minimum(first + CHUNK, end) - 1)
+    written *= tl.load(factors + 2 * tokens + token, live, 0.0)
+    return _product(_parts(written, PART), _parts(keys, PART), memory), read.trans()

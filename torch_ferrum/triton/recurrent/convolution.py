@@ -1,0 +1,86 @@
+"""The causal convolution. Only a sequence's first tile reads its state, so that one writes it too."""
+
+import triton
+import triton.language as tl
+
+from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.triton.activation import activate
+from torch_ferrum.triton.kernel import Kernel
+from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, begin, load_float
+from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_tile
+
+
+@triton.jit
+def _inputs(sources: Extents, token: Block, start: Block, wanted: Block, has_past: Block, TAPS: Const) -> Block:
+    """Tokens before the sequence's start come from its state."""
+    x, x_stride, state, state_stride = sources
+    earlier = tl.load(state + (token - start + TAPS - 1) * state_stride, wanted & has_past & (token < start), 0.0)
+    return tl.load(x + token * x_stride, wanted & (token >= start), earlier)
+
+
+@triton.jit
+def _causal_conv1d(
+    out: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    state: Pointer,
+    slots: Pointer,
+    seq_lens: Pointer,
+    cu_seqlens: Pointer,
+    tokens: Count,
+    sequences: Count,
+    slot_count: Count,
+    channels: Extent,
+    x_stride: Extent,
+    state_strides: Extents,
+    ACTIVATION: Const,
+    TAPS: Const,
+    KEPT: Const,
+    TOKENS: Const,
+    COLUMNS: Const,
+    PDL: Const,
+) -> None:
+    begin(PDL)
+    across, sizes = tl.cast(tl.cdiv(channels, COLUMNS), tl.int32), (tokens, sequences, slot_count)
+    sequence, first, start, end, sound = find_tile(cu_seqlens, tl.program_id(0) // across, sizes, TOKENS)
+    slot, runs, has_past, filler = find_state(slots, seq_lens, sequence, end - start, sound, sizes)
+    token = first + tl.arange(0, TOKENS)[:, None]
+    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside, state = (token < end) & (column < channels), state + slot * state_strides[0] + column
+    sources = (x + column, x_stride, state, state_strides[1])
+
+    total = tl.zeros((TOKENS, COLUMNS), tl.float32)
+    for tap in tl.static_range(TAPS):
+        value = _inputs(sources, token + (tap + 1 - TAPS), start, inside & runs, has_past, TAPS)
+        total += value.to(tl.float32) * load_float(weight + column * TAPS + tap, column < channels)
+    tl.store(out + token * channels + column, tl.where(runs, activate(total, ACTIVATION), filler), inside)
+
+    if runs & (first == start):
+        row = tl.arange(0, KEPT)[:, None]
+        wanted = (row < TAPS - 1) & (column < channels)
+        latest = _inputs(sources, end + (1 - TAPS) + row, start, wanted, has_past, TAPS)
+        tl.debug_barrier()
+        tl.store(state + row * state_strides[1], latest, wanted)
+
+
+def causal_conv1d(
+    out: Spec, x: Spec, weight: Spec, state: Spec, slots: Spec, seq_lens: Spec, cu_seqlens: Spec | None, activation: str
+) -> Launch:
+    (tokens, channels), taps = x.shape, weight.shape[1]
+    height, columns = (32, 128) if cu_seqlens else (1, 256)
+    return Kernel(
+        _causal_conv1d,
+        (count_tiles(tokens, slots, height) if cu_seqlens else tokens) * triton.cdiv(channels, columns),
+        *(out, x, weight, state, slots, seq_lens, cu_seqlens),
+        tokens=tokens,
+        sequences=slots.numel,
+        slot_count=state.shape[0],
+        channels=channels,
+        x_stride=x.strides[0],
+        state_strides=state.strides[:2],
+        ACTIVATION=activation,
+        TAPS=taps,
+        KEPT=bucket(taps - 1),
+        TOKENS=height,
+        COLUMNS=columns,
+    )

@@ -1,0 +1,142 @@
+"""The gated delta rule. A program holds some columns of one head's state, and takes them through a sequence."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.triton.activation import activate
+from torch_ferrum.triton.kernel import Kernel
+from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, Real, begin, load_float
+from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_tile
+from torch_ferrum.triton.recurrent.chunks import FACTORS, MATRICES, run_chunk, solve_chunks
+from torch_ferrum.triton.recurrent.gates import inverse_length, log_decay
+
+_CHUNK_BYTES = 16384
+"""Of a chunk's keys. With all else that is loaded ahead, this fits any card's shared memory."""
+
+
+@triton.jit
+def _run_token(memory: Block, query: Block, key: Block, value: Block, decay: Block, b: Block) -> tuple[Block, Block]:
+    """The next state and the output."""
+    key, memory = key * inverse_length(key), memory * tl.exp(decay)
+    written = activate(b, "sigmoid") * (value - tl.sum(memory * key[:, None], 0))
+    memory += key[:, None] * written[None, :]
+    return memory, tl.sum(memory * query[:, None], 0) * inverse_length(query)
+
+
+@triton.jit
+def _delta_rule(
+    out: Pointer,
+    matrices: Pointer,
+    factors: Pointer,
+    q: Pointer,
+    k: Pointer,
+    v: Pointer,
+    a: Pointer,
+    b: Pointer,
+    a_log: Pointer,
+    dt_bias: Pointer,
+    state: Pointer,
+    slots: Pointer,
+    seq_lens: Pointer,
+    cu_seqlens: Pointer,
+    tokens: Count,
+    sequences: Count,
+    slot_count: Count,
+    heads: Count,
+    sharing: Count,
+    key_size: Extent,
+    value_size: Extent,
+    q_strides: Extents,
+    k_strides: Extents,
+    v_strides: Extents,
+    gate_strides: Extents,
+    state_strides: Extents,
+    scale: Real,
+    CHUNK: Const,
+    KEYS: Const,
+    VALUES: Const,
+    PDL: Const,
+) -> None:
+    begin(PDL)
+    across, sizes = tl.cast(tl.cdiv(value_size, VALUES), tl.int32), (tokens, sequences, slot_count)
+    sequence, head = tl.program_id(0) // across // heads, tl.program_id(0) // across % heads
+    _, _, start, end, sound = find_tile(cu_seqlens, sequence, sizes, 1)
+    if cu_seqlens is not None:
+        start, end = tl.load(cu_seqlens + sequence).to(tl.int64), tl.load(cu_seqlens + sequence + 1).to(tl.int64)
+    slot, runs, has_past, filler = find_state(slots, seq_lens, sequence, end - start, sound, sizes)
+    d, column = tl.arange(0, KEYS), tl.program_id(0) % across * VALUES + tl.arange(0, VALUES)
+    has_d, has_column = d < key_size, column < value_size
+    q, k = q + head // sharing * q_strides[1] + d, k + head // sharing * k_strides[1] + d
+    v, out = v + head * v_strides[1] + column, out + head * value_size + column
+    state += slot * state_strides[0] + head * state_strides[1] + d[:, None] * state_strides[2] + column[None, :]
+    in_state, out_stride = has_d[:, None] & has_column[None, :], heads * value_size
+
+    if cu_seqlens is None or runs & (end - start == 1):
+        query, key = load_float(q + start * q_strides[0], has_d), load_float(k + start * k_strides[0], has_d)
+        value = load_float(v + start * v_strides[0], has_column)
+        decay = log_decay(a + start * gate_strides[0] + head, a_log + head, dt_bias + head, sound)
+        gate = load_float(b + start * gate_strides[1] + head, sound)
+        after, result = _run_token(tl.load(state, in_state & has_past, 0.0), query, key, value, decay, gate)
+        tl.store(state, after, in_state & runs)
+        tl.store(out + start * out_stride, tl.where(runs, result * scale, filler), has_column)
+    elif runs:
+        memory = tl.load(state, in_state & has_past, 0.0).trans()
+        factors += head.to(tl.int64) * FACTORS * tokens
+        for first in range(start, end, CHUNK):
+            token = first + tl.arange(0, CHUNK)[:, None]
+            in_keys, in_values = (token < end) & has_d[None, :], (token < end) & has_column[None, :]
+            queries = tl.load(q[None, :] + token * q_strides[0], in_keys, 0.0)
+            keys = tl.load(k[None, :] + token * k_strides[0], in_keys, 0.0)
+            values = tl.load(v[None, :] + token * v_strides[0], in_values, 0.0)
+            rows = matrices + ((first + tl.arange(0, CHUNK)[None, :]) * heads + head) * (MATRICES * CHUNK)
+            memory, results = run_chunk(memory, (queries, keys, values), rows, factors, first, end, tokens)
+            tl.store(out[None, :] + token * out_stride, results, in_values)
+        tl.store(state, memory.trans(), in_state)
+
+
+def gated_delta_rule(
+    out: Spec,
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    a: Spec,
+    b: Spec,
+    a_log: Spec,
+    dt_bias: Spec,
+    state: Spec,
+    slots: Spec,
+    seq_lens: Spec,
+    cu_seqlens: Spec | None,
+) -> Launch:
+    (tokens, heads, value_size), (_, key_heads, key_size) = v.shape, q.shape
+    is_quick, keys = q.dtype == torch.bfloat16, max(bucket(key_size), 16)
+    chunk, columns = min(_CHUNK_BYTES // keys // (2 if is_quick else 4), 64), 64 if cu_seqlens and keys <= 128 else 32
+    values = {"tokens": tokens, "sequences": slots.numel, "slot_count": state.shape[0], "heads": heads}
+    values |= {"sharing": heads // key_heads, "key_size": key_size, "value_size": value_size}
+    values |= {"CHUNK": chunk, "KEYS": keys, "VALUES": columns}
+    settings = {"q_strides": q.strides[:2], "k_strides": k.strides[:2], "v_strides": v.strides[:2], **values}
+    settings |= {"gate_strides": (a.strides[0], b.strides[0]), "state_strides": state.strides[:3]}
+    settings |= {"scale": key_size**-0.5}
+    programs, batch = slots.numel * heads * triton.cdiv(value_size, columns), (slots, seq_lens, cu_seqlens)
+    inputs = (q, k, v, a, b, a_log, dt_bias, state, *batch)
+    if cu_seqlens is None:
+        step = Kernel(_delta_rule, programs, out, None, None, *inputs, **settings)
+        return lambda out, *tensors: step(out, None, None, *tensors)
+
+    splits = q.dtype != torch.float32 and not triton.knobs.runtime.interpret  # which multiplies bfloat16 wrongly
+    part = torch.bfloat16 if splits else torch.float32
+    matrices = Spec.dense((tokens, heads, MATRICES.value, chunk), part, q.device)
+    factors = Spec.dense((heads, FACTORS.value, tokens), torch.float32, q.device)
+    chunks = count_tiles(tokens, slots, chunk) * heads
+    solve = Kernel(solve_chunks, chunks, out, matrices, factors, q, k, a, b, a_log, dt_bias, *batch, **settings)
+    scan = Kernel(_delta_rule, programs, out, matrices, factors, *inputs, num_stages=1 + is_quick, **settings)
+
+    def run(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> None:
+        workspaces = (matrices.empty(), factors.empty())
+        solve(out, *workspaces, q, k, *rest[:4], *rest[5:])
+        scan(out, *workspaces, q, k, v, *rest)
+
+    return run
