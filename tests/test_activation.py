@@ -28,7 +28,7 @@ def test_tanh_gelu_is_the_identity_for_large_inputs(kernel_device):
     assert torch.equal(ferrum.gated_activation(torch.cat([gate, torch.ones_like(gate)]), "gelu_tanh"), gate)
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu", "sigmoid"])
 def test_nan_is_not_hidden(activation, kernel_device):
     x = torch.tensor([math.nan, 1, 1, 1], device=kernel_device)
     assert ferrum.gated_activation(x, activation).isnan().tolist() == [True, False]

@@ -13,12 +13,12 @@ from proving import (
 
 import torch_ferrum as ferrum
 from torch_ferrum.testing import builtin
-from torch_ferrum.testing.cases.norm import rows
+from torch_ferrum.testing.cases.norm import gated_heads, rows
 
 OPS = ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax")
 
 
-@each_case(*OPS)
+@each_case(*OPS, "gated_rms_norm")
 def test_case(case, backend, dtype):
     prove(case, backend, dtype)
 
@@ -28,8 +28,13 @@ def test_many_rows(op, device):
     prove(builtin(op, "many rows", rows, op, MANY, 5), device.type)
 
 
+@pytest.mark.parametrize("shape", [(MANY, 3), (1, 3 * MANY)], ids=["rows", "heads"])
+def test_many_gated_heads(shape, device):
+    prove(builtin("gated_rms_norm", "many", gated_heads, *shape, size=3), device.type)
+
+
 @each_backend
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [*OPS, "gated_rms_norm"])
 def test_nan_stays_in_its_row(op, backend):
     def build(draw):
         arguments = SAMPLES[op].build(draw)

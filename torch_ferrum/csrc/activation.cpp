@@ -16,9 +16,9 @@ void gelu(Tensor<T> out, Tensor<const T> x) {
 }
 
 template <class T>
-void gated_activation(Tensor<T> out, Tensor<const T> x, Activation activation) {
+void gated_activation(Tensor<T> out, Tensor<const T> x, Tensor<const T> given_up, Activation activation) {
   parallel_pieces(out.shape[0], out.shape[1], [&](Int row, Int start, Int length) {
-    const T *gate = x.at(row, start), *up = gate + out.shape[1];
+    const T *gate = x.at(row, start), *up = given_up ? given_up.at(row, start) : gate + out.shape[1];
     T* to = out.at(row, start);
     each_vector(length, [&, activation](Int at, Int count) FERRUM_LAMBDA {
       store(to + at, activate(activation, load(gate + at, count)) * load(up + at, count), count);

@@ -38,7 +38,7 @@ FERRUM_INLINE F32 exact_gelu(F32 x) {
 }
 
 // In the order of activation.py.
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, sigmoid };
 
 FERRUM_INLINE F32 activate(Activation activation, F32 x) {
   switch (activation) {
@@ -46,6 +46,7 @@ FERRUM_INLINE F32 activate(Activation activation, F32 x) {
     case Activation::gelu: return exact_gelu(x);
     case Activation::gelu_tanh: return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x));
     case Activation::silu: return times_sigmoid(x, x);
+    case Activation::sigmoid: return times_sigmoid(splat(1), x);
     default: return x;
   }
 }

@@ -3,7 +3,7 @@
 from torch_ferrum.csrc import native
 from torch_ferrum.launch import Launch, Spec
 
-ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 """In the order of activation.h."""
 
 
@@ -13,5 +13,5 @@ def gelu(out: Spec, x: Spec) -> Launch:
     return native.launch("gelu", out.matrix(), x.matrix())
 
 
-def gated_activation(out: Spec, x: Spec, activation: str) -> Launch:
-    return native.launch("gated_activation", out.matrix(), x.matrix(), ACTIVATIONS.index(activation))
+def gated_activation(out: Spec, x: Spec, activation: str, up: Spec | None) -> Launch:
+    return native.launch("gated_activation", out.matrix(), x.matrix(), native.matrix(up), ACTIVATIONS.index(activation))

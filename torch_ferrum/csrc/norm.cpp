@@ -44,6 +44,20 @@ void fused_add_rms_norm(Tensor<T> out, Tensor<T> total, Tensor<const T> x, Tenso
 }
 
 template <class T>
+void gated_rms_norm(Tensor<T> out, Tensor<const T> x, Tensor<const T> gate, Tensor<const T> weight, float eps) {
+  const Int size = weight.shape[0], heads = x.shape[1] / size;
+  parallel(x.shape[0] * heads, 4 * size, [&](Int index) {
+    const Int row = index / heads, start = index % heads * size;
+    const NormedRow<T> normed(x.at(row, start), weight.data, size, eps);
+    const T* gates = gate.at(row, start);
+    T* to = out.at(row, start);
+    each_vector(size, [&](Int at, Int count) FERRUM_LAMBDA {
+      store(to + at, normed(at, count) * activate(Activation::silu, load(gates + at, count)), count);
+    });
+  });
+}
+
+template <class T>
 void layer_norm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const T> bias, float eps) {
   const Int width = x.shape[1];
   parallel(x.shape[0], width, [&](Int row) {
@@ -93,6 +107,7 @@ void softmax(Tensor<T> out, Tensor<const T> x) {
 
 FERRUM_KERNEL(rms_norm)
 FERRUM_KERNEL(fused_add_rms_norm)
+FERRUM_KERNEL(gated_rms_norm)
 FERRUM_KERNEL(layer_norm)
 FERRUM_KERNEL(softmax)
 

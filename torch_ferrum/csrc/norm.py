@@ -12,6 +12,10 @@ def fused_add_rms_norm(out: Spec, total: Spec, x: Spec, residual: Spec, weight: 
     return native.launch("fused_add_rms_norm", *map(Spec.matrix, (out, total, x, residual)), weight, float(eps))
 
 
+def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:
+    return native.launch("gated_rms_norm", *map(Spec.matrix, (out, x, gate)), weight, float(eps))
+
+
 def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:
     return native.launch("layer_norm", out.matrix(), x.matrix(), weight, bias, float(eps))
 

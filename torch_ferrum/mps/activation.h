@@ -2,7 +2,7 @@
 #include "common.h"
 
 // In the order of activation.py.
-enum Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };
+enum Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu, kSigmoid };
 
 inline float times_sigmoid(float x, float gate) {
   const float small = exp(-abs(gate));
@@ -28,6 +28,12 @@ inline float activate(int activation, float x) {
     case kGelu: return exact_gelu(x);
     case kGeluTanh: return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x));
     case kSilu: return times_sigmoid(x, x);
+    case kSigmoid: return times_sigmoid(1.0f, x);
     default: return x;
   }
+}
+
+inline float4 activate_quad(int activation, float4 values) {
+  for (int i = 0; i < 4; ++i) values[i] = activate(activation, values[i]);
+  return values;
 }

@@ -3,10 +3,10 @@
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.mps.kernel import QUAD, Grid, Kernel, divide_up, in_quads, row_stride
 
-ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 
 
-def _plan(out: Spec, x: Spec, activation: str, gated: bool) -> Launch:
+def _plan(out: Spec, x: Spec, activation: str, up: Spec | None, gated: bool) -> Launch:
     rows, width = out.matrix().shape
     return Kernel(
         "activation.activate_rows",
@@ -14,15 +14,18 @@ def _plan(out: Spec, x: Spec, activation: str, gated: bool) -> Launch:
         Grid.of_threads(divide_up(width, QUAD), rows),
         width=width,
         x_stride=row_stride(x),
+        up_stride=row_stride(up),
         activation=ACTIVATIONS.index(activation),
         gated=gated,
-        aligned=in_quads(out, x),
+        has_up=up is not None,
+        aligned=in_quads(out, x, up),
     )
 
 
 def gelu(out: Spec, x: Spec) -> Launch:
-    return _plan(out, x, "gelu", gated=False)
+    launch = _plan(out, x, "gelu", None, gated=False)
+    return lambda out, x: launch(out, x, None)
 
 
-def gated_activation(out: Spec, x: Spec, activation: str) -> Launch:
-    return _plan(out, x, activation, gated=True)
+def gated_activation(out: Spec, x: Spec, activation: str, up: Spec | None) -> Launch:
+    return _plan(out, x, activation, up, gated=True)

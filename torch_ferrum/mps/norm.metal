@@ -1,4 +1,5 @@
 // A threadgroup to a row. Later passes find the row in the cache.
+#include "activation.h"
 #include "team.h"
 
 struct Norm {
@@ -50,6 +51,38 @@ kernel void normalize_rows(constant Norm& s, device T* out, device T* total, con
     if (s.has_weight) values *= load_floats(weight + at, count, s.aligned);
     if (s.has_bias) values += load_floats(bias + at, count, s.aligned);
     store_floats(out + row * s.width + at, values, count, s.aligned);
+  }
+}
+
+struct GatedNorm {
+  long size, heads, x_stride, gate_stride;
+  float eps;
+  bool aligned;
+};
+
+// A threadgroup to each head of a row.
+template <typename T>
+kernel void normalize_gated_heads(constant GatedNorm& s, device T* out, const device T* x, const device T* gate,
+                                  const device T* weight, uint3 group [[threadgroup_position_in_grid]],
+                                  uint3 size [[threads_per_threadgroup]], uint index [[thread_index_in_threadgroup]]) {
+  threadgroup uint scratch[kMaxSimdgroups];
+  const Team team = {scratch, index, size.x};
+  const long first = 4 * index, stride = 4 * size.x, row = group.y, start = group.x * s.size;
+  x += row * s.x_stride + start;
+  gate += row * s.gate_stride + start;
+  out += row * s.heads * s.size + start;
+
+  float4 squares = 0;
+  for (long at = first; at < s.size; at += stride) {
+    const float4 values = load_floats(x + at, s.size - at, s.aligned);
+    squares += values * values;
+  }
+  const float scale = rsqrt(team_sum(team, sum_of(squares)) / float(s.size) + s.eps);
+
+  for (long at = first; at < s.size; at += stride) {
+    const long count = s.size - at;
+    const float4 normed = load_floats(x + at, count, s.aligned) * scale * load_floats(weight + at, count, s.aligned);
+    store_floats(out + at, normed * activate_quad(kSilu, load_floats(gate + at, count, s.aligned)), count, s.aligned);
   }
 }
 

@@ -38,6 +38,21 @@ def fused_add_rms_norm(out: Spec, total: Spec, x: Spec, residual: Spec, weight: 
     return lambda *tensors: norm(*tensors, None)
 
 
+def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:
+    (rows, width), size = x.matrix().shape, weight.numel
+    return Kernel(
+        "norm.normalize_gated_heads",
+        (x.dtype,),
+        Grid.of_groups(team_size(divide_up(size, _ELEMENTS_PER_THREAD)), width // size, rows),
+        size=size,
+        heads=width // size,
+        x_stride=row_stride(x),
+        gate_stride=row_stride(gate),
+        eps=eps,
+        aligned=in_quads(x, gate, weight),
+    )
+
+
 def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:
     norm = _norm(x, None, weight, bias, eps, centered=True)
     return lambda out, x, weight, bias: norm(out, None, x, None, weight, bias)
