@@ -14,11 +14,13 @@ void gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const
           Workspace& workspace) {
   const Prologue<T> prologue{x, norm_weight, eps};
   const Epilogue<T> epilogue{out, bias, residual, activation, gated};
+  const Int threads = thread_count();
+  const auto run = [&](const auto& product) { run_product(product, workspace); };
   switch (method) {
-    case Method::streamed: return gemm_streamed(prologue, weight, epilogue, workspace);
+    case Method::streamed: return with_streamed_gemm(prologue, weight, epilogue, threads, run);
     case Method::transposed: return gemm_transposed(prologue, weight, epilogue, workspace);
-    case Method::tiles: return TiledGemm<FormatFor<T>, T>{prologue, weight, epilogue, block_rows}.run(workspace);
-    case Method::widened_tiles: return TiledGemm<Singles, T>{prologue, weight, epilogue, block_rows}.run(workspace);
+    case Method::tiles: return run(TiledGemm<FormatFor<T>, T>{prologue, weight, epilogue, block_rows, threads});
+    case Method::widened_tiles: return run(TiledGemm<Singles, T>{prologue, weight, epilogue, block_rows, threads});
   }
 }
 

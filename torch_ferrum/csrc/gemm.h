@@ -11,8 +11,11 @@ template <class T>
 struct Prologue {
   Tensor<const T> x, norm_weight;
   float eps;
+  const Int* chosen = nullptr;  // the rows of x to multiply, if not all in order
 
-  NormedRow<T> row(Int index) const { return {x.at(index), norm_weight.data, x.shape[1], eps}; }
+  NormedRow<T> row(Int index) const {
+    return {x.at(chosen ? chosen[index] : index), norm_weight.data, x.shape[1], eps};
+  }
 };
 
 // A vector of a row's words.
@@ -65,5 +68,21 @@ struct Epilogue {
     }
   }
 };
+
+// The arguments of `parallel`.
+struct Tasks {
+  Int count, elements;
+};
+
+// A product runs in two rounds of tasks, which lets several products share the rounds. `pack` lays x out in memory of
+// `packed_bytes`, and `multiply` reads it there. How the output is cut into tasks changes no sum.
+template <class Product>
+void run_product(const Product& product, Workspace& workspace) {
+  char* packed = workspace.take<char>(product.packed_bytes());
+  if (workspace.measuring) return;
+  const Tasks packs = product.packs(), blocks = product.blocks();
+  parallel(packs.count, packs.elements, [&](Int task) { product.pack(packed, task); });
+  parallel(blocks.count, blocks.elements, [&](Int task) { product.multiply(packed, task); });
+}
 
 }  // namespace ferrum::FERRUM_ISA

@@ -12,32 +12,29 @@ constexpr Int MAX_FEW_ROWS = 32;  // as in gemm.py
 //
 // A vector of x holds SPAN words from each of LANES / SPAN rows, and meets SPAN words of a weight row, repeated. With
 // a short span, one trip along the weight serves many rows, so the memory never waits for the arithmetic to catch up.
-template <class Format, int SPAN, int STREAMS, class T>
+template <class Format, int SPAN, int STREAMS, class T, class Out>
 struct StreamedGemm {
   static constexpr int VECTOR_ROWS = LANES / SPAN, MAX_VECTORS = STREAMS == 2 ? 1 : (REGISTERS - 1) / (STREAMS + 1);
   static constexpr Int TASK_COLUMNS = 16, ROW_STRIDE = STREAMS * TASK_COLUMNS;
 
   const Prologue<T>& prologue;
   Tensor<const T> weight;
-  const Epilogue<T>& epilogue;
+  const Epilogue<Out>& epilogue;
+  Int threads;
 
   const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
   const Int vectors = ceil_div(rows, VECTOR_ROWS);
   const Int bands = STREAMS / epilogue.parts(), band_width = ceil_div(columns, bands);
-  float* packed = nullptr;  // [span][row][SPAN]
+  // Equal shares for the threads, each of several tasks if the weight is large, so that fast cores can take more.
+  const Int several = std::min(4 * threads, columns* depth / (4 * TASK_ELEMENTS));
+  const Int tasks = std::min(band_width, round_up(std::max(ceil_div(band_width, TASK_COLUMNS), several), threads));
 
-  void run(Workspace& workspace) {
-    packed = workspace.take<float>(vectors * VECTOR_ROWS * padded_words<Format>(depth));
-    if (workspace.measuring) return;
-    parallel(vectors, VECTOR_ROWS * depth * 3, [&](Int vector) { pack(vector); });
-    // Equal shares for the threads, each of several tasks if the weight is large, so that fast cores can take more.
-    const Int threads = thread_count(), several = std::min(4 * threads, columns * depth / (4 * TASK_ELEMENTS));
-    const Int tasks = std::min(band_width, round_up(std::max(ceil_div(band_width, TASK_COLUMNS), several), threads));
-    parallel(tasks, band_width / tasks * STREAMS * depth,
-             [&](Int task) { multiply(task * band_width / tasks, (task + 1) * band_width / tasks); });
-  }
+  Int packed_bytes() const { return vectors * VECTOR_ROWS * padded_words<Format>(depth) * sizeof(float); }
+  Tasks packs() const { return {vectors, VECTOR_ROWS * depth * 3}; }
+  Tasks blocks() const { return {tasks, band_width / tasks * STREAMS * depth}; }
 
-  void pack(Int vector) const {
+  void pack(void* memory, Int vector) const {
+    float* packed = static_cast<float*>(memory);  // [span][row][SPAN]
     const Int step = vectors * LANES, height = std::min<Int>(VECTOR_ROWS, rows - vector * VECTOR_ROWS);
     NormedRow<T> values[VECTOR_ROWS];
     for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * VECTOR_ROWS + row);
@@ -47,8 +44,10 @@ struct StreamedGemm {
     });
   }
 
-  // Computes the columns from `begin` to `end` of every band.
-  void multiply(Int begin, Int end) const {
+  // Computes a run of columns in every band.
+  void multiply(const void* memory, Int task) const {
+    const float* packed = static_cast<const float*>(memory);
+    const Int begin = task * band_width / tasks, end = (task + 1) * band_width / tasks;
     alignas(F32) float sums[MAX_FEW_ROWS * ROW_STRIDE];  // [row][part][band][column]
     Int part_starts[STREAMS], band_starts[STREAMS];
     for (int at = 0; at < STREAMS; ++at) {
@@ -133,22 +132,23 @@ struct StreamedGemm {
   }
 };
 
-template <class T>
-void gemm_streamed(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue,
-                   Workspace& workspace) {
-  using WholeVectors = StreamedGemm<FormatFor<T>, LANES, 4, T>;
+// Calls `body` with the product that suits the number of rows.
+template <class T, class Out, class Body>
+void with_streamed_gemm(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<Out>& epilogue, Int threads,
+                        const Body& body) {
+  using WholeVectors = StreamedGemm<FormatFor<T>, LANES, 4, T, Out>;
   if constexpr (LANES >= 16) {  // two runs read fastest, but two chains of narrower vectors would not keep up
     if (epilogue.out.shape[0] == 1) {
-      return StreamedGemm<FormatFor<T>, LANES, 2, T>{prologue, weight, epilogue}.run(workspace);
+      return body(StreamedGemm<FormatFor<T>, LANES, 2, T, Out>{prologue, weight, epilogue, threads});
     }
   }
   // A short span widens the weight once for every two words, which only wide vectors repay.
   if constexpr (LANES >= 16 || (LANES >= 8 && std::is_same_v<T, float>)) {
     if (epilogue.out.shape[0] > WholeVectors::MAX_VECTORS) {
-      return StreamedGemm<FormatFor<T>, 2, REGISTERS / 4, T>{prologue, weight, epilogue}.run(workspace);
+      return body(StreamedGemm<FormatFor<T>, 2, REGISTERS / 4, T, Out>{prologue, weight, epilogue, threads});
     }
   }
-  WholeVectors{prologue, weight, epilogue}.run(workspace);
+  body(WholeVectors{prologue, weight, epilogue, threads});
 }
 
 // For a transposed weight, whose columns are contiguous: each output row is a weighted sum of them.

@@ -8,7 +8,7 @@
 
 namespace ferrum::FERRUM_ISA {
 
-template <class Format, class T>
+template <class Format, class T, class Out = T>
 struct TiledGemm {
   static constexpr Int PANEL_WORDS = 512, PANEL_DEPTH = PANEL_WORDS * Format::PER_WORD;
   static constexpr Int PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / sizeof(float);
@@ -17,40 +17,35 @@ struct TiledGemm {
 
   const Prologue<T>& prologue;
   Tensor<const T> weight;
-  const Epilogue<T>& epilogue;
-  Int block_rows;
+  const Epilogue<Out>& epilogue;
+  Int block_rows, threads;
 
   const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
   const Int words = padded_words<Format>(depth), vectors = ceil_div(rows, LANES);
   const Int tiles = ceil_div(vectors, OUTER_VECTORS);
-  float* packed = nullptr;
+  const Int row_blocks = ceil_div(tiles, std::clamp<Int>(block_rows, OUTER_ROWS, MAX_ROWS) / OUTER_ROWS);
+  const Int block_width = widest_block(), column_blocks = ceil_div(columns, block_width);
 
   // Tiles share the vectors of rows evenly, since a tile of one vector cannot keep the multipliers busy.
   Int first_vector(Int tile) const { return tile * vectors / tiles; }
 
-  void run(Workspace& workspace) {
-    packed = workspace.take<float>(vectors * LANES * words);
-    if (workspace.measuring) return;
-    parallel(vectors, LANES * depth, [&](Int vector) { pack(vector); });
-
-    // How the output is cut into tasks changes no sum, so it may depend on the number of threads.
-    const Int row_blocks = ceil_div(tiles, std::clamp<Int>(block_rows, OUTER_ROWS, MAX_ROWS) / OUTER_ROWS);
-    const Int enough = 12 * thread_count();
+  // That still leaves each thread several tasks.
+  Int widest_block() const {
     Int width = MAX_COLUMNS / epilogue.parts();
-    while (width > MIN_COLUMNS && row_blocks * ceil_div(columns, width) < enough) width /= 2;
-    const Int blocks = ceil_div(columns, width);
-    parallel(row_blocks * blocks, width * depth * vectors / row_blocks, [&](Int task) {
-      const Int block = task / blocks, first = task % blocks * width;
-      multiply(block * tiles / row_blocks, (block + 1) * tiles / row_blocks, first, std::min(width, columns - first));
-    });
+    while (width > MIN_COLUMNS && row_blocks * ceil_div(columns, width) < 12 * threads) width /= 2;
+    return width;
   }
 
-  void pack(Int vector) const {
+  Int packed_bytes() const { return vectors * LANES * words * sizeof(float); }
+  Tasks packs() const { return {vectors, LANES * depth}; }
+  Tasks blocks() const { return {row_blocks * column_blocks, block_width * depth * vectors / row_blocks}; }
+
+  void pack(void* packed, Int vector) const {
     const Int tile = ((vector + 1) * tiles - 1) / vectors, start = first_vector(tile);
     const Int height = std::min<Int>(LANES, rows - vector * LANES);
     NormedRow<T> values[LANES];
     for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * LANES + row);
-    float* to = packed + (start * words + vector - start) * LANES;
+    float* to = static_cast<float*>(packed) + (start * words + vector - start) * LANES;
     const Int stride = (first_vector(tile + 1) - start) * LANES;
     const auto row_words = [&](int row, Int at, Int count) FERRUM_LAMBDA {
       constexpr Int AHEAD = 4;  // steps; the processor does not follow this many streams by itself
@@ -104,7 +99,13 @@ struct TiledGemm {
     return {copy + column % TURNED_ROWS * PANEL_STRIDE, PANEL_STRIDE};
   }
 
-  void multiply(Int first_tile, Int end_tile, Int first, Int width) const {
+  void multiply(const void* packed, Int task) const {
+    const Int block = task / column_blocks, first = task % column_blocks * block_width;
+    multiply_block(static_cast<const float*>(packed), block * tiles / row_blocks, (block + 1) * tiles / row_blocks,
+                   first, std::min(block_width, columns - first));
+  }
+
+  void multiply_block(const float* packed, Int first_tile, Int end_tile, Int first, Int width) const {
     const Int base = first_vector(first_tile), height = (first_vector(end_tile) - base) * LANES;
     const Int padded = round_up(width, MIN_COLUMNS), parts = epilogue.parts();
     Int starts[MAX_ROWS / OUTER_ROWS + 1];

@@ -36,10 +36,18 @@ struct Tensor {
   }
 };
 
-// A tensor of int32 or int64 values.
-struct Indices : Tensor<const char> {
+// A tensor that may hold one of several types, which differ in size.
+struct Untyped : Tensor<const char> {
   Int itemsize;
 
+  template <class T>
+  Tensor<const T> as() const {
+    return {reinterpret_cast<const T*>(data), rank, shape, strides};
+  }
+};
+
+// A tensor of int32 or int64 values.
+struct Indices : Untyped {
   template <class... Index>
   FERRUM_INLINE Int operator()(Index... index) const {
     Int offset = 0, axis = 0;
@@ -116,6 +124,11 @@ struct Arguments {
     if (given != itemsize && given != 0) bad_signature();
     tensor = {call.pointers ? static_cast<T*>(*call.pointers++) : nullptr, rank, call.words, call.words + rank};
     call.words += 2 * rank;
+  }
+
+  void next(Untyped& tensor) {
+    tensor.itemsize = *call.words;
+    next(tensor, tensor.itemsize);
   }
 
   void next(Indices& indices) {

@@ -1,13 +1,10 @@
 // Products with packed weights, and lookups in them.
-#include "gemm.h"
-#include "quantized_product.h"
+#include "quantized_gemm.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {
 
-constexpr int STREAMS = 2, STREAM_TILES = 8, STREAM_COLUMNS = STREAM_TILES * TILE;
-constexpr int PANEL_STRIPS = 2, PANEL = PANEL_STRIPS * LANES, TILE_ROWS = REGISTERS == 32 ? 6 : 2;
-constexpr Int MAX_BLOCK_ROWS = 192, PANEL_BYTES = 20480;
+constexpr Int PANEL_BYTES = 20480;
 
 // One row of x times a tile from each stream. Blocks go from memory straight into registers.
 template <class Codes>
@@ -98,68 +95,6 @@ void multiply_panel(float* sums, const void* first_row, Int rows, const PackedWe
   }
 }
 
-template <class Input, class T>
-void take_row(void* to, const NormedRow<T>& row, Int blocks) {
-  for (Int block = 0; block < blocks; ++block) static_cast<Input*>(to)[block].take(row, block * BLOCK);
-}
-
-// The steps that depend on the codes are reached through pointers, so that they compile once for all float types.
-template <class T>
-struct QuantizedGemm {
-  const Prologue<T>& prologue;
-  const PackedWeight& weight;
-  const Epilogue<T>& epilogue;
-  Int input_bytes;
-  void (*take)(void*, const NormedRow<T>&, Int);
-  decltype(&stream_tiles<Codes<4>>) stream;
-  decltype(&multiply_panel<Codes<4>>) multiply;
-
-  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], parts = epilogue.parts();
-  const Int depth = weight.blocks * BLOCK, row_bytes = weight.blocks * input_bytes;
-
-  void run(Int block_rows, Workspace& workspace) const {
-    char* x = workspace.take<char>(rows * row_bytes);
-    if (workspace.measuring) return;
-    parallel(rows, 4 * depth, [&](Int row) { take(x + row * row_bytes, prologue.row(row), weight.blocks); });
-    rows == 1 ? run_streamed(x) : run_in_panels(x, std::min(block_rows, MAX_BLOCK_ROWS));
-  }
-
-  // Memory is fastest when read as a few long runs, so the weight is cut into far-apart bands.
-  void run_streamed(const char* x) const {
-    const Int tiles = ceil_div(columns, TILE), bands = STREAMS / parts, band_tiles = ceil_div(tiles, bands);
-    const Int tasks = std::min(band_tiles, round_up(ceil_div(band_tiles, STREAM_TILES), 32 * thread_count()));
-    parallel(tasks, band_tiles / tasks * STREAMS * TILE * depth / 4, [&](Int task) {
-      const Int begin = task * band_tiles / tasks, end = (task + 1) * band_tiles / tasks;
-      alignas(F32) float sums[STREAMS * STREAM_COLUMNS];  // [part][band][column]
-      for (Int tile = begin; tile < end; ++tile) {
-        Int first_rows[STREAMS];
-        for (int at = 0; at < STREAMS; ++at) {
-          first_rows[at] = at / bands * columns + std::min(at % bands * band_tiles + tile, tiles - 1) * TILE;
-        }
-        stream(sums + (tile - begin) * TILE, x, weight, first_rows);
-      }
-      for (Int band = 0; band < bands; ++band) {
-        const Int first = (band * band_tiles + begin) * TILE, width = std::min((end - begin) * TILE, columns - first);
-        if (width > 0) epilogue.finish(0, 1, first, width, sums + band * STREAM_COLUMNS, 0, bands * STREAM_COLUMNS);
-      }
-    });
-  }
-
-  void run_in_panels(const char* x, Int block_rows) const {
-    const Int panels = ceil_div(columns, PANEL),
-              height = round_up(ceil_div(rows, ceil_div(rows, block_rows)), TILE_ROWS);
-    parallel(ceil_div(rows, height) * panels, height * parts * depth * 2, [&](Int task) {
-      const Int row = task / panels * height, count = std::min(height, rows - row), column = task % panels * PANEL;
-      alignas(F32) float sums[2 * MAX_BLOCK_ROWS * PANEL];  // [part][row][column]
-      for (Int part = 0; part < parts; ++part) {
-        const Int first = part * columns + column, next = part + 1 < parts ? first + columns : column + PANEL;
-        multiply(sums + part * count * PANEL, x + row * row_bytes, count, weight, first, next);
-      }
-      epilogue.finish(row, count, column, std::min<Int>(PANEL, columns - column), sums, PANEL, count * PANEL);
-    });
-  }
-};
-
 template <class T>
 void quantized_gemm(Tensor<T> out, Tensor<const T> x, Tensor<const char> records, Tensor<const T> bias,
                     Tensor<const T> residual, Tensor<const T> norm_weight, Int codes, Int group, Int scale_bits,
@@ -167,12 +102,8 @@ void quantized_gemm(Tensor<T> out, Tensor<const T> x, Tensor<const char> records
   const Prologue<T> prologue{x, norm_weight, eps};
   const Epilogue<T> epilogue{out, bias, residual, activation, gated};
   const PackedWeight weight{records, group, scale_bits, subgroup};
-  with_codes(codes, [&]<class Codes>(Codes) {
-    using Input = typename BlockFor<Codes>::Input;
-    const QuantizedGemm<T> gemm{
-        prologue, weight, epilogue, sizeof(Input), take_row<Input, T>, stream_tiles<Codes>, multiply_panel<Codes>};
-    gemm.run(block_rows, workspace);
-  });
+  run_product(QuantizedGemm<T>{prologue, weight, epilogue, multipliers_for(codes), block_rows, thread_count()},
+              workspace);
 }
 
 template <class Codes>
@@ -199,6 +130,12 @@ void quantized_embedding_lookup(Tensor<T> out, Tensor<const char> records, Indic
 }
 
 }  // namespace
+
+Multipliers multipliers_for(Int codes) {
+  Multipliers found{};
+  with_codes(codes, [&]<class Codes>(Codes) { found = {Codes::IS_FLOAT, stream_tiles<Codes>, multiply_panel<Codes>}; });
+  return found;
+}
 
 FERRUM_KERNEL(quantized_gemm)
 FERRUM_KERNEL(quantized_embedding_lookup)

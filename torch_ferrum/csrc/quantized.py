@@ -12,7 +12,7 @@ from torch_ferrum.quant.layout import CODES, Layout
 _BLOCK_ROWS = (48, 96, 192)
 
 
-def _fields(name: str) -> tuple[int, ...]:
+def layout_fields(name: str) -> tuple[int, ...]:
     layout = Layout.parse(name)
     return CODES.index(layout.codes), layout.group, layout.scale_bits, layout.subgroup
 
@@ -32,7 +32,7 @@ def quantized_gemm(
     constant_weight: bool,
 ) -> Launch | Candidates:
     tensors = (out.matrix(), x.matrix(), weight, bias, native.matrix(residual), norm_weight)
-    settings = (*_fields(layout), ACTIVATIONS.index(activation), gated, float(eps))
+    settings = (*layout_fields(layout), ACTIVATIONS.index(activation), gated, float(eps))
     plan = functools.partial(native.launch, "quantized_gemm", *tensors, *settings)
     rows, depth = x.matrix().shape
     if rows <= _BLOCK_ROWS[0]:
@@ -47,4 +47,4 @@ def quantized_embedding_lookup(
     out: Spec, table: Spec, layout: str, table_rows: int, ids: Spec, dtype: torch.dtype | None
 ) -> Launch:
     tensors = (out.matrix(), table, native.flat(ids))
-    return native.launch("quantized_embedding_lookup", *tensors, *_fields(layout), table_rows)
+    return native.launch("quantized_embedding_lookup", *tensors, *layout_fields(layout), table_rows)

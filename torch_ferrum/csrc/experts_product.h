@@ -1,0 +1,99 @@
+// Multiplies each expert's rows by its matrix. All experts share one round of tasks to pack and one to multiply.
+#pragma once
+
+#include <span>
+
+#include "gemm_few_rows.h"
+#include "gemm_tiled.h"
+#include "quantized_gemm.h"
+
+namespace ferrum::FERRUM_ISA {
+
+// The rows that go to one expert, among all rows in the order of their experts.
+struct Group {
+  Int expert, first_row, rows;
+  Int packed_start, first_pack, first_block;  // in the product under way
+};
+
+// A matrix for each expert. A `group` of 0 means floats; else the fields are those of the packed layout.
+struct Stack {
+  Untyped matrices;
+  Int codes, group, scale_bits, subgroup;
+
+  template <class T>
+  Tensor<const T> matrix(Int expert) const {
+    const Tensor<const T> all = matrices.as<T>();
+    return {all.at(expert), all.rank - 1, all.shape + 1, all.strides + 1};
+  }
+
+  Int matrix_rows() const { return matrices.shape[1] * (group ? TILE : 1); }
+};
+
+// No product packs x in more than float32, whole vectors of rows and whole vectors in a row.
+inline Int most_packed_bytes(Int rows, Int groups, Int depth) {
+  return (rows + groups * (LANES - 1)) * padded_words<Singles>(depth) * sizeof(float) + groups * CACHE_LINE;
+}
+
+template <class T, class Out>
+struct GroupedProduct {
+  Prologue<T> prologue;
+  Stack stack;
+  Epilogue<Out> epilogue;
+  bool widened;  // whether tiles multiply bfloat16 as float32
+  std::span<Group> groups;
+
+  const Int threads = ceil_div(thread_count(), groups.size());
+  const Multipliers multipliers = multipliers_for(stack.codes);
+
+  void run(char* packed) const {
+    Int bytes = 0;
+    Tasks packs{}, blocks{};  // with the elements of all tasks
+    for (Group& group : groups) {
+      group.packed_start = bytes, group.first_pack = packs.count, group.first_block = blocks.count;
+      with_product(group, [&](const auto& product) {
+        bytes += round_up(product.packed_bytes(), CACHE_LINE);
+        add(packs, product.packs());
+        add(blocks, product.blocks());
+      });
+    }
+    each_task(packs, &Group::first_pack, packed, [](const auto& product, char* x, Int task) { product.pack(x, task); });
+    each_task(blocks, &Group::first_block, packed,
+              [](const auto& product, char* x, Int task) { product.multiply(x, task); });
+  }
+
+ private:
+  static void add(Tasks& total, Tasks more) {
+    total = {total.count + more.count, total.elements + more.count * more.elements};
+  }
+
+  template <class Step>
+  void each_task(Tasks total, Int Group::* first_task, char* packed, const Step& step) const {
+    parallel(total.count, total.elements / total.count, [&](Int task) {
+      const auto has_begun = [&](const Group& group) { return group.*first_task <= task; };
+      const Group& group = std::partition_point(groups.begin(), groups.end(), has_begun)[-1];
+      with_product(group,
+                   [&](const auto& product) { step(product, packed + group.packed_start, task - group.*first_task); });
+    });
+  }
+
+  template <class Body>
+  void with_product(const Group& group, const Body& body) const {
+    Prologue<T> before = prologue;
+    before.chosen ? void(before.chosen += group.first_row) : void(before.x.data = before.x.at(group.first_row));
+    Epilogue<Out> after = epilogue;
+    const Int shape[] = {group.rows, epilogue.out.shape[1]};
+    after.out = {epilogue.out.at(group.first_row), 2, shape, epilogue.out.strides};
+
+    if (stack.group) {
+      const PackedWeight weight{stack.matrix<char>(group.expert), stack.group, stack.scale_bits, stack.subgroup};
+      return body(QuantizedGemm<T, Out>{before, weight, after, multipliers, MAX_BLOCK_ROWS, threads});
+    }
+    constexpr Int BLOCK_ROWS = LANES >= 16 ? 288 : 192;
+    const Tensor<const T> weight = stack.matrix<T>(group.expert);
+    if (group.rows <= MAX_FEW_ROWS) return with_streamed_gemm(before, weight, after, threads, body);
+    if (widened) return body(TiledGemm<Singles, T, Out>{before, weight, after, BLOCK_ROWS, threads});
+    body(TiledGemm<FormatFor<T>, T, Out>{before, weight, after, BLOCK_ROWS, threads});
+  }
+};
+
+}  // namespace ferrum::FERRUM_ISA
