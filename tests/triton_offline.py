@@ -11,8 +11,8 @@ from benchmarks.shapes import SHAPES
 from torch_ferrum import tuning
 from torch_ferrum.ops.registry import triton_on_cpu
 from torch_ferrum.runner import rehearsal, transfer
-from torch_ferrum.runner.architecture import Architecture
 from torch_ferrum.runner.executor import Executor, Pace
+from torch_ferrum.runner.families import architecture_of
 from torch_ferrum.runner.model import Decoder
 from torch_ferrum.runner.options import Limits
 from torch_ferrum.testing import CASES
@@ -52,7 +52,7 @@ def compile_each_kernel(capability):
 def count_unrehearsed(name):
     """Prints how many variants the steps of random batches need, and how many of them loading has not compiled."""
     config = SHAPES[name]._replace(layers=2, vocabulary=4096).config()
-    model, limits = Decoder(Architecture.of(config), torch.device("cpu"), torch.bfloat16), Limits()
+    model, limits = Decoder(architecture_of(config), torch.device("cpu"), torch.bfloat16), Limits()
     model.allocate()
     transfer.is_asynchronous = lambda device: False  # no pinned memory here
     rehearsal.compile_ahead = lambda device: contextlib.nullcontext()

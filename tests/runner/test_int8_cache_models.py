@@ -4,14 +4,14 @@ from quantized_models import assert_close_to
 from tiny_models import LIMITS, oracle
 
 from torch_ferrum import LLM
-from torch_ferrum.runner.pages import page_bytes
+from torch_ferrum.runner.pages import cache_bytes
 
 
 def test_the_cache_is_small_and_the_model_nearly_the_same(llama, load):
     llm, plain = load(llama, kv_cache_dtype="int8"), load(llama)
     assert_close_to(llm, oracle(llama))
     assert not torch.equal(llm.logits([1, 2, 3]), plain.logits([1, 2, 3]))
-    assert page_bytes(llm.model) / page_bytes(plain.model) == (32 + 8) / (32 * 4)
+    assert cache_bytes(llm.model, 1) / cache_bytes(plain.model, 1) == (32 + 8) / (32 * 4)
     llm.warm_up()
 
 

@@ -15,7 +15,7 @@ from test_quantized_checkpoints import convert
 from tiny_models import FAMILIES, LIMITS, config_of, random_prompts, save, tokens
 
 from torch_ferrum import LLM
-from torch_ferrum.runner.architecture import Architecture
+from torch_ferrum.runner.families import architecture_of
 from torch_ferrum.runner.shards import Shard
 
 PROMPTS = random_prompts(1, 17, 45)
@@ -156,13 +156,13 @@ def test_the_command_under_torchrun(llama):
 
 @pytest.mark.parametrize(("count", "heads"), [(3, [2, 1, 1]), (4, [1, 1, 1, 1])])
 def test_more_ranks_than_kv_heads(count, heads):
-    whole = Architecture.of(config_of())
+    whole = architecture_of(config_of())
     shapes = [Shard(whole, {}, types.SimpleNamespace(index=index, count=count)).shape for index in range(count)]
     assert [(shape.heads, shape.kv_heads) for shape in shapes] == [(each, 1) for each in heads]
 
 
 def test_what_cannot_be_split(llama):
     with pytest.raises(ValueError, match="5 ranks are too many for this model"):
-        Shard(Architecture.of(config_of()), {}, types.SimpleNamespace(index=0, count=5))
+        Shard(architecture_of(config_of()), {}, types.SimpleNamespace(index=0, count=5))
     with pytest.raises(ValueError, match="start the program with torchrun"):
         LLM(llama, "cpu", tensor_parallel=True)

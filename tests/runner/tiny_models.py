@@ -21,6 +21,14 @@ SIZES = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
 FAMILIES = {
     "llama": {},
     "llama-biased": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -35,6 +43,10 @@ FAMILIES = {
         "pad_token_id": None,
         "tie_word_embeddings": False,  # with a tied head, a random model only repeats its last token
     },
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {**EXPERTS, "mlp_only_layers": [1]},
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 96},
 }
 
 
@@ -48,6 +60,9 @@ def save(folder, family="llama", shard_size="1GB", **changes):
     for weight in model.parameters():
         if weight.dim() == 1:  # biases start at zero and norms at one, which would hide a mix-up
             weight.data += 0.2 * torch.randn_like(weight)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # at first, a state would be forgotten within a token
+            weight.data -= 5
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
 

@@ -2,21 +2,27 @@
 
 from torch_ferrum.nn.attention import KVCache, PagedAttention, PagedBatch, Queries
 from torch_ferrum.nn.embedding import Embedding
+from torch_ferrum.nn.experts import Experts, MixtureOfExperts
 from torch_ferrum.nn.linear import GatedMLP, Linear
 from torch_ferrum.nn.norm import LayerNorm, RMSNorm
 from torch_ferrum.nn.quantized import QuantizedEmbedding, QuantizedLinear, StackedLinear
+from torch_ferrum.nn.recurrent import GatedDeltaNet, RecurrentState
 
 __all__ = [
     "Embedding",
+    "Experts",
+    "GatedDeltaNet",
     "GatedMLP",
     "KVCache",
     "LayerNorm",
     "Linear",
+    "MixtureOfExperts",
     "PagedAttention",
     "PagedBatch",
     "QuantizedEmbedding",
     "QuantizedLinear",
     "Queries",
     "RMSNorm",
+    "RecurrentState",
     "StackedLinear",
 ]

@@ -33,10 +33,15 @@ class PagedBatch(NamedTuple):
     block_table: Tensor
     seq_lens: Tensor
     queries: Queries | None = None
+    state_slots: Tensor | None = None
+    """Where each sequence keeps its state in recurrent layers."""
 
 
 class PagedAttention(torch.nn.Module):
-    """Grouped-query attention with RoPE, from the QKV projection to the output projection. Decode is three launches."""
+    """Grouped-query attention with RoPE, from the QKV projection to the output projection. Decode is three launches.
+
+    With `gated`, the projection ends in a gate for each query, whose sigmoid scales the attended values.
+    """
 
     def __init__(
         self,
@@ -50,13 +55,14 @@ class PagedAttention(torch.nn.Module):
         qk_norm_eps: float | None = None,
         scale: float | None = None,
         window: int | None = None,
+        gated: bool = False,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
-        self.scale, self.window = scale, window
-        self.qkv_proj = Linear(width, (heads + 2 * kv_heads) * head_size, qkv_bias, device, dtype)
+        self.scale, self.window, self.gated = scale, window, gated
+        self.qkv_proj = Linear(width, ((1 + gated) * heads + 2 * kv_heads) * head_size, qkv_bias, device, dtype)
         self.o_proj = Linear(heads * head_size, width, output_bias, device, dtype)
         self.q_norm, self.k_norm = (
             None if qk_norm_eps is None else RMSNorm(head_size, qk_norm_eps, device=device, dtype=dtype) for _ in "qk"
@@ -78,8 +84,9 @@ class PagedAttention(torch.nn.Module):
         self, x: Tensor, batch: PagedBatch, cache: KVCache, norm: RMSNorm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """Appends the keys and values of `x [tokens, width]` to the cache, and attends."""
-        qkv = self.qkv_proj(x, norm).view(-1, self.heads + 2 * self.kv_heads, self.head_size)
-        cos_sin, table, lengths, queries = batch
+        qkv = self.qkv_proj(x, norm).view(-1, (1 + self.gated) * self.heads + 2 * self.kv_heads, self.head_size)
+        qkv, gates = qkv.split(self.heads + 2 * self.kv_heads, 1) if self.gated else (qkv, None)
+        cos_sin, table, lengths, queries, _ = batch
         norms: dict[str, Any] = {}
         if self.q_norm and self.k_norm:
             norms = {"q_norm": self.q_norm.weight, "k_norm": self.k_norm.weight, "eps": self.q_norm.eps}
@@ -91,4 +98,6 @@ class PagedAttention(torch.nn.Module):
             q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, **norms)
             ops.kv_cache_append(k, v, *cache, queries.slots)
             attended = ops.paged_attention(q, *cache, table, queries.cu_seqlens, lengths, self.scale, self.window)
+        if gates is not None:
+            attended = ops.gated_activation(gates.flatten(1), "sigmoid", attended.flatten(1))
         return self.o_proj(attended.flatten(1), residual=residual)

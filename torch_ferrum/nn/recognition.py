@@ -28,6 +28,21 @@ def install(module: Module) -> str | None:
     return type(module.forward).__name__ if isinstance(module.forward, StandIn) else None
 
 
+def gate_of_experts(module: Any) -> str | None:
+    """The activation of one of transformers' experts modules, if `mixture_of_experts` computes the same."""
+    extras = ("has_bias", "is_transposed", "has_post_expert_norm")
+    is_plain = module.has_gate and not any(getattr(module, name, False) for name in extras)
+    if not is_plain or not getattr(module, "is_concatenated", True):
+        return None
+    if {name for name, _ in module.named_parameters()} != {"gate_up_proj", "down_proj"}:
+        return None
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        x = _probe(module.gate_up_proj.shape[1]).flatten(0, 1)
+        actual = _outcome(module, lambda: module._apply_gate(x.clone()))
+    return next((name for name in ACTIVATIONS if _agrees(actual, gated_activation_reference(x, name))), None)
+
+
 def _probe(width: int) -> Tensor:
     """Small rows show an epsilon, and large ones a clamp."""
     return (torch.randn(2, 3, width, dtype=torch.float32) + 0.5) * torch.tensor([1e-3, 1, 100])[:, None].float()

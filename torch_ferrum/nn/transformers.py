@@ -30,7 +30,7 @@ class Report:
 
 
 def accelerate(model: torch.nn.Module) -> Report:
-    """Puts the model's norms, projections, MLPs and attention on ferrum ops, and says which.
+    """Puts the model's norms, projections, MLPs, experts and attention on ferrum ops, and says which.
 
     Modules are recognized by their structure and by what they compute; any other is left alone. Parameters, their names
     and their values stay as they are.
@@ -44,7 +44,36 @@ def accelerate(model: torch.nn.Module) -> Report:
     for name, module in model.named_modules():
         if hasattr(module, "set_attn_implementation") and _switch_attention(module):
             report.replaced[f"{name}.config".lstrip(".")] = "attention implementation"
+        for part in _switch_experts(module, name) if hasattr(module, "set_experts_implementation") else ():
+            report.replaced[part] = "experts"
+            report.left.pop(part, None)
     return report
+
+
+def _switch_experts(model: Any, name: str) -> list[str]:
+    """Returns the names of the modules. Those of one config share an implementation, so all must fit."""
+    from transformers.integrations.moe import ExpertsInterface
+
+    modules = model.named_modules(prefix=name)
+    experts = {path: each for path, each in modules if hasattr(each, "has_gate") and each.config is model.config}
+    gates = {each: recognition.gate_of_experts(each) for each in experts.values()}
+    if not gates or None in gates.values():
+        return []
+    for each, activation in gates.items():
+        each.ferrum_activation = activation
+    ExpertsInterface.register(IMPLEMENTATION, _experts)
+    model.set_experts_implementation({"": IMPLEMENTATION})
+    return list(experts) if model.config._experts_implementation == IMPLEMENTATION else []
+
+
+def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    stacks, is_trained = (
+        (module.gate_up_proj, module.down_proj),
+        torch.is_grad_enabled() and top_k_weights.requires_grad,
+    )
+    if is_trained or not hasattr(module, "ferrum_activation") or not stand_ins.can_run(hidden_states, *stacks):
+        return type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
+    return ops.mixture_of_experts(hidden_states, top_k_index, top_k_weights, *stacks, module.ferrum_activation)
 
 
 def _switch_attention(model: Any) -> bool:

@@ -11,16 +11,17 @@ import transformers
 from tqdm import tqdm
 
 from torch_ferrum.runner import quantized_safetensors
-from torch_ferrum.runner.architecture import check_family
+from torch_ferrum.runner.families import check_family
 from torch_ferrum.runner.stored import Stored
 from torch_ferrum.runner.weights import read_header
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _INDEX = "model.safetensors.index.json"
-_TEXT_PARTS = {"gemma3": "gemma3_text"}
+_TEXT_PARTS = {family: f"{family}_text" for family in ("gemma3", "qwen3_5", "qwen3_5_moe")}
 """By `model_type`, the models that also see images, and the family of their text part."""
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
-_IMAGE_PREFIX = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_OTHER_PREFIX = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
+"""The parts that see images, or that predict further tokens."""
 
 
 def _text_name(name: str) -> str:
@@ -76,7 +77,7 @@ class Checkpoint:
             if not (folder / file).is_file():
                 raise FileNotFoundError(f"{self._source} has no {file}; weights are read only from safetensors files")
         tensors = (entry for file in files for entry in read_header(folder / file).items())
-        stored = {_text_name(name): tensor for name, tensor in tensors if not _IMAGE_PREFIX.match(name)}
+        stored = {_text_name(name): tensor for name, tensor in tensors if not _OTHER_PREFIX.match(name)}
         settings = self._json("config.json").get("quantization_config")
         return quantized_safetensors.gather(stored, settings) if settings else {**stored}
 

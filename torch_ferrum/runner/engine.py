@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from torch_ferrum import memory, nn
+from torch_ferrum import memory
+from torch_ferrum.launch import bucket
 from torch_ferrum.runner import metadata, rehearsal
 from torch_ferrum.runner.executor import Executor, Pace
 from torch_ferrum.runner.model import Decoder
@@ -65,13 +66,12 @@ class Engine:
         request = Request(ids, len(ids) + 1, Options(), pages=list(range(pages)))
         with self._lock, torch.inference_mode():
             scratch = PagedMemory(model)
-            scratch.grow(pages)
+            scratch.grow(pages, 1)
             for part in logits.split(chunk):
                 width = metadata.table_width(request.cached + len(part))
                 arrays = metadata.prefill_arrays(Step([request], [len(part)]), len(part), 1, width)
-                tokens, _, table, lengths, *queries = (torch.tensor(array, device=model.device) for array in arrays)
-                batch = nn.PagedBatch(scratch.cos_sin, table, lengths, nn.Queries(*queries))
-                part.copy_(model(tokens, batch, scratch.caches))
+                tokens, _, *batch = (torch.tensor(array, device=model.device) for array in arrays)
+                part.copy_(model(tokens, metadata.prefill_batch(scratch.cos_sin, *batch), scratch.caches))
                 request.cached += len(part)
         return logits
 
@@ -127,9 +127,11 @@ class Engine:
             self.scheduler.waiting += requests
 
     def _grow_cache(self) -> None:
-        needed, held = self.scheduler.pool.size, self.executor.memory.pages
-        if needed > held:
+        held, pages = self.executor.memory, self.scheduler.pool.size
+        rows = min(bucket(len(self.scheduler.running)), self._limits.max_rows) if self._model.shape.recurrence else 0
+        if pages > held.pages or rows > held.slots:
+            had_pages = held.pages > 0
             for executor in self._executors:
-                executor.grow(needed)
-            if held:
+                executor.grow(pages, max(rows, held.slots))
+            if had_pages:
                 memory.empty(self._model.device)  # the old cache is too small for any later one to reuse

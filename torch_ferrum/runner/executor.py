@@ -51,7 +51,7 @@ class Executor:
         self.memory = PagedMemory(model)
         self._model, self._pace, self._captures = model, pace, captures
         rows, width = max(bucket(limits.max_rows), CHECKED_TOKENS), metadata.table_width(model.shape.context)
-        integers = 3 * max(bucket(limits.chunk_tokens), CHECKED_TOKENS) + (rows + ALIGNMENT) * (width + pace.burst + 8)
+        integers = 3 * max(bucket(limits.chunk_tokens), CHECKED_TOKENS) + (rows + ALIGNMENT) * (width + pace.burst + 9)
         self._mailbox = Mailbox(4 * integers, model.device)
         self._sampler = Sampler(rows, model.shape.vocabulary, model.device)
         self._latest = torch.zeros(rows, dtype=torch.int64, device=model.device)  # each row's last token
@@ -60,9 +60,9 @@ class Executor:
         self._inputs: list[Tensor] = []
         self._knows_rows = True
 
-    def grow(self, pages: int) -> None:
+    def grow(self, pages: int, slots: int = 1) -> None:
         self.forget_captures()
-        self.memory.grow(pages)
+        self.memory.grow(pages, slots)
 
     def forget_captures(self) -> None:
         self._captured.clear()
@@ -134,22 +134,21 @@ class Executor:
             self._captured[key] = ops.capture(function, device=self._model.device, share_memory_with=other)
         return self._captured[key].replay()
 
-    def _decode(self, passes: int, table: Tensor, lengths: Tensor, growth: Tensor) -> Tensor:
+    def _decode(self, passes: int, table: Tensor, slots: Tensor, lengths: Tensor, growth: Tensor) -> Tensor:
         rows = len(table)
         ids = self._latest[:rows]
         drawn: list[Tensor] = []
         for index in range(passes):
             if drawn:
                 ids = drawn[-1] if self._sampler.mode is Mode.GREEDY else drawn[-1].clamp(min=0)
-            batch = nn.PagedBatch(self.memory.cos_sin, table, lengths[index, :rows])
+            batch = nn.PagedBatch(self.memory.cos_sin, table, lengths[index, :rows], None, slots)
             drawn.append(self._sampler.draw(self._model(ids, batch, self.memory.caches)))
         self._keep(drawn[-1])
         lengths.add_(growth, alpha=passes)
         return torch.stack(drawn) if passes > 1 else drawn[0][None]
 
-    def _prefill(self, ids: Tensor, rows: Tensor | None, table: Tensor, lengths: Tensor, *queries: Tensor) -> Tensor:
-        batch = nn.PagedBatch(self.memory.cos_sin, table, lengths, nn.Queries(*queries))
-        logits = self._model(ids, batch, self.memory.caches, rows)
+    def _prefill(self, ids: Tensor, rows: Tensor | None, *batch: Tensor) -> Tensor:
+        logits = self._model(ids, metadata.prefill_batch(self.memory.cos_sin, *batch), self.memory.caches, rows)
         tokens = self._sampler.draw(logits)
         self._keep(tokens)
         # An overflow in the model turns a whole row into NaN, which argmax would take for token 0.

@@ -1,10 +1,12 @@
-"""The kinds of decoder layer. Their modules are named as in transformers' checkpoints."""
+"""A decoder layer, put together from blocks. Its modules are named as in transformers' checkpoints."""
 
 import torch
 from torch import Tensor
 
 from torch_ferrum import nn, ops
 from torch_ferrum.runner.architecture import Architecture
+
+Cache = nn.KVCache | nn.RecurrentState
 
 
 class OffsetNorm(nn.RMSNorm):
@@ -22,60 +24,61 @@ class OffsetNorm(nn.RMSNorm):
 
 
 class Layer(torch.nn.Module):
-    """Attention and an MLP, each with a norm before it."""
+    """A block that mixes tokens and an MLP, each with a norm before it."""
 
-    def __init__(self, shape: Architecture, window: int | None) -> None:
+    Norm: type[nn.RMSNorm] = nn.RMSNorm
+
+    def __init__(self, shape: Architecture, index: int) -> None:
         super().__init__()
+        self.window = shape.windows[index]
         self.input_layernorm = self.stream_norm(shape)
-        self.self_attn = nn.PagedAttention(
+        if shape.recurrence and index in shape.recurrence.layers:
+            _, *sizes, taps = shape.recurrence
+            options = {"taps": taps, "activation": shape.activation, "eps": shape.eps}
+            self.linear_attn = nn.GatedDeltaNet(shape.width, *sizes, **options)  # type: ignore[arg-type]
+        else:
+            self.self_attn = self._attention(shape)
+        self.post_attention_layernorm = self.stream_norm(shape)
+        self.mlp = _mlp(shape, index)
+
+    @classmethod
+    def stream_norm(cls, shape: Architecture) -> nn.RMSNorm:
+        """A norm that reads the residual stream."""
+        return cls.Norm(shape.width, shape.eps)
+
+    @property
+    def mixer(self) -> nn.PagedAttention | nn.GatedDeltaNet:
+        return self.self_attn if "self_attn" in self._modules else self.linear_attn
+
+    def forward(self, x: Tensor, batch: nn.PagedBatch, cache: Cache, rows: Tensor | None) -> Tensor:
+        x = only(rows, self.mixer(x, batch, cache, self.input_layernorm, residual=x))
+        return self.mlp(x, self.post_attention_layernorm, residual=x)
+
+    def _attention(self, shape: Architecture) -> nn.PagedAttention:
+        attention = nn.PagedAttention(
             shape.width,
             shape.heads,
             shape.kv_heads,
             shape.head_size,
             qkv_bias=shape.qkv_bias,
             output_bias=shape.output_bias,
-            qk_norm_eps=shape.eps if shape.qk_norm else None,
             scale=shape.attention_scale,
-            window=window,
+            window=self.window,
+            gated=shape.gated_attention,
         )
-        self.post_attention_layernorm = self.stream_norm(shape)
-        self.mlp = nn.GatedMLP(shape.width, shape.inner_width, shape.activation, bias=shape.mlp_bias)
-
-    @staticmethod
-    def stream_norm(shape: Architecture) -> nn.RMSNorm:
-        """A norm that reads the residual stream."""
-        return nn.RMSNorm(shape.width, shape.eps)
-
-    def forward(self, x: Tensor, batch: nn.PagedBatch, cache: nn.KVCache, rows: Tensor | None) -> Tensor:
-        x = _only(rows, self.self_attn(x, batch, cache, self.input_layernorm, residual=x))
-        return self.mlp(x, self.post_attention_layernorm, residual=x)
+        if shape.qk_norm:
+            attention.q_norm, attention.k_norm = (self.Norm(shape.head_size, shape.eps) for _ in "qk")
+        return attention
 
 
-class SandwichLayer(Layer):
-    """Gemma's layer, with a norm after each block too.
-
-    Gemma multiplies its embeddings by `sqrt(width)`, and its residual stream outgrows float16. Only norms read that
-    stream, so ours is smaller by this very factor throughout: the embeddings stay as they are, and the norms that write
-    to it are scaled down.
-    """
-
-    def __init__(self, shape: Architecture, window: int | None) -> None:
-        super().__init__(shape, window)
-        self.self_attn.q_norm, self.self_attn.k_norm = (OffsetNorm(shape.head_size, shape.eps) for _ in "qk")
-        self.pre_feedforward_layernorm = self.stream_norm(shape)
-        self.post_attention_layernorm = OffsetNorm(shape.width, shape.eps, gain=shape.width**-0.5)
-        self.post_feedforward_layernorm = OffsetNorm(shape.width, shape.eps, gain=shape.width**-0.5)
-
-    @staticmethod
-    def stream_norm(shape: Architecture) -> nn.RMSNorm:
-        return OffsetNorm(shape.width, shape.eps / shape.width)
-
-    def forward(self, x: Tensor, batch: nn.PagedBatch, cache: nn.KVCache, rows: Tensor | None) -> Tensor:
-        ops.add_inplace(x, self.post_attention_layernorm(self.self_attn(x, batch, cache, self.input_layernorm)))
-        x = _only(rows, x)
-        ops.add_inplace(x, self.post_feedforward_layernorm(self.mlp(x, self.pre_feedforward_layernorm)))
-        return x
+def _mlp(shape: Architecture, index: int) -> nn.GatedMLP | nn.MixtureOfExperts:
+    if not shape.mixture or index not in shape.mixture.layers:
+        return nn.GatedMLP(shape.width, shape.inner_width, shape.activation, bias=shape.mlp_bias)
+    _, count, top_k, inner_width, renormalize, shared_width = shape.mixture
+    return nn.MixtureOfExperts(
+        shape.width, inner_width, count, top_k, shape.activation, renormalize=renormalize, shared_width=shared_width
+    )
 
 
-def _only(rows: Tensor | None, x: Tensor) -> Tensor:
+def only(rows: Tensor | None, x: Tensor) -> Tensor:
     return x if rows is None else ops.embedding_lookup(x, rows)

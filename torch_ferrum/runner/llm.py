@@ -1,5 +1,6 @@
 """The runner's public face."""
 
+import dataclasses
 import functools
 import os
 import platform
@@ -18,7 +19,7 @@ from torch_ferrum.runner.engine import Engine
 from torch_ferrum.runner.loading import DType, Plan, as_set, random_decoder
 from torch_ferrum.runner.model import Decoder
 from torch_ferrum.runner.options import Limits, Options
-from torch_ferrum.runner.pages import PAGE_SIZE, page_bytes, pages_for
+from torch_ferrum.runner.pages import PAGE_SIZE, cache_bytes, pages_for
 from torch_ferrum.runner.request import Request
 from torch_ferrum.runner.results import Completion, Stream, check_finite
 from torch_ferrum.runner.text import Prompt
@@ -62,8 +63,10 @@ class LLM:
 
             self._ranks = Ranks(device)
         plan, draft = Plan(model, device, dtype, quantize, bounds, self._ranks), None
+        _check_speculation(plan.decoder, bounds.speculate or draft_model is not None)
         if draft_model is not None:
             small = Plan(draft_model, device, dtype, quantize, bounds, self._ranks)
+            _check_speculation(small.decoder, True)
             size, got = plan.config.vocab_size, small.config.vocab_size
             checks.require(got == size, "draft_model", f"have the model's vocabulary of {size} tokens", got)
             draft = small.load(progress)
@@ -74,6 +77,7 @@ class LLM:
         """A model with random weights and no tokenizer, from a transformers config."""
         bounds, llm = Limits(**limits), cls.__new__(cls)
         model = random_decoder(config, _device(device), dtype, bounds)
+        _check_speculation(model, bounds.speculate)
         llm._start(config, model, bounds, as_set(config.eos_token_id), _no_tokenizer)
         return llm
 
@@ -89,20 +93,23 @@ class LLM:
         self.config, self.model, self.device, self.dtype = config, model, model.device, model.dtype
         self._eos_tokens, self._tokenizer = eos_tokens, functools.cache(tokenizer)
         models = [model, draft] if draft else [model]
-        pages = pages_for(limits.kv_cache_tokens) if limits.kv_cache_tokens else self._affordable_pages(models)
+        if model.shape.recurrence:  # a state holds only its sequence's end, so no prefix can be taken from it
+            rows = min(limits.max_batch, max(self._affordable(2 * cache_bytes(model, slots=1)), 1))
+            limits = dataclasses.replace(limits, max_batch=rows, reuse_prefixes=False)
+        page, states = sum(cache_bytes(each, pages=1) for each in models), limits.max_rows * cache_bytes(model, slots=1)
+        pages = pages_for(limits.kv_cache_tokens) if limits.kv_cache_tokens else self._affordable(page, states)
         contexts = {"model's context": model.shape.context, "KV cache": pages * PAGE_SIZE}
         contexts |= {"draft model's context": draft.shape.context} if draft else {}
         self._context_limit, self.context_length = min(contexts.items(), key=lambda limit: limit[1])
         self._engine = Engine(model, limits, pages, draft)
 
-    def _affordable_pages(self, models: list[Decoder]) -> int:
+    def _affordable(self, size: int, promised: int = 0) -> int:
+        """How many things of `size` bytes fit in the caches' share of the memory, after `promised` bytes."""
         free = backends.module(self.device, "device").free_bytes(self.device)
-        pages = int(free * _KV_SHARE) // sum(map(page_bytes, models))
-        if not self._ranks:
-            return pages
-        places = self._ranks.agree("calls", None, ((platform.node(), self.device), pages))
-        sharers = Counter(place for place, _ in places)  # the ranks on one machine's CPU draw on the same memory
-        return min(own // sharers[place] for place, own in places)
+        own = ((platform.node(), self.device), int(free * _KV_SHARE), promised, max(size, 1))
+        places = self._ranks.agree("calls", None, own) if self._ranks else [own]
+        sharers = Counter(place for place, *_ in places)  # the ranks on one machine's CPU draw on the same memory
+        return min(max(room // sharers[place] - taken, 0) // unit for place, room, taken, unit in places)
 
     @property
     def tokenizer(self) -> Any:
@@ -217,6 +224,13 @@ def _device(name: Device, of_rank: bool = False) -> torch.device:
         return torch.empty(0, device=device).device  # with its index
     except (RuntimeError, AssertionError, ImportError) as error:  # torch asserts when it was built without the device
         raise ValueError(f"device {name} is not available: {error}") from None
+
+
+def _check_speculation(model: Decoder, speculates: bool) -> None:
+    if speculates and model.shape.recurrence:
+        raise ValueError(
+            "speculation needs models without recurrent layers: a wrong guess cannot be taken out of a state"
+        )
 
 
 def _per_prompt(name: str, value: Any, prompts: int) -> Sequence[Any]:

@@ -9,12 +9,13 @@ import torch
 
 from torch_ferrum.ops import checks
 from torch_ferrum.runner import packed, weights
-from torch_ferrum.runner.architecture import Architecture
 from torch_ferrum.runner.checkpoint import Checkpoint
+from torch_ferrum.runner.families import architecture_of
 from torch_ferrum.runner.layers import OffsetNorm
 from torch_ferrum.runner.model import Decoder
 from torch_ferrum.runner.options import Limits
 from torch_ferrum.runner.rehearsal import compile_steps
+from torch_ferrum.runner.spellings import respelled
 from torch_ferrum.runner.stored import Converted, Stored
 
 if TYPE_CHECKING:
@@ -39,9 +40,9 @@ class Plan:
     ) -> None:
         self.checkpoint, self._limits = _checkpoint(model), limits
         self.config = self.checkpoint.config()
-        shape, dtype = Architecture.of(self.config), _dtype(dtype, self.config)
+        shape, dtype = architecture_of(self.config), _dtype(dtype, self.config)
         self.eos_tokens = as_set(self.config.eos_token_id) | as_set(self.checkpoint.eos_token_id())
-        stored = self.checkpoint.tensors()
+        stored = respelled(self.checkpoint.tensors(), shape)
         if shape.tied and weights.HEAD in stored and weights.EMBEDDING not in stored:
             stored[weights.EMBEDDING] = stored.pop(weights.HEAD)
         shape = dataclasses.replace(shape, tied=shape.tied and weights.HEAD not in stored)
@@ -76,7 +77,7 @@ class Plan:
 
 
 def random_decoder(config: Any, device: torch.device, dtype: DType, limits: Limits) -> Decoder:
-    decoder = Decoder(Architecture.of(config), device, _dtype(dtype, config), limits.kv_cache_dtype)
+    decoder = Decoder(architecture_of(config), device, _dtype(dtype, config), limits.kv_cache_dtype)
     decoder.allocate()
     decoder.randomize(config.initializer_range)
     compile_steps(decoder, limits)

@@ -2,7 +2,9 @@
 
 import numpy
 from numpy import int32, ndarray
+from torch import Tensor
 
+from torch_ferrum import nn
 from torch_ferrum.launch import ALIGNMENT, bucket
 from torch_ferrum.runner.pages import PAGE_SIZE, pages_for
 from torch_ferrum.runner.request import Request
@@ -23,17 +25,21 @@ def block_table(requests: list[Request], rows: int, width: int) -> ndarray:
     return table
 
 
+def state_slots(requests: list[Request], rows: int) -> ndarray:
+    return numpy.array([request.slot for request in requests] + [0] * (rows - len(requests)), int32)
+
+
 def decode_arrays(requests: list[Request], rows: int, width: int, burst: int) -> list[ndarray]:
-    """The block table, the lengths in each of the next `burst` passes, and by how much a pass raises them."""
+    """The block table, the state slots, the lengths in each of the next `burst` passes, and their growth per pass."""
     columns = rows + -rows % (ALIGNMENT // 4)  # keeps each pass's lengths aligned
     lengths, growth = numpy.zeros((burst, columns), int32), numpy.zeros(columns, int32)
     lengths[:, : len(requests)] = numpy.add.outer(range(burst), [request.length for request in requests])
     growth[: len(requests)] = 1
-    return [block_table(requests, rows, width), lengths, growth]
+    return [block_table(requests, rows, width), state_slots(requests, rows), lengths, growth]
 
 
 def prefill_arrays(step: Step, tokens: int, rows: int, width: int) -> list[ndarray]:
-    """The ids, each request's last row among them, the block table, the lengths, and the fields of `nn.Queries`.
+    """The ids, each request's last row among them, and the arguments of `prefill_batch`.
 
     The id of a request that decodes is left for the device to fill in.
     """
@@ -52,4 +58,8 @@ def prefill_arrays(step: Step, tokens: int, rows: int, width: int) -> list[ndarr
     places = numpy.arange(len(owners)) - cu_seqlens[owners] + starts[owners]
     positions[: len(owners)] = places
     slots[: len(owners)] = table[owners, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
-    return [ids, cu_seqlens[1:] - 1, table, lengths, cu_seqlens, positions, slots]
+    return [ids, cu_seqlens[1:] - 1, table, state_slots(requests, rows), lengths, cu_seqlens, positions, slots]
+
+
+def prefill_batch(cos_sin: Tensor, table: Tensor, slots: Tensor, lengths: Tensor, *queries: Tensor) -> nn.PagedBatch:
+    return nn.PagedBatch(cos_sin, table, lengths, nn.Queries(*queries), slots)

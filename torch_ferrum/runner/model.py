@@ -14,7 +14,9 @@ from torch_ferrum import nn
 from torch_ferrum.ops import backends
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.architecture import Architecture
-from torch_ferrum.runner.layers import Layer, OffsetNorm, SandwichLayer
+from torch_ferrum.runner.layers import Cache, Layer, OffsetNorm
+
+_IN_FLOAT32 = (".A_log", ".dt_bias")
 
 
 class Decoder(torch.nn.Module):
@@ -24,11 +26,10 @@ class Decoder(torch.nn.Module):
         super().__init__()
         self.shape, self.device, self.dtype = shape, device, dtype
         self.cache_dtype = torch.int8 if cache == "int8" else dtype
-        kind = SandwichLayer if shape.sandwich_norms else Layer
         with torch.device("meta"):
             self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
-            self.layers = torch.nn.ModuleList(kind(shape, window) for window in shape.windows)
-            self.norm = kind.stream_norm(shape)
+            self.layers = torch.nn.ModuleList(shape.layer(shape, index) for index in range(len(shape.windows)))
+            self.norm = shape.layer.stream_norm(shape)
             self.lm_head = nn.Linear(shape.width, shape.vocabulary, bias=False)
         for module in self.modules():
             if isinstance(module, nn.Linear):
@@ -37,7 +38,9 @@ class Decoder(torch.nn.Module):
 
     def allocate(self) -> None:
         """Gives the weights memory, unwritten. They must be complete before the first call, and never change."""
-        plan = {name: each.to(self.dtype) if each.is_floating_point() else each for name, each in self._weights()}
+        plan = dict(self._weights())
+        for name, each in plan.items():
+            plan[name] = each.to(self.dtype) if each.is_floating_point() and not name.endswith(_IN_FLOAT32) else each
         sizes = [each.nbytes for each in plan.values()]
         memory = backends.module(self.device, "device").weight_memory(sizes, self.device)
         for (name, planned), room in zip(plan.items(), memory, strict=True):
@@ -51,22 +54,21 @@ class Decoder(torch.nn.Module):
         if self.shape.tied:
             self.lm_head.weight = self.embed_tokens.weight
 
-    def forward(
-        self, ids: Tensor, batch: nn.PagedBatch, caches: Sequence[nn.KVCache], rows: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, ids: Tensor, batch: nn.PagedBatch, caches: Sequence[Cache], rows: Tensor | None = None) -> Tensor:
         """The logits that follow each token of `ids`, or only the tokens at `rows`.
 
         `batch.cos_sin` stacks a table for each of `shape.ropes`.
         """
         x = self.embed_tokens(ids)
         batches = [batch._replace(cos_sin=table) for table in batch.cos_sin]
-        for layer, attention, cache in zip(self.layers, self.attentions, caches, strict=True):
-            x = layer(x, batches[-1 if attention.window else 0], cache, rows if cache is caches[-1] else None)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, batches[-1 if layer.window else 0], cache, rows if cache is caches[-1] else None)
         return self.lm_head(x, self.norm)
 
     @property
-    def attentions(self) -> list[nn.PagedAttention]:
-        return [cast(Layer, layer).self_attn for layer in self.layers]
+    def mixers(self) -> list[Any]:
+        """Each layer's `PagedAttention` or `GatedDeltaNet`."""
+        return [cast(Layer, layer).mixer for layer in self.layers]
 
     @property
     def weight_bytes(self) -> int:
@@ -74,23 +76,29 @@ class Decoder(torch.nn.Module):
 
     def outline(self) -> "Decoder":
         """The same weights with one layer of each kind and the last: it launches every kernel that the whole does."""
-        kinds = {
-            (window, repr(layer)): layer for window, layer in zip(self.shape.windows[:-1], self.layers, strict=False)
-        }
+        kinds = {(layer.window, repr(layer)): layer for layer in list(self.layers)[:-1]}
         outline = copy.copy(self)
         outline._modules = {**self._modules, "layers": torch.nn.ModuleList([*kinds.values(), self.layers[-1]])}
         return outline
 
     def stored_parts(self, path: str, rows: int) -> dict[str, int]:
         """The checkpoint's modules that the module at `path` stacks, and the rows of each."""
-        shape, module = self.shape, path.rpartition(".")[2]
-        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        fused = {
-            "qkv_proj": {"q_proj": queries, "k_proj": keys, "v_proj": keys},
-            "gate_up_proj": {"gate_proj": shape.inner_width, "up_proj": shape.inner_width},
-        }
-        stored = path if module == "lm_head" else f"model.{path}"
-        return {stored.replace(module, part): size for part, size in fused.get(module, {module: rows}).items()}
+        parent, _, module = path.rpartition(".")
+        block, parts = self.get_submodule(parent), {module: rows}
+        if isinstance(block, nn.PagedAttention) and module == "qkv_proj":
+            queries, keys = block.heads * block.head_size, block.kv_heads * block.head_size
+            parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys} | (
+                {"q_gate_proj": queries} if block.gated else {}
+            )
+        elif isinstance(block, nn.GatedDeltaNet) and module == "in_proj":
+            parts = {f"in_proj_{part}": size for part, size in zip(("qkv", "z", "b", "a"), block.widths, strict=True)}
+        elif module == "gate_up_proj":
+            parts = dict.fromkeys(("gate_proj", "up_proj"), cast(Any, block).down_proj.in_features)
+        if isinstance(block, nn.Experts):
+            parts = parts if module == "gate_up_proj" else {module: self.shape.width}
+            parts = {f"{index}.{part}": size for index in range(block.count) for part, size in parts.items()}
+        prefix = "" if module == "lm_head" else f"model.{path.removesuffix(module)}"
+        return {prefix + part: size for part, size in parts.items()}
 
     def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor of a checkpoint by name, and the part of a weight that it fills."""
@@ -121,8 +129,8 @@ class Decoder(torch.nn.Module):
     def _weights(self) -> list[tuple[str, Tensor]]:
         """Parameters and packed buffers in the order of their modules. A tied weight comes once."""
         state = self.state_dict(keep_vars=True)
-        tied = "lm_head.weight" if self.shape.tied else None
-        return [(name, state[name]) for name in state if name.endswith((".weight", ".bias")) and name != tied]
+        fields, tied = (".weight", ".bias", *_IN_FLOAT32), "lm_head.weight" if self.shape.tied else None
+        return [(name, state[name]) for name in state if name.endswith(fields) and name != tied]
 
     def randomize(self, deviation: float) -> None:
         """Draws the weights, the same ones each time."""

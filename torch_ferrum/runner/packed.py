@@ -1,6 +1,7 @@
 """Gives a decoder the quantized modules that a checkpoint's weights need."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,9 @@ from torch_ferrum.runner.model import Decoder
 from torch_ferrum.runner.stored import Converted, Stored, StoredTensor
 from torch_ferrum.runner.weights import EMBEDDING, HEAD
 
+_GATES = re.compile(r"\.(gate|shared_expert_gate|in_proj_a|in_proj_b)\.weight")
+"""Tiny matrices whose errors would change the choice of experts, or add up in a state."""
+
 
 def quantized(stored: Mapping[str, Stored], scheme: str) -> dict[str, Stored]:
     """The same weights, with each matrix rounded as it is read."""
@@ -21,10 +25,8 @@ def quantized(stored: Mapping[str, Stored], scheme: str) -> dict[str, Stored]:
         raise ValueError(f"quantize needs a float checkpoint, but {packed[0]} is quantized already")
     # An error in the head reaches the logits undamped, so it keeps 8 bits.
     schemes = dict.fromkeys((EMBEDDING, HEAD), "int8" if scheme == "int4" else scheme)
-    return {
-        name: _rounded(name, source, schemes.get(name, scheme)) if len(source.shape) == 2 else source
-        for name, source in stored.items()
-    }
+    matrices = [name for name, source in stored.items() if len(source.shape) == 2 and not _GATES.search(name)]
+    return {**stored, **{name: _rounded(name, stored[name], schemes.get(name, scheme)) for name in matrices}}
 
 
 def _rounded(name: str, source: StoredTensor | Converted, scheme: str) -> Converted:
@@ -50,7 +52,18 @@ def install(model: Decoder, stored: Mapping[str, Stored]) -> None:
             names = [f"{part}.weight" for part in model.stored_parts(path, module.out_features)]
             sources = [stored[EMBEDDING if name == HEAD and model.shape.tied else name] for name in names]
             if any(source.layout for source in sources):
+                if isinstance(model.get_submodule(path.rpartition(".")[0]), nn.Experts):
+                    _check_stackable(names, sources)
                 model.set_submodule(path, _projection(module, sources, model.device))
+
+
+def _check_stackable(names: list[str], sources: list[Stored]) -> None:
+    for name, source in zip(names, sources, strict=True):
+        if source.order is not None:
+            raise ValueError(f"weight {name} is quantized in act-order, which is not supported for experts")
+        if source.layout != sources[0].layout or source.shape[0] % TILE:
+            need = f"be packed like {names[0]} ({sources[0].layout or 'not at all'}), in whole tiles of {TILE} rows"
+            raise ValueError(f"weight {name} must {need}, got {source.shape[0]} rows of {source.layout or 'floats'}")
 
 
 def _projection(planned: nn.Linear, sources: list[Stored], device: torch.device) -> torch.nn.Module:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from torch_ferrum import nn
 from torch_ferrum.launch import bucket
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.quant.heads import pack_heads
@@ -78,7 +79,7 @@ def run_steps(model: Decoder, limits: Limits) -> None:
     executor = Executor(model.outline(), limits, Pace.of(model), captures=False)
     executor.grow(pages)
     generator = torch.Generator(model.device).manual_seed(0)
-    for tensor in itertools.chain(*executor.memory.caches):
+    for tensor in itertools.chain(*(cache for cache in executor.memory.caches if isinstance(cache, nn.KVCache))):
         # On zeros, the tuner could not tell a wrong attention from a right one.
         heads = tensor.new_empty((*tensor.shape[:-1], model.shape.head_size), dtype=model.dtype)
         heads.normal_(generator=generator)

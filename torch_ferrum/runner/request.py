@@ -26,6 +26,8 @@ class Request:
     cached: int = 0
     """Tokens that are in the KV cache once the queued steps have run."""
     pages: list[int] = field(default_factory=list)
+    slot: int = 0
+    """Where its recurrent states are, while it runs."""
     row: int | None = None
     """Its row in the latest step, if that drew its last token, which then waits on the device."""
 

@@ -19,18 +19,20 @@ class Rope:
     """The number of positions that the model is made for."""
 
     @classmethod
-    def of(cls, config: Any, head_size: int, layer_type: str | None = None) -> "Rope":
-        """`layer_type` picks from a config that has parameters for each."""
+    def of(cls, config: Any, head_size: int, layer_type: str | None = None, partial: bool = False) -> "Rope":
+        """`layer_type` picks from a config that has parameters for each. `partial` lets it rotate part of a head."""
         parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
         context = config.max_position_embeddings
         kind = parameters["rope_type"]
         if kind not in TYPES:
             raise ValueError(f"unsupported RoPE type {kind!r}; supported: {', '.join(TYPES)}")
-        if parameters.get("partial_rotary_factor", 1) != 1:
+        share = parameters.get("partial_rotary_factor", 1)
+        rotated = int(head_size * share)
+        if share != 1 and not (partial and 0 < rotated <= head_size and rotated % 2 == 0):
             raise ValueError(f"unsupported RoPE option for {config.model_type}: partial_rotary_factor")
         divisors = torch.tensor(getattr(config, "rope_frequency_divisors", 1.0))  # from a GGUF file
         if kind == "default":
-            frequencies = 1 / parameters["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
+            frequencies = 1 / parameters["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated)
             return cls(frequencies / divisors, 1, context)
         if kind == "yarn" and parameters.get("factor"):
             # Qwen's instructions for long inputs add the factor and leave max_position_embeddings as it was.

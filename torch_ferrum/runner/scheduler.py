@@ -94,6 +94,7 @@ class Scheduler:
         # A free page for each running request keeps the newcomer from being evicted at once.
         if pages_for(request.length) - self.pool.in_use(shared) + len(self.running) > self.pool.available:
             return False
+        request.slot = min(set(range(len(self.running) + 1)) - {other.slot for other in self.running})
         self.running.append(self.waiting.popleft())
         self.pool.share(shared)
         request.pages, request.cached = shared, len(shared) * PAGE_SIZE

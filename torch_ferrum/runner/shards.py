@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ferrum import ops
+from torch_ferrum import nn, ops
 from torch_ferrum.quant.layout import TILE
-from torch_ferrum.runner.architecture import Architecture
+from torch_ferrum.runner.architecture import Architecture, Mixture, Recurrence
 from torch_ferrum.runner.model import Decoder
 from torch_ferrum.runner.ranks import Ranks, sum_over_ranks
-from torch_ferrum.runner.stored import FLOATS, Converted, Stored, StoredTensor
+from torch_ferrum.runner.stored import Converted, Stored, rows_of
 
 Forward = Callable[..., Tensor]
 
@@ -27,19 +27,25 @@ Forward = Callable[..., Tensor]
 class Shard:
     def __init__(self, whole: Architecture, stored: Mapping[str, Stored], ranks: Ranks) -> None:
         self._whole, self._stored, self._index, self._count = whole, stored, ranks.index, ranks.count
-        groups = (source.layout.group for name, source in stored.items() if source.layout and "down_proj" in name)
-        inner = self._split("intermediate_size", whole.inner_width, max(groups, default=TILE))
         vocabulary = self._split("vocab_size", whole.vocabulary, TILE)
         queries, keys = ([_scaled(part, whole.head_size) for part in parts] for parts in self._split_heads())
-        self._rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "gate_proj": inner, "up_proj": inner}
-        self._rows |= {"embed_tokens": vocabulary, "lm_head": vocabulary}
-        self._columns = {"o_proj": queries, "down_proj": inner}
+        self._rows: dict[str, list[range]] = {}
+        """The runs that this rank keeps, by the last two names in a module's path."""
+        self._columns = {"self_attn.o_proj": queries}
+        """Each rank's run."""
+        self._keep(vocabulary, "model.embed_tokens", "lm_head")
+        self._keep(queries, "self_attn.q_proj", "self_attn.q_gate_proj")
+        self._keep(keys, "self_attn.k_proj", "self_attn.v_proj")
+        mixture = whole.mixture
+        is_sparse = mixture and len(mixture.layers) == len(whole.windows)
         self.shape = dataclasses.replace(
             whole,
             heads=len(queries[self._index]) // whole.head_size,
             kv_heads=len(keys[self._index]) // whole.head_size,
-            inner_width=len(inner[self._index]),
+            inner_width=0 if is_sparse else self._split_mlp("mlp", whole.inner_width),
             vocabulary=len(vocabulary[self._index]),
+            mixture=mixture and self._split_mixture(mixture),
+            recurrence=whole.recurrence and self._split_recurrence(whole.recurrence),
         )
 
     def stored(self) -> dict[str, Stored]:
@@ -47,19 +53,51 @@ class Shard:
 
     def connect(self, model: Decoder) -> None:
         """Makes a decoder of `shape` give the results of the whole."""
-        tokens, vocabulary = self._rows["lm_head"][self._index], self._whole.vocabulary
+        (tokens,), vocabulary = self._rows["lm_head"], self._whole.vocabulary
         model.shape = dataclasses.replace(model.shape, vocabulary=vocabulary)
         _wrap(model.embed_tokens, _look_up_own, tokens)
         _wrap(model.lm_head, _gather_output, tokens, vocabulary)
         for path, module in model.named_modules():
-            if parts := self._columns.get(path.rpartition(".")[2]):
+            if (parts := self._columns.get(key := _key(path))) and not key.startswith("experts."):
                 source = self._stored[f"model.{path}.weight"]
                 if not _splits_like(source, parts):
                     columns = self._own_columns(source, parts)
                     order = torch.arange(source.shape[1]) if source.order is None else source.order
                     needed = order[columns.start : columns.stop].to(model.device)
                     _wrap(module, _gather_input, parts[self._index], source.shape[1], needed)
+            if isinstance(module, nn.MixtureOfExperts) or (parts and "expert" not in key):
                 _wrap(module, _sum_output, self._index == 0)
+
+    def _keep(self, parts: list[range], *modules: str) -> None:
+        self._rows |= dict.fromkeys(modules, parts[self._index : self._index + 1])
+
+    def _split_mlp(self, block: str, width: int) -> int:
+        """Returns this rank's inner width."""
+        packed = (source for name, source in self._stored.items() if _key(name) == f"{block}.down_proj")
+        inner = self._split("intermediate_size", width, max([TILE, *map(_group, packed)]))
+        self._keep(inner, f"{block}.gate_proj", f"{block}.up_proj")
+        self._columns[f"{block}.down_proj"] = inner
+        return len(inner[self._index])
+
+    def _split_mixture(self, whole: Mixture) -> Mixture:
+        """Each rank has a part of every expert, so all have the same work whatever the router picks."""
+        shared = whole.shared_width and self._split_mlp("shared_expert", whole.shared_width)
+        return whole._replace(inner_width=self._split_mlp("experts", whole.inner_width), shared_width=shared)
+
+    def _split_recurrence(self, whole: Recurrence) -> Recurrence:
+        key_heads = self._split("linear_num_key_heads", whole.key_heads, 1)
+        heads = [_scaled(part, whole.heads // whole.key_heads) for part in key_heads]
+        values, keys = (
+            [_scaled(part, whole.value_size) for part in heads],
+            _scaled(key_heads[self._index], whole.key_size),
+        )
+        step, starts = whole.key_heads * whole.key_size, enumerate((keys, keys, values[self._index]))
+        qkv = [range(run.start + at * step, run.stop + at * step) for at, run in starts]
+        self._rows |= {"linear_attn.in_proj_qkv": qkv, "linear_attn.conv1d": qkv}
+        self._keep(values, "linear_attn.in_proj_z")
+        self._keep(heads, *(f"linear_attn.{name}" for name in ("in_proj_a", "in_proj_b", "A_log", "dt_bias")))
+        self._columns["linear_attn.out_proj"] = values
+        return whole._replace(key_heads=len(key_heads[self._index]), heads=len(heads[self._index]))
 
     def _split(self, name: str, size: int, unit: int, count: int | None = None) -> list[range]:
         count, units = count or self._count, math.ceil(size / unit)
@@ -87,14 +125,19 @@ class Shard:
         return parts[self._index]
 
     def _part_of(self, name: str, source: Stored) -> Stored:
-        *_, module, field = ["", *name.split(".")]
+        module = _key(name)
         if module in self._rows:
-            return _rows_of(name, source, self._rows[module][self._index])
-        if module in self._columns and field == "weight":
+            return rows_of(name, source, self._rows[module])
+        if module in self._columns and name.endswith(".weight"):
             return _columns_of(source, self._own_columns(source, self._columns[module]))
         if module in self._columns and self._index:  # the first rank adds the bias
             return Converted(source.shape, lambda rows, device: iter([torch.zeros(source.shape)]))
         return source
+
+
+def _key(name: str) -> str:
+    """The last two names in the path of a module or of its weight, without numbers."""
+    return ".".join([part for part in name.split(".") if part not in ("weight", "bias") and not part.isdigit()][-2:])
 
 
 def _scaled(part: range, factor: int) -> range:
@@ -108,25 +151,6 @@ def _group(source: Stored) -> int:
 def _splits_like(source: Stored, inputs: list[range]) -> bool:
     """A packed weight splits only between groups, and in its own order. If its input does not, that is gathered."""
     return source.order is None and not any(part.start % _group(source) for part in inputs)
-
-
-def _rows_of(name: str, source: Stored, rows: range) -> Stored:
-    shape, height = [len(rows), *source.shape[1:]], TILE if source.layout else 1
-    if isinstance(source, StoredTensor):
-        row_bytes = math.prod(source.shape[1:]) * FLOATS[source.dtype].itemsize
-        return source._replace(offset=source.offset + rows.start * row_bytes, shape=shape)
-    if rows.start % height:
-        raise ValueError(f"weight {name} is packed in tiles of {TILE} rows, so it cannot be split at {rows.start}")
-
-    def pieces(count: int, device: torch.device) -> Iterator[Tensor]:
-        start, stop = rows.start // height, math.ceil(rows.stop / height)
-        for piece in source.pieces(count, device):
-            yield piece[max(start, 0) : stop]
-            start, stop = start - len(piece), stop - len(piece)
-            if stop <= 0:
-                break
-
-    return source._replace(shape=shape, pieces=pieces)
 
 
 def _columns_of(source: Stored, columns: range) -> Converted:
@@ -161,9 +185,11 @@ def _gather_output(forward: Forward, columns: range, width: int, x: Tensor, norm
     return _gathered(forward(x, norm), columns, width)
 
 
-def _gather_input(forward: Forward, own: range, width: int, needed: Tensor, x: Tensor, residual: Tensor) -> Tensor:
+def _gather_input(
+    forward: Forward, own: range, width: int, needed: Tensor, x: Tensor, residual: Tensor | None
+) -> Tensor:
     return forward(ops.embedding_lookup(_gathered(x, own, width).T, needed).T, residual=residual)
 
 
-def _sum_output(forward: Forward, is_first: bool, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    return _summed(forward(x, residual=residual if is_first else None))
+def _sum_output(forward: Forward, is_first: bool, *inputs: object, residual: Tensor | None = None) -> Tensor:
+    return _summed(forward(*inputs, residual=residual if is_first else None))

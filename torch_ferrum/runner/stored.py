@@ -1,14 +1,14 @@
 """The weights in a checkpoint's files, before they are read."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_ferrum.quant.layout import Layout
+from torch_ferrum.quant.layout import TILE, Layout
 from torch_ferrum.runner.transfer import host_buffer
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -61,3 +61,37 @@ class Converted(NamedTuple):
 
 
 Stored = StoredTensor | Converted
+
+
+def matrices_of(name: str, stack: StoredTensor, parts: int = 1) -> list[StoredTensor]:
+    """The matrices of a stack, each cut into `parts` runs of rows."""
+    count, rows, columns = stack.shape
+    if rows % parts or stack.dtype not in DTYPES:
+        raise ValueError(f"weight {name} must stack {parts} matrices for each expert, got {stack.dtype} {stack.shape}")
+    shape, size = [rows // parts, columns], rows // parts * columns * DTYPES[stack.dtype].itemsize
+    return [stack._replace(offset=stack.offset + index * size, shape=shape) for index in range(count * parts)]
+
+
+def rows_of(name: str, source: Stored, runs: Sequence[range]) -> Stored:
+    """Some ascending runs of a weight's rows."""
+    shape, height = [sum(map(len, runs)), *source.shape[1:]], TILE if source.layout else 1
+    if isinstance(source, StoredTensor) and source.dtype not in FLOATS:
+        raise ValueError(f"weight {name} must have dtype {' or '.join(FLOATS)}, got {source.dtype}")
+    if isinstance(source, StoredTensor) and len(runs) == 1:
+        row_bytes = math.prod(source.shape[1:]) * FLOATS[source.dtype].itemsize
+        return source._replace(offset=source.offset + runs[0].start * row_bytes, shape=shape)
+    for cut in (bound for run in runs for bound in (run.start, run.stop)):
+        if cut % height and cut != source.shape[0]:
+            raise ValueError(f"weight {name} is packed in tiles of {TILE} rows, so it cannot be split at {cut}")
+
+    def pieces(count: int, device: torch.device) -> Iterator[Tensor]:
+        first = 0
+        for piece in source.pieces(count, device):
+            for run in runs:
+                start, stop = run.start // height - first, math.ceil(run.stop / height) - first
+                if start < len(piece) and stop > 0:
+                    yield piece[max(start, 0) : stop]
+            if (first := first + len(piece)) * height >= runs[-1].stop:
+                break
+
+    return Converted(shape, pieces, source.layout, source.order)

@@ -1,5 +1,6 @@
 """A model in one GGUF file or several, on disk or on the Hub."""
 
+import itertools
 import math
 import os
 import re
@@ -16,7 +17,7 @@ from torch_ferrum.quant import ggml
 from torch_ferrum.runner.gguf.config import ROPE_DIVISORS, config_of
 from torch_ferrum.runner.gguf.header import Entry, field, read_header
 from torch_ferrum.runner.gguf.tokenizer import end_tokens, tokenizer_of
-from torch_ferrum.runner.stored import Converted, Stored
+from torch_ferrum.runner.stored import Converted, Stored, matrices_of
 from torch_ferrum.runner.transfer import is_asynchronous
 
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
@@ -28,7 +29,9 @@ _LAYER_NAMES = {
     **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
     **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    "ffn_gate_inp": "mlp.gate",
 }
+_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
 
 
 class GgufCheckpoint:
@@ -57,10 +60,12 @@ class GgufCheckpoint:
 
     def tensors(self) -> dict[str, Stored]:
         """By their names in transformers' checkpoints."""
-        stored = {}
+        stored: dict[str, Stored] = {}
         for name, entry in self._header.tensors.items():
-            interleaved = self._config.model_type == "llama" and re.search(r"\.attn_[qk]\.", name)
-            if name != ROPE_DIVISORS:
+            interleaved = self._config.model_type in ("llama", "mixtral") and re.search(r"\.attn_[qk]\.", name)
+            if (stack := _EXPERTS.fullmatch(name)) and len(entry.shape) == 3:
+                stored |= _experts(name, entry, f"model.layers.{stack[1]}.mlp.experts", stack[2].split("_"))
+            elif name != ROPE_DIVISORS:
                 stored[_translate(name)] = _weight(entry, self._config.head_dim if interleaved else None)
         return stored
 
@@ -84,6 +89,13 @@ def _translate(name: str) -> str:
     if (layer := re.fullmatch(r"blk\.(\d+)\.(\w+)", path)) and layer[2] in _LAYER_NAMES:
         return f"model.layers.{layer[1]}.{_LAYER_NAMES[layer[2]]}.{kind}"
     return f"{_NAMES[path]}.{kind}" if path in _NAMES else name
+
+
+def _experts(name: str, entry: Entry, path: str, projections: list[str]) -> dict[str, Stored]:
+    names = (f"{path}.{index}.{each}_proj.weight" for index in itertools.count() for each in projections)
+    matrices = matrices_of(name, entry.data, len(projections))
+    entries = (entry._replace(shape=[matrix.shape[0], entry.shape[2]], data=matrix) for matrix in matrices)
+    return {part: _weight(each, None) for part, each in zip(names, entries, strict=False)}
 
 
 def _weight(entry: Entry, head_size: int | None) -> Stored:

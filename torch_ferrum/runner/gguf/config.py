@@ -9,8 +9,9 @@ from torch_ferrum.ops.checks import require
 from torch_ferrum.runner.gguf.header import Header, field
 from torch_ferrum.runner.stored import FLOATS
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
-"""Mistral's files say `llama`."""
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")
+"""Mistral's and Mixtral's files say `llama`."""
+_EXPERT_COUNTS = {"mixtral": "num_local_experts", "qwen3_moe": "num_experts"}
 ROPE_DIVISORS = "rope_freqs.weight"
 _ROPE_SCALING = ("type", "factor", "original_context_length", "finetuned", "yarn_beta_fast", "yarn_beta_slow")
 
@@ -40,7 +41,11 @@ def config_of(header: Header) -> Any:
         f"have {heads} heads of {head_size}",
         queries.shape,
     )
-    fixed = {"attention.value_length": head_size, "rope.dimension_count": head_size, "expert_count": 0}
+    fixed = {"attention.value_length": head_size, "rope.dimension_count": head_size}
+    model_type = {"qwen3moe": "qwen3_moe", "llama": "mixtral" if own.get("expert_count") else "llama"}.get(
+        family, family
+    )
+    fixed |= {"expert_shared_count": 0} if model_type in _EXPERT_COUNTS else {"expert_count": 0}
     for name, value in {**fixed, "attention.causal": True}.items():
         require(own.get(name, value) == value, f"the GGUF field {family}.{name}", f"be {value}", own.get(name))
 
@@ -61,12 +66,17 @@ def config_of(header: Header) -> Any:
         "dtype": {"F32": torch.float32, "BF16": torch.bfloat16}.get(queries.type_name, torch.float16),
         **{f"{name}_token_id": field(fields, f"tokenizer.ggml.{name}_token_id", int, None) for name in ("bos", "eos")},
     }
+    if model_type in _EXPERT_COUNTS:
+        settings |= {_EXPERT_COUNTS[model_type]: size("expert_count"), "num_experts_per_tok": size("expert_used_count")}
+    if model_type == "qwen3_moe":
+        inner_width = size("expert_feed_forward_length", size("feed_forward_length") // size("expert_used_count"))
+        settings |= {"moe_intermediate_size": inner_width, "norm_topk_prob": True}
     if divisors := tensors.get(ROPE_DIVISORS):  # the form in which Llama 3's RoPE scaling is stored
         fits = divisors.shape == [head_size // 2] and divisors.type_name in FLOATS
         require(fits, f"tensor {ROPE_DIVISORS}", f"hold {head_size // 2} floats", divisors.shape)
         settings["rope_frequency_divisors"] = divisors.data.read().tolist()
     try:
-        return transformers.AutoConfig.for_model(family, **settings)
+        return transformers.AutoConfig.for_model(model_type, **settings)
     except Exception as error:  # transformers' validators raise classes of their own
         raise ValueError(f"the GGUF file's fields are not a valid config: {error}") from error
 

@@ -129,13 +129,13 @@ def _entry(name: str, shape: list[int], kind: int, path: Path, offset: int, file
         supported = ", ".join([*ggml.TYPES, *FLOATS])
         raise ValueError(f"tensor {name} has the unsupported type {type_name}; supported: {supported}")
     block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind)]
-    if shape[-1] % block or (block > 1 and len(shape) != 2):
+    if shape[-1] % block or (block > 1 and len(shape) not in (2, 3)):
         raise ValueError(f"tensor {name} of type {type_name} must be a matrix of {block}-column blocks, got {shape}")
     if (end := offset + math.prod(shape) // block * block_bytes) > file_size:
         raise ValueError(f"the file is truncated: tensor {name} {shape} would end at byte {end} of {file_size}")
     if type_name in FLOATS:
         return Entry(type_name, shape, StoredTensor(path, offset, type_name, shape))
-    return Entry(type_name, shape, StoredTensor(path, offset, "U8", [shape[0], shape[1] // block * block_bytes]))
+    return Entry(type_name, shape, StoredTensor(path, offset, "U8", [*shape[:-1], shape[-1] // block * block_bytes]))
 
 
 def field(fields: dict[str, Any], name: str, kind: Any, default: Any = ...) -> Any:

@@ -57,10 +57,10 @@ def _store_parts(rows: Pointer, matrix: Block, wanted: Block) -> None:
 
 @triton.jit
 def _load_parts(rows: Pointer, wanted: Block) -> tuple[Block, ...]:
-    parts = (tl.load(rows, wanted, 0.0),)
-    if rows.dtype.element_ty != tl.float32:
-        parts += (tl.load(rows + rows.shape[0], wanted, 0.0),)
-    return parts
+    if rows.dtype.element_ty == tl.float32:
+        return (tl.load(rows, wanted, 0.0),)
+    else:
+        return tl.load(rows, wanted, 0.0), tl.load(rows + rows.shape[0], wanted, 0.0)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """The gated delta rule. A program holds some columns of one head's state, and takes them through a sequence."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -114,12 +116,13 @@ def gated_delta_rule(
     (tokens, heads, value_size), (_, key_heads, key_size) = v.shape, q.shape
     is_quick, keys = q.dtype == torch.bfloat16, max(bucket(key_size), 16)
     chunk, columns = min(_CHUNK_BYTES // keys // (2 if is_quick else 4), 64), 64 if cu_seqlens and keys <= 128 else 32
-    values = {"tokens": tokens, "sequences": slots.numel, "slot_count": state.shape[0], "heads": heads}
-    values |= {"sharing": heads // key_heads, "key_size": key_size, "value_size": value_size}
-    values |= {"CHUNK": chunk, "KEYS": keys, "VALUES": columns}
-    settings = {"q_strides": q.strides[:2], "k_strides": k.strides[:2], "v_strides": v.strides[:2], **values}
-    settings |= {"gate_strides": (a.strides[0], b.strides[0]), "state_strides": state.strides[:3]}
-    settings |= {"scale": key_size**-0.5}
+    settings: dict[str, Any] = {
+        **{"tokens": tokens, "sequences": slots.numel, "slot_count": state.shape[0]},
+        **{"heads": heads, "sharing": heads // key_heads, "key_size": key_size, "value_size": value_size},
+        **{"q_strides": q.strides[:2], "k_strides": k.strides[:2], "v_strides": v.strides[:2]},
+        **{"gate_strides": (a.strides[0], b.strides[0]), "state_strides": state.strides[:3]},
+        **{"scale": key_size**-0.5, "CHUNK": chunk, "KEYS": keys, "VALUES": columns},
+    }
     programs, batch = slots.numel * heads * triton.cdiv(value_size, columns), (slots, seq_lens, cu_seqlens)
     inputs = (q, k, v, a, b, a_log, dt_bias, state, *batch)
     if cu_seqlens is None:

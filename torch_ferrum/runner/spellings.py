@@ -1,0 +1,45 @@
+"""Checkpoints name and cut the same weights in several ways. The decoder reads one.
+
+In it, each expert has matrices of its own, and gated attention's gates are apart from its queries.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from torch_ferrum.ops.checks import require
+from torch_ferrum.quant.layout import TILE
+from torch_ferrum.runner.architecture import Architecture
+from torch_ferrum.runner.stored import Stored, StoredTensor, matrices_of, rows_of
+
+_MIXTRAL = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
+_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_QUERIES = re.compile(r".*\.self_attn\.q_proj\.(weight|bias)")
+
+
+def respelled(stored: Mapping[str, Stored], shape: Architecture) -> dict[str, Stored]:
+    return dict(part for name, source in stored.items() for part in _parts(_renamed(name), source, shape))
+
+
+def _renamed(name: str) -> str:
+    for old, new in _MIXTRAL.items() if ".block_sparse_moe." in name else ():
+        name = name.replace(old, new)
+    return name
+
+
+def _parts(name: str, source: Stored, shape: Architecture) -> Iterator[tuple[str, Stored]]:
+    if stack := _STACK.fullmatch(name):
+        is_plain = isinstance(source, StoredTensor) and len(source.shape) == 3
+        require(is_plain, f"weight {name}", "be a stack of float matrices", source.shape)
+        assert isinstance(source, StoredTensor)
+        modules = ["down_proj"] if stack[2] == "down_proj" else ["gate_proj", "up_proj"]
+        for index, matrix in enumerate(matrices_of(name, source, len(modules))):
+            yield f"{stack[1]}.{index // len(modules)}.{modules[index % len(modules)]}.weight", matrix
+    elif shape.gated_attention and _QUERIES.fullmatch(name):
+        size, rows = shape.head_size, 2 * shape.heads * shape.head_size
+        require(source.shape[:1] == [rows], f"weight {name}", f"have {rows} rows to match the config", source.shape)
+        require(size % TILE == 0, "the head size of gated attention", f"be a multiple of {TILE}", size)
+        for first, module in ((0, "q_proj"), (size, "q_gate_proj")):
+            heads = [range(start, start + size) for start in range(first, rows, 2 * size)]
+            yield name.replace("q_proj", module), rows_of(name, source, heads)
+    else:
+        yield name, source
