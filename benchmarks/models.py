@@ -34,6 +34,8 @@ _GPU_TARGETS: dict[str, dict[str, float]] = {
     "llama-8b/decode-16": {llama_cpp.NAME: 2},
     "llama-8b/decode-64": {llama_cpp.NAME: 2},
     "llama-8b/prefill-2048": {CEILING: 0.7},
+    "qwen3-30b-a3b/decode-1": {CEILING: 0.6},
+    **{f"qwen3.5-{size}/{kind}": {COMPILED: 2} for size in ("0.8b", "9b") for kind in ("decode-1", "prefill-2048")},
 }
 _CPU_TARGETS: dict[str, dict[str, float]] = {
     "decode-1": {CEILING: 0.92, llama_cpp.NAME: 1, EAGER: 2.5},
@@ -101,7 +103,10 @@ def _measure(work: Work, options: Options, bench: llama_cpp.LlamaBench | None, r
     peers: dict[str, Callable[[], Generate]] = {EAGER: lambda: functools.partial(transformers.generate, judge)}
     if work.batch == 1 and work.new > 1 and device.type == "cuda":
         peers[COMPILED] = lambda: functools.partial(transformers.generate, judge, compiled=True)
-        peers[LEAN] = lambda: Lean(llm, judge.model.rotary_emb, work.prompt + work.new).generate
+        if shape.experts[0] == 1 and not shape.recurrent_heads:
+            peers[LEAN] = lambda: Lean(llm, judge.model.rotary_emb, work.prompt + work.new).generate
+    elif work.new == 1 and device.type == "cuda" and shape.recurrent_heads:
+        peers[COMPILED] = functools.partial(transformers.with_compiled_layers, judge)
     generators = {}
     for who, build in {OURS: lambda: greedy(llm), **options.chosen(peers, work.name)}.items():
         with attempt(row, who):
@@ -164,10 +169,10 @@ def time_generators(
 
 
 def _ceiling(work: Work, shape: Shape, device: torch.device) -> float:
-    """A step must read every weight once and do its multiplications. Reading the KV cache is not counted."""
+    """A step must read one token's weights once and do its multiplications. Caches and states are not counted."""
     tokens = work.batch if work.new > 1 else work.prompt
     keys = work.prompt + work.new / 2 if work.new > 1 else work.prompt / 2
-    attention = 2 * shape.layers * shape.heads * shape.head_size * keys
+    attention = 2 * shape.attention_layers * shape.heads * shape.head_size * keys
     operations = 2 * (tokens * (shape.layer_weights + attention) + work.batch * shape.head_weights)
     reading = (shape.layer_weights + shape.head_weights) * DTYPE.itemsize / ceilings.read_rate(device)
     return tokens / max(reading, operations / ceilings.matrix_rate(device, DTYPE))

@@ -97,7 +97,11 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
     shape = Shape.of(llm.config)
     prompts, ours = torch.randint(shape.vocabulary, (work.batch, work.prompt)).tolist(), models.greedy(llm)
     transformers.check_greedy(_judge(llm), prompts, ours(prompts, work.new), work.new)
-    read = llm.model.weight_bytes - (0 if shape.tied else llm.model.embed_tokens.weight.nbytes)
+    stacks = sum(weight.nbytes for name, weight in llm.model.stored_weights() if ".experts." in name)
+    unread = stacks * (1 - shape.experts[1] / shape.experts[0]) + llm.model.embed_tokens.weight.nbytes * (
+        not shape.tied
+    )
+    read = llm.model.weight_bytes - unread
     models.time_generators({OURS: ours}, prompts, work, lambda: ceilings.read_rate(device) / read, options, row)
     if work.kind != "decode-1":  # the only row that reading binds
         del row.figures[CEILING]
@@ -112,7 +116,7 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
     targets = _TARGETS.get(device.type, {}).get(work.kind, {})
     if device.type == "cuda" and "Q8_0" in work.model:
         targets = {CEILING: 0.85} if work.kind == "decode-1" else {}
-    elif device.type == "cuda" and not {PEER, llama_cpp.ESTIMATE} & row.figures.keys():
+    elif (device.type == "cuda" and shape.experts[0] > 1 and work.kind != "decode-1") or (device.type == "cuda" and not {PEER, llama_cpp.ESTIMATE} & row.figures.keys()):
         targets = {}
     row.ratios = models.ratios(row.figures, targets)
 

@@ -16,7 +16,8 @@ def write(shape: Shape, type_name: str, path: Path) -> None:
 
     kind, generator = gguf.GGMLQuantizationType[type_name], np.random.default_rng(0)
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    writer = gguf.GGUFWriter(path, "llama")
+    (experts, used), is_qwen = shape.experts, shape.family == "qwen3_moe"
+    writer = gguf.GGUFWriter(path, "qwen3moe" if is_qwen else "llama")
     writer.add_context_length(8192)
     writer.add_vocab_size(shape.vocabulary)
     writer.add_embedding_length(shape.hidden)
@@ -39,21 +40,24 @@ def write(shape: Shape, type_name: str, path: Path) -> None:
         return blocks.reshape(rows, -1)
 
     queries, keys, ones = shape.heads * shape.head_size, shape.kv_heads * shape.head_size, np.ones(shape.hidden, "f")
-    widening = {
-        "attn_q": queries,
-        "attn_k": keys,
-        "attn_v": keys,
-        "ffn_gate": shape.intermediate,
-        "ffn_up": shape.intermediate,
-    }
-    layer = {name: matrix(rows, shape.hidden) for name, rows in widening.items()}
-    layer |= {"attn_output": matrix(shape.hidden, queries), "ffn_down": matrix(shape.hidden, shape.intermediate)}
-    layer |= {"attn_norm": ones, "ffn_norm": ones}
+    layer = {f"attn_{name}": matrix(rows, shape.hidden) for name, rows in (("q", queries), ("k", keys), ("v", keys))}
+    layer |= {"attn_output": matrix(shape.hidden, queries), "attn_norm": ones, "ffn_norm": ones}
+    widening = (shape.intermediate, shape.hidden)
+    for name, (rows, columns) in {"ffn_gate": widening, "ffn_up": widening, "ffn_down": widening[::-1]}.items():
+        stack = matrix(experts * rows, columns)
+        layer |= {f"{name}_exps": stack.reshape(experts, rows, -1)} if experts > 1 else {name: stack}
+    if experts > 1:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(used)
+        writer.add_expert_feed_forward_length(shape.intermediate)
+        layer["ffn_gate_inp"] = generator.standard_normal((experts, shape.hidden), np.float32) / shape.hidden**0.5
+    if is_qwen:
+        layer |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), ones[: shape.head_size])
     tensors = {"token_embd": matrix(shape.vocabulary, shape.hidden), "output_norm": ones}
     tensors |= {} if shape.tied else {"output": tensors["token_embd"]}
     tensors |= {f"blk.{index}.{name}": data for index in range(shape.layers) for name, data in layer.items()}
     for name, data in tensors.items():
-        writer.add_tensor(f"{name}.weight", data, raw_dtype=None if data is ones else kind)
+        writer.add_tensor(f"{name}.weight", data, raw_dtype=kind if data.dtype == np.uint8 else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

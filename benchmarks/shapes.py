@@ -13,6 +13,10 @@ class Shape(NamedTuple):
     head_size: int
     vocabulary: int
     tied: bool
+    experts: tuple[int, int] = (1, 1)
+    """How many there are, and how many a token uses. `intermediate` is the width of one."""
+    recurrent_heads: int = 0
+    """With these, three layers in four are gated DeltaNet, with 16 key heads and all heads of 128."""
 
     @property
     def projections(self) -> list[tuple[int, int]]:
@@ -23,7 +27,17 @@ class Shape(NamedTuple):
 
     @property
     def layer_weights(self) -> int:
-        return self.layers * sum(outputs * inputs for outputs, inputs in self.projections)
+        """Those that one token meets."""
+        qkv, output, gate_up, down = (outputs * inputs for outputs, inputs in self.projections)
+        (count, used), values = self.experts, 128 * self.recurrent_heads
+        mlp = used * (gate_up + down) + self.hidden * count * (count > 1)
+        recurrent = self.hidden * (2 * 16 * 128 + 3 * values + 2 * self.recurrent_heads)
+        attention = qkv + output * (2 if values else 1)  # Qwen3.5's also has a gate
+        return self.layers * mlp + self.attention_layers * attention + (self.layers - self.attention_layers) * recurrent
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers // 4 if self.recurrent_heads else self.layers
 
     @property
     def head_weights(self) -> int:
@@ -31,19 +45,27 @@ class Shape(NamedTuple):
 
     @property
     def cached_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size
+        return 2 * self.attention_layers * self.kv_heads * self.head_size
 
     def config(self) -> Any:
         from transformers import AutoConfig
 
-        sizes = dict(zip(_CONFIG_KEYS, self[1:], strict=True))
+        sizes = dict(zip(_CONFIG_KEYS, self[1:], strict=False))
+        if self.experts[0] > 1:
+            sizes |= {"num_experts": self.experts[0], "num_experts_per_tok": self.experts[1]}
+            sizes |= {"moe_intermediate_size": self.intermediate, "norm_topk_prob": True}
+        if self.recurrent_heads:
+            sizes["linear_num_value_heads"] = self.recurrent_heads
         return AutoConfig.for_model(self.family, **sizes, max_position_embeddings=8192)
 
     @classmethod
     def of(cls, config: Any) -> "Shape":
         sizes = {"head_dim": config.hidden_size // config.num_attention_heads}
         sizes |= {key: value for key in _CONFIG_KEYS if (value := getattr(config, key, None)) is not None}
-        return cls(config.model_type, *(sizes[key] for key in _CONFIG_KEYS))
+        sizes["intermediate_size"] = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+        experts = (getattr(config, "num_experts", 1), getattr(config, "num_experts_per_tok", 1))
+        usual = cls(config.model_type, *(sizes[key] for key in _CONFIG_KEYS))
+        return usual._replace(experts=experts, recurrent_heads=getattr(config, "linear_num_value_heads", 0))
 
 
 _CONFIG_KEYS = (
@@ -67,4 +89,8 @@ SHAPES = {
     "phi-3-mini": Shape("llama", 3072, 8192, 32, 32, 32, 96, 32064, False),
     "llama-8b": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
     "llama-70b": Shape("llama", 8192, 28672, 80, 64, 8, 128, 128256, False),
+    "qwen3-30b-a3b": Shape("qwen3_moe", 2048, 768, 48, 32, 4, 128, 151936, False, experts=(128, 8)),
+    "mixtral-8x7b": Shape("mixtral", 4096, 14336, 32, 32, 8, 128, 32000, False, experts=(8, 2)),
+    "qwen3.5-0.8b": Shape("qwen3_5_text", 1024, 3584, 24, 8, 2, 256, 248320, True, recurrent_heads=16),
+    "qwen3.5-9b": Shape("qwen3_5_text", 4096, 12288, 32, 16, 4, 256, 248320, False, recurrent_heads=32),
 }

@@ -14,6 +14,7 @@ FAMILIES = {
     "qwen3": (GATED | {"head_dim": 32}, {"Projection": 15, "Norm": 9, "MLP": 2}),
     "phi3": (GATED, {"Projection": 9, "Norm": 5, "MLP": 2}),
     "gpt2": ({}, {"Projection": 9, "Norm": 5, "MLP": 2}),
+    "mixtral": (GATED | {"num_local_experts": 4}, {"Projection": 9, "Norm": 5, "experts": 2}),
     # Its norms add 1 to their weight.
     "gemma3_text": (GATED | {"head_dim": 16, "sliding_window": 4}, {"Projection": 15, "MLP": 2}),
 }
@@ -60,7 +61,7 @@ def test_generate_gives_the_same_tokens_with_and_without_padding(family, cache, 
         model.generate(**prompt, **options, output_logits=True, return_dict_in_generate=True) for prompt in prompts
     ]
     kinds = list(ferrum.accelerate(model).replaced.values())
-    assert {kind: kinds.count(kind) for kind in ("Projection", "Norm", "MLP") if kind in kinds} == FAMILIES[family][1]
+    assert {kind: kinds.count(kind) for kind in kinds if kind != "attention implementation"} == FAMILIES[family][1]
     for prompt, wanted in zip(prompts, expected, strict=True):
         with Ops() as seen:
             actual = model.generate(**prompt, **options, output_logits=True, return_dict_in_generate=True)

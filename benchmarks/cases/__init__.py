@@ -2,12 +2,13 @@
 
 import torch
 
-from benchmarks.cases import attention, gemm, quantized, rowwise, sampling
+from benchmarks.cases import attention, experts, gemm, quantized, recurrent, rowwise, sampling
 from benchmarks.cases.case import Case
 from benchmarks.report import UNTUNED
 
 
 def all_cases(device: torch.device) -> list[Case]:
     """The untuned shapes come last, so that a run cut short still has every row with a target of its own."""
-    cases = (case for family in (gemm, quantized, attention, rowwise, sampling) for case in family.cases(device))
+    families = (gemm, quantized, attention, rowwise, sampling, experts, recurrent)
+    cases = (case for family in families for case in family.cases(device))
     return sorted(cases, key=lambda case: case.name.startswith(UNTUNED))

@@ -29,4 +29,4 @@ def load(request, monkeypatch):
         pytest.skip("no GPU")
     if request.param == "cpu-ahead":
         monkeypatch.setattr(Pace, "of", lambda model: Pace(lead=1, burst=4, captured_tokens=16, row_bits=1))
-    return lambda folder, **limits: LLM(folder, request.param.partition("-")[0], **tiny_models.LIMITS | limits)
+    return lambda folder, **settings: LLM(folder, request.param.partition("-")[0], **tiny_models.LIMITS | settings)

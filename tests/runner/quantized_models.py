@@ -3,10 +3,12 @@
 import torch
 from tiny_models import oracle, oracle_logits, random_prompts, tokens
 
+from benchmarks.peers.transformers import as_modules_hold
+
 
 def oracle_with(folder, weights):
     model = oracle(folder)
-    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    assert not model.load_state_dict(as_modules_hold(weights, model.config), strict=False).unexpected_keys
     return model
 
 

@@ -6,7 +6,7 @@ import metal_emulator
 import pytest
 import torch
 from quantized_models import held_weights, oracle_with
-from tiny_models import LIMITS, assert_greedy, random_prompts, save, tokens
+from tiny_models import FAMILIES, LIMITS, assert_greedy, random_prompts, save, tokens
 
 from torch_ferrum import LLM
 from torch_ferrum.runner import weights
@@ -26,7 +26,7 @@ def assert_same_tokens(folder, **settings):
         assert generate() == expected
 
 
-@pytest.mark.parametrize("family", ["llama-biased", "mistral", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("llama", "qwen2")])
 def test_metal_emulator_generates_the_cpus_tokens(family, tmp_path):
     assert_same_tokens(save(tmp_path, family))
 

@@ -12,7 +12,7 @@ import torch
 from quantized_models import assert_close_to, held_weights, oracle_with
 from test_gguf import MIXED, write
 from test_quantized_checkpoints import convert
-from tiny_models import FAMILIES, LIMITS, config_of, random_prompts, save, tokens
+from tiny_models import FAMILIES, LIMITS, config_of, every_expert, random_prompts, save, tokens
 
 from torch_ferrum import LLM
 from torch_ferrum.runner.families import architecture_of
@@ -112,6 +112,18 @@ def test_a_gguf_file_of_mixed_types(pair, tmp_path):
     folder = save(tmp_path, intermediate_size=128)
     model = oracle_with(folder, write(folder, tmp_path / "model.gguf", "Q4_0", MIXED))
     assert max(assert_quantized_like_one_process(pair, tmp_path / "model.gguf", model)) < 0.52
+
+
+def test_quantized_experts(pair, tmp_path):
+    save(
+        tmp_path,
+        "qwen3_5_moe_text",
+        **every_expert("qwen3_5_moe_text"),
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+    )
+    model = oracle_with(tmp_path, held_weights(LLM(tmp_path, "cpu", quantize="int8", **LIMITS)))
+    assert max(assert_quantized_like_one_process(pair, tmp_path, model, quantize="int8")) < 0.51
 
 
 def test_a_draft_model(pair, llama):

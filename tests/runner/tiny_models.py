@@ -54,6 +54,12 @@ def config_of(family="llama", **changes):
     return transformers.AutoConfig.for_model(family.partition("-")[0], **SIZES | FAMILIES[family] | changes)
 
 
+def every_expert(family):
+    """Rounding can swap a token's last expert for the next, which would swamp any other error. Not if all are used."""
+    count = FAMILIES[family].get("num_experts") or FAMILIES[family].get("num_local_experts")
+    return {"num_experts_per_tok": count} if count else {}
+
+
 def save(folder, family="llama", shard_size="1GB", **changes):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config_of(family, **changes))
