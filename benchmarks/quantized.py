@@ -116,7 +116,9 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
     targets = _TARGETS.get(device.type, {}).get(work.kind, {})
     if device.type == "cuda" and "Q8_0" in work.model:
         targets = {CEILING: 0.85} if work.kind == "decode-1" else {}
-    elif (device.type == "cuda" and shape.experts[0] > 1 and work.kind != "decode-1") or (device.type == "cuda" and not {PEER, llama_cpp.ESTIMATE} & row.figures.keys()):
+    elif (device.type == "cuda" and shape.experts[0] > 1 and work.kind != "decode-1") or (
+        device.type == "cuda" and not {PEER, llama_cpp.ESTIMATE} & row.figures.keys()
+    ):
         targets = {}
     row.ratios = models.ratios(row.figures, targets)
 

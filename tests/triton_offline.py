@@ -16,7 +16,7 @@ from torch_ferrum.runner.families import architecture_of
 from torch_ferrum.runner.model import Decoder
 from torch_ferrum.runner.options import Limits
 from torch_ferrum.testing import CASES
-from torch_ferrum.triton import compiler, device
+from torch_ferrum.triton import compiler, device, workers
 
 CARDS = {80: device.Hardware(80, 108, 163 << 10), 90: device.Hardware(90, 132, 227 << 10)}
 
@@ -49,9 +49,20 @@ def compile_each_kernel(capability):
         print("gluon" if function.is_gluon() else "triton", function.fn.__module__.removeprefix("torch_ferrum.triton."))
 
 
+def compile_in_workers():
+    """Prints which of some kernels are in the cache before and after. Their constants hold functions and a layout."""
+    with asked_for(90) as variants:
+        for op in ("decode_attention", "quantized_embedding_lookup"):
+            case = next(case for case in CASES if case.op == op)
+            case.function(**case.arguments(torch.bfloat16))
+    print({variant.is_cached() for variant in variants})
+    workers.compile_elsewhere(variants, 2)
+    print({variant.is_cached() for variant in variants})
+
+
 def count_unrehearsed(name):
     """Prints how many variants the steps of random batches need, and how many of them loading has not compiled."""
-    config = SHAPES[name]._replace(layers=2, vocabulary=4096).config()
+    config = SHAPES[name]._replace(layers=4, vocabulary=4096).config()
     model, limits = Decoder(architecture_of(config), torch.device("cpu"), torch.bfloat16), Limits()
     model.allocate()
     transfer.is_asynchronous = lambda device: False  # no pinned memory here

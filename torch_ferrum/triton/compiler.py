@@ -1,7 +1,6 @@
 """Compiles each variant of a kernel once, on demand or side by side ahead of time."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,19 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+
+from torch_ferrum.triton.workers import compile_elsewhere
+
+_WORTH_PROCESSES = 16
+"""Compiling this many kernels takes about as long as a new process needs to import torch."""
+
+
+class _NotCached(Exception):
+    pass
+
+
+def _refuse(*args: Any) -> None:
+    raise _NotCached
 
 
 class Variant(NamedTuple):
@@ -24,24 +36,41 @@ class Variant(NamedTuple):
 
     def compile(self) -> Any:
         """Needs no GPU."""
+        return self._compile(self._source())
+
+    def is_cached(self) -> bool:
+        source = self._source()
+        source.make_ir = _refuse  # the first step of a compilation
+        try:
+            return bool(self._compile(source))
+        except _NotCached:
+            return False
+
+    def _source(self) -> Any:
         if self.function.is_gluon():
             from triton.experimental.gluon._runtime import GluonASTSource as Source
         else:
             from triton.compiler import ASTSource as Source
         signature = dict(zip(self.function.arg_names, self.types, strict=True))
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in self.divisors}
-        source = Source(self.function, signature, dict(self.constants), attributes)
+        return Source(self.function, signature, dict(self.constants), attributes)
+
+    def _compile(self, source: Any) -> Any:
         return triton.compile(
             source, GPUTarget("cuda", self.capability, 32), {**dict(self.options), "enable_fp_fusion": True}
         )
 
 
-@functools.cache
+_loaded: dict[tuple[Variant, torch.device], Any] = {}
+
+
 def load(variant: Variant, device: torch.device) -> Any:
-    with torch.cuda.device(device):
-        compiled = variant.compile()
-        compiled[1, 1, 1]  # indexing builds the launcher and puts the code on the current device
-    return compiled
+    if (variant, device) not in _loaded:
+        with torch.cuda.device(device):
+            compiled = variant.compile()
+            compiled[1, 1, 1]  # indexing builds the launcher and puts the code on the current device
+        _loaded[variant, device] = compiled
+    return _loaded[variant, device]
 
 
 class _Ahead(threading.local):
@@ -60,7 +89,12 @@ def compile_ahead() -> Iterator[None]:
         yield
     finally:
         ahead.wanted = outer
+    threads, new = torch.get_num_threads(), [each for each in wanted if each not in _loaded]
+    if threads > 2 and len(new) >= _WORTH_PROCESSES:
+        missing = [variant for variant, _ in new if not variant.is_cached()]
+        if len(missing) >= _WORTH_PROCESSES:
+            compile_elsewhere(missing, min(threads, len(missing)))
     # A failure is not cached: it is raised again when that kernel is launched.
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for variant, device in wanted:
+    with ThreadPoolExecutor(threads) as pool:
+        for variant, device in new:
             pool.submit(load, variant, device)
