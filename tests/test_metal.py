@@ -64,8 +64,9 @@ def test_a_header_is_pasted_once():
 
 
 def test_settings_are_laid_out_as_in_the_shader():
-    values = {"width": 2**32 + 5, "x_stride": -1, "activation": 4, "gated": False, "aligned": True}
-    assert settings.pack("activation.metal", "activate_rows", values) == [5, 1, -1, -1, 4, 256]
+    values = {"width": 2**32 + 5, "x_stride": -1, "up_stride": 3, "activation": 4}
+    values |= {"gated": False, "has_up": False, "aligned": True}
+    assert settings.pack("activation.metal", "activate_rows", values) == [5, 1, -1, -1, 3, 0, 4, 2**16]
     with pytest.raises(TypeError, match=r"activate_rows has the fields .*'gated'"):
         settings.pack("activation.metal", "activate_rows", {"width": 1})
 

@@ -91,6 +91,9 @@ kernel void convolve_tiles(constant Convolution& s, device T* out, const device 
 
   TileSums<kTilePixels, kFilters> sums;
   clear_sums(sums);
+  long filter_starts[kFilters / kStepLines];  // past the edge the last filter repeats
+  UNROLLED for (int step = 0; step < kFilters / kStepLines; ++step)
+    filter_starts[step] = min(first_filter + staged_line(step, index), s.filters - 1) * s.filter_stride;
   for (int k = 0; k < s.depth; k += kTileDepth) {
     if (index < kTileDepth) taps[index] = find_tap(s, k + index);
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -100,8 +103,7 @@ kernel void convolve_tiles(constant Convolution& s, device T* out, const device 
         values[i] = k + 4 * quad + i < s.depth ? under_tap(s, x, gathered, taps[4 * quad + i]) : T(0);
       windows[line * kLineQuads + quad] = values;
     }
-    stage_rows<kFilters>(filters, weight + k, first_filter, s.filters, s.filter_stride, s.depth - k, s.weight_aligned,
-                         index);
+    stage_rows<kFilters>(filters, weight + k, filter_starts, s.depth - k, s.weight_aligned, index);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     add_products(sums, windows, filters, index);
   }

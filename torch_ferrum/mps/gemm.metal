@@ -20,15 +20,19 @@ struct DenseWeights {
 };
 
 // For a few aligned rows of x. A simdgroup streams four rows of the weight: when gated, two gate and two up rows.
-template <typename T, int kRows>
-kernel void multiply_vectors(constant Product& s, device T* out, const device T* x, const device T* weight,
+template <typename Out, typename T, int kRows>
+kernel void multiply_vectors(constant Product& s, device Out* out, const device T* x, const device T* weight,
                              const device T* bias, const device T* residual, const device T* norm_weight,
-                             uint3 at [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
+                             const device int* routes, uint3 at [[thread_position_in_grid]],
+                             uint lane [[thread_index_in_simdgroup]]) {
   const int outputs = s.gated ? 2 : 4, first_column = at.x / kLanes * outputs, first_row = at.y * kRows;
+  const long start = matrix_start(s, routes, first_row);
+  if (start < 0) return;
+  const int x_row = first_row / s.slots_per_row;
   const device T* streams[4];
   UNROLLED for (int i = 0; i < 4; ++i) {
     const int row = i / outputs * s.columns + min(first_column + i % outputs, s.columns - 1);
-    streams[i] = weight + row * s.weight_strides[0];
+    streams[i] = weight + start + row * s.weight_strides[0];
   }
 
   float4 sums[kRows] = {};
@@ -38,7 +42,7 @@ kernel void multiply_vectors(constant Product& s, device T* out, const device T*
     UNROLLED for (int i = 0; i < 4; ++i)
       weights[i] = float4(load_aligned(streams[i] + k));
     UNROLLED for (int row = 0; row < kRows; ++row) {
-      const float4 values = load_activations(s, x, norm_weight, first_row + row, k, squares[row]);
+      const float4 values = load_activations(s, x, norm_weight, x_row + row, k, squares[row]);
       UNROLLED for (int i = 0; i < 4; ++i)
         sums[row][i] += dot(values, weights[i]);
     }

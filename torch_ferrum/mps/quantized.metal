@@ -132,23 +132,26 @@ inline void add_half_block(constant Product& s, const device T* x, const device 
 
 // For a few aligned rows of x. A threadgroup streams one record's rows: four lanes span them, and all the others share
 // out the blocks. When gated, every second simdgroup takes the up rows.
-template <typename T, typename Weights, int kRows>
-kernel void multiply_records(constant Product& s, device T* out, const device T* x, const device uchar* weight,
+template <typename Out, typename T, typename Weights, int kRows>
+kernel void multiply_records(constant Product& s, device Out* out, const device T* x, const device uchar* weight,
                              const device T* bias, const device T* residual, const device T* norm_weight,
-                             uint3 group [[threadgroup_position_in_grid]], uint3 size [[threads_per_threadgroup]],
-                             uint index [[thread_index_in_threadgroup]]) {
+                             const device int* routes, uint3 group [[threadgroup_position_in_grid]],
+                             uint3 size [[threads_per_threadgroup]], uint index [[thread_index_in_threadgroup]]) {
   threadgroup float4 shared_sums[kRows][kMaxSimdgroups][4];
   threadgroup float shared_squares[kRows][kMaxSimdgroups];
   const int lane = index % kLanes, simdgroup = index / kLanes, simdgroups = size.x / kLanes, sides = s.gated ? 2 : 1;
   const int first_row = group.y * kRows, first_column = group.x * kRecordRows;
   const int row = simdgroup % sides * s.columns + first_column + lane % 4 * 4;
+  const long start = matrix_start(s, routes, first_row);
+  if (start < 0) return;
+  const int x_row = first_row / s.slots_per_row;
 
   float4 sums[kRows] = {};
   float squares[kRows] = {};
   const int stride = simdgroups / sides * 8 * kBlockColumns;
   for (int k = (simdgroup / sides * 8 + lane / 4) * kBlockColumns; k < s.depth; k += stride) {
     UNROLLED for (int h = 0; h < 2; ++h)
-      add_half_block<Weights, kRows>(s, x, norm_weight, weight, first_row, row, k + 16 * h, sums, squares);
+      add_half_block<Weights, kRows>(s, x, norm_weight, weight + start, x_row, row, k + 16 * h, sums, squares);
   }
 
   UNROLLED for (int m = 0; m < kRows; ++m) {

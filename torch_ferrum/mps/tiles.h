@@ -6,6 +6,7 @@
 constant constexpr int kTileThreads = 128;
 constant constexpr int kTileDepth = 32;
 constant constexpr int kDepthQuads = kTileDepth / 4;
+constant constexpr int kStepLines = kTileThreads / kDepthQuads;
 constant constexpr int kLineQuads = kDepthQuads + 2;  // the padding spreads lines over the memory banks
 
 template <int kRows, int kColumns>
@@ -27,15 +28,17 @@ inline void clear_sums(thread TileSums<kRows, kColumns>& sums) {
   }
 }
 
-// Fills a tile from a matrix that has `depth` elements left in each row. Past the edge the last row repeats.
+// The line of a tile that a thread fills in a step.
+inline int staged_line(int step, int index) { return step * kStepLines + index / kDepthQuads; }
+
+// Fills a tile from a matrix that has `depth` elements left in each row. `starts` has the thread's row for each step.
 template <int kLines, typename T>
-inline void stage_rows(threadgroup vec<T, 4>* tile, const device T* matrix, int first_row, int rows, long row_stride,
-                       int depth, bool aligned, int index) {
-  UNROLLED for (int step = 0; step < kLines * kDepthQuads; step += kTileThreads) {
-    const int line = (step + index) / kDepthQuads, quad = index % kDepthQuads;
-    const device T* from = matrix + min(first_row + line, rows - 1) * row_stride + 4 * quad;
-    tile[line * kLineQuads + quad] = load_quad(from, depth - 4 * quad, aligned);
-  }
+inline void stage_rows(threadgroup vec<T, 4>* tile, const device T* matrix, const thread long* starts, int depth,
+                       bool aligned, int index) {
+  const int quad = index % kDepthQuads;
+  UNROLLED for (int step = 0; step < kLines / kStepLines; ++step)
+    tile[staged_line(step, index) * kLineQuads + quad] =
+        load_quad(matrix + starts[step] + 4 * quad, depth - 4 * quad, aligned);
 }
 
 template <typename T, int kRows, int kColumns>
