@@ -1,7 +1,9 @@
 """Times torch_ferrum beside its peers and the machine's ceilings, and says which targets are met."""
 
 import argparse
+import math
 import os
+import random
 import re
 import sys
 import tempfile
@@ -22,6 +24,7 @@ from benchmarks import (
     scaling,
     shortcuts,
     startup,
+    sweep,
 )
 from benchmarks.cases import gemm
 from benchmarks.isolation import Job
@@ -51,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    for module in (ceilings, kernels, models, quantized, shortcuts, compiled, startup, scaling):
+    for module in (ceilings, kernels, models, quantized, shortcuts, compiled, startup, scaling, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
     parsers["kernels"].add_argument("--candidates", action="store_true", help="also time each of an op's candidates")
@@ -71,6 +74,16 @@ def _parser() -> argparse.ArgumentParser:
     add = parsers["startup"].add_argument
     add("--model", help=_MODEL_HELP)
     add("--checkpoints", type=Path, help="a folder in which to keep the random checkpoint (default: a temporary one)")
+    add = parsers["sweep"].add_argument
+    add(
+        "--seed",
+        type=int,
+        default=random.randrange(10**6),
+        help="picks values, sizes and variants (default: a new one)",
+    )
+    add("--full", action="store_true", help="more combinations of dtype, size and layout: for an op, all of them")
+    add("--seconds", type=float, default=math.inf, help="leave out the rows that do not fit in this time")
+    add("--workers", type=int, help="processes that compile side by side (default: one per core for a GPU, else 1)")
     return parser
 
 
@@ -107,6 +120,8 @@ def main() -> int:
     device = args.device or torch.device("cuda" if args.command != "scaling" and torch.cuda.device_count() else "cpu")
     if args.command == "scaling" and device.type != "cpu":
         parser.error("scaling is for the CPU")
+    if args.command == "sweep" and (device.type == "mps" or args.prepare or args.peers is not None):
+        parser.error("sweep is for the CPU and CUDA, and takes neither --prepare nor --peers")
     device = torch.device("cuda", device.index or 0) if device.type == "cuda" else device
     rounds = args.rounds or (3 if args.command in ("models", "quantized", "scaling") else 7)
     options = Options(device, rounds, args.only, args.skip, args.peers, args.prepare)
@@ -114,7 +129,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         if not args.tuned:
             os.environ["FERRUM_CACHE_DIR"] = scratch
-        jobs = list(_jobs(args, options, Path(scratch)))
+        entries = sweep.entries(options, args.seed, args.full, Path(scratch)) if args.command == "sweep" else None
+        jobs = list(_jobs(args, options, Path(scratch)) if entries is None else (entry.job for entry in entries))
         if not jobs:
             parser.error("no row matches; --list without filters shows them all")
         if args.list:
@@ -123,6 +139,8 @@ def main() -> int:
         if device.type == "mps" and not torch.mps.is_available():
             parser.error("torch sees no MPS device")
         report = Report(args.json)
+        if entries:
+            return sweep.run(entries, report, args.workers, args.seconds, args.timeout)
         for row in isolation.run([ceilings.machine_job(device), *jobs], device, args.timeout):
             report.add(row.without_targets() if device.type == "mps" else row)
     return report.finish(gemm.MEAN_TARGETS.get(device.type, {}))

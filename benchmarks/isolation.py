@@ -7,7 +7,8 @@ import contextlib
 import multiprocessing
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,35 +35,50 @@ def attempt(row: Row, who: str) -> Iterator[None]:
         row.errors[who] = f"{type(error).__name__}: {message} ({Path(frame.filename).name}:{frame.lineno})"
 
 
+class Worker:
+    """A process that runs the jobs it is asked for, one at a time. After a failure, a new one takes its place."""
+
+    def __init__(self, jobs: Sequence[Job], device: torch.device) -> None:
+        self._jobs, self._device = jobs, device
+        self._process: BaseProcess | None = None
+
+    def begin(self, job: Job) -> None:
+        if self._process is None:
+            context = multiprocessing.get_context("fork")
+            self.pipe, other_end = context.Pipe()
+            self._process = context.Process(target=_work, args=(self._jobs, self._device, other_end))
+            self._process.start()
+            other_end.close()
+        self._name = job.name
+        self.pipe.send(self._jobs.index(job))
+
+    def finish(self, timeout: float) -> Row:
+        row, healthy = Row(self._name, errors={"row": f"no result within {timeout:.3g} s"}), False
+        try:
+            if self.pipe.poll(timeout):
+                row, healthy = self.pipe.recv()
+        except (EOFError, ConnectionResetError):
+            row.errors["row"] = "the process died"
+        if not healthy:
+            self.close()
+        return row
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.join()
+            self._process = None
+
+
 def run(jobs: Sequence[Job], device: torch.device, timeout: float) -> Iterator[Row]:
     """Yields one row for each job."""
     if device.type == "mps":  # macOS does not let a forked process use its frameworks
         yield from (_row(job, device) for job in jobs)
         return
-    context, done = multiprocessing.get_context("fork"), 0
-    while done < len(jobs):
-        receiver, sender = context.Pipe(duplex=False)
-        worker = context.Process(target=_work, args=(jobs[done:], device, sender))
-        worker.start()
-        sender.close()
-        try:
-            healthy = True
-            while healthy and done < len(jobs):
-                row, healthy = _receive(receiver, jobs[done].name, timeout)
-                done += 1
-                yield row
-        finally:
-            worker.kill()
-            worker.join()
-
-
-def _receive(receiver: Connection, name: str, timeout: float) -> tuple[Row, bool]:
-    if not receiver.poll(timeout):
-        return Row(name, errors={"row": f"no result within {timeout:g} s"}), False
-    try:
-        return receiver.recv()
-    except EOFError:
-        return Row(name, errors={"row": "the process died"}), False
+    with contextlib.closing(Worker(jobs, device)) as worker:
+        for job in jobs:
+            worker.begin(job)
+            yield worker.finish(timeout)
 
 
 @torch.no_grad()
@@ -77,11 +93,11 @@ def _row(job: Job, device: torch.device) -> Row:
     return row
 
 
-def _work(jobs: Sequence[Job], device: torch.device, sender: Connection) -> None:
-    for job in jobs:
-        row, healthy = _row(job, device), False
+def _work(jobs: Sequence[Job], device: torch.device, pipe: Connection) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    while parent.sentinel not in wait([pipe, parent.sentinel]):
+        row, healthy = _row(jobs[pipe.recv()], device), False
         with attempt(row, "device"):
             healthy = not row.errors or bool(torch.rand(1, device=device) < 1)
-        sender.send((row, healthy))
-        if not healthy:
-            return
+        pipe.send((row, healthy))

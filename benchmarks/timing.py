@@ -56,8 +56,13 @@ def cold_seconds(run: Run, device: torch.device) -> float:
     return start.elapsed_time(end) / 1e3
 
 
-def in_turn(clocks: Mapping[Name, Callable[[], float]], rounds: int, patience: float = PATIENCE) -> dict[Name, float]:
-    """The median reading of each clock."""
+def in_turn(
+    clocks: Mapping[Name, Callable[[], float]],
+    rounds: int,
+    patience: float = PATIENCE,
+    summary: Callable[[list[float]], float] = statistics.median,
+) -> dict[Name, float]:
+    """The summary of each clock's readings."""
     readings: dict[Name, list[float]] = {who: [] for who in clocks}
     start = time.perf_counter()
     for done in range(rounds):
@@ -65,4 +70,4 @@ def in_turn(clocks: Mapping[Name, Callable[[], float]], rounds: int, patience: f
             break
         for who, clock in clocks.items():
             readings[who].append(clock())
-    return {who: statistics.median(values) for who, values in readings.items()}
+    return {who: summary(values) for who, values in readings.items()}

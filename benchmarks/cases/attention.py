@@ -16,7 +16,6 @@ from torch_ferrum.ops.attention import attention_reference
 from torch_ferrum.ops.registry import OPS
 
 PREFILL, DECODE = "prefill-attention", "decode-attention"
-DTYPE = torch.bfloat16
 PAGE = 16
 LAST_QUERIES = 32
 
@@ -39,7 +38,14 @@ def _prefill_reference(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]
     return one_head, attention_reference(q[:, :, -LAST_QUERIES:], k, v, True, None, None)
 
 
-def prefill(group: str, device: torch.device, context: int, heads: Heads, target: float | None = None) -> Case:
+def prefill(
+    group: str,
+    device: torch.device,
+    context: int,
+    heads: Heads,
+    target: float | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Case:
     q_heads, kv_heads, size = heads
     peers = {"sdpa-flash": calling(_causal_sdpa, backend=SDPBackend.FLASH_ATTENTION)}
     if device.type == "cuda":
@@ -48,11 +54,11 @@ def prefill(group: str, device: torch.device, context: int, heads: Heads, target
         peers |= flashinfer.offer(device, flashinfer.prefill)
     return Case(
         _name(group, 1, context, heads),
-        lambda: tuple(random(device, DTYPE, 1, count, context, size) for count in (q_heads, kv_heads, kv_heads)),
+        lambda: tuple(random(device, dtype, 1, count, context, size) for count in (q_heads, kv_heads, kv_heads)),
         calling(torch_ferrum.flash_attention, causal=True),
         peers,
         close_to(_prefill_reference, lambda out: (out[:, -1:], out[:, :, -LAST_QUERIES:])),
-        2 * (q_heads + kv_heads) * context * size * DTYPE.itemsize,
+        2 * (q_heads + kv_heads) * context * size * dtype.itemsize,
         2 * q_heads * context * context * size,
         target,
     )
@@ -69,16 +75,22 @@ def _dense_sdpa(
 
 
 def decode(
-    group: str, device: torch.device, batch: int, context: int, heads: Heads, target: float | None = None
+    group: str,
+    device: torch.device,
+    batch: int,
+    context: int,
+    heads: Heads,
+    target: float | None = None,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Case:
     q_heads, kv_heads, size = heads
     pages = batch * -(-context // PAGE)
 
     def make() -> Inputs:
-        caches = (random(device, DTYPE, pages, PAGE, kv_heads, size) for _ in "kv")
+        caches = (random(device, dtype, pages, PAGE, kv_heads, size) for _ in "kv")
         table = torch.randperm(pages, device=device).int().view(batch, -1)
         starts = torch.arange(batch + 1, device=device).int()
-        return random(device, DTYPE, batch, q_heads, size), *caches, table, starts, torch.full_like(starts[1:], context)
+        return random(device, dtype, batch, q_heads, size), *caches, table, starts, torch.full_like(starts[1:], context)
 
     paged = flashinfer.offer(device, flashinfer.decode)
     peers: dict[str, Contender] = paged or {"sdpa-dense": _dense_sdpa}
@@ -88,7 +100,7 @@ def decode(
         calling(torch_ferrum.paged_attention),
         peers,
         close_to(functools.partial(OPS["paged_attention"].reference, scale=None, window=None)),
-        2 * batch * (context * kv_heads + q_heads) * size * DTYPE.itemsize,
+        2 * batch * (context * kv_heads + q_heads) * size * dtype.itemsize,
         4 * batch * context * q_heads * size,
         target,
         against=[flashinfer.NAME] if target else (),

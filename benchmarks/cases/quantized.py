@@ -20,11 +20,19 @@ _SPEEDUPS = {1: 3.2, 16: 2.8, 64: 2.0}
 """For Q4_0 on the largest weight."""
 
 
-def product(device: torch.device, type_name: str, m: int, n: int, k: int, target: float | None) -> Case:
+def product(
+    device: torch.device,
+    type_name: str,
+    m: int,
+    n: int,
+    k: int,
+    target: float | None,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Case:
     layout = TYPES[type_name].layout
 
     def make() -> Inputs:
-        few_rows = quantized.product(Draw(torch.bfloat16), str(layout), m, 256, k)
+        few_rows = quantized.product(Draw(dtype), str(layout), m, 256, k)
         tiles = few_rows["weight"].to(device)
         return few_rows["x"].to(device), tiles[torch.randint(len(tiles), layout.shape(n, k)[:1], device=device)]
 

@@ -14,8 +14,7 @@ from benchmarks.cases.case import Case, Inputs, calling, close_to, random
 from benchmarks.peers import flashinfer
 from torch_ferrum.ops.registry import OPS
 
-DTYPE = torch.bfloat16
-KV_HEADS, HEAD_SIZE, PAGE = 8, 128, 16
+HEAD_SIZE, PAGE = 128, 16
 
 
 def _leaving(function: Callable[..., Any], *written: int) -> Callable[..., Inputs]:
@@ -29,17 +28,17 @@ def _leaving(function: Callable[..., Any], *written: int) -> Callable[..., Input
 
 
 def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    k_cache.flatten(0, 1).index_copy_(0, slots, k)
-    v_cache.flatten(0, 1).index_copy_(0, slots, v)
+    where = slots // PAGE, slots % PAGE
+    k_cache[where], v_cache[where] = k, v
 
 
-def streaming(device: torch.device, rows: int, width: int) -> Iterator[Case]:
+def streaming(device: torch.device, rows: int, width: int, dtype: torch.dtype = torch.bfloat16) -> Iterator[Case]:
     def inputs(*shapes: tuple[int, ...]) -> Callable[[], Inputs]:
-        return lambda: tuple(random(device, DTYPE, *shape) for shape in shapes)
+        return lambda: tuple(random(device, dtype, *shape) for shape in shapes)
 
     def case(op: str, make: Callable[[], Inputs], passes: float, peer: Callable, ours: Callable | None = None) -> Case:
         contender = calling(ours or getattr(torch_ferrum, op))
-        moved = int(passes * rows * width * DTYPE.itemsize)
+        moved = int(passes * rows * width * dtype.itemsize)
         return Case(f"{op}/{rows}x{width}", make, contender, {"torch": calling(peer)}, close_to(peer), moved)
 
     def reference(op: str, **options: Any) -> Callable[..., Any]:
@@ -73,7 +72,8 @@ def streaming(device: torch.device, rows: int, width: int) -> Iterator[Case]:
     yield in_place("add_inplace", inputs(x, x), 3, Tensor.add_, torch_ferrum.add_inplace, 0)
     yield in_place("copy_slice", inputs(x, x), 2, lambda src, dst: dst.copy_(src), copy, 1)
 
-    heads, pages = (rows, width // HEAD_SIZE, HEAD_SIZE), -(-rows // PAGE)
+    size = min(HEAD_SIZE, width // 4)
+    heads, kv_heads, pages = (rows, width // size, size), width // size // 4, -(-rows // PAGE)
     cache = (pages, PAGE, *heads[1:])
     yield in_place(
         "kv_cache_append",
@@ -86,10 +86,10 @@ def streaming(device: torch.device, rows: int, width: int) -> Iterator[Case]:
     )
     yield case(
         "qk_norm_rope",
-        lambda: (*inputs(heads)(), shuffled(rows), random(device, torch.float32, rows, HEAD_SIZE)),
+        lambda: (*inputs(heads)(), shuffled(rows), random(device, torch.float32, rows, size)),
         2,
-        reference("qk_norm_rope", kv_heads=KV_HEADS, q_norm=None, k_norm=None, eps=1e-6, interleaved=False),
-        functools.partial(torch_ferrum.qk_norm_rope, kv_heads=KV_HEADS),
+        reference("qk_norm_rope", kv_heads=kv_heads, q_norm=None, k_norm=None, eps=1e-6, interleaved=False),
+        functools.partial(torch_ferrum.qk_norm_rope, kv_heads=kv_heads),
     )
 
 

@@ -22,7 +22,7 @@ def _ours(logits: Tensor) -> Callable[[], Tensor]:
 def _nucleus(logits: Tensor) -> tuple[Tensor, Tensor]:
     """The best tokens, and their probabilities with zeros beyond top-p."""
     best, tokens = logits.topk(TOP_K)
-    weights = best.softmax(-1)
+    weights = best.softmax(-1, dtype=torch.float32)
     return tokens, weights * (weights.cumsum(-1) - weights < TOP_P)
 
 
@@ -33,19 +33,23 @@ def _torch_sample(logits: Tensor) -> Tensor:
 
 def _in_nucleus(logits: Tensor) -> Callable[[Tensor], None]:
     tokens, weights = _nucleus(logits)
+    least = logits.gather(-1, tokens).where(weights > 0, torch.inf).amin(-1)  # by value, as 16-bit logits often tie
 
     def check(drawn: Tensor) -> None:
-        if not ((tokens == drawn[:, None]) & (weights > 0)).any(-1).all():
+        if not (logits.gather(-1, drawn[:, None])[:, 0] >= least).all():
             raise WrongOutput("drew a token that top-k and top-p exclude")
 
     return check
 
 
-def selection(device: torch.device, rows: int) -> Iterator[Case]:
+def selection(
+    device: torch.device, rows: int, vocabulary: int = VOCABULARY, dtype: torch.dtype = torch.float32
+) -> Iterator[Case]:
     def make() -> Inputs:
-        return (random(device, torch.float32, rows, VOCABULARY, scale=3),)
+        return (random(device, dtype, rows, vocabulary, scale=3),)
 
-    shape, moved, judged = f"{rows}x{VOCABULARY}", 4 * rows * VOCABULARY, device.type == "cuda" and rows == 1
+    shape, moved = f"{rows}x{vocabulary}", rows * vocabulary * dtype.itemsize
+    judged = device.type == "cuda" and rows == 1
     argmax = functools.partial(torch.argmax, dim=-1)
     peers = {"torch": calling(argmax)}
     yield Case(

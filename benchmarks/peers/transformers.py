@@ -26,11 +26,14 @@ def twin(llm: LLM, dtype: torch.dtype | None = None) -> Any:
     return model.eval()
 
 
-def generate(model: Any, prompts: list[list[int]], count: int, compiled: bool = False) -> list[list[int]]:
+def generate(
+    model: Any, prompts: list[list[int]], count: int, compiled: bool = False, **sampling: Any
+) -> list[list[int]]:
     """On a GPU, a static cache makes transformers compile the decode step and replay it as a graph."""
     ids = torch.tensor(prompts, device=model.device)
     cache = {"cache_implementation": "static"} if compiled and count > 1 else {}
-    tokens = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **cache)
+    settings = {"max_new_tokens": count, "do_sample": bool(sampling), **sampling, **cache}
+    tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
     return tokens[:, ids.shape[1] :].tolist()
 
 

@@ -1,0 +1,128 @@
+"""Each op at a variant's dtype and size, with a peer named `torch`."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torch_ferrum
+from benchmarks.cases import attention, gemm, quantized, rowwise, sampling
+from benchmarks.cases.case import Case, Inputs, calling, close_to, random
+from benchmarks.sweep.variants import Variant
+from torch_ferrum.ops.rope import qk_norm_rope_reference
+from torch_ferrum.quant.ggml import TYPES
+from torch_ferrum.quant.packing import unpack
+from torch_ferrum.testing import Draw
+from torch_ferrum.testing.cases.quantized import packed
+
+PEER = "torch"
+
+
+def case(name: str, make: Callable[[], Inputs], ours: Callable[..., Any], peer: Callable[..., Any]) -> Case:
+    return Case(name, make, calling(ours), {PEER: calling(peer)}, close_to(peer), moved_bytes=0)
+
+
+def _named(name: str, case: Case) -> Case:
+    """A case of the kernel benchmarks, with only its first peer."""
+    return replace(case, name=name, peers={PEER: next(iter(case.peers.values()))})
+
+
+def _products(variant: Variant) -> Iterator[Case]:
+    device, dtype = variant.device, variant.dtype
+    n, k = variant.pick((32, 64), (960, 2560), (4096, 4096))
+    few, many = variant.amount(1, 2, 4), variant.amount(5, 100, 400)
+    yield _named("gemm-few-rows", gemm.product("", device, dtype, few, n, k, None))
+    yield _named("gemm", gemm.product("", device, dtype, many, n, k, None))
+    for form, rows in (("bias-gelu", many), ("residual", many), ("norm-gated", few)):
+        yield _named(f"gemm-{form}", gemm.product("", device, dtype, rows, k, n, None, form))
+    for type_name, rows in (("Q4_K", few), ("Q8_0", many)):
+        product = quantized.product(device, type_name, rows, n, max(k, 256), None, dtype)
+        yield _named(f"quantized_gemm-{type_name}", product)
+
+
+def _packed_lookup(variant: Variant) -> Case:
+    """The peer reads a table of floats."""
+    layout, rows, width = TYPES["Q8_0"].layout, 512, variant.pick(64, 1024, 4096)
+
+    def make() -> Inputs:
+        table = packed(Draw(variant.dtype), str(layout), rows, width).to(variant.device)
+        return table, torch.randint(rows, (variant.amount(2, 256, 1024),), device=variant.device)
+
+    def ours(table: Tensor, ids: Tensor) -> Tensor:
+        return torch_ferrum.quantized_embedding_lookup(table, str(layout), rows, ids, variant.dtype)
+
+    def in_floats(table: Tensor, ids: Tensor) -> Callable[[], Tensor]:
+        return functools.partial(F.embedding, ids, unpack(table, layout, rows).dequantize().to(variant.dtype))
+
+    checker = close_to(lambda *inputs: in_floats(*inputs)().float())
+    return Case("quantized_embedding_lookup", make, calling(ours), {PEER: in_floats}, checker, moved_bytes=0)
+
+
+def _convolution(name: str, variant: Variant, x: tuple[int, ...], weight: tuple[int, ...], **options: int) -> Case:
+    def make() -> Inputs:
+        draw = functools.partial(random, variant.device, variant.dtype)
+        return (
+            draw(variant.amount(1, 1, 4), *x),
+            draw(*weight, scale=torch.Size(weight[1:]).numel() ** -0.5),
+            draw(weight[0]),
+        )
+
+    ours: Callable = functools.partial(torch_ferrum.conv, **options)  # type: ignore[arg-type]
+    return case(name, make, ours, functools.partial(getattr(F, f"conv{len(x) - 1}d"), **options))
+
+
+def _convolutions(variant: Variant) -> Iterator[Case]:
+    wide, side = variant.pick((8, 8), (64, 28), (128, 56))
+    yield _convolution("conv-1d", variant, (wide, side * side), (2 * wide, wide, 3), padding=1)
+    yield _convolution("conv-2d", variant, (wide, side, side), (wide, wide, 3, 3), padding=1)
+    yield _convolution("conv-2d-depthwise", variant, (wide, side, side), (wide, 1, 3, 3), padding=1, groups=wide)
+    yield _convolution("conv-2d-patches", variant, (3, 4 * side, 4 * side), (3 * wide, 3, 16, 16), stride=16)
+    yield _convolution("conv-3d", variant, (wide // 4, 8, side // 2, side // 2), (wide // 2, wide // 4, 3, 3, 3))
+
+
+def _attend_to_pages(q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, context: int) -> Tensor:
+    k, v = (cache[table].flatten(1, 2)[:, :context].transpose(1, 2) for cache in (k_cache, v_cache))
+    return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), k, v).flatten(1, 2)
+
+
+def _attention(variant: Variant) -> Iterator[Case]:
+    device, dtype = variant.device, variant.dtype
+    heads = _, kv_heads, size = variant.pick((4, 2, 16), (9, 3, 64), (16, 4, 128))
+    sdpa = calling(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    prefill = attention.prefill("", device, variant.amount(8, 200, 512), heads, dtype=dtype)
+    yield replace(prefill, name="flash_attention", peers={PEER: sdpa})
+
+    context = variant.amount(8, 500, 1000)
+    decode = attention.decode("", device, variant.pick(1, 4, 16), context, heads, dtype=dtype)
+    gathering = calling(lambda q, keys, values, table, *_: _attend_to_pages(q, keys, values, table, context))
+    yield replace(decode, name="paged_attention", peers={PEER: gathering})
+
+    def make() -> Inputs:
+        q, *cached, _, lengths = decode.make()
+        angles = random(device, torch.float32, context, size // 2)
+        qkv = random(device, dtype, len(q), q.shape[1] + 2 * kv_heads, size)
+        return qkv, torch.cat([angles.cos(), angles.sin()], 1), *cached, lengths
+
+    def in_steps(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
+        where = table[:, -1], (context - 1) % attention.PAGE
+        q, keys[where], values[where] = qk_norm_rope_reference(
+            qkv, lengths - 1, cos_sin, kv_heads, None, None, 0, False
+        )
+        return _attend_to_pages(q, keys, values, table, context)
+
+    yield case("decode_attention", make, torch_ferrum.decode_attention, in_steps)
+
+
+def cases(variant: Variant) -> Iterator[Case]:
+    device, dtype = variant.device, variant.dtype
+    yield from _attention(variant)
+    yield from _products(variant)
+    yield _packed_lookup(variant)
+    yield from _convolutions(variant)
+    streaming = rowwise.streaming(device, variant.amount(2, 256, 1024), variant.pick(64, 1024, 4096), dtype)
+    selection = sampling.selection(device, variant.amount(1, 4, 8), variant.pick(256, 49152, 128256), dtype)
+    yield from (_named(each.name.partition("/")[0], each) for each in (*streaming, *selection))
