@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import (
     ceilings,
+    chart,
     compiled,
     host,
     isolation,
@@ -57,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     for module in (ceilings, kernels, models, quantized, shortcuts, compiled, startup, scaling, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
+    commands.add_parser("chart", help=chart.__doc__, description=chart.__doc__)
     parsers["kernels"].add_argument("--candidates", action="store_true", help="also time each of an op's candidates")
     for name, model_help in (("models", _MODEL_HELP), ("quantized", _GGUF_HELP)):
         add = parsers[name].add_argument
@@ -110,6 +112,9 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
 def main() -> int:
     parser = _parser()
     args = parser.parse_args()
+    if args.command == "chart":
+        chart.draw()
+        return 0
     if "gguf" in args and (bool(args.llama_bench) != bool(args.gguf) or (args.gguf and len(args.model) != 1)):
         parser.error("--llama-bench and --gguf go together, with exactly one --model")
     if "tokens" in args and (args.tokens[0] < 1 or args.tokens[1] < 2):
