@@ -45,7 +45,7 @@ def _products(variant: Variant) -> Iterator[Case]:
 
 
 def _packed_lookup(variant: Variant) -> Case:
-    """The peer reads a table of floats."""
+    """The peer holds the codes and the scales in a tensor each."""
     layout, rows, width = TYPES["Q8_0"].layout, 512, variant.pick(64, 1024, 4096)
 
     def make() -> Inputs:
@@ -55,11 +55,13 @@ def _packed_lookup(variant: Variant) -> Case:
     def ours(table: Tensor, ids: Tensor) -> Tensor:
         return torch_ferrum.quantized_embedding_lookup(table, str(layout), rows, ids, variant.dtype)
 
-    def in_floats(table: Tensor, ids: Tensor) -> Callable[[], Tensor]:
-        return functools.partial(F.embedding, ids, unpack(table, layout, rows).dequantize().to(variant.dtype))
+    def in_torch(table: Tensor, ids: Tensor) -> Callable[[], Tensor]:
+        fields = unpack(table, layout, rows)
+        codes, scales = (fields.codes.int() - layout.middle).char().view(rows, -1, layout.group), fields.scales.float()
+        return lambda: (codes[ids] * scales[ids]).flatten(1).to(variant.dtype)
 
-    checker = close_to(lambda *inputs: in_floats(*inputs)().float())
-    return Case("quantized_embedding_lookup", make, calling(ours), {PEER: in_floats}, checker, moved_bytes=0)
+    checker = close_to(lambda table, ids: unpack(table, layout, rows).dequantize()[ids])
+    return Case("quantized_embedding_lookup", make, calling(ours), {PEER: in_torch}, checker, moved_bytes=0)
 
 
 def _convolution(name: str, variant: Variant, x: tuple[int, ...], weight: tuple[int, ...], **options: int) -> Case:
