@@ -68,7 +68,20 @@ def test_generate_gives_the_same_tokens_with_and_without_padding(family, cache, 
         assert torch.equal(actual.sequences, wanted.sequences)
         torch.testing.assert_close(actual.logits, wanted.logits, rtol=1e-4, atol=1e-4)
         assert seen.names.count("ferrum.flash_attention") == 2 * 6
-        assert not {"aten.mm", "aten.addmm", "aten.silu", "aten.gelu", "aten.tanh"} & set(seen.names)
+        routers = {"aten.mm"} if "experts" in kinds else set()
+    assert {"aten.mm", "aten.addmm", "aten.silu", "aten.gelu", "aten.tanh"} & set(seen.names) == routers
+
+
+def test_experts_run_as_one_op_unless_they_are_trained_or_unusual():
+    model, unusual, ids = build("mixtral"), build("mixtral"), padded_batch()["input_ids"]
+    ferrum.accelerate(model)
+    with torch.no_grad(), Ops() as seen:
+        model(ids)
+    assert seen.names.count("ferrum.mixture_of_experts") == 2
+    model(ids, labels=ids).loss.backward()
+    assert model.model.layers[0].mlp.experts.down_proj.grad.any()
+    unusual.model.layers[1].mlp.experts.act_fn = torch.nn.ReLU6()
+    assert "experts" not in ferrum.accelerate(unusual).replaced.values()
 
 
 def test_an_encoder_keeps_its_padding_mask(device):

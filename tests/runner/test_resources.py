@@ -59,11 +59,11 @@ def test_a_new_prompt_length_or_batch_size_compiles_nothing(llama):
     from torch_ferrum.triton import compiler
 
     llm = LLM(llama, "cuda", **LIMITS)
-    compiled = compiler.load.cache_info().currsize
+    compiled = len(compiler._loaded)
     for batch in range(1, 10):
         prompts = random_prompts(*(1 + (37 * batch * index) % 600 for index in range(1, batch + 1)))
         llm.generate(prompts, 7, temperature=batch % 2, repetition_penalty=1 + batch % 3 / 2)
-    assert compiler.load.cache_info().currsize == compiled
+    assert len(compiler._loaded) == compiled
 
 
 @needs_gpu

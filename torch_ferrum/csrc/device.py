@@ -40,6 +40,13 @@ def processor() -> str:
     return _field("/proc/cpuinfo", r"^model name\s*: (.*)") or platform.machine()
 
 
+@functools.cache
+def has_amx() -> bool:
+    """Whether the processor has Intel's matrix unit, and the system lets this process use it."""
+    usable = sys.platform == "linux" and native.instruction_set() == "avx512"
+    return usable and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
 def describe(device: torch.device) -> dict[str, str]:
     compiler = native.library().ferrum_compiler().decode().strip()
     threads = str(torch.get_num_threads())

@@ -23,6 +23,7 @@ class Method(enum.IntEnum):
     TRANSPOSED = 1
     TILES = 2
     WIDENED_TILES = 3
+    AMX = 4
 
 
 def gemm(
@@ -56,6 +57,9 @@ def gemm(
     if order != "strided" and rows <= MAX_FEW_ROWS:
         options["few rows"] = ours(Method.STREAMED if order == "rows" else Method.TRANSPOSED)
         default = "few rows"
+    if x.dtype == torch.bfloat16 and device.has_amx():
+        options |= {f"AMX tiles of {size} rows": ours(Method.AMX, size) for size in (96, 192, 288)}
+        default = "AMX tiles of 288 rows" if rows > 4 else default
     options["torch"] = functools.partial(_through_torch, out, x, activation, residual, gated, norm_weight, eps)
 
     fused = [name for name, present in (("norm", norm_weight), ("gated", gated)) if present]
@@ -66,7 +70,7 @@ def gemm(
 def _through_torch(
     out: Spec, x: Spec, activation: str, residual: Spec | None, gated: bool, norm_weight: Spec | None, eps: float
 ) -> Launch:
-    """torch's product between our prologue and epilogue. It can use matrix units, such as AMX, that we do not."""
+    """torch's product between our prologue and epilogue. It may use matrix units that we do not."""
     normed = Spec.dense(x.shape, x.dtype, x.device)
     prologue = norm.rms_norm(normed, x, norm_weight, eps) if norm_weight and x.numel else None
     rows, columns = out.matrix().shape

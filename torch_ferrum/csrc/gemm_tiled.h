@@ -8,12 +8,31 @@
 
 namespace ferrum::FERRUM_ISA {
 
-template <class Format, class T, class Out = T>
+// Outer tiles in vector registers. See `Matrices` for the other kind.
+template <class Format>
+struct Vectors {
+  static constexpr int COLUMNS = OUTER_COLUMNS, VECTORS = OUTER_VECTORS, PANEL_WORDS = 512;
+  struct Unit {};
+
+  template <int COUNT, class Hook>
+  static FERRUM_INLINE void add_tile(float* sums, Int stride, bool is_first, const float* rows, const float* columns,
+                             Int column_stride, Int depth, const Hook& each_line) {
+    const auto add = [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
+      float* to = sums + column * stride + vector * LANES;
+      store(to, is_first ? sum : load(to) + sum);
+    };
+    outer_tile<Format, COUNT, 0, 1>(rows, columns, depth, each_line, add, column_stride);
+  }
+};
+
+template <class Format, class T, class Out = T, class Tile = Vectors<Format>>
 struct TiledGemm {
-  static constexpr Int PANEL_WORDS = 512, PANEL_DEPTH = PANEL_WORDS * Format::PER_WORD;
+  static constexpr int COLUMNS = Tile::COLUMNS, VECTORS = Tile::VECTORS, ROWS = VECTORS * LANES;
+  static constexpr bool IN_VECTORS = std::is_same_v<Tile, Vectors<Format>>;
+  static constexpr Int PANEL_WORDS = Tile::PANEL_WORDS, PANEL_DEPTH = PANEL_WORDS * Format::PER_WORD;
   static constexpr Int PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / sizeof(float);
-  static constexpr Int MAX_ROWS = 288, MAX_COLUMNS = 128, MIN_COLUMNS = 16;
-  static constexpr Int TURNED_ROWS = std::max(LANES, OUTER_COLUMNS);
+  static constexpr Int MAX_ROWS = 288, MAX_COLUMNS = 128, MIN_COLUMNS = std::max(16, COLUMNS);
+  static constexpr Int TURNED_ROWS = std::max(LANES, COLUMNS);
 
   const Prologue<T>& prologue;
   Tensor<const T> weight;
@@ -22,8 +41,8 @@ struct TiledGemm {
 
   const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
   const Int words = padded_words<Format>(depth), vectors = ceil_div(rows, LANES);
-  const Int tiles = ceil_div(vectors, OUTER_VECTORS);
-  const Int row_blocks = ceil_div(tiles, std::clamp<Int>(block_rows, OUTER_ROWS, MAX_ROWS) / OUTER_ROWS);
+  const Int tiles = ceil_div(vectors, VECTORS);
+  const Int row_blocks = ceil_div(tiles, std::clamp<Int>(block_rows, ROWS, MAX_ROWS) / ROWS);
   const Int block_width = widest_block(), column_blocks = ceil_div(columns, block_width);
 
   // Tiles share the vectors of rows evenly, since a tile of one vector cannot keep the multipliers busy.
@@ -61,14 +80,22 @@ struct TiledGemm {
     Int stride;
   };
 
+  // The rows of the next panel that one tile asks for.
+  struct Upcoming {
+    const T* weights;
+    Int row_bytes, first, end;
+  };
+
   // The weight itself if it already holds words, or else a copy, in which rows past the end repeat the last one.
   Panel panel_at(float* copy, Int first, Int start, Int size) const {
-    const bool is_whole =
-        first + OUTER_COLUMNS <= weight.shape[0] && (size | weight.strides[0]) % Format::PER_WORD == 0;
-    if (sizeof(T) * Format::PER_WORD == sizeof(float) && weight.strides[1] == 1 && is_whole) {
+    const bool is_whole = first + COLUMNS <= weight.shape[0] && weight.strides[0] % Format::PER_WORD == 0 &&
+                          size % (IN_VECTORS ? Format::PER_WORD : Format::STEP) == 0;
+    // A tall panel's rows, often a power of two apart, would push each other out of the cache between its uses.
+    const bool stays_cached = IN_VECTORS || tiles < 4 * row_blocks;
+    if (sizeof(T) * Format::PER_WORD == sizeof(float) && weight.strides[1] == 1 && is_whole && stays_cached) {
       return {reinterpret_cast<const float*>(weight.at(first, start)), weight.strides[0] / Format::PER_WORD};
     }
-    for (int at = 0; at < OUTER_COLUMNS; ++at) {
+    for (int at = 0; at < COLUMNS; ++at) {
       const T* from = weight.at(std::min(first + at, weight.shape[0] - 1), start);
       stage<Format>(copy + at * PANEL_STRIDE, from, weight.strides[1], size);
     }
@@ -107,8 +134,9 @@ struct TiledGemm {
 
   void multiply_block(const float* packed, Int first_tile, Int end_tile, Int first, Int width) const {
     const Int base = first_vector(first_tile), height = (first_vector(end_tile) - base) * LANES;
+    [[maybe_unused]] const typename Tile::Unit unit{};
     const Int padded = round_up(width, MIN_COLUMNS), parts = epilogue.parts();
-    Int starts[MAX_ROWS / OUTER_ROWS + 1];
+    Int starts[MAX_ROWS / ROWS + 1];
     for (Int tile = first_tile; tile <= end_tile; ++tile) starts[tile - first_tile] = first_vector(tile);
 
     alignas(CACHE_LINE) float sums[MAX_COLUMNS * MAX_ROWS];  // [part][column][row]
@@ -119,27 +147,27 @@ struct TiledGemm {
     for (Int start = 0; start < depth; start += PANEL_DEPTH) {
       const Int size = std::min(PANEL_DEPTH, depth - start), panel_words = ceil_div(size, Format::PER_WORD);
       for (Int part = 0; part < parts; ++part) {
-        for (Int column = 0; column < width; column += OUTER_COLUMNS) {
+        for (Int column = 0; column < width; column += COLUMNS) {
           const Int lowest = part * columns + first + column;
           const Panel panel =
               is_turned ? turned_panel_at(staged, lowest, column, start, size) : panel_at(staged, lowest, start, size);
           if (start + size == depth && part + 1 == parts) {  // each of the last panels fetches a share of the output
-            const Int low = column * height / width, high = std::min(column + OUTER_COLUMNS, width) * height / width;
+            const Int low = column * height / width, high = std::min(column + COLUMNS, width) * height / width;
             for (Int row = base * LANES + low; row < std::min(base * LANES + high, rows); ++row) {
               epilogue.prefetch_row(row, first, width);
             }
           }
-          const T* next = column + OUTER_COLUMNS < width
-                              ? weight.at(part * columns + first + column + OUTER_COLUMNS, start)
-                          : part + 1 < parts     ? weight.at(columns + first, start)
-                          : start + size < depth ? weight.at(first, start + size)
-                                                 : weight.at(std::min(first + width, columns - 1));
-          for (Int tile = 0; tile < end_tile - first_tile; ++tile) {
+          const T* next = column + COLUMNS < width ? weight.at(part * columns + first + column + COLUMNS, start)
+                          : part + 1 < parts       ? weight.at(columns + first, start)
+                          : start + size < depth   ? weight.at(first, start + size)
+                                                   : weight.at(std::min(first + width, columns - 1));
+          for (Int tile = 0, sharers = IN_VECTORS ? 1 : end_tile - first_tile; tile < end_tile - first_tile; ++tile) {
+            const Int asked = tile < sharers && !is_turned ? COLUMNS : 0;
+            const Upcoming share{next, row_bytes, tile * asked / sharers, (tile + 1) * asked / sharers};
             float* to = sums + (part * padded + column) * height + (starts[tile] - base) * LANES;
-            with_constant<OUTER_VECTORS>(starts[tile + 1] - starts[tile], [&](auto count) FERRUM_LAMBDA {
+            with_constant<VECTORS>(starts[tile + 1] - starts[tile], [&](auto count) FERRUM_LAMBDA {
               const float* x = packed + (starts[tile] * words + start / Format::PER_WORD * count) * LANES;
-              add_tile<count>(to, height, start == 0, x, panel, panel_words, tile == 0 && !is_turned ? next : nullptr,
-                              row_bytes);
+              add_tile<count>(to, height, start == 0, x, panel, panel_words, share);
             });
           }
         }
@@ -156,20 +184,20 @@ struct TiledGemm {
     }
   }
 
-  template <int VECTORS>
+  template <int COUNT>
   FERRUM_NOINLINE static void add_tile(float* sums, Int stride, bool is_first, const float* x, Panel panel, Int words,
-                              const T* next, Int row_bytes) {
+                              Upcoming next) {
     const auto prefetch_next = [&](Int word) FERRUM_LAMBDA {
-      if (!next) return;
-      unrolled_for (int row = 0; row < OUTER_COLUMNS; ++row) {
-        prefetch_later(next, row * row_bytes + word * Format::PER_WORD * sizeof(T));
+      const auto ask = [&](Int row) FERRUM_LAMBDA {
+        prefetch_later(next.weights, row * next.row_bytes + word * Format::PER_WORD * sizeof(T));
+      };
+      if constexpr (!IN_VECTORS) {
+        for (Int row = next.first; row < next.end; ++row) ask(row);
+      } else if (next.end) {
+        unrolled_for (int row = 0; row < COLUMNS; ++row) ask(row);
       }
     };
-    const auto add = [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
-      float* to = sums + column * stride + vector * LANES;
-      store(to, is_first ? sum : load(to) + sum);
-    };
-    outer_tile<Format, VECTORS, PANEL_STRIDE, 1>(x, panel.words, words, prefetch_next, add, panel.stride);
+    Tile::template add_tile<COUNT>(sums, stride, is_first, x, panel.words, panel.stride, words, prefetch_next);
   }
 };
 

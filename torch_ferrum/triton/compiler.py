@@ -36,17 +36,17 @@ class Variant(NamedTuple):
 
     def compile(self) -> Any:
         """Needs no GPU."""
-        return self._compile(self._source())
+        return self._compile(self._describe())
 
     def is_cached(self) -> bool:
-        source = self._source()
+        source = self._describe()
         source.make_ir = _refuse  # the first step of a compilation
         try:
             return bool(self._compile(source))
         except _NotCached:
             return False
 
-    def _source(self) -> Any:
+    def _describe(self) -> Any:
         if self.function.is_gluon():
             from triton.experimental.gluon._runtime import GluonASTSource as Source
         else:
