@@ -80,4 +80,9 @@ def track(op: Op, differentiable: bool, kernel: Callable[[], Any], args: tuple) 
             _NoBackward.apply(args[at], op.name, *(source for source in sources if source is not args[at]))
     with torch.no_grad():
         result = kernel()
-    return _NoBackward.apply(result, op.name, *sources) if result is not None and result.is_floating_point() else result
+
+    def marked(output: Tensor | None) -> Tensor | None:
+        is_float = output is not None and output.is_floating_point()
+        return _NoBackward.apply(output, op.name, *sources) if is_float else output
+
+    return tuple(map(marked, result)) if isinstance(result, tuple) else marked(result)
