@@ -58,6 +58,10 @@ class Trial:
             fallback(*self.tensors)
             for at in floats:
                 self._start[at].masked_fill_(self._scratch[at].memory == self._expected[at], math.nan)
+            if self.fault(fallback):  # Another result reads them first, as with the state of a convolution.
+                for at in floats:
+                    self._scratch[at].load()
+                    self._start[at].copy_(self._scratch[at].memory)
 
     def reset(self) -> None:
         for at, scratch in self._scratch.items():
