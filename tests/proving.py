@@ -76,6 +76,7 @@ WITH_WORKSPACES = [
     named("flash_attention", "decode, long context"),
     named("paged_attention", "decode, long context"),
     named("decode_attention", "long context"),
+    named("mixture_of_experts", "one busy expert"),
     named("argmax", "one row of 128,256"),
     named("sample", "every setting among 50,257"),
 ]

@@ -44,13 +44,15 @@ def half(*shape):
 TENSORS = [(op, name) for op, case in SAMPLES.items() for name in tensors_of(case.arguments(torch.float16))]
 EPS = [op for op, spec in OPS.items() if "eps" in spec.names]
 ATTENTION = ["flash_attention", "paged_attention", "decode_attention"]
+ACTIVATED = [op for op, spec in OPS.items() if "activation" in spec.names]
 BAD_VALUES = [
     *((op, {"eps": eps}, "eps", str(eps)) for op in EPS for eps in (-1.0, math.nan, math.inf)),
     *((op, {"window": window}, "window", str(window)) for op in ATTENTION for window in (0, -1)),
     *((op, {"scale": scale}, "scale", str(scale)) for op in ATTENTION for scale in (math.nan, math.inf)),
-    *((op, {"activation": "swish"}, "activation", "'swish'") for op in ("gemm", "gemm.out", "gated_activation")),
+    *((op, {"activation": "swish"}, "activation", "'swish'") for op in ACTIVATED),
     *((op, {"x": half()}, "x", "[]") for op in ("gemm", "gated_activation", "rms_norm", "layer_norm", "softmax")),
-    ("gated_activation", {"x": one_short}, "x", "73]"),
+    ("gated_activation", {"x": half(3, 73), "up": None}, "x", "73]"),
+    ("gated_rms_norm", {"weight": half(0)}, "weight", "[0]"),
     ("gemm", {"weight": one_fewer}, "weight", "[33, 19]"),
     ("add_inplace", {"y": extra_dimension}, "y", "[1, 7, 37]"),
     ("copy_slice", {"length": -1}, "length", "-1"),
@@ -70,6 +72,20 @@ BAD_VALUES = [
     ("paged_attention", {"k_cache": half(4, 0, 2, 32)}, "k_cache", "[4, 0, 2, 32]"),
     ("decode_attention", {"qkv": half(4, 7, 32)}, "k_cache", "2"),
     ("decode_attention", {"block_table": one_fewer}, "block_table", "[3, 4]"),
+    *(("top_k_softmax", {"top_k": top_k}, "top_k", str(top_k)) for top_k in (0, 9)),
+    ("top_k_softmax", {"logits": half(1, 4097)}, "logits", "[1, 4097]"),
+    ("mixture_of_experts", {"ids": one_fewer}, "ids", "[2, 2]"),
+    ("mixture_of_experts", {"ids": lambda ids: ids[:, :0]}, "ids", "[3, 0]"),
+    ("mixture_of_experts", {"gate_up": half(48, 32)}, "gate_up", "[48, 32]"),
+    ("mixture_of_experts", {"gate_up": half(0, 48, 32)}, "gate_up", "[0, 48, 32]"),
+    ("mixture_of_experts", {"gate_up": half(4, 47, 32)}, "gate_up", "[4, 47, 32]"),
+    ("mixture_of_experts", {"down": one_fewer}, "down", "[3, 32, 24]"),
+    ("mixture_of_experts", {"down_layout": "int4-g32-f16"}, "down", "[32, 24]"),
+    ("mixture_of_experts", {"down_layout": "int7"}, "layout", "'int7'"),
+    *(("causal_conv1d", {"weight": half(24, taps)}, "weight", f"[24, {taps}]") for taps in (1, 9)),
+    ("causal_conv1d", {"cu_seqlens": None}, "slots", "[3]"),
+    ("gated_delta_rule", {"q": half(9, 2, 257)}, "q", "257]"),
+    ("gated_delta_rule", {"v": half(9, 3, 8)}, "v", "[9, 3, 8]"),
     ("argmax", {"logits": half(3, 0)}, "logits", "[3, 0]"),
     ("sample", {"seen": None}, "seen", "None"),
 ]
@@ -77,6 +93,8 @@ FIXED_WIDTHS = {
     "add_inplace": "y",
     "rms_norm": "weight",
     "fused_add_rms_norm": "residual weight",
+    "gated_activation": "up",
+    "gated_rms_norm": "gate weight",
     "layer_norm": "weight bias",
     "gemm": "weight bias residual norm_weight",
     "gemm.out": "out",
@@ -88,6 +106,9 @@ FIXED_WIDTHS = {
     "flash_attention": "k v",
     "paged_attention": "k_cache v_cache cu_seqlens_q seq_lens",
     "decode_attention": "qkv cos_sin v_cache seq_lens q_norm k_norm",
+    "mixture_of_experts": "weights gate_up down residual norm_weight",
+    "causal_conv1d": "state seq_lens cu_seqlens",
+    "gated_delta_rule": "k a b a_log dt_bias state seq_lens cu_seqlens",
     "sample": "seeds temperature top_k top_p min_p repetition_penalty seen mask",
 }
 

@@ -7,7 +7,7 @@ from proving import MUTATING, SAMPLES, assert_same_bits, each_op, inputs, run, t
 import torch_ferrum as ferrum
 from torch_ferrum.testing import Draw
 
-NO_BACKWARD = [*MUTATING, "paged_attention", "argmax"]
+NO_BACKWARD = [*MUTATING, "paged_attention", "argmax", "top_k_softmax", "mixture_of_experts"]
 DIFFERENTIABLE = [op for op in SAMPLES if op not in (*NO_BACKWARD, "quantized_embedding_lookup")]  # it takes no floats
 each_mode = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 
@@ -93,6 +93,7 @@ def test_a_missing_backward_pass_raises(op, compiled):
     def loss(**given):
         given = {name: value.clone() if name in case.mutates else value for name, value in given.items()}
         output = case.function(**given)
+        output = output[0] if isinstance(output, tuple) else output
         return (given[case.mutates[0]] if output is None else output).sum()
 
     for name in {names[0], names[-1]}:

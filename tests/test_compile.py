@@ -9,7 +9,7 @@ import torch_ferrum as ferrum
 from torch_ferrum.ops.backends import best_device
 from torch_ferrum.ops.registry import OPS
 from torch_ferrum.testing import Draw
-from torch_ferrum.testing.cases import attention, gemm, kv_cache, norm, paged, rope, sampling
+from torch_ferrum.testing.cases import attention, experts, gemm, kv_cache, norm, paged, recurrent, rope, sampling
 from torch_ferrum.testing.runs import outcome
 
 
@@ -50,6 +50,11 @@ SIZED = {
     "flash_attention": lambda draw, n: attention.attended(draw, 3, 4, 2, n, n + 9, 32, causal=True, window=n + 1),
     "paged_attention": lambda draw, n: paged.paged(draw, [(3, 5 * n)] * n, 4, 2, 32),
     "decode_attention": lambda draw, n: paged.decoded(draw, [5 * n] * n, 4, 2, 32),
+    "gated_rms_norm": lambda draw, n: norm.gated_heads(draw, n, 8 * n + 16, size=8),
+    "top_k_softmax": lambda draw, n: experts.routing(draw, n, n + 20, 3),
+    "mixture_of_experts": lambda draw, n: experts.mixture(draw, n, 2, 4, 32, 24, "residual"),
+    "causal_conv1d": lambda draw, n: recurrent.convolution(draw, [(3, 5)] * n, 24),
+    "gated_delta_rule": lambda draw, n: recurrent.delta(draw, [(3, 5)] * n, 2, 4, 16, 8),
     "sample": lambda draw, n: sampling.sampled(draw, n, n + 20, *sampling.ALL),
 }
 

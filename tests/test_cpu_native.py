@@ -13,7 +13,8 @@ import torch_ferrum as ferrum
 from torch_ferrum import tuning
 from torch_ferrum.csrc import native
 from torch_ferrum.launch import Spec
-from torch_ferrum.testing import CASES, check_all
+from torch_ferrum.testing import CASES, Draw, check_all
+from torch_ferrum.testing.cases import experts, recurrent
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -87,7 +88,15 @@ def large_calls(dtype):
         torch.randn(shape, generator=generator).to(dtype)
         for shape in [(131, 1100), (422, 1100), (1, 6, 70, 64), (1, 2, 1500, 64), (37, 5003)]
     )
+    draw = Draw(dtype)
+    mixtures = [experts.mixture(draw, tokens, 3, 5, 300, 200, "norm_weight") for tokens in (1, 9, 70)]
+    mixtures += [experts.packed_down(draw, "int4-g32-f16", tokens) for tokens in (1, 40)]
+    delta = recurrent.delta(draw, [(40, 50), (1, 7)], 1, 2, 128, 100)
     return [
+        *(ferrum.mixture_of_experts(**arguments) for arguments in mixtures),
+        ferrum.gated_delta_rule(**delta),
+        delta["state"],
+        ferrum.causal_conv1d(**recurrent.convolution(draw, [(2, 5)] * 70, 600)),
         *(ferrum.gemm(x[:rows], weight, None, "silu", None, True, x[0]) for rows in (1, 7, 16, 131)),
         ferrum.gemm(x[:3], weight.T.contiguous().T),
         *(ferrum.flash_attention(q[:, :, :queries], k, k, causal=True) for queries in (1, 70)),
@@ -123,6 +132,7 @@ x, heads = torch.randn(300, 600), torch.randn(1, 2, 200, 512)
 def calls():
     torch_ferrum.gemm(x, x), torch_ferrum.gemm(x[:3], x.T.contiguous().T)
     torch_ferrum.flash_attention(heads, heads, heads)
+    torch_ferrum.mixture_of_experts(x, torch.zeros(300, 1).int(), x[:, :1], x[None], x.T[None, :, :150])
 calls()
 threading.stack_size(512 * 1024)  # the default for a thread on macOS
 threading.Thread(target=calls).start()

@@ -26,18 +26,29 @@ from torch_ferrum.testing import Draw, builtin, check_all
 from torch_ferrum.testing.cases import (
     activation,
     attention,
+    experts,
     gemm,
     inplace,
     kv_cache,
     movement,
     norm,
     paged,
+    recurrent,
     rope,
     sampling,
 )
 
 NORMS = ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax")
 HEAD_OPS = ("qk_norm_rope", "kv_cache_append", "flash_attention", "paged_attention", "decode_attention")
+ROUTED = [builtin("mixture_of_experts", f"{n} tokens", experts.mixture, n, 3, 6, 32, 16, "residual") for n in (2, 9)]
+RECURRENT = [
+    builtin(op, name, build, sequences, *sizes)
+    for op, build, *sizes in [
+        ("causal_conv1d", recurrent.convolution, 32),
+        ("gated_delta_rule", recurrent.delta, 2, 4, 16, 16),
+    ]
+    for name, sequences in [("prefill", [(3, 3), (1, 9), (5, 11), (2, 4)]), ("decode", [(1, 9)] * 4)]
+]
 
 
 def transposed(tensor):
@@ -90,6 +101,9 @@ def test_expanded_views(op, backend):
         builtin("flash_attention", "", attention.attended, 1, 1, 1, 1, 9, 32),
         builtin("kv_cache_append", "", kv_cache.appended, 1, 1, 1, 32),
         builtin("decode_attention", "", paged.decoded, [9], 2, 1, 32),
+        builtin("mixture_of_experts", "", experts.mixture, 1, 1, 1, 48, 1, "residual"),
+        builtin("causal_conv1d", "", recurrent.convolution, [(1, 9)], 40, 2),
+        builtin("gated_delta_rule", "", recurrent.delta, [(1, 9)], 1, 1, 16, 40),
         builtin("sample", "", sampling.sampled, 1, 50, *sampling.ALL),
     ],
     ids=lambda case: case.op,
@@ -117,6 +131,9 @@ ALIGNED = [
         for rows in (1, 8, 256)
     ),
     *(SAMPLES[op] for op in HEAD_OPS),
+    builtin("gated_rms_norm", "", norm.gated_heads, 4, 256, size=64),
+    *ROUTED,
+    *RECURRENT,
     builtin("argmax", "", sampling.logits, 2, 512),
     builtin("sample", "", sampling.sampled, 2, 512, *sampling.ALL),
 ]
@@ -153,6 +170,11 @@ EMPTY = [
     builtin("flash_attention", "no queries", attention.attended, 1, 2, 1, 0, 3, 8),
     builtin("paged_attention", "", paged.paged, [(0, 5)], 2, 1, 8),
     builtin("decode_attention", "", paged.decoded, [], 2, 1, 8),
+    builtin("gated_rms_norm", "", norm.gated_heads, 0, 8, size=4),
+    builtin("top_k_softmax", "", experts.routing, 0, 8, 2),
+    builtin("mixture_of_experts", "", experts.mixture, 0, 2, 4, 8, 8, "residual"),
+    builtin("causal_conv1d", "", recurrent.convolution, [(0, 5)], 8),
+    builtin("gated_delta_rule", "", recurrent.delta, [(0, 5)], 1, 2, 8, 8),
     builtin("argmax", "", sampling.logits, 0, 8),
     builtin("sample", "", sampling.sampled, 0, 8, *sampling.ALL),
 ]
@@ -190,6 +212,9 @@ FAR_CASES = [
     *(builtin("gemm.out", f"{rows} rows", gemm.product, rows, 48, 32, "residual", "out") for rows in (1, 3, 70, 256)),
     *(builtin(op, "", norm.rows, op, 3, 37) for op in NORMS),
     *(builtin(op, "", activation.values, 3, 38) for op in ("gelu", "gated_activation")),
+    *(SAMPLES[op] for op in ("gated_activation", "gated_rms_norm", "top_k_softmax")),
+    *ROUTED,
+    *RECURRENT,
     builtin("argmax", "", sampling.logits, 3, 37),
 ]
 

@@ -1,0 +1,103 @@
+import math
+
+import pytest
+import torch
+from proving import MANY, assert_near, each_case, on, prove
+
+import torch_ferrum as ferrum
+from torch_ferrum.testing import Draw, builtin
+from torch_ferrum.testing.cases.experts import mixture, packed_down, packed_gate_up, routing
+
+MIX = "mixture_of_experts"
+each_size = pytest.mark.parametrize("tokens", [2, 40], ids=["few tokens", "many tokens"])
+
+
+@each_case("top_k_softmax", MIX)
+def test_case(case, backend, dtype):
+    prove(case, backend, dtype)
+
+
+def test_many_tokens_are_routed(device):
+    prove(builtin("top_k_softmax", "many tokens", routing, MANY, 3, 1), device.type)
+
+
+def test_many_tokens_are_mixed(device):
+    prove(builtin(MIX, "many tokens", mixture, MANY, 1, 2, 8, 4, "residual"), device.type)
+
+
+def routed(x, logits, gate_up, down):
+    weights, ids = ferrum.top_k_softmax(logits, 2)
+    return ferrum.mixture_of_experts(x, ids, weights, gate_up, down)
+
+
+def layer(device, tokens, seed=0):
+    """The arguments of `routed`."""
+    draw = Draw(torch.float16, seed)
+    arguments = mixture(draw, tokens, 2, 8, 32, 16) | {"logits": draw.normal(tokens, 8)}
+    return [arguments[name].to(device) for name in ("x", "logits", "gate_up", "down")]
+
+
+@each_size
+def test_padding_rows_of_nan_leave_the_others_unchanged(tokens, kernel_device):
+    x, logits, *stacks = layer(kernel_device, tokens)
+    expected = routed(x, logits, *stacks)
+    x[1::3], logits[1::3], expected[1::3] = math.nan, math.nan, 0
+    assert_near(routed(x, logits, *stacks), expected)
+
+
+@each_size
+def test_nan_in_a_routed_row_changes_no_bit_of_the_others(tokens, kernel_device):
+    x, *others = layer(kernel_device, tokens)
+    expected = routed(x, *others)
+    x[1, 5] = expected[1] = math.nan
+    torch.testing.assert_close(routed(x, *others), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@each_size
+def test_with_no_expert_at_all_the_residual_remains(tokens, kernel_device):
+    arguments = mixture(Draw(torch.float16), tokens, 2, 8, 32, 16, "residual")
+    arguments["ids"].fill_(-1)
+    assert torch.equal(ferrum.mixture_of_experts(**on(kernel_device, arguments)).cpu(), arguments["residual"])
+
+
+@each_size
+def test_a_replay_follows_new_routes(tokens, device):
+    captured = ferrum.capture(routed, *layer(device, tokens))
+    spread, crowded, padding = (layer(device, tokens, seed) for seed in (1, 2, 3))
+    crowded[1][:, 6:] += 100
+    padding[1].fill_(math.nan)
+    for arguments in (spread, crowded, padding, spread):
+        assert torch.equal(captured(*arguments), routed(*arguments))
+
+
+@pytest.mark.parametrize("tokens", [1, 23])
+def test_both_stacks_packed_equal_their_quantized_products(tokens, device):
+    """In float32, so that both ways round the hidden rows to the same steps."""
+    draw, layout = Draw(torch.float32), "int8-g32-f16"
+    down = packed_down(draw, layout, 1)["down"][:2, :16, :1].contiguous()
+    arguments = packed_gate_up(draw, layout, tokens)
+    x, gate_up = arguments["x"].to(device), arguments["gate_up"][:2, :4].contiguous().to(device)
+    ids, down = draw.integers(tokens, 1, high=2).to(device), down.to(device)
+    hidden = [ferrum.quantized_gemm(x, each, layout, 64, activation="silu", gated=True) for each in gate_up]
+    first, second = (ferrum.quantized_gemm(*pair, layout, 256) for pair in zip(hidden, down, strict=True))
+    actual = ferrum.mixture_of_experts(
+        x, ids, torch.ones_like(ids).float(), gate_up, down, gate_up_layout=layout, down_layout=layout
+    )
+    torch.testing.assert_close(actual, torch.where(ids == 0, first, second), rtol=1e-2, atol=1e-2 * first.std().item())
+
+
+@pytest.mark.parametrize("tokens", [1, 23])
+def test_a_packed_expert_past_32_bits(tokens, device):
+    """A packed stack is dense, so only a large one reaches that far. On the CPU, nearly all of it stays untouched."""
+    draw, experts, inner, layout = Draw(torch.float16), 4096, 1024, "int8-g32-f16"
+    arguments = packed_gate_up(draw, layout, tokens) | {"ids": torch.zeros(tokens, 2, dtype=torch.int32)}
+    arguments["gate_up"] = arguments["gate_up"].flatten(0, 1).repeat(4, 1, 1)[None, : 2 * inner // 16]
+    arguments["down"] = draw.normal(1, 256, inner, std=1 / 32)
+    near = on(device, arguments)
+    far = near | {"ids": near["ids"] + experts - 1, "down": near["down"].expand(experts, -1, -1)}
+    far["gate_up"] = near["gate_up"].new_empty(experts, *near["gate_up"].shape[1:])
+    far["gate_up"][-1] = near["gate_up"][0]
+    assert far["gate_up"][-1].storage_offset() > 2**31
+    assert_near(ferrum.mixture_of_experts(**far), ferrum.mixture_of_experts(**near))
+    del far
+    ferrum.memory.empty(device)
