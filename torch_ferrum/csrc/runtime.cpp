@@ -59,7 +59,7 @@ void spin_until(Condition holds) {
   }
 }
 
-// A replay keeps torch's threads for its whole length, which saves waking and gathering them for every kernel. The
+// A replay keeps torch's threads to its end, which saves waking and gathering them for every kernel. The
 // calling thread leads. A job waits only for the helpers that joined it.
 class Team {
  public:
@@ -94,6 +94,7 @@ class Team {
 };
 
 thread_local Team* led_team;
+thread_local bool has_shared_work;
 
 // A plan is the kernel's address, followed by its arguments.
 Int call(const Int* plan, void* const* pointers) { return reinterpret_cast<Kernel>(plan[0])({plan + 1, pointers}); }
@@ -133,6 +134,7 @@ void run_tasks(Int count, void (*task)(const void*, Int), const void* context) {
   job.count = std::min<Int>({count, thread_count(), Job::MAX_SHARES});
   for (int at = 0; at < job.count; ++at) job.shares[at] = {count * at / job.count, count * (at + 1) / job.count};
   if (led_team) return led_team->run(job);
+  has_shared_work = true;
   on_threads(job.count, [&](Int thread) { job.work(thread); });
 }
 
@@ -180,14 +182,22 @@ Status ferrum_launch(const Int* plan, void* const* pointers) {
 }
 
 Status ferrum_replay(void* const* steps) {
+  const auto replay = [&](const bool& stop) {
+    return guarded([&] {
+      for (; steps[0] && !stop; steps += 2 + reinterpret_cast<Int>(steps[0])) {
+        call(static_cast<const Int*>(steps[1]), steps + 2);
+      }
+    });
+  };
+  // Steps too small to share should not wait for other threads, so the team gathers after the first that needs it.
+  has_shared_work = false;
+  Status status = replay(has_shared_work);
+  if (status != Status::ok || !steps[0]) return status;
   Team team;
-  Status status = Status::ok;
   on_threads(team.size, [&](Int thread) {
     if (thread > 0) return team.help(thread);
     led_team = &team;
-    status = guarded([&] {
-      for (; steps[0]; steps += 2 + reinterpret_cast<Int>(steps[0])) call(static_cast<const Int*>(steps[1]), steps + 2);
-    });
+    status = replay(false);
     led_team = nullptr;
     team.dismiss();
   });

@@ -1,11 +1,11 @@
 """The memory layouts that kernels can ask for. An argument in any other layout reaches them as a dense copy."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
-import torch
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, coalesce
+from torch_ferrum.ops import backends
 
 Layout = Callable[[Spec], bool]
 
@@ -43,16 +43,25 @@ def filters(spec: Spec) -> bool:
     return dense(spec._replace(shape=shape, strides=strides))
 
 
-def through_copies(launch: Launch, copied: Collection[int], written: Collection[int]) -> Launch:
+def through_copies(launch: Launch, copied: Mapping[int, Spec], written: Collection[int]) -> Launch:
     """Runs `launch` on dense copies of the tensors at the positions `copied`, and copies the written ones back."""
+    stand_ins = {at: Spec.dense(spec.shape, spec.dtype, spec.device) for at, spec in copied.items()}
+    inward = [(at, spec.allocator(), copy(spec, copied[at])) for at, spec in stand_ins.items()]
+    outward = [(at, copy(copied[at], spec)) for at, spec in stand_ins.items() if at in written]
 
     def run(*tensors: Tensor) -> None:
         staged = list(tensors)
-        for at in copied:
-            staged[at] = tensors[at].clone(memory_format=torch.contiguous_format)
+        for at, allocate, copy_in in inward:
+            staged[at] = allocate()
+            copy_in(staged[at], tensors[at])
         launch(*staged)
-        for at in copied:
-            if at in written:
-                tensors[at].copy_(staged[at])
+        for at, copy_out in outward:
+            copy_out(tensors[at], staged[at])
 
     return run
+
+
+def copy(target: Spec, source: Spec) -> Callable[[Tensor, Tensor], object]:
+    """A launch of `target.copy_(source)`, on the back end's own kernel if it has one."""
+    planner = getattr(backends.module(target.device, "movement"), "relayout", None)
+    return planner(target, source) if planner and target.numel else Tensor.copy_

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ferrum.ops import checks, layout
+from torch_ferrum.ops import checks, layout, strided_slice
 from torch_ferrum.ops.registry import define
 
 
@@ -50,4 +50,5 @@ _copy_slice = define(
     _copy_slice_reference,
     {},
     handles_overlap=True,
+    other_layouts=strided_slice.plan,
 )

@@ -56,6 +56,7 @@ class Op:
         reference: Callable[..., Any],
         layouts: Mapping[str, layout.Layout],
         handles_overlap: bool,
+        other_layouts: Callable[..., Launch] | None = None,
     ) -> None:
         parsed = torch._C.parse_schema(schema)
         arguments = sorted(parsed.arguments, key=lambda argument: not argument.kwarg_only)
@@ -72,6 +73,7 @@ class Op:
         self._check = check
         self._layouts = {at: layouts.get(self.names[at], layout.dense) for at in self.tensors}
         self._handles_overlap = handles_overlap
+        self._other_layouts = other_layouts
         self._plans: dict[tuple, Plan] = tuning.choice_cache()
 
     def bind(self, args: tuple, out: Tensor | None = None) -> tuple:
@@ -115,7 +117,7 @@ class Op:
                 distance = args[other].data_ptr() - args[written].data_ptr()
                 if low < distance < high and self._collide(args, written, other, distance):
                     return self.run(*args[:other], args[other].clone(), *args[other + 1 :])
-            torch.autograd.graph.increment_version([args[at] for at in written_places if args[at] is not None])
+            torch._C._increment_version([args[at] for at in written_places if args[at] is not None])
         tensors += absent
         if len(allocators) == 1:
             launch(output := allocators[0](), *tensors)
@@ -135,9 +137,11 @@ class Op:
             return Plan(allocators, skip, [])
 
         device = tensors[0].device
-        copied = [at for at, spec in specs.items() if not self._layouts[at](spec)]
-        specs.update({at: Spec.dense(specs[at].shape, specs[at].dtype, device) for at in copied})
+        copied = {at: spec for at, spec in specs.items() if not self._layouts[at](spec)}
         planner = getattr(backends.module(device, self.family), self.name)
+        if copied and self._other_layouts:
+            planner, copied = self._other_layouts, {}
+        specs.update({at: Spec.dense(spec.shape, spec.dtype, device) for at, spec in copied.items()})
         launch = planner(*map(Spec.of, outputs), *(specs.get(at, value) for at, value in enumerate(args)))
 
         position = {at: len(outputs) + index for index, at in enumerate(self.tensors)}
@@ -146,7 +150,7 @@ class Op:
             call = tuning.Call(self.name, device, len(outputs), written, functools.partial(backends.module, device))
             launch = tuning.choose(launch, call)
         if copied:
-            launch = layout.through_copies(launch, [position[at] for at in copied], written)
+            launch = layout.through_copies(launch, {position[at]: spec for at, spec in copied.items()}, written)
         return Plan(allocators, launch, hazards)
 
     def _hazards(self, specs: dict[int, Spec]) -> list[Hazard]:

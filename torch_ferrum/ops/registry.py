@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from torch_ferrum import tuning
+from torch_ferrum.launch import Launch
 from torch_ferrum.ops import autograd, backends, inductor
 from torch_ferrum.ops.layout import Layout
 from torch_ferrum.ops.op import Op
@@ -28,14 +29,16 @@ def define(
     *,
     differentiable: bool = False,
     handles_overlap: bool = False,
+    other_layouts: Callable[..., Launch] | None = None,
 ) -> Callable[..., Any]:
     """Defines `torch.ops.ferrum.<name>` and returns the overload.
 
     `check` raises on bad arguments and returns empty outputs. `reference` is the op in plain PyTorch, in any float
     dtype. `layouts` names the arguments that kernels take in a layout other than dense. With `handles_overlap`, the
-    kernels themselves cope with a written argument that overlaps another.
+    kernels themselves cope with a written argument that overlaps another. `other_layouts` is a planner for all
+    devices, which takes the place of copying the arguments to dense ones.
     """
-    op = Op(schema, check, reference, layouts, handles_overlap)
+    op = Op(schema, check, reference, layouts, handles_overlap, other_layouts)
     name = schema.partition("(")[0]
     OPS[name] = op
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -60,20 +63,21 @@ def _autograd_kernel(op: Op, overload: Any, differentiable: bool) -> Callable[..
     below = torch._C._after_autograd_keyset
     device_is_next: dict[int, bool] = {}
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        def redispatch() -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return overload.redispatch(keys & below, *args, **kwargs)
+    def redispatch(keys: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload.redispatch(keys & below, *args, **kwargs)
 
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if forward_ad._current_level >= 0:
             autograd.refuse_tangents(op, op.bind(args, **kwargs))
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs):
-            return autograd.track(op, differentiable, redispatch, op.bind(args, **kwargs))
+            untracked = functools.partial(redispatch, keys, args, kwargs)
+            return autograd.track(op, differentiable, untracked, op.bind(args, **kwargs))
         # For plain tensors, a second trip through the dispatcher would double the cost of a call.
         direct = device_is_next.get(bits := keys.raw_repr())
         if direct is None:
             direct = device_is_next[bits] = (keys & below).highestPriorityTypeId() in _DEVICE_KEYS
-        return op.run(*args, **kwargs) if direct else redispatch()
+        return op.run(*args, **kwargs) if direct else redispatch(keys, args, kwargs)
 
     return kernel
 
