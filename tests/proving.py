@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from torch_ferrum.csrc.repack import repack
-from torch_ferrum.testing import BACKENDS, CASES, Draw, check
+from torch_ferrum.testing import BACKENDS, CASES, Draw, builtin, check
 from torch_ferrum.testing.accuracy import differing
+from torch_ferrum.testing.cases.conv import convolved
 from torch_ferrum.testing.guards import GuardedArguments
 from torch_ferrum.testing.runs import outcome
 
@@ -80,6 +81,18 @@ WITH_WORKSPACES = [
     named("sample", "every setting among 50,257"),
 ]
 """Cases that need scratch memory on some back end."""
+
+DEPTHWISE = [
+    builtin(
+        "conv", f"a filter for each of {shape[1]} channels", convolved, shape, shape[1], taps, groups=shape[1], **steps
+    )
+    for shape, taps, steps in [
+        ((2, 152, 70), (4,), {"padding": [3], "activation": "silu"}),
+        ((1, 83, 9, 6), (3, 5), {"stride": [2, 1], "padding": [4, 2], "dilation": [1, 2]}),
+        ((2, 8, 4, 5, 6), (2, 3, 2), {"padding": [1], "dilation": [2, 1, 3]}),
+    ]
+]
+"""The CPU has a kernel for these alone."""
 
 
 def with_tensors(case, change):

@@ -1,10 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from proving import MANY, each_case, prove
+from proving import DEPTHWISE, MANY, each_case, prove, with_tensors
 
 import torch_ferrum as ferrum
-from torch_ferrum.testing import builtin
+from torch_ferrum.testing import CASES, builtin, check_all
 from torch_ferrum.testing.cases.conv import convolved
 
 
@@ -41,3 +41,26 @@ def test_the_result_is_laid_out_like_torchs(memory_format, device):
 def test_bad_geometry(options, message):
     with pytest.raises(ValueError, match=message):
         ferrum.conv(torch.zeros(1, 4, 5, 5), torch.zeros(2, 4, 3, 3), **options)
+
+
+def test_every_cpu_candidate_passes_the_kit():
+    results = list(check_all([case for case in CASES if case.op == "conv"], ["cpu"], candidates=True))
+    assert [str(result) for result in results if result.status != "passed"] == []
+    assert {"tiles", "torch in float32"} <= {result.candidate for result in results}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("first", DEPTHWISE, ids=lambda case: case.name)
+def test_depthwise_with_channels_first_and_last(first, dtype):
+    last = with_tensors(first, lambda name, x: x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 1 else x)
+    for case in (first, last):
+        prove(case, "cpu", dtype)
+
+
+def test_a_large_problem_is_captured_and_ignores_autocast():
+    x, weight = torch.randn(2, 16, 40, 40), (torch.randn(32, 16, 3, 3) / 12).requires_grad_()
+    captured = ferrum.capture(lambda x: ferrum.conv(x, weight, activation="gelu"), x.clone().zero_())
+    with torch.autocast("cpu"):
+        eager = ferrum.conv(x, weight, activation="gelu")
+    torch.testing.assert_close(eager, F.gelu(F.conv2d(x, weight)))
+    assert torch.equal(captured(x), eager)

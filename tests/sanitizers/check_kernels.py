@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from proving import assert_repacks
+from proving import DEPTHWISE, assert_repacks
 
 import torch_ferrum as ferrum
 from torch_ferrum.csrc import build, native
@@ -111,9 +111,10 @@ def trimmed(case):
 @pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
 def test_cases_pass(driver, op):
     backend = Backend(driver.isa, torch.device("cpu"), active=functools.partial(native.diverted, driver.launch))
-    before, cases = driver.launches, [case for case in CASES if case.op == op]
+    before, cases = driver.launches, [case for case in (*CASES, *DEPTHWISE) if case.op == op]
     # Only avx512 has a format of its own for bfloat16.
-    results = check_all(cases if driver.isa == "avx512" else list(map(trimmed, cases)), [backend])
+    cases = cases if driver.isa == "avx512" else list(map(trimmed, cases))
+    results = check_all(cases, [backend], candidates=op == "conv")  # by default, large ones go to torch
     assert [str(result) for result in results if result.status != "passed"] == []
     assert driver.launches > before
 

@@ -81,9 +81,14 @@ struct Convolution {
       Int low = 0, high = run->length;
       while (low < high && column + low * step < 0) ++low;
       while (low < high && column + (high - 1) * step >= size) --high;
-      for (Int at = low; at < high; at += LANES) {
-        const T* from = x.at(run->image, group * channels + place[0], plane, row, column + at * step);
-        store(to + run->first + at, gather(from, step * x.strides[4], high - at));
+      if (low == high) continue;
+      const T* from = x.at(run->image, group * channels + place[0], plane, row, column + low * step);
+      float* into = to + run->first + low;
+      const Int stride = step * x.strides[4], length = high - low;
+      if (stride == 1) {
+        for (Int at = 0; at < length; at += LANES) store(into + at, load(from + at, length - at));
+      } else {
+        for (Int at = 0; at < length; ++at) into[at] = load(from + at * stride, 1)[0];
       }
     }
   }

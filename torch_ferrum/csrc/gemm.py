@@ -14,6 +14,8 @@ from torch_ferrum.launch import Candidates, Launch, Spec, bucket
 
 MAX_FEW_ROWS = 32
 """As in gemm_few_rows.h."""
+_SMALL = 2**20
+"""Up to this many multiplications, what a call costs counts for more than the pace of its arithmetic."""
 
 
 class Method(enum.IntEnum):
@@ -53,10 +55,13 @@ def gemm(
             default = "float32 tiles"
 
     order = "rows" if weight.strides[1] == 1 or depth <= 1 else "columns" if weight.strides[0] == 1 else "strided"
+    turns_slowly = order == "columns" and native.instruction_set() == "avx2" and rows * columns * depth > _SMALL
     if order != "strided" and rows <= MAX_FEW_ROWS:
         options["few rows"] = ours(Method.STREAMED if order == "rows" else Method.TRANSPOSED)
-        default = "few rows"
+        default = default if turns_slowly and rows > 12 else "few rows"
     options["torch"] = functools.partial(_through_torch, out, x, activation, residual, gated, norm_weight, eps)
+    if turns_slowly and rows > 4 and x.dtype == torch.float32:
+        default = "torch"
 
     fused = [name for name, present in (("norm", norm_weight), ("gated", gated)) if present]
     problem = " ".join([f"{bucket(rows)}x{columns}x{depth}", str(x.dtype).removeprefix("torch."), order, *fused])
@@ -80,7 +85,7 @@ def _through_torch(
         if prologue:
             x, raw = normed.empty(), x
             prologue(x, raw, norm_weight)
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch._C._DisableAutocast():
             epilogue(out, F.linear(x, weight, bias).contiguous(), residual)
 
     return run

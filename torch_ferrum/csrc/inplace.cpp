@@ -17,10 +17,27 @@ struct Piece {
       data += row % view.shape[axis] * view.strides[axis];
     }
   }
-
-  FERRUM_INLINE F32 get(Int at, Int count) const { return gather(data + at * stride, stride, count); }
-  FERRUM_INLINE void set(Int at, Int count, F32 x) const { scatter(data + at * stride, stride, x, count); }
 };
+
+// Sets `target` to `update(target, source)`. Arguments come by value, or each store would make the compiler reload
+// them.
+template <class T, class Update>
+void combine(Piece<T> target, Piece<const T> source, Int length, Update update) {
+  const auto run = [&](Int start, Int size, Int to, Int from) FERRUM_LAMBDA {
+    each_vector(size, [&](Int at, Int count) FERRUM_LAMBDA {
+      T* place = target.data + (start + at) * to;
+      const F32 other = gather(source.data + (start + at) * from, from, count);
+      scatter(place, to, update(gather(place, to, count), other), count);
+    });
+  };
+  Int done = 0;
+  if (target.stride == 1 && source.stride == 1) {
+    for (; done + 4 * LANES <= length; done += 4 * LANES) {
+      unrolled_for (int at = 0; at < 4; ++at) run(done + at * LANES, LANES, 1, 1);
+    }
+  }
+  run(done, length - done, target.stride, source.stride);
+}
 
 template <class T, class Body>
 void each_piece(const Tensor<T>& view, const Body& body) {
@@ -31,21 +48,16 @@ void each_piece(const Tensor<T>& view, const Body& body) {
 
 template <class T>
 void scale_inplace(Tensor<T> x, float scale) {
+  const Tensor<const T> itself{x.data, x.rank, x.shape, x.strides};
   each_piece(x, [&](Int row, Int start, Int length) {
-    const Piece<T> target(x, row, start);
-    each_vector(length,
-                [&, scale](Int at, Int count) FERRUM_LAMBDA { target.set(at, count, target.get(at, count) * scale); });
+    combine<T>({x, row, start}, {itself, row, start}, length, [scale](F32 old, F32) { return old * scale; });
   });
 }
 
 template <class T>
 void add_inplace(Tensor<T> x, Tensor<const T> y, float alpha) {
   each_piece(x, [&](Int row, Int start, Int length) {
-    const Piece<T> target(x, row, start);
-    const Piece<const T> source(y, row, start);
-    each_vector(length, [&, alpha](Int at, Int count) FERRUM_LAMBDA {
-      target.set(at, count, target.get(at, count) + alpha * source.get(at, count));
-    });
+    combine<T>({x, row, start}, {y, row, start}, length, [alpha](F32 old, F32 other) { return old + alpha * other; });
   });
 }
 
