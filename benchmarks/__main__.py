@@ -16,6 +16,7 @@ from benchmarks import (
     ceilings,
     chart,
     compiled,
+    growth,
     host,
     isolation,
     kernels,
@@ -55,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    for module in (ceilings, kernels, models, quantized, shortcuts, compiled, startup, scaling, sweep):
+    for module in (ceilings, kernels, models, quantized, shortcuts, compiled, startup, scaling, growth, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
     commands.add_parser("chart", help=chart.__doc__, description=chart.__doc__)
@@ -102,6 +103,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         every = quantized.jobs(options, args.model, args.tokens, args.llama_bench, args.text, scratch)
     elif args.command == "shortcuts":
         every = shortcuts.jobs(options, args.model, args.draft_model)
+    elif args.command == "growth":
+        every = growth.jobs(options)
     elif args.command == "startup":
         every = startup.jobs(options, args.model, args.checkpoints or scratch, scratch)
     else:
