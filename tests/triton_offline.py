@@ -44,19 +44,20 @@ def compile_each_kernel(capability):
     for variant in variants:
         kernels[variant.function].append(variant)
     for function, alike in kernels.items():
-        for variant in {alike[0], alike[len(alike) // 2]}:
-            assert variant.compile().metadata.shared <= CARDS[capability].shared_bytes
+        for compiled in {variant.compile() for variant in (alike[0], alike[len(alike) // 2])}:
+            assert compiled.metadata.shared <= CARDS[capability].shared_bytes
+            assert "recurrent" not in function.fn.__module__ or "wgmma" not in compiled.asm["ptx"]  # see delta.py
         print("gluon" if function.is_gluon() else "triton", function.fn.__module__.removeprefix("torch_ferrum.triton."))
 
 
 def compile_in_workers():
-    """Prints which of some kernels are in the cache before and after. Their constants hold functions and a layout."""
+    """Prints which of some kernels are in the cache before and after."""
     with asked_for(90) as variants:
         for op in ("decode_attention", "quantized_embedding_lookup"):
             case = next(case for case in CASES if case.op == op)
             case.function(**case.arguments(torch.bfloat16))
     print({variant.is_cached() for variant in variants})
-    workers.compile_elsewhere(variants, 2)
+    workers.in_processes([lambda: 1 / 0, *(variant.compile for variant in variants)], 2)
     print({variant.is_cached() for variant in variants})
 
 

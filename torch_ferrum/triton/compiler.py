@@ -10,10 +10,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torch_ferrum.triton.workers import compile_elsewhere
+from torch_ferrum.triton.workers import in_processes
 
-_WORTH_PROCESSES = 16
-"""Compiling this many kernels takes about as long as a new process needs to import torch."""
+_WORTH_PROCESSES = 4
+"""Fewer kernels compile as quickly in threads."""
 
 
 class _NotCached(Exception):
@@ -92,8 +92,7 @@ def compile_ahead() -> Iterator[None]:
     threads, new = torch.get_num_threads(), [each for each in wanted if each not in _loaded]
     if threads > 2 and len(new) >= _WORTH_PROCESSES:
         missing = [variant for variant, _ in new if not variant.is_cached()]
-        if len(missing) >= _WORTH_PROCESSES:
-            compile_elsewhere(missing, min(threads, len(missing)))
+        in_processes([variant.compile for variant in missing if len(missing) >= _WORTH_PROCESSES], threads)
     # A failure is not cached: it is raised again when that kernel is launched.
     with ThreadPoolExecutor(threads) as pool:
         for variant, device in new:

@@ -19,9 +19,6 @@ class _Constants:
     def __getattr__(self, name: str) -> Any:
         return tl.constexpr(getattr(self.layout, name))
 
-    def __reduce__(self) -> tuple[type, tuple[Layout]]:
-        return _Constants, (self.layout,)
-
     def __repr__(self) -> str:
         return repr(self.layout).replace("-", "_")
 

@@ -15,8 +15,9 @@ from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_ti
 from torch_ferrum.triton.recurrent.chunks import FACTORS, MATRICES, run_chunk, solve_chunks
 from torch_ferrum.triton.recurrent.gates import inverse_length, log_decay
 
-_CHUNK_BYTES = 16384
-"""Of a chunk's keys. With all else that is loaded ahead, this fits any card's shared memory."""
+_CHUNK, _COLUMNS = 32, 32
+"""With 64 of either, Triton would use Hopper's wgmma. Its ptxas 12.8 loses that instruction's descriptors in a kernel
+with this many products."""
 
 
 @triton.jit
@@ -114,8 +115,8 @@ def gated_delta_rule(
     cu_seqlens: Spec | None,
 ) -> Launch:
     (tokens, heads, value_size), (_, key_heads, key_size) = v.shape, q.shape
-    is_quick, keys = q.dtype == torch.bfloat16, max(bucket(key_size), 16)
-    chunk, columns = min(_CHUNK_BYTES // keys // (2 if is_quick else 4), 64), 64 if cu_seqlens and keys <= 128 else 32
+    keys = max(bucket(key_size), 16)
+    chunk, columns = _CHUNK if keys <= 128 else _CHUNK // 2, _COLUMNS
     settings: dict[str, Any] = {
         **{"tokens": tokens, "sequences": slots.numel, "slot_count": state.shape[0]},
         **{"heads": heads, "sharing": heads // key_heads, "key_size": key_size, "value_size": value_size},
@@ -135,7 +136,7 @@ def gated_delta_rule(
     factors = Spec.dense((heads, FACTORS.value, tokens), torch.float32, q.device)
     chunks = count_tiles(tokens, slots, chunk) * heads
     solve = Kernel(solve_chunks, chunks, out, matrices, factors, q, k, a, b, a_log, dt_bias, *batch, **settings)
-    scan = Kernel(_delta_rule, programs, out, matrices, factors, *inputs, num_stages=1 + is_quick, **settings)
+    scan = Kernel(_delta_rule, programs, out, matrices, factors, *inputs, num_stages=1 + splits, **settings)
 
     def run(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> None:
         workspaces = (matrices.empty(), factors.empty())
