@@ -17,7 +17,10 @@ _UNEMULATED = re.compile(
     r"test_(accelerate|autograd|benchmarks|compile|families|gguf|kit|nn|quantized_checkpoints|real_models|rewrites"
     r"|schedules|streams)\.py|::test_(arguments_from_the_kernel_just_before|the_very_first_call|the_module_moves)"
 )
-_TOO_SLOW_FOR_CI = re.compile(r"::test_(many_heads|many_sequences|the_command_tunes|rounding_x)")
+_TOO_SLOW_FOR_CI = re.compile(
+    r"::test_(many_heads|many_sequences|the_command_tunes|rounding_x)"
+    r"|mixture_of_experts-(8 of 32, 70 tokens|300 experts|many rows)|gated_delta_rule-mixed and padded"
+)
 
 
 def pytest_collection_modifyitems(items):
