@@ -19,7 +19,7 @@ from benchmarks.models import EAGER, Generate
 from benchmarks.options import Options
 from benchmarks.peers import transformers
 from benchmarks.report import OURS
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, Shape
 from benchmarks.sweep.entry import Calls, Entry
 from benchmarks.sweep.variants import Variant, variants
 from torch_ferrum import cli
@@ -32,6 +32,10 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "speculation": {"speculate": True},
     "int8-cache": {"kv_cache_dtype": "int8"},
     "int4": {"quantize": "int4"},
+}
+_FAMILIES = {
+    "mixture": SHAPES["qwen3-30b-a3b"]._replace(hidden=512, intermediate=256, heads=8, experts=(16, 4)),
+    "hybrid": SHAPES["qwen3.5-0.8b"]._replace(hidden=512, intermediate=1024),
 }
 
 
@@ -48,17 +52,19 @@ def entries(options: Options, seed: int, full: bool, scratch: Path) -> Iterator[
     for feature, settings in _FEATURES.items():
         build = functools.partial(_llm, scratch, settings, {} if settings else SAMPLING)
         yield from rows(f"llm/{feature}", build, 0, "llm int4" if feature == "int4" else "llm")
+    for family, shape in _FAMILIES.items():
+        yield from rows(f"llm/{family}", functools.partial(_llm, scratch, {}, {}, shape=shape), 0, f"llm {family}")
     yield from rows("cli/generate", functools.partial(_command_line, scratch), 0, "cli")
     yield from rows("accelerate/generate", _accelerated, 1, "accelerate")
     yield from rows("compile/encoder-layer", _encoder_layer, 1)
     yield from rows("compile/convolutions", _convolutions, 0)
 
 
-def _model(variant: Variant) -> Any:
+def _model(variant: Variant, shape: Shape | None = None) -> Any:
     """A few layers of a public model."""
     from transformers import AutoModelForCausalLM
 
-    shape = SHAPES["qwen3-0.6b" if variant.device.type == "cuda" else "smollm2-135m"]
+    shape = shape or SHAPES["qwen3-0.6b" if variant.device.type == "cuda" else "smollm2-135m"]
     config = shape._replace(layers=LAYERS, vocabulary=VOCABULARY, tied=False).config()
     config.max_position_embeddings, config.eos_token_id = CONTEXT, None
     with variant.device:
@@ -87,8 +93,10 @@ def _generating(variant: Variant, judge: Any, ours: Generate, peer: Generate) ->
     return calls
 
 
-def _llm(scratch: Path, settings: dict[str, Any], sampling: dict[str, Any], variant: Variant) -> Calls:
-    folder = _saved(_model(variant), scratch)
+def _llm(
+    scratch: Path, settings: dict[str, Any], sampling: dict[str, Any], variant: Variant, shape: Shape | None = None
+) -> Calls:
+    folder = _saved(_model(variant, shape), scratch)
     llm = torch_ferrum.LLM(folder, variant.device, max_batch=8, reuse_prefixes=False, **settings)
     judge = transformers.twin(llm)
 

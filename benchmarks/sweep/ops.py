@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_ferrum
-from benchmarks.cases import attention, gemm, quantized, rowwise, sampling
-from benchmarks.cases.case import Case, Inputs, calling, close_to, random
+from benchmarks.cases import attention, experts, gemm, quantized, recurrent, rowwise, sampling
+from benchmarks.cases.case import Case, Contender, Inputs, calling, close_to, random
 from benchmarks.sweep.variants import Variant
 from torch_ferrum.ops.rope import qk_norm_rope_reference
 from torch_ferrum.quant.ggml import TYPES
@@ -119,10 +119,59 @@ def _attention(variant: Variant) -> Iterator[Case]:
     yield case("decode_attention", make, torch_ferrum.decode_attention, in_steps)
 
 
+def _expert_by_expert(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Callable[[], Tensor]:
+    """It is given each expert's tokens for free, since a graph could not wait for them."""
+    chosen = {expert: (ids == expert).nonzero(as_tuple=True) for expert in ids.unique().tolist()}
+
+    def run() -> Tensor:
+        parts = x.new_empty((*ids.shape, x.shape[1]))
+        for expert, (tokens, slots) in chosen.items():
+            gate, up = F.linear(x[tokens], gate_up[expert]).chunk(2, 1)
+            parts[tokens, slots] = F.linear(F.silu(gate) * up, down[expert])
+        return (weights[:, None] @ parts)[:, 0]
+
+    return run
+
+
+def _mixture(name: str, variant: Variant, tokens: int) -> Case:
+    count, top_k, width, inner = variant.pick((4, 2, 64, 32), (16, 4, 512, 256), (32, 4, 2048, 768))
+    draw = functools.partial(random, variant.device, variant.dtype)
+
+    def make() -> Inputs:
+        weights, ids = draw(tokens, count).topk(top_k)
+        stacks = (draw(count, n, k, scale=k**-0.5) for n, k in ((2 * inner, width), (width, inner)))
+        return draw(tokens, width), ids, weights.softmax(1), *stacks
+
+    peer: Contender = _expert_by_expert
+    if variant.device.type == "cuda" and variant.dtype == torch.bfloat16:  # only then is the grouped product one kernel
+        (peer,) = experts.layer(variant.device, "qwen3-30b-a3b", 1).peers.values()
+    checker = close_to(lambda *inputs: _expert_by_expert(*inputs)())
+    return Case(name, make, calling(torch_ferrum.mixture_of_experts), {PEER: peer}, checker, moved_bytes=0)
+
+
+def _recast(name: str, case: Case, dtype: torch.dtype) -> Case:
+    """A case of the kernel benchmarks that knows only bfloat16."""
+    return replace(
+        _named(name, case), make=lambda: tuple(x.to(dtype) if x.dtype == torch.bfloat16 else x for x in case.make())
+    )
+
+
+def _hybrid_layers(variant: Variant) -> Iterator[Case]:
+    device, few, many = variant.device, variant.amount(1, 2, 4), variant.amount(3, 32, 200)
+    yield _mixture("mixture_of_experts-decode", variant, few)
+    yield _mixture("mixture_of_experts-prefill", variant, many)
+    yield _recast("top_k_softmax", experts.routing(device, many, variant.pick(8, 128, 128), 4), variant.dtype)
+    yield _recast("gated_rms_norm", recurrent.gated_norm(device, many), variant.dtype)
+    for name, build in (("causal_conv1d", recurrent.convolution), ("gated_delta_rule", recurrent.delta_rule)):
+        yield _recast(f"{name}-decode", build(device, few, 1), variant.dtype)
+        yield _recast(f"{name}-prefill", build(device, 1, many), variant.dtype)
+
+
 def cases(variant: Variant) -> Iterator[Case]:
     device, dtype = variant.device, variant.dtype
     yield from _attention(variant)
     yield from _products(variant)
+    yield from _hybrid_layers(variant)
     yield _packed_lookup(variant)
     yield from _convolutions(variant)
     streaming = rowwise.streaming(device, variant.amount(2, 256, 1024), variant.pick(64, 1024, 4096), dtype)
