@@ -70,7 +70,7 @@ def test_a_bad_slot_spoils_only_its_rows(op, sequences, bad, backend):
 
 @each_backend
 @each_layer
-@pytest.mark.parametrize(("entry", "bad"), [(0, -5), (2, 1), (2, -(2**31)), (3, 11), (3, 2**32 + 10)])
+@pytest.mark.parametrize(("entry", "bad"), [(0, -5), (0, 1), (2, 1), (2, -(2**31)), (3, 11), (3, 2**32 + 10)])
 def test_a_bad_boundary_gives_nan_and_leaves_other_slots_alone(op, entry, bad, backend):
     case = small(op, PREFILL, index=torch.int64)
     arguments = case.arguments(torch.float16)
@@ -103,13 +103,13 @@ def test_nan_in_one_sequence_changes_no_bit_of_the_others(op, sequences, length,
 @each_backend
 @each_layer
 @pytest.mark.parametrize("sequences", [0, 2])
-def test_tokens_outside_every_sequence_give_zeros(op, sequences, backend):
+def test_tokens_after_every_sequence_give_zeros(op, sequences, backend):
     def build(draw):
         arguments = small(op, PREFILL).build(draw)
-        fewer = {name: arguments[name][1 : 1 + sequences] for name in ("slots", "seq_lens")}
-        return arguments | fewer | {"cu_seqlens": arguments["cu_seqlens"][1 : 2 + sequences]}
+        fewer = {name: arguments[name][:sequences] for name in ("slots", "seq_lens")}
+        return arguments | fewer | {"cu_seqlens": arguments["cu_seqlens"][: 1 + sequences]}
 
-    prove(builtin(op, "a late start", build), backend)
+    prove(builtin(op, "an early end", build), backend)
 
 
 @each_layer

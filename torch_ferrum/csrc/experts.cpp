@@ -109,8 +109,8 @@ template <class T>
 void mixture_of_experts(Tensor<T> out, Tensor<const T> x, Indices ids, Untyped weights, Untyped gate_up_matrices,
                         Untyped down_matrices, Tensor<const T> residual, Tensor<const T> norm_weight, Int gate_up_codes,
                         Int gate_up_group, Int gate_up_scale_bits, Int gate_up_subgroup, Int down_codes, Int down_group,
-                        Int down_scale_bits, Int down_subgroup, Activation activation, float eps, bool widened,
-                        Workspace& workspace) {
+                        Int down_scale_bits, Int down_subgroup, Activation activation, float eps, Method method,
+                        Int block_rows, Int few_rows, Workspace& workspace) {
   const Stack gate_up{gate_up_matrices, gate_up_codes, gate_up_group, gate_up_scale_bits, gate_up_subgroup};
   const Stack down{down_matrices, down_codes, down_group, down_scale_bits, down_subgroup};
   const Int tokens = x.shape[0], width = x.shape[1], top_k = ids.shape[1];
@@ -139,8 +139,8 @@ void mixture_of_experts(Tensor<T> out, Tensor<const T> x, Indices ids, Untyped w
   for (Int first = 0; first < tokens; first += round_tokens) {
     const Int count = std::min(round_tokens, tokens - first);
     if (const std::span<Group> groups = routes.sort(first, count); !groups.empty()) {
-      GroupedProduct<T, T>{from_x, gate_up, to_hidden, widened, groups}.run(packed_x);
-      GroupedProduct<T, float>{from_hidden, down, to_parts, widened, groups}.run(packed_hidden);
+      GroupedProduct<T, T>{from_x, gate_up, to_hidden, {method, block_rows, few_rows}, groups}.run(packed_x);
+      GroupedProduct<T, float>{from_hidden, down, to_parts, {method, block_rows, few_rows}, groups}.run(packed_hidden);
     }
     combine(out, residual, weights, parts, routes.slot_rows, first, count);
   }

@@ -1,7 +1,8 @@
 """Mixtures of experts."""
 
-from torch_ferrum.csrc import device, native
+from torch_ferrum.csrc import native
 from torch_ferrum.csrc.activation import ACTIVATIONS
+from torch_ferrum.csrc.gemm import best_tiling
 from torch_ferrum.csrc.quantized import layout_fields
 from torch_ferrum.launch import Launch, Spec
 
@@ -25,5 +26,5 @@ def mixture_of_experts(
 ) -> Launch:
     tensors = (out, x, ids, weights, gate_up, down, residual, norm_weight)
     fields = [field for name in layouts for field in (layout_fields(name) if name else (0, 0, 0, 0))]
-    widened = "Intel" in device.processor()  # see gemm
-    return native.launch("mixture_of_experts", *tensors, *fields, ACTIVATIONS.index(activation), float(eps), widened)
+    settings = (ACTIVATIONS.index(activation), float(eps), *best_tiling(x.dtype))
+    return native.launch("mixture_of_experts", *tensors, *fields, *settings)

@@ -29,6 +29,12 @@ struct Stack {
   Int matrix_rows() const { return matrices.shape[1] * (group ? TILE : 1); }
 };
 
+// As in gemm.py.
+struct Tiling {
+  Method method;
+  Int block_rows, few_rows;
+};
+
 // No product packs x in more than float32, whole vectors of rows and whole vectors in a row.
 inline Int most_packed_bytes(Int rows, Int groups, Int depth) {
   return (rows + groups * (LANES - 1)) * padded_words<Singles>(depth) * sizeof(float) + groups * CACHE_LINE;
@@ -39,7 +45,7 @@ struct GroupedProduct {
   Prologue<T> prologue;
   Stack stack;
   Epilogue<Out> epilogue;
-  bool widened;  // whether tiles multiply bfloat16 as float32
+  Tiling tiling;
   std::span<Group> groups;
 
   const Int threads = ceil_div(thread_count(), groups.size());
@@ -88,11 +94,9 @@ struct GroupedProduct {
       const PackedWeight weight{stack.matrix<char>(group.expert), stack.group, stack.scale_bits, stack.subgroup};
       return body(QuantizedGemm<T, Out>{before, weight, after, multipliers, MAX_BLOCK_ROWS, threads});
     }
-    constexpr Int BLOCK_ROWS = LANES >= 16 ? 288 : 192;
     const Tensor<const T> weight = stack.matrix<T>(group.expert);
-    if (group.rows <= MAX_FEW_ROWS) return with_streamed_gemm(before, weight, after, threads, body);
-    if (widened) return body(TiledGemm<Singles, T, Out>{before, weight, after, BLOCK_ROWS, threads});
-    body(TiledGemm<FormatFor<T>, T, Out>{before, weight, after, BLOCK_ROWS, threads});
+    if (group.rows <= tiling.few_rows) return with_streamed_gemm(before, weight, after, threads, body);
+    with_tiled_gemm(tiling.method, before, weight, after, tiling.block_rows, threads, body);
   }
 };
 

@@ -1,13 +1,9 @@
 // Matrix products, with the neighbouring steps of a transformer layer fused in.
-#include "amx.h"
 #include "gemm_few_rows.h"
 #include "gemm_tiled.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {
-
-// As in gemm.py. `widened_tiles` multiplies bfloat16 as float32.
-enum class Method { streamed, transposed, tiles, widened_tiles, amx };
 
 template <class T>
 void gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const T> bias, Tensor<const T> residual,
@@ -20,15 +16,7 @@ void gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const
   switch (method) {
     case Method::streamed: return with_streamed_gemm(prologue, weight, epilogue, threads, run);
     case Method::transposed: return gemm_transposed(prologue, weight, epilogue, workspace);
-    case Method::tiles: return run(TiledGemm<FormatFor<T>, T>{prologue, weight, epilogue, block_rows, threads});
-    case Method::widened_tiles: return run(TiledGemm<Singles, T>{prologue, weight, epilogue, block_rows, threads});
-    case Method::amx:
-#if defined(FERRUM_AMX)
-      if constexpr (std::is_same_v<T, BFloat16>) {
-        return run(TiledGemm<Pairs, T, T, Matrices>{prologue, weight, epilogue, block_rows, threads});
-      }
-#endif
-      bad_signature();
+    default: return with_tiled_gemm(method, prologue, weight, epilogue, block_rows, threads, run);
   }
 }
 

@@ -7,6 +7,9 @@
 
 namespace ferrum::FERRUM_ISA {
 
+// As in gemm.py. `widened_tiles` multiplies bfloat16 as float32.
+enum class Method { streamed, transposed, tiles, widened_tiles, amx };
+
 template <class T>
 struct Prologue {
   Tensor<const T> x, norm_weight;

@@ -2,7 +2,9 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +21,35 @@ _SMALL = 2**20
 
 
 class Method(enum.IntEnum):
-    """As in gemm.cpp."""
+    """As in gemm.h."""
 
     STREAMED = 0
     TRANSPOSED = 1
     TILES = 2
     WIDENED_TILES = 3
     AMX = 4
+
+
+class Tiling(NamedTuple):
+    method: Method
+    block_rows: int
+    few_rows: int
+    """Up to this many rows, streaming the weight is quicker than tiles."""
+
+
+def best_tiling(dtype: torch.dtype) -> Tiling:
+    if native.instruction_set() != "avx512":
+        return Tiling(Method.TILES, 192, MAX_FEW_ROWS)
+    if dtype == torch.bfloat16 and device.has_amx():
+        return Tiling(Method.AMX, 288, 4)
+    # Such cores have 1 MB or more of cache each. Intel's bfloat16 dot product is no faster than two float32 ones.
+    widens = dtype == torch.bfloat16 and "Intel" in device.processor()
+    return Tiling(Method.WIDENED_TILES if widens else Method.TILES, 288, MAX_FEW_ROWS)
+
+
+def _name(method: Method, block_rows: int) -> str:
+    kind = {Method.TILES: "tiles", Method.WIDENED_TILES: "float32 tiles", Method.AMX: "AMX tiles"}[method]
+    return f"{kind} of {block_rows} rows"
 
 
 def gemm(
@@ -47,22 +71,19 @@ def gemm(
         settings = (ACTIVATIONS.index(activation), gated, float(eps), method, block_rows)
         return functools.partial(native.launch, "gemm", *tensors, *settings)
 
-    block_rows = 288 if native.instruction_set() == "avx512" else 192  # such cores have 1 MB or more of cache each
-    options = {f"tiles of {size} rows": ours(Method.TILES, size) for size in (96, 192, 288)}
-    default = f"tiles of {block_rows} rows"
+    best = best_tiling(x.dtype)
+    methods = {Method.TILES, best.method}
     if x.dtype == torch.bfloat16 and native.instruction_set() == "avx512":
-        options["float32 tiles"] = ours(Method.WIDENED_TILES, block_rows)
-        if "Intel" in device.processor():  # its bfloat16 dot product is no faster than two float32 ones
-            default = "float32 tiles"
+        methods.add(Method.WIDENED_TILES)
+    sizes = itertools.product(sorted(methods), (96, 192, 288))
+    options = {_name(method, size): ours(method, size) for method, size in sizes}
+    default = _name(best.method, best.block_rows)
 
     order = "rows" if weight.strides[1] == 1 or depth <= 1 else "columns" if weight.strides[0] == 1 else "strided"
     turns_slowly = order == "columns" and native.instruction_set() == "avx2" and rows * columns * depth > _SMALL
     if order != "strided" and rows <= MAX_FEW_ROWS:
         options["few rows"] = ours(Method.STREAMED if order == "rows" else Method.TRANSPOSED)
-        default = default if turns_slowly and rows > 12 else "few rows"
-    if x.dtype == torch.bfloat16 and device.has_amx():
-        options |= {f"AMX tiles of {size} rows": ours(Method.AMX, size) for size in (96, 192, 288)}
-        default = "AMX tiles of 288 rows" if rows > 4 else default
+        default = "few rows" if rows <= (12 if turns_slowly else best.few_rows) else default
     options["torch"] = functools.partial(_through_torch, out, x, activation, residual, gated, norm_weight, eps)
     if turns_slowly and rows > 4 and x.dtype == torch.float32:
         default = "torch"

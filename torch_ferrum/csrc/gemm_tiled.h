@@ -4,6 +4,7 @@
 // of a few weight rows, each while the next one is prefetched.
 #pragma once
 
+#include "amx.h"
 #include "gemm.h"
 
 namespace ferrum::FERRUM_ISA {
@@ -200,5 +201,20 @@ struct TiledGemm {
     Tile::template add_tile<COUNT>(sums, stride, is_first, x, panel.words, panel.stride, words, prefetch_next);
   }
 };
+
+template <class T, class Out, class Body>
+void with_tiled_gemm(Method method, const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<Out>& epilogue,
+                     Int block_rows, Int threads, const Body& body) {
+#if defined(FERRUM_AMX)
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (method == Method::amx) {
+      return body(TiledGemm<Pairs, T, Out, Matrices>{prologue, weight, epilogue, block_rows, threads});
+    }
+  }
+#endif
+  if (method == Method::tiles)
+    return body(TiledGemm<FormatFor<T>, T, Out>{prologue, weight, epilogue, block_rows, threads});
+  body(TiledGemm<Singles, T, Out>{prologue, weight, epilogue, block_rows, threads});
+}
 
 }  // namespace ferrum::FERRUM_ISA

@@ -25,7 +25,7 @@ struct Batch {
   template <class T>
   void check_and_pad(const char* op, Tensor<T> out, Int slot_count) const {
     const Int tokens = out.shape[0];
-    check_index(op, "cu_seqlens", boundary(0), 0, tokens);
+    check_index(op, "cu_seqlens", boundary(0), 0, 0);
     for (Int index = 0; index < size(); ++index) {
       check_index(op, "cu_seqlens", boundary(index + 1), boundary(index), tokens);
       if (!(*this)[index].is_padding) check_index(op, "slots", slots(index), 0, slot_count - 1);

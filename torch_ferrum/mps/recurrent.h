@@ -74,7 +74,8 @@ kernel void count_sound_boundaries(constant Batch& s, device int* sound, const d
   int from_first_bad = 0;
   for (long at = index; at <= s.sequences && from_first_bad == 0; at += size.x) {
     const long least = at > 0 ? long(boundaries[at - 1]) : 0;
-    if (boundaries[at] < least || boundaries[at] > s.tokens) from_first_bad = int(s.sequences + 1 - at);
+    const long most = at > 0 ? long(s.tokens) : 0;
+    if (boundaries[at] < least || boundaries[at] > most) from_first_bad = int(s.sequences + 1 - at);
   }
   from_first_bad = team_max(team, from_first_bad);
   if (index == 0) sound[0] = s.sequences + 1 - from_first_bad;

@@ -5,7 +5,7 @@ only token s without `cu_seqlens`, and they are the last of its `seq_lens[s]`. I
 other may share. If it has no earlier tokens, that state counts as zeros, whatever it holds.
 
 Sequences of length 0 or less and tokens past `cu_seqlens[-1]` are padding: they give zeros and write nothing. A bad
-slot or boundary raises or gives NaN rows.
+slot, or boundaries that do not rise from 0, raise or give NaN rows.
 """
 
 import itertools
