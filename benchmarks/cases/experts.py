@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from random import Random
 
 import torch
 import torch.nn.functional as F
@@ -32,15 +33,19 @@ def _reference(*inputs: Tensor) -> Tensor:
 def layer(device: torch.device, model: str, tokens: int, prefix: str = "", target: float | None = 1.3) -> Case:
     shape, dtype = SHAPES[model], torch.bfloat16
     (count, top_k), width, inner = shape.experts, shape.hidden, shape.intermediate
-    ids = torch.rand(tokens, count, generator=torch.Generator().manual_seed(tokens)).topk(top_k).indices
+    draw = Random(tokens)
+    ids = [draw.sample(range(count), top_k) for _ in range(tokens)]
 
     def make() -> Inputs:
         stacks = (random(device, dtype, count, n, k, scale=k**-0.5) for n, k in ((2 * inner, width), (width, inner)))
         weights = random(device, dtype, tokens, top_k).softmax(1)
-        return random(device, dtype, tokens, width), ids.to(device), weights, *stacks
+        return random(device, dtype, tokens, width), torch.tensor(ids, device=device), weights, *stacks
 
     name, peers = f"{prefix}experts/{model}-{tokens}", {"grouped_mm": calling(_grouped)}
-    moved, operations = 2 * width * (3 * inner * len(ids.unique()) + 2 * tokens), 6 * tokens * top_k * width * inner
+    moved, operations = (
+        2 * width * (3 * inner * len(set().union(*ids)) + 2 * tokens),
+        6 * tokens * top_k * width * inner,
+    )
     ours = calling(torch_ferrum.mixture_of_experts)
     return Case(name, make, ours, peers, close_to(_reference), moved, operations, target)
 

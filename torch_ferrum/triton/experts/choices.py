@@ -21,7 +21,7 @@ def configs(first: Product, second: Product) -> list[Config]:
     if pairs <= _MOST_PAIRS:
         by_pair = list(map(ByPair, _vectors(first), _vectors(second)))
         # Pairs that share an expert each read it, which costs less than sorting only while that is rare.
-        wins = first.x.shape[0] == 1 or pairs <= first.experts // 4
+        wins = first.x.shape[0] == 1 or pairs <= first.experts // (2 if first.layout else 8)
         offered = [*by_pair, *offered] if wins else [*offered, *by_pair]
     plain = Tile(64, 32, 4, 2)
     return [*offered, Grouped(16, plain, plain)]
@@ -33,12 +33,13 @@ def _vectors(product: Product) -> list[Vector]:
         return []
     if packed is None:
         columns = min(max(depth & -depth, 256), 1024)
-        shapes = ((4096 // columns, 4), (2048 // columns, 2), (8192 // columns, 4))
+        shapes = ((2048 // columns, 1 + (columns > 256)), (4096 // columns, 4))
         return [vector.Vector(rows, columns, warps, 4, 0) for rows, warps in shapes]
     if packed.layout.kind == "fp" or not hardware(product.x.device).runs_gluon:
         return []
     for_one_step = max(bucket(packed.blocks) // 8, 1)
-    return [quantized.Vector(2, min(max(for_one_step // steps, 1), 16), 2, 2) for steps in (2, 4, 1)]
+    shapes = ((2, 1), (2, 2)) if product.gate else ((1, 4), (2, 2))
+    return [quantized.Vector(tiles, min(max(for_one_step // n, 1), 16), min(n, 3), min(n, 3)) for tiles, n in shapes]
 
 
 def _grouped(first: Product, second: Product, pairs: int) -> list[Grouped]:
@@ -46,10 +47,15 @@ def _grouped(first: Product, second: Product, pairs: int) -> list[Grouped]:
     gpu, itemsize = hardware(first.x.device), first.x.dtype.itemsize
     rows = min(max(bucket(2 * pairs // first.experts), 16), 256 // itemsize)
 
-    def tile(product: Product, block_n: int, row_bytes: int, stages: int) -> Tile:
-        block_k = 64 if product.layout else row_bytes // itemsize
-        room = gpu.shared_bytes // ((rows + block_n) * block_k * itemsize) - 1
-        return Tile(block_n, block_k, 8 if rows * block_n > 8192 else 4, max(min(stages, room), 2))
+    def tiles(product: Product) -> list[Tile]:
+        if product.layout:
+            shapes = [(128, 64, 8), (64, 64, 4)]
+        elif rows == 128:  # the arithmetic counts
+            shapes = [(256, 64, 8), (128, 64, 8)]
+        else:
+            shapes = [(64, 256 // itemsize, 4), (128, 128 // itemsize, 4)]
+        return [
+            Tile(n, k, warps, 3 if 4 * (rows + n) * k * itemsize <= gpu.shared_bytes else 2) for n, k, warps in shapes
+        ]
 
-    shapes = [(64, 256, 4), (128, 128, 4)] if rows <= 32 else [(128, 128, 4), (64, 256, 3)]
-    return [Grouped(rows, tile(first, *shape), tile(second, *shape)) for shape in shapes]
+    return [Grouped(rows, *pair) for pair in zip(tiles(first), tiles(second), strict=True)]

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.experts.problem import Product
 from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
+from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.kernel import Kernel, at_matmul_precision
 from torch_ferrum.triton.language import Block, Const, Count, Extent, Pointer, begin
 from torch_ferrum.triton.quantized.tiled import packed_product
@@ -52,6 +53,7 @@ class Grouped(NamedTuple):
                 _grouped_gemm,
                 table.shape[0] * triton.cdiv(problem.weight.shape[0], tile.block_n),
                 *(product.out, product.x, product.weight, table),
+                groups=table.shape[0],
                 depth=problem.depth,
                 PRECISION=precision,
                 BLOCK_M=self.rows,
@@ -119,6 +121,7 @@ def _grouped_gemm(
     x: Pointer,
     stack: Pointer,
     table: Pointer,
+    groups: Count,
     sharing: Count,
     x_stride: Extent,
     expert_stride: Extent,
@@ -139,8 +142,8 @@ def _grouped_gemm(
     """A float matrix has no LAYOUT, and `tile_words` is its row stride."""
     begin(PDL)
     COLUMNS: Const = BLOCK_N // 2 if GATED else BLOCK_N
-    per_group = tl.cast((width + COLUMNS - 1) // COLUMNS, tl.int32)
-    group, across = table + tl.program_id(0) // per_group * (1 + BLOCK_M), (tl.program_id(0) % per_group).to(tl.int64)
+    index, across, _ = locate(tl.program_id(0), groups, width, 1, BLOCK_N, GATED)
+    group, across = table + index * (1 + BLOCK_M), across.to(tl.int64)
     expert, pair = tl.load(group), tl.load(group + 1 + tl.arange(0, BLOCK_M))
     if expert >= 0:
         rows, matrix = x + pair // sharing * x_stride, stack + expert * expert_stride

@@ -8,7 +8,17 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.triton.activation import activate
-from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, Real, begin, load_float
+from torch_ferrum.triton.language import (
+    Block,
+    Const,
+    Count,
+    Extent,
+    Extents,
+    Pointer,
+    Real,
+    await_earlier_kernels,
+    load_float,
+)
 from torch_ferrum.triton.recurrent.batch import find_state, find_tile
 from torch_ferrum.triton.recurrent.gates import inverse_length, log_decay
 
@@ -18,7 +28,7 @@ MATRICES, FACTORS = tl.constexpr(4), tl.constexpr(4)
 
 @triton.jit
 def _parts(x: Block, PART: Const) -> tuple[Block, ...]:
-    """Numbers that tensor cores take, whose sum keeps at least 16 bits of x. The state needs that many."""
+    """Numbers that tensor cores take, whose sum keeps at least 16 bits of x. Keys that are alike need that many."""
     high = x.to(PART)
     if tl.float32 == PART or x.dtype == PART:
         return (high,)
@@ -27,11 +37,11 @@ def _parts(x: Block, PART: Const) -> tuple[Block, ...]:
 
 
 @triton.jit
-def _product(left: Extents, right: Extents, total: Block = None, ROUGH: Const = False) -> Block:
-    """Of two matrices in parts. ROUGH takes only the high ones."""
-    if len(left) > 1 and not ROUGH:
+def _product(left: Extents, right: Extents, total: Block = None) -> Block:
+    """Of two matrices in parts."""
+    if len(left) > 1:
         total = tl.dot(left[1], right[0], total)
-    if len(right) > 1 and not ROUGH:
+    if len(right) > 1:
         total = tl.dot(left[0], right[1], total)
     return tl.dot(left[0], right[0], total, input_precision="tf32x3")
 
@@ -93,7 +103,9 @@ def solve_chunks(
     PDL: Const,
 ) -> None:
     """Also gives padding its zeros, and bad sequences their NaN."""
-    begin(PDL)
+    await_earlier_kernels(
+        PDL
+    )  # started early, the next kernel's few programs would crowd onto the first idle processors
     PART: Const = matrices.dtype.element_ty
     head, sizes = tl.program_id(0) % heads, (tokens, sequences, slot_count)
     sequence, first, start, end, sound = find_tile(cu_seqlens, tl.program_id(0) // heads, sizes, CHUNK)
@@ -134,7 +146,6 @@ def run_chunk(
     """The next state and the outputs. The state is transposed, so that it stays in registers as a left operand."""
     queries, keys, values = inputs
     PART: Const = rows.dtype.element_ty
-    ROUGH: Const = values.dtype == PART  # the output is rounded as coarsely as a part
     CHUNK: Const = keys.shape[0]
     token = first + tl.arange(0, CHUNK)[None, :]
     rows += tl.arange(0, CHUNK)[:, None]
@@ -142,8 +153,8 @@ def run_chunk(
 
     recalled = _product(held, _parts(keys.trans(), PART)) * tl.load(factors + token, live, 0.0)
     written = _product(_parts(values.trans().to(tl.float32) - recalled, PART), _load_parts(rows, live))
-    read = _product(held, _parts(queries.trans(), PART), None, ROUGH) * tl.load(factors + tokens + token, live, 0.0)
-    read = _product(_parts(written, PART), _load_parts(rows + 2 * CHUNK, live), read, ROUGH)
+    read = _product(held, _parts(queries.trans(), PART)) * tl.load(factors + tokens + token, live, 0.0)
+    read = _product(_parts(written, PART), _load_parts(rows + 2 * CHUNK, live), read)
     memory *= tl.load(factors + 3 * tokens + tl.minimum(first + CHUNK, end) - 1)
     written *= tl.load(factors + 2 * tokens + token, live, 0.0)
     return _product(_parts(written, PART), _parts(keys, PART), memory), read.trans()

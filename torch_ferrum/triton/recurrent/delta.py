@@ -15,9 +15,9 @@ from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_ti
 from torch_ferrum.triton.recurrent.chunks import FACTORS, MATRICES, run_chunk, solve_chunks
 from torch_ferrum.triton.recurrent.gates import inverse_length, log_decay
 
-_CHUNK, _COLUMNS = 32, 32
-"""With 64 of either, Triton would use Hopper's wgmma. Its ptxas 12.8 loses that instruction's descriptors in a kernel
-with this many products."""
+_CHUNK = 32
+"""With 64 tokens or columns, Triton would use Hopper's wgmma. The ptxas of Triton 3.6 loses that instruction's
+descriptors in a kernel with this many products."""
 
 
 @triton.jit
@@ -116,7 +116,7 @@ def gated_delta_rule(
 ) -> Launch:
     (tokens, heads, value_size), (_, key_heads, key_size) = v.shape, q.shape
     keys = max(bucket(key_size), 16)
-    chunk, columns = _CHUNK if keys <= 128 else _CHUNK // 2, _COLUMNS
+    chunk, columns = _CHUNK if keys <= 128 else _CHUNK // 2, 16 if cu_seqlens else 32
     settings: dict[str, Any] = {
         **{"tokens": tokens, "sequences": slots.numel, "slot_count": state.shape[0]},
         **{"heads": heads, "sharing": heads // key_heads, "key_size": key_size, "value_size": value_size},
@@ -135,7 +135,8 @@ def gated_delta_rule(
     matrices = Spec.dense((tokens, heads, MATRICES.value, chunk), part, q.device)
     factors = Spec.dense((heads, FACTORS.value, tokens), torch.float32, q.device)
     chunks = count_tiles(tokens, slots, chunk) * heads
-    solve = Kernel(solve_chunks, chunks, out, matrices, factors, q, k, a, b, a_log, dt_bias, *batch, **settings)
+    solved = (out, matrices, factors, q, k, a, b, a_log, dt_bias, *batch)
+    solve = Kernel(solve_chunks, chunks, *solved, num_warps=1 if q.dtype == torch.bfloat16 else 4, **settings)
     scan = Kernel(_delta_rule, programs, out, matrices, factors, *inputs, num_stages=1 + splits, **settings)
 
     def run(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> None:
