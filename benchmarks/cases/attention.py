@@ -21,6 +21,7 @@ LAST_QUERIES = 32
 
 Heads = tuple[int, int, int]
 LLAMA: Heads = (32, 8, 128)
+WIDE: Heads = (16, 4, 256)
 
 
 def _name(group: str, batch: int, context: int, heads: Heads) -> str:
@@ -129,3 +130,5 @@ def cases(device: torch.device) -> Iterator[Case]:
         (50, 6000, 28, 4),
     ):
         yield decode(UNTUNED + DECODE, device, batch, context, (q_heads, kv_heads, 128))
+    yield prefill(f"wide-{PREFILL}", device, 2048, WIDE)
+    yield from (decode(f"wide-{DECODE}", device, *shape, WIDE) for shape in ((1, 256), (1, 8192), (16, 1024)))

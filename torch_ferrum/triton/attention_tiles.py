@@ -94,19 +94,23 @@ def tiles(work: Work) -> list[Tile]:
     if work.decoding and work.has_gluon and not heavy:
         return [*_in_warps(work, row_bytes), fallback]
     if work.decoding:
-        splits = _splits(work, work.tokens * work.kv_heads / 2) if work.visible > _SHORT else 1
         tile = fallback if heavy else Tile(16, 64, 4, 3)
+        # A heavy tile loads nothing ahead, so each of its steps costs more than a merge.
+        is_short = work.visible <= _SHORT and not heavy
+        splits = 1 if is_short else _splits(work, work.tokens * work.kv_heads / 2, tile.keys)
+        tile = tile._replace(prefetch=tile.keys * heavy)
         return [*(tile._replace(splits=parts) for parts in _around(splits)), fallback]
     if heavy:
-        return [fallback]
+        wide = [Tile(128, 64, 8, 2)] * (hardware(work.out.device).capability == 90) + [Tile(64, 32, 4, 2)]
+        return [*wide, fallback] if row_bytes == 512 and work.out.dtype.itemsize == 2 else [fallback]
     plain = [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), fallback]
     return [Tile(128, 128, 4, 2, gluon=True), *plain] if work.has_gluon else plain
 
 
-def _splits(work: Work, programs: float) -> int:
-    """As many as give each processor one program, of 64 keys or more."""
+def _splits(work: Work, programs: float, fewest_keys: int = 64) -> int:
+    """As many as give each processor one program."""
     wanted = int(hardware(work.out.device).processors / programs)
-    return max(min(wanted, triton.cdiv(work.visible, 64), MAX_SPLITS), 1)
+    return max(min(wanted, triton.cdiv(work.visible, fewest_keys), MAX_SPLITS), 1)
 
 
 def _around(splits: int) -> list[int]:

@@ -153,7 +153,10 @@ def _gated_norm(
     PDL: Const,
 ) -> None:
     """Each head is a row."""
-    begin(PDL)
+    let_next_kernel_start(PDL)
+    if PDL and tl.program_id(0) == 0:
+        prefetch_vector(weight, width, tl.arange(0, 256))
+    await_earlier_kernels(PDL)
     row, column = program() * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     token, start_in_token, end = row // heads, row % heads * width, width if WIDE else COLUMNS
     x, gate = x + token * strides[0] + start_in_token, gate + token * strides[1] + start_in_token

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Spec
-from torch_ferrum.triton.language import Block, Const, Extents, Pointer
+from torch_ferrum.triton.language import Block, Const, Count, Extents, Pointer
 from torch_ferrum.triton.sequences import find_sequence
 
 _NAN_BITS = tl.constexpr(0x7FC00000)
@@ -27,6 +27,12 @@ def find_tile(cu_seqlens: Pointer, tile: Block, sizes: Extents, TOKENS: Const) -
         sequence, first, end, sound = find_sequence(cu_seqlens, tl.arange(0, 128), tile, sizes[1], sizes[0], TOKENS)
         start = tl.load(cu_seqlens + sequence, sound, 0)
     return sequence, first.to(tl.int64), start.to(tl.int64), end.to(tl.int64), sound
+
+
+@triton.jit
+def likely_slot(slots: Pointer, sequence: Block, slot_count: Count) -> Block:
+    """Read before the wait for earlier kernels, and so only good for a prefetch."""
+    return tl.maximum(tl.minimum(tl.load(slots + sequence, volatile=True).to(tl.int64), slot_count - 1), 0)
 
 
 @triton.jit

@@ -6,8 +6,19 @@ import triton.language as tl
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.activation import activate
 from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, begin, load_float
-from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_tile
+from torch_ferrum.triton.language import (
+    Block,
+    Const,
+    Count,
+    Extent,
+    Extents,
+    Pointer,
+    await_earlier_kernels,
+    let_next_kernel_start,
+    load_float,
+    prefetch_lines,
+)
+from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_tile, likely_slot
 
 
 @triton.jit
@@ -40,12 +51,19 @@ def _causal_conv1d(
     COLUMNS: Const,
     PDL: Const,
 ) -> None:
-    begin(PDL)
+    let_next_kernel_start(PDL)
     across, sizes = tl.cast(tl.cdiv(channels, COLUMNS), tl.int32), (tokens, sequences, slot_count)
+    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    if PDL and cu_seqlens is None:
+        early = state + likely_slot(slots, tl.program_id(0) // across, slot_count) * state_strides[0] + column
+        starts_line = (column % 8 == 0) & (column < channels) & (slot_count > 0)
+        prefetch_lines(weight + column * TAPS, starts_line)
+        for row in tl.static_range(TAPS - 1):
+            prefetch_lines(early + row * state_strides[1], starts_line)
+    await_earlier_kernels(PDL)
     sequence, first, start, end, sound = find_tile(cu_seqlens, tl.program_id(0) // across, sizes, TOKENS)
     slot, runs, has_past, filler = find_state(slots, seq_lens, sequence, end - start, sound, sizes)
     token = first + tl.arange(0, TOKENS)[:, None]
-    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside, state = (token < end) & (column < channels), state + slot * state_strides[0] + column
     sources = (x + column, x_stride, state, state_strides[1])
 
@@ -56,11 +74,11 @@ def _causal_conv1d(
     tl.store(out + token * channels + column, tl.where(runs, activate(total, ACTIVATION), filler), inside)
 
     if runs & (first == start):
-        row = tl.arange(0, KEPT)[:, None]
-        wanted = (row < TAPS - 1) & (column < channels)
-        latest = _inputs(sources, end + (1 - TAPS) + row, start, wanted, has_past, TAPS)
+        kept = tl.arange(0, KEPT)[:, None]
+        wanted = (kept < TAPS - 1) & (column < channels)
+        latest = _inputs(sources, end + (1 - TAPS) + kept, start, wanted, has_past, TAPS)
         tl.debug_barrier()
-        tl.store(state + row * state_strides[1], latest, wanted)
+        tl.store(state + kept * state_strides[1], latest, wanted)
 
 
 def causal_conv1d(

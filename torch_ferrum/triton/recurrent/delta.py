@@ -10,8 +10,21 @@ from torch import Tensor
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.activation import activate
 from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, Real, begin, load_float
-from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_tile
+from torch_ferrum.triton.language import (
+    Block,
+    Const,
+    Count,
+    Extent,
+    Extents,
+    Pointer,
+    Real,
+    await_earlier_kernels,
+    let_next_kernel_start,
+    load_float,
+    prefetch_lines,
+    prefetch_vector,
+)
+from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_tile, likely_slot
 from torch_ferrum.triton.recurrent.chunks import FACTORS, MATRICES, run_chunk, solve_chunks
 from torch_ferrum.triton.recurrent.gates import inverse_length, log_decay
 
@@ -63,18 +76,26 @@ def _delta_rule(
     VALUES: Const,
     PDL: Const,
 ) -> None:
-    begin(PDL)
+    let_next_kernel_start(PDL)
     across, sizes = tl.cast(tl.cdiv(value_size, VALUES), tl.int32), (tokens, sequences, slot_count)
     sequence, head = tl.program_id(0) // across // heads, tl.program_id(0) // across % heads
+    d, left = tl.arange(0, KEYS), tl.program_id(0) % across * VALUES
+    state += head * state_strides[1]
+    if PDL and cu_seqlens is None:
+        early = state + likely_slot(slots, sequence, slot_count) * state_strides[0] + d * state_strides[2] + left
+        prefetch_lines(early, (d < key_size) & (slot_count > 0))
+        prefetch_vector(a_log + head, 1, d)
+        prefetch_vector(dt_bias + head, 1, d)
+    await_earlier_kernels(PDL)
     _, _, start, end, sound = find_tile(cu_seqlens, sequence, sizes, 1)
     if cu_seqlens is not None:
         start, end = tl.load(cu_seqlens + sequence).to(tl.int64), tl.load(cu_seqlens + sequence + 1).to(tl.int64)
     slot, runs, has_past, filler = find_state(slots, seq_lens, sequence, end - start, sound, sizes)
-    d, column = tl.arange(0, KEYS), tl.program_id(0) % across * VALUES + tl.arange(0, VALUES)
+    column = left + tl.arange(0, VALUES)
     has_d, has_column = d < key_size, column < value_size
     q, k = q + head // sharing * q_strides[1] + d, k + head // sharing * k_strides[1] + d
     v, out = v + head * v_strides[1] + column, out + head * value_size + column
-    state += slot * state_strides[0] + head * state_strides[1] + d[:, None] * state_strides[2] + column[None, :]
+    state += slot * state_strides[0] + d[:, None] * state_strides[2] + column[None, :]
     in_state, out_stride = has_d[:, None] & has_column[None, :], heads * value_size
 
     if cu_seqlens is None or runs & (end - start == 1):
