@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from proving import run_python
 
 import torch_ferrum as ferrum
 from torch_ferrum.ops.capture import compile_ahead
@@ -113,3 +114,13 @@ def test_compile_ahead_launches_nothing():
     with compile_ahead(x.device):
         ferrum.scale_inplace(x, 2.0)
     assert x.tolist() == [1] * 3
+
+
+def test_updates_in_place_do_not_import_the_compiler():
+    code = """
+import sys, torch, torch_ferrum
+x, y = torch.tensor([[-1, 2]]), torch.zeros(1, 2, dtype=torch.int64)
+torch_ferrum.capture(lambda x: torch.clamp(x, min=0, out=y).add_(x[0], alpha=2), x).replay()
+print(y.tolist(), "torch._dynamo" in sys.modules)
+"""
+    assert run_python(code).strip() == "[[-2, 6]] False"

@@ -75,6 +75,21 @@ def _refuse(name: object) -> NoReturn:
     raise RuntimeError(f"a captured function must not read a tensor's values on the host, as {name} does")
 
 
+def _updated_elementwise(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """The argument that a pointwise op overwrites and returns, if it plainly keeps its shape.
+
+    Such an op needs no trial on meta tensors. The first of those imports torch's compiler, which takes seconds.
+    """
+    if torch.Tag.pointwise not in func.tags or not func._schema.is_mutable or len(func._schema.returns) != 1:
+        return None
+    target = args[0] if func._schema.arguments[0].is_write else kwargs.get("out")
+    inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+    shapes = {x.shape for x in inputs}
+    if target is None or target.shape not in shapes:
+        return None
+    return target if all(shape == target.shape[-len(shape) :] for shape in shapes) else None
+
+
 class _NoHostReads(TorchFunctionMode):
     """Catches the reads that bypass the dispatcher."""
 
@@ -116,6 +131,9 @@ class _Recorder(TorchDispatchMode):
             return self._adopt(func(*args, **kwargs))
         if torch.Tag.data_dependent_output in func.tags:
             _refuse(func)
+        if (target := _updated_elementwise(func, args, kwargs)) is not None:
+            self.steps.append(TorchStep(func, tree_map_only(Tensor, self._view, (args, kwargs)), [None]))
+            return target
         return self._record_torch_op(func, args, kwargs)
 
     def _record_torch_op(self, func: Any, args: Any, kwargs: Any) -> Any:
