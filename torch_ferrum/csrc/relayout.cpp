@@ -38,9 +38,13 @@ void copy_tile(T* to, const Int* to_steps, const T* from, const Int* from_steps,
   const Int to_row = to_steps[0], to_column = to_steps[1], from_row = from_steps[0], from_column = from_steps[1];
   const bool turns = to_column == 1 && from_row == 1 && from_column != 1;
   const Int turned_rows = turns ? rows / SIDE * SIDE : 0, turned_columns = columns / SIDE * SIDE;
-  for (Int column = 0; column < turned_columns && turned_rows > 0; column += SIDE) {
+  // Each line of the target is finished at once: rows that are a power of two apart push each other out of the cache.
+  constexpr Int LINE = CACHE_LINE / sizeof(T);
+  for (Int start = 0; start < turned_columns; start += LINE) {
     for (Int row = 0; row < turned_rows; row += SIDE) {
-      Square<T>::turn(to + row * to_row + column, to_row, from + row + column * from_column, from_column);
+      for (Int column = start; column < std::min(start + LINE, turned_columns); column += SIDE) {
+        Square<T>::turn(to + row * to_row + column, to_row, from + row + column * from_column, from_column);
+      }
     }
   }
   for (Int row = 0; row < rows; ++row) {
