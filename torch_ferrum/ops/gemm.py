@@ -10,7 +10,7 @@ from torch_ferrum.ops.activation import ACTIVATIONS, gated_activation_reference
 from torch_ferrum.ops.norm import rms_norm_reference
 from torch_ferrum.ops.registry import define
 
-_PLAIN = (False, 1e-6, False)
+_PLAIN = ("none", False, 1e-6, False)
 
 
 def gemm(
@@ -34,19 +34,13 @@ def gemm(
     `constant_weight` promises that no work still queued on the device writes `weight`. A GPU then starts to read it
     while the kernel before is running.
     """
-    steps = given_steps(bias, activation, residual, gated, norm_weight, eps, constant_weight)
+    args: tuple = (x, weight, bias, activation, residual, gated, norm_weight, eps, constant_weight)
+    if residual is None and norm_weight is None and (activation, gated, eps, constant_weight) == _PLAIN:
+        args = args[: 2 if bias is None else 3]  # the dispatcher takes longer to parse a default than to supply it
     if out is None:
-        return _gemm(x, weight, *steps)
-    _gemm_out(x, weight, *steps, out=out)
+        return _gemm(*args)
+    _gemm_out(*args, out=out)
     return out
-
-
-def given_steps(*steps: Any) -> tuple:
-    """The arguments from `bias` on, less trailing defaults: the dispatcher is slow to parse them."""
-    bias, activation, residual, gated, norm_weight, eps, constant_weight = steps
-    if norm_weight is not None or (gated, eps, constant_weight) != _PLAIN:
-        return steps
-    return steps[: 3 if residual is not None else 2 if activation != "none" else 0 if bias is None else 1]
 
 
 def gemm_reference(

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ferrum.ops import checks
-from torch_ferrum.ops.gemm import gemm_reference, given_steps, output_shape
+from torch_ferrum.ops.gemm import gemm_reference, output_shape
 from torch_ferrum.ops.layout import records, rows
 from torch_ferrum.ops.registry import define
 from torch_ferrum.quant.layout import TILE, Layout
@@ -34,10 +34,10 @@ def quantized_gemm(
     For integer weights, each block of 32 values of x may be rounded, after the norm, to 256 or more even steps that
     span it. An infinity in x may then give NaN.
     """
-    steps = given_steps(bias, activation, residual, gated, norm_weight, eps, constant_weight)
+    args = (x, weight, layout, out_features, bias, activation, residual, gated, norm_weight, eps, constant_weight)
     if out is None:
-        return _gemm(x, weight, layout, out_features, *steps)
-    _gemm_out(x, weight, layout, out_features, *steps, out=out)
+        return _gemm(*args)
+    _gemm_out(*args, out=out)
     return out
 
 
