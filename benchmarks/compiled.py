@@ -65,7 +65,7 @@ def _error(result: Tensor, exact: Tensor) -> float:
     return float((result.float() - exact).square().mean() / exact.square().mean())
 
 
-def _check(who: str, result: Tensor, eager: Tensor, exact: Tensor) -> None:
+def check_close(who: str, result: Tensor, eager: Tensor, exact: Tensor) -> None:
     """A result may be twice as far from the float32 one as eager's is."""
     error, limit = _error(result, exact), max(4 * _error(eager, exact), 1e-6)
     if not error <= limit:
@@ -89,7 +89,7 @@ def _race(
         row.ratios = [Ratio(f"x {peer}", readings[peer] / readings[OURS], target)]
 
 
-def _compiled(function: Callable[[], Tensor], mode: str) -> dict[str, Callable[[], Tensor]]:
+def compile_both(function: Callable[[], Tensor], mode: str) -> dict[str, Callable[[], Tensor]]:
     from torch_ferrum.compile import backend
 
     def stepping(compiled: Callable[[], Tensor]) -> Tensor:
@@ -114,10 +114,10 @@ def _forward(name: str, mode: str, dtype: torch.dtype, batch: int, options: Opti
     exact = model(**inputs).last_hidden_state
     model.to(dtype)
     inputs = {key: each.to(dtype) if each.is_floating_point() else each for key, each in inputs.items()}
-    eager, calls = model(**inputs).last_hidden_state, _compiled(lambda: model(**inputs).last_hidden_state, mode)
+    eager, calls = model(**inputs).last_hidden_state, compile_both(lambda: model(**inputs).last_hidden_state, mode)
     for who, call in calls.items():
         for _ in range(3):  # the third call replays a CUDA graph
-            _check(who, call(), eager, exact)
+            check_close(who, call(), eager, exact)
     _race(calls, CALLS[options.device.type], 1 / 1.03, options, row)
 
 
@@ -143,10 +143,10 @@ def _decode_step(dtype: torch.dtype, options: Options, row: Row) -> None:
             layer.cumulative_length.sub_(1)
         return logits
 
-    eager, calls = step(), _compiled(step, "reduce-overhead")
+    eager, calls = step(), compile_both(step, "reduce-overhead")
     for who, call in calls.items():
         for _ in range(3):
-            _check(who, call(), eager, exact)
+            check_close(who, call(), eager, exact)
     _race(calls, CALLS["cuda"], 1.5, options, row)
 
 
@@ -154,7 +154,7 @@ def _accelerate(dtype: torch.dtype, options: Options, row: Row) -> None:
     plain, prompt, exact = _language_model("smollm2-360m", dtype, options.device)
     fast = copy.deepcopy(plain)
     torch_ferrum.accelerate(fast)
-    _check(OURS, *(model(prompt, logits_to_keep=1).logits for model in (fast, plain)), exact)  # type: ignore[call-arg]
+    check_close(OURS, *(model(prompt, logits_to_keep=1).logits for model in (fast, plain)), exact)  # type: ignore[call-arg]
     settings = {
         "max_new_tokens": NEW,
         "min_new_tokens": NEW,

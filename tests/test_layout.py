@@ -34,6 +34,16 @@ def test_a_copy_writes_the_view_and_nothing_else(dtype, data, shape):
     assert torch.equal(memory, before)
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 0, 1), (2, 1, 0), (1, 2, 0)])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32])
+def test_a_turned_copy_on_each_back_end(order, dtype, kernel_device):
+    source = torch.randint(100, (17, 70, 83), device=kernel_device).to(dtype)[:, 1:, 2:].permute(order)
+    memory = source.new_zeros([size + 1 for size in source.shape])
+    target = memory[:-1, :-1, :-1]
+    layout.copy(Spec.of(target), Spec.of(source))(target, source)
+    assert torch.equal(memory, torch.nn.functional.pad(source, (0, 1) * 3))
+
+
 @settings(max_examples=200, deadline=None, derandomize=True)
 @given(data=st.data(), shapes=st.tuples(SHAPES, SHAPES), overlapping=st.booleans())
 def test_any_slice_between_any_views(data, shapes, overlapping):

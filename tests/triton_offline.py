@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import re
 from collections import defaultdict
 
 import torch
@@ -31,6 +32,11 @@ def asked_for(capability):
     variants += [variant for variant, _ in compiler.ahead.wanted]
 
 
+def _leaves_registers_in_use(code):
+    """Whether a product with its left operand in registers may outlast a wait. See `language.settled`."""
+    return re.search(r"warp_group_dot .*dot_op<.*\n.*warp_group_dot_wait .*pendings = [1-9]", code)
+
+
 def compile_each_kernel(capability):
     """Compiles two variants of each kernel that the kit's cases are offered, and prints the kernels' names."""
     with asked_for(capability) as variants:
@@ -47,6 +53,7 @@ def compile_each_kernel(capability):
         for compiled in {variant.compile() for variant in (alike[0], alike[len(alike) // 2])}:
             assert compiled.metadata.shared <= CARDS[capability].shared_bytes
             assert "recurrent" not in function.fn.__module__ or "wgmma" not in compiled.asm["ptx"]  # see delta.py
+            assert function.is_gluon() or not _leaves_registers_in_use(compiled.asm["ttgir"]), function
         print("gluon" if function.is_gluon() else "triton", function.fn.__module__.removeprefix("torch_ferrum.triton."))
 
 

@@ -145,9 +145,9 @@ def _command_line(scratch: Path, variant: Variant) -> Calls:
 def _compiled(variant: Variant, model: torch.nn.Module, x: Tensor) -> Calls:
     model, x = model.eval().to(variant.device, variant.dtype), variant.lay_out(x.to(variant.device, variant.dtype))
     exact, eager = copy.deepcopy(model).float()(x.float()), model(x)
-    calls = compiled._compiled(lambda: model(x), "default")
+    calls = compiled.compile_both(lambda: model(x), "default")
     for who, call in calls.items():
-        compiled._check(who, call(), eager, exact)
+        compiled.check_close(who, call(), eager, exact)
     return dict(calls)
 
 

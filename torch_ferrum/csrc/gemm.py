@@ -41,7 +41,7 @@ def best_tiling(dtype: torch.dtype) -> Tiling:
     if native.instruction_set() != "avx512":
         return Tiling(Method.TILES, 192, MAX_FEW_ROWS)
     if dtype == torch.bfloat16 and device.has_amx():
-        return Tiling(Method.AMX, 288, 4)
+        return Tiling(Method.AMX, 96, 4)
     # Such cores have 1 MB or more of cache each. Intel's bfloat16 dot product is no faster than two float32 ones.
     widens = dtype == torch.bfloat16 and "Intel" in device.processor()
     return Tiling(Method.WIDENED_TILES if widens else Method.TILES, 288, MAX_FEW_ROWS)

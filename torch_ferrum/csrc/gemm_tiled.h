@@ -91,9 +91,7 @@ struct TiledGemm {
   Panel panel_at(float* copy, Int first, Int start, Int size) const {
     const bool is_whole = first + COLUMNS <= weight.shape[0] && weight.strides[0] % Format::PER_WORD == 0 &&
                           size % (IN_VECTORS ? Format::PER_WORD : Format::STEP) == 0;
-    // A tall panel's rows, often a power of two apart, would push each other out of the cache between its uses.
-    const bool stays_cached = IN_VECTORS || tiles < 4 * row_blocks;
-    if (sizeof(T) * Format::PER_WORD == sizeof(float) && weight.strides[1] == 1 && is_whole && stays_cached) {
+    if (sizeof(T) * Format::PER_WORD == sizeof(float) && weight.strides[1] == 1 && is_whole) {
       return {reinterpret_cast<const float*>(weight.at(first, start)), weight.strides[0] / Format::PER_WORD};
     }
     for (int at = 0; at < COLUMNS; ++at) {

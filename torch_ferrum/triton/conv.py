@@ -2,16 +2,21 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket, in_three_dimensions
+from torch_ferrum.triton.conv_vendor import through_cudnn
 from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.gemm.epilogue import finish
 from torch_ferrum.triton.kernel import Kernel, at_matmul_precision
 from torch_ferrum.triton.language import Block, Const, Count, Extents, Pointer, begin
+
+_SMALL = 2**27
+"""Up to this many multiplications, one launch is quicker than cuDNN's faster kernels in two or more."""
 
 
 class Tile(NamedTuple):
@@ -119,8 +124,10 @@ def conv(
     groups: int,
     activation: str,
 ) -> Candidates:
+    vendor = functools.partial(through_cudnn, out, bias, (stride, padding, dilation), groups, activation)
     (out, x, weight), steps = in_three_dimensions((out, x, weight), stride, padding, dilation)
     pixels, filters = out.shape[0] * math.prod(out.shape[2:]), weight.shape[0] // groups
+    is_wide = max(pixels, weight.numel, max(x.shape) + 2 * max(steps[1])) >= 2**30
     extents = ("out_planes", "out_rows", "out_columns", "planes", "rows", "columns")
 
     def kernel(tile: Tile, precision: str) -> Launch:
@@ -141,7 +148,7 @@ def conv(
             CHANNELS_LAST=weight.strides[1] == 1,
             ACTIVATION=activation,
             PRECISION=precision,
-            WIDE=max(pixels, weight.numel, max(x.shape) + 2 * max(steps[1])) >= 2**30,
+            WIDE=is_wide,
             BLOCK_M=tile.pixels,
             BLOCK_N=tile.filters,
             BLOCK_K=tile.depth,
@@ -151,11 +158,16 @@ def conv(
 
     tiles = _tiles(x, pixels, filters, groups)
     names = ["tile-" + "-".join(map(str, tile)) for tile in tiles]
-    options = {
+    options: dict[str, Callable[[], Launch]] = {
         name: functools.partial(at_matmul_precision, x.dtype, functools.partial(kernel, tile))
         for name, tile in zip(names, tiles, strict=True)
     }
+    default = names[0]
+    if x.device.type == "cuda" and not is_wide:
+        options["cudnn"] = vendor
+        # A group with few filters leaves most of a tile idle.
+        default = "cudnn" if out.numel * weight.numel // weight.shape[0] * max(16 // filters, 1) > _SMALL else default
     sizes = f"{bucket(pixels)} pixels, filters {list(weight.shape)}, {groups} groups, steps {steps}"
     layouts = "/".join("last" if spec.strides[1] == 1 else "first" for spec in (x, weight))
     problem = f"{str(x.dtype).removeprefix('torch.')} {sizes}, channels {layouts}"
-    return Candidates(problem, options, default=names[0], fallback=names[-1])
+    return Candidates(problem, options, default=default, fallback=names[-1])

@@ -20,6 +20,7 @@ Extent: TypeAlias = tl.int64
 Extents: TypeAlias = tl.tuple
 
 INF = tl.constexpr(float("inf"))
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -77,6 +78,17 @@ def prefetch_vector(start: Pointer, length: Count, lane: Block) -> None:
     if start is not None:
         at = lane * (512 // start.dtype.element_ty.primitive_bitwidth)
         prefetch_lines(start + at, at < length)
+
+
+@triton.jit
+def settled(product: Block) -> Block:
+    """For a loop's product whose left operand is in registers: makes each step wait for it.
+
+    On Hopper, Triton would let it run on into the next step, and the ptxas of Triton 3.6 then reuses those registers.
+    """
+    if COMPILED:
+        product = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], tl.float32, True, 1)
+    return product
 
 
 @triton.jit

@@ -1,17 +1,19 @@
 """Exact copies."""
 
 import functools
+import math
 
 import torch
 import triton
 import triton.language as tl
 
-from torch_ferrum.launch import Launch, Spec, moving_safely
+from torch_ferrum.launch import Launch, Spec, in_memory_order, moving_safely
 from torch_ferrum.triton.kernel import Kernel, tiling
 from torch_ferrum.triton.language import Const, Count, Extent, Extents, Pointer, begin, program, tile
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COPY_BYTES = 8192
+_SIDE = 64
 
 
 @triton.jit
@@ -42,6 +44,52 @@ def _copy(
     begin(PDL)
     at = program() * BLOCK + tl.arange(0, BLOCK)
     tl.store(dst + dst_offset + at, tl.load(src + src_offset + at, at < length), at < length)
+
+
+@triton.jit
+def _turn(
+    target: Pointer,
+    source: Pointer,
+    shape: Extents,
+    target_strides: Extents,
+    source_strides: Extents,
+    SIDE: Const,
+    PDL: Const,
+) -> None:
+    """The first dimension is innermost in the target, and the second in the source."""
+    begin(PDL)
+    rest, inside = program(), tl.full((SIDE, SIDE), True, tl.int1)
+    for axis in tl.static_range(len(shape)):
+        if axis < 2:
+            count = (shape[axis] + SIDE - 1) // SIDE
+            index = rest % count * SIDE + tl.expand_dims(tl.arange(0, SIDE), axis)
+            inside &= index < shape[axis]
+        else:
+            count, index = shape[axis], rest % shape[axis]
+        target, source, rest = (
+            target + index * target_strides[axis],
+            source + index * source_strides[axis],
+            rest // count,
+        )
+    tl.store(target, tl.load(source, inside), inside)
+
+
+def relayout(target: Spec, source: Spec) -> Launch:
+    """`target.copy_(source)`. Where their innermost dimensions differ, torch's accesses would be scattered."""
+    target, source = in_memory_order(target, source)
+    last, size = len(target.shape) - 1, target.dtype.itemsize
+    if (
+        1 not in source.strides[:last]
+        or size not in _WORDS
+        or min(target.shape[last], target.shape[source.strides.index(1)]) < 16
+    ):
+        return torch.Tensor.copy_
+    first = (last, source.strides.index(1))
+    axes = (*first, *(axis for axis in range(last) if axis not in first))
+    shape, to, of = (tuple(values[axis] for axis in axes) for values in (target.shape, target.strides, source.strides))
+    programs = triton.cdiv(shape[0], _SIDE) * triton.cdiv(shape[1], _SIDE) * math.prod(shape[2:])
+    pointers = (spec._replace(dtype=_WORDS[size]) for spec in (target, source))
+    return Kernel(_turn, programs, *pointers, shape=shape, target_strides=to, source_strides=of, SIDE=_SIDE)
 
 
 def embedding_lookup(out: Spec, table: Spec, ids: Spec) -> Launch:

@@ -115,5 +115,6 @@ CASES = [
         for layout in _LAYOUTS
         for count in (1, 23)
     ),
+    builtin(_MIX, "packed down, many rows for each expert", packed_down, _LAYOUTS[0], 1500),
     *(builtin(_MIX, f"packed, normed, {n} tokens", packed_gate_up, _LAYOUTS[0], n, "norm_weight") for n in (1, 300)),
 ]

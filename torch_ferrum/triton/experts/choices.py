@@ -1,5 +1,7 @@
 """The kernels and tile shapes that suit a mixture. They depend on the token count only through its bucket."""
 
+import torch
+
 from torch_ferrum.launch import bucket
 from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.experts.by_pair import ByPair, Vector
@@ -21,7 +23,9 @@ def configs(first: Product, second: Product) -> list[Config]:
     if pairs <= _MOST_PAIRS:
         by_pair = list(map(ByPair, _vectors(first), _vectors(second)))
         # Pairs that share an expert each read it, which costs less than sorting only while that is rare.
-        wins = first.x.shape[0] == 1 or pairs <= first.experts // (2 if first.layout else 8)
+        # Without tensor cores, a group's idle rows cost time too.
+        share = 2 if first.x.dtype == torch.float32 else 1 / 2 if first.layout else 1 / 8
+        wins = first.x.shape[0] == 1 or pairs <= share * first.experts
         offered = [*by_pair, *offered] if wins else [*offered, *by_pair]
     plain = Tile(64, 32, 4, 2)
     return [*offered, Grouped(16, plain, plain)]

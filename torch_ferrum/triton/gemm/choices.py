@@ -119,7 +119,12 @@ def _plain(gpu: Hardware, rows: int, n: int, depth: int, itemsize: int) -> list[
 
 
 def _cublas_wins(problem: Problem, gpu: Hardware, best: Config) -> bool:
-    """On a large product with nothing to fuse, unless our widest tiles fill the processors almost exactly."""
+    """On a large product with nothing to fuse, unless our widest tiles fill the processors almost exactly.
+
+    In float32 it wins by so much that a second launch for the epilogue pays.
+    """
+    if problem.x.dtype == torch.float32 and problem.rows > 1 and problem.rows * problem.weight.numel > _SMALL_WEIGHT:
+        return True
     if problem.has_epilogue or problem.norm_weight or problem.rows <= FEW_ROWS:
         return False
     if not isinstance(best, Hopper) or best.block_n < 256:

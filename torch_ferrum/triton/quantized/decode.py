@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.quant import layout
-from torch_ferrum.triton.language import Block, Const, Count, Extents, Pointer
+from torch_ferrum.triton.language import COMPILED, Block, Const, Count, Extents, Pointer
 
 TILE, BLOCK = tl.constexpr(layout.TILE), tl.constexpr(layout.BLOCK)
 _IQ4 = bytes(level + 128 for level in layout.IQ4_LEVELS)
@@ -18,7 +18,6 @@ _IQ4_WORDS = tl.constexpr(struct.unpack("<4i", _IQ4))
 _STREAM = tl.constexpr(
     "{ .reg .pred p; setp.ne.s32 p, $8, 0; @p ld.global.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4]; }"
 )
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -110,7 +109,7 @@ def _permute(low: Block, high: Block, order: Block) -> Block:
 
 @triton.jit
 def _iq4_levels(codes: Block) -> Block:
-    if _COMPILED:
+    if COMPILED:
         order = _permute(codes | codes >> 4, 0, 0x4420)
         low = _permute(_IQ4_WORDS[0], _IQ4_WORDS[1], order & 0x7777)
         high = _permute(_IQ4_WORDS[2], _IQ4_WORDS[3], order & 0x7777)
@@ -255,7 +254,7 @@ def weights(words: Extents, stored: Extents, t: Block, LAYOUT: Const, DTYPE: Con
         for pair in tl.static_range(2):
             if SHRUNK:
                 pairs += (_shrunk_pair(codes, stored, half, pair, LAYOUT),)
-            elif _COMPILED and tl.float32 != DTYPE:
+            elif COMPILED and tl.float32 != DTYPE:
                 pairs += (_quick_pair(codes, stored, half, pair, LAYOUT, DTYPE),)
             else:
                 pairs += (_exact_pair(codes, stored, half, pair, LAYOUT).to(DTYPE),)

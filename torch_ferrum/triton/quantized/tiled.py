@@ -10,7 +10,7 @@ from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finishe
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.kernel import Kernel, at_matmul_precision
-from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, begin
+from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, begin, settled
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, weights
 from torch_ferrum.triton.quantized.packed import Packed
 
@@ -75,7 +75,8 @@ def packed_product(
         words = load_words(tile, lane, block, t, block < blocks, LAYOUT)
         stored = load_terms(tile, lane, block, block < blocks, LAYOUT)
         values = tl.load(rows[None, :] + k, has_row[None, :] & (k < blocks * BLOCK), 0.0)
-        product = tl.dot(weights(words, stored, t, LAYOUT, values.dtype), values, product, input_precision=PRECISION)
+        decoded = weights(words, stored, t, LAYOUT, values.dtype)
+        product = settled(tl.dot(decoded, values, product, input_precision=PRECISION))
     return product
 
 
