@@ -15,7 +15,7 @@ def computed(monkeypatch):
     steps = count_calls(monkeypatch, Executor, "_run_prefill")
 
     def count():
-        total = sum(sum(step.counts) for _, step, _ in steps)
+        total = sum(sum(step.counts) for executor, step, _ in steps if executor._captures)  # not in rehearsal
         steps.clear()
         return total
 

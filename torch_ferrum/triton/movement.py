@@ -83,7 +83,7 @@ def relayout(target: Spec, source: Spec) -> Launch:
         or size not in _WORDS
         or min(target.shape[last], target.shape[source.strides.index(1)]) < 16
     ):
-        return torch.Tensor.copy_
+        return torch.Tensor.copy_  # type: ignore[return-value]
     first = (last, source.strides.index(1))
     axes = (*first, *(axis for axis in range(last) if axis not in first))
     shape, to, of = (tuple(values[axis] for axis in axes) for values in (target.shape, target.strides, source.strides))

@@ -20,7 +20,6 @@ Config = Vector | Narrow | Tiled | Hopper | Decoded
 _MAX_DECODED_BYTES = 1 << 30
 _MAX_UNROLLED_DEPTH = 32768
 _SHORTEST_SPLIT = 512
-_SMALL_WEIGHT = 1 << 18
 
 
 def configs(weight: Packed, problem: Problem) -> list[Config]:
@@ -34,7 +33,7 @@ def configs(weight: Packed, problem: Problem) -> list[Config]:
     elif has_tensor_cores:
         offered += _narrows(gpu, weight, rows) if unrolls and rows <= 16 else []
         offered += _hoppers(gpu, weight, rows) if gpu.capability == 90 else []
-    is_slow_in_tiles = rows > 1 and problem.x.dtype == torch.float32 and problem.weight.numel > _SMALL_WEIGHT
+    is_slow_in_tiles = rows > 1 and problem.x.dtype == torch.float32
     if (rows > 256 or is_slow_in_tiles) and problem.weight.numel * problem.x.dtype.itemsize < _MAX_DECODED_BYTES:
         offered.insert(int(rows <= _fused_rows(offered)), Decoded())
     return [*offered, Tiled(min(max(rows, 16), 64), 64, 64, 4, 3)]
