@@ -8,7 +8,7 @@ from benchmarks.shapes import Shape
 
 # The leading float16 fields of a block that give weights of about unit deviation and no mean.
 _SCALES = {"Q4_0": [0.22], "Q8_0": [0.0135], "Q4_K": [0.0039, 0.029]}
-TYPES = tuple(_SCALES)
+TYPES = (*_SCALES, "F16")
 
 
 def write(shape: Shape, type_name: str, path: Path) -> None:
@@ -31,6 +31,8 @@ def write(shape: Shape, type_name: str, path: Path) -> None:
     writer.add_tokenizer_model("none")
 
     def matrix(rows: int, columns: int) -> np.ndarray:
+        if type_name == "F16":
+            return (generator.standard_normal((rows, columns), np.float32) / columns**0.5).astype(np.float16)
         if columns % block:
             raise ValueError(f"{type_name} needs widths that are multiples of {block}, got {columns}")
         count = rows * columns // block
