@@ -14,19 +14,19 @@ ESTIMATE = "llama.cpp (estimate)"
 
 # Tokens per second over the ceiling that binds them: bytes per second for decode, FLOP/s for prefill. Without a type,
 # weights have 16 bits.
-# Measured on an H200 and on two cores of an AMD EPYC, with the llama.cpp in llama-cpp-python 0.3.36.
+# Measured on an H100 (3.17e12), an H200 and two cores of an AMD EPYC, with the llama.cpp in llama-cpp-python 0.3.36.
 _PER_CEILING = {
     ("cuda", "llama-1b/decode-1"): 784 / 4.65e12,
-    ("cuda", "llama-8b/decode-1"): 207 / 4.65e12,
-    ("cuda", "llama-8b/decode-16"): 1938 / 4.65e12,
-    ("cuda", "llama-8b/decode-64"): 6171 / 4.65e12,
+    ("cuda", "llama-8b/decode-1"): 168 / 3.17e12,
+    ("cuda", "llama-8b/decode-16"): 1779 / 3.17e12,
+    ("cuda", "llama-8b/decode-64"): 5275 / 3.17e12,
     ("cuda", "llama-8b/prefill-2048"): 23206 / 809e12,
-    ("cuda", "llama-1b:Q4_0/decode-1"): 1013 / 4.65e12,
-    ("cuda", "llama-8b:Q4_0/decode-1"): 341 / 4.65e12,
-    ("cuda", "llama-8b:Q4_K/decode-1"): 293 / 4.65e12,
+    ("cuda", "llama-1b:Q4_0/decode-1"): 981 / 3.17e12,
+    ("cuda", "llama-8b:Q4_0/decode-1"): 328 / 3.17e12,
+    ("cuda", "llama-8b:Q4_K/decode-1"): 290 / 3.17e12,
     ("cuda", "llama-8b:Q8_0/decode-1"): 253 / 4.65e12,
-    ("cuda", "llama-8b:Q4_0/decode-16"): 2114 / 4.65e12,
-    ("cuda", "llama-8b:Q4_0/decode-64"): 4809 / 4.65e12,
+    ("cuda", "llama-8b:Q4_0/decode-16"): 2139 / 3.17e12,
+    ("cuda", "llama-8b:Q4_0/decode-64"): 4871 / 3.17e12,
     ("cuda", "llama-8b:Q4_0/prefill-2048"): 11201 / 809e12,
     ("cpu", "smollm2-360m/decode-1"): 35 / 29e9,
     ("cpu", "smollm2-360m/prefill-512"): 356 / 713e9,

@@ -6,7 +6,7 @@ import metal_emulator
 import pytest
 import torch
 from quantized_models import held_weights, oracle_with
-from tiny_models import FAMILIES, LIMITS, assert_greedy, random_prompts, save, tokens
+from tiny_models import FAMILIES, LIMITS, assert_greedy, assert_same_logits, oracle, random_prompts, save, tokens
 
 from torch_ferrum import LLM
 from torch_ferrum.runner import weights
@@ -26,9 +26,19 @@ def assert_same_tokens(folder, **settings):
         assert generate() == expected
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("llama", "qwen2")])
-def test_metal_emulator_generates_the_cpus_tokens(family, tmp_path):
-    assert_same_tokens(save(tmp_path, family))
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
+def test_metal_emulator_gives_transformers_logits_and_tokens_alone_and_in_a_batch(family, tmp_path, emulated_metal):
+    llm, model = LLM(save(tmp_path, family), emulated_metal, **LIMITS), oracle(tmp_path)
+    prompts = random_prompts(1, 17, 45)
+    together = tokens(llm, prompts, 6)
+    for prompt, new_tokens in zip(prompts, together, strict=True):
+        assert_greedy(model, prompt, new_tokens)
+    assert tokens(llm, prompts[1:2], 6) == together[1:2]
+    assert_same_logits(llm, model, prompts[2])
+
+
+def test_metal_emulator_generates_the_cpus_tokens(llama):
+    assert_same_tokens(llama)
 
 
 def test_metal_emulator_generates_the_cpus_tokens_with_a_draft_model(llama):
