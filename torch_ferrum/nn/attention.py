@@ -40,7 +40,7 @@ class PagedBatch(NamedTuple):
 class PagedAttention(torch.nn.Module):
     """Grouped-query attention with RoPE, from the QKV projection to the output projection. Decode is three launches.
 
-    With `gated`, the projection ends in a gate for each query, whose sigmoid scales the attended values.
+    With `gated`, the projection ends in a gate for each query, whose sigmoid scales the attended values in a fourth.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_ferrum import ops
 from torch_ferrum.nn.linear import GatedMLP, Linear
-from torch_ferrum.nn.norm import RMSNorm
+from torch_ferrum.nn.norm import RMSNorm, weight_and_eps
 
 
 class Experts(torch.nn.Module):
@@ -27,8 +27,7 @@ class Experts(torch.nn.Module):
         projections = (self.gate_up_proj, self.down_proj)
         gate_up, down = (each.weight.unflatten(0, (self.count, -1)) for each in projections)
         layouts = (getattr(each, "layout", None) for each in projections)
-        norm_weight, eps = (None, 1e-6) if norm is None else (norm.weight, norm.eps)
-        steps = (self.activation, residual, norm_weight, eps)
+        steps = (self.activation, residual, *weight_and_eps(norm))
         return ops.mixture_of_experts(x, ids, weights, gate_up, down, *steps, *layouts)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import ops
-from torch_ferrum.nn.norm import RMSNorm
+from torch_ferrum.nn.norm import RMSNorm, weight_and_eps
 
 
 class Linear(torch.nn.Linear):
@@ -35,8 +35,7 @@ class Linear(torch.nn.Linear):
     def forward(
         self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        norm_weight, eps = (None, 1e-6) if norm is None else (norm.weight, norm.eps)
-        steps = (self.bias, self.activation, residual, self.gated, norm_weight, eps, self.constant_weight)
+        steps = (self.bias, self.activation, residual, self.gated, *weight_and_eps(norm), self.constant_weight)
         return ops.gemm(x, self.weight, *steps, out=out)
 
     def extra_repr(self) -> str:

@@ -20,6 +20,11 @@ class RMSNorm(torch.nn.RMSNorm):
         return ops.rms_norm(x, self.weight, self.eps)
 
 
+def weight_and_eps(norm: RMSNorm | None) -> tuple[Tensor | None, float]:
+    """The arguments that fuse `norm` into a product. Without one, they are the ops' defaults."""
+    return (None, 1e-6) if norm is None else (norm.weight, norm.eps)
+
+
 class LayerNorm(torch.nn.LayerNorm):
     def __init__(
         self, width: int, eps: float = 1e-5, *, bias: bool = True, device: Any = None, dtype: Any = None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import ops
-from torch_ferrum.nn.norm import RMSNorm
+from torch_ferrum.nn.norm import RMSNorm, weight_and_eps
 from torch_ferrum.ops import checks
 from torch_ferrum.quant import ggml, rounding
 from torch_ferrum.quant.layout import Layout
@@ -142,8 +142,7 @@ class QuantizedLinear(_Packed):
             # A lookup in the transpose is a gather that a CPU capture replays without Python.
             columns = (x if norm is None else norm(x)).reshape(-1, self.in_features).T
             x, norm = ops.embedding_lookup(columns, self.order).T.reshape(x.shape), None
-        norm_weight, eps = (None, 1e-6) if norm is None else (norm.weight, norm.eps)
-        steps = (self.bias, self.activation, residual, self.gated, norm_weight, eps, self.constant_weight)
+        steps = (self.bias, self.activation, residual, self.gated, *weight_and_eps(norm), self.constant_weight)
         return ops.quantized_gemm(x, self.weight, self.layout, self.out_features, *steps, out=out)
 
     def extra_repr(self) -> str:

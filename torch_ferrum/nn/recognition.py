@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -20,8 +20,7 @@ def install(module: Module) -> str | None:
     """Gives the module a stand-in if one fits, and returns its kind. An MLP's projections must have had their turn."""
     is_plain = all(type(each) is torch.nn.Parameter for each in module.parameters(recurse=False))
     if is_plain and "forward" not in vars(module) and not is_hooked(module):
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(0)
+        with _probing():
             found = _match_mlp(module) if module._modules else _match_leaf(module)
         if found:
             module.forward = found
@@ -36,11 +35,18 @@ def gate_of_experts(module: Any) -> str | None:
         return None
     if {name for name, _ in module.named_parameters()} != {"gate_up_proj", "down_proj"}:
         return None
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        torch.default_generator.manual_seed(0)
+    with _probing():
         x = _probe(module.gate_up_proj.shape[1]).flatten(0, 1)
         actual = _outcome(module, lambda: module._apply_gate(x.clone()))
     return next((name for name in ACTIVATIONS if _agrees(actual, gated_activation_reference(x, name))), None)
+
+
+@contextlib.contextmanager
+def _probing() -> Iterator[None]:
+    """The same made-up values each time, which leave the program's random numbers as they were."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def _probe(width: int) -> Tensor:

@@ -67,10 +67,8 @@ def _switch_experts(model: Any, name: str) -> list[str]:
 
 
 def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    stacks, is_trained = (
-        (module.gate_up_proj, module.down_proj),
-        torch.is_grad_enabled() and top_k_weights.requires_grad,
-    )
+    stacks = (module.gate_up_proj, module.down_proj)
+    is_trained = torch.is_grad_enabled() and top_k_weights.requires_grad
     if is_trained or not hasattr(module, "ferrum_activation") or not stand_ins.can_run(hidden_states, *stacks):
         return type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
     return ops.mixture_of_experts(hidden_states, top_k_index, top_k_weights, *stacks, module.ferrum_activation)
