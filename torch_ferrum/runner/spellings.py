@@ -12,7 +12,7 @@ from torch_ferrum.runner.architecture import Architecture
 from torch_ferrum.runner.stored import Stored, StoredTensor, matrices_of, rows_of
 
 _MIXTRAL = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
-_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 _QUERIES = re.compile(r".*\.self_attn\.q_proj\.(weight|bias)")
 
 
@@ -28,12 +28,9 @@ def _renamed(name: str) -> str:
 
 def _parts(name: str, source: Stored, shape: Architecture) -> Iterator[tuple[str, Stored]]:
     if stack := _STACK.fullmatch(name):
-        is_plain = isinstance(source, StoredTensor) and len(source.shape) == 3
-        require(is_plain, f"weight {name}", "be a stack of float matrices", source.shape)
-        assert isinstance(source, StoredTensor)
-        modules = ["down_proj"] if stack[2] == "down_proj" else ["gate_proj", "up_proj"]
-        for index, matrix in enumerate(matrices_of(name, source, len(modules))):
-            yield f"{stack[1]}.{index // len(modules)}.{modules[index % len(modules)]}.weight", matrix
+        if not isinstance(source, StoredTensor) or len(source.shape) != 3:
+            raise ValueError(f"weight {name} must be a stack of float matrices, got {source.shape}")
+        yield from matrices_of(name, source, stack[1], stack[2]).items()
     elif shape.gated_attention and _QUERIES.fullmatch(name):
         size, rows = shape.head_size, 2 * shape.heads * shape.head_size
         require(source.shape[:1] == [rows], f"weight {name}", f"have {rows} rows to match the config", source.shape)

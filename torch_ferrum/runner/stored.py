@@ -63,13 +63,16 @@ class Converted(NamedTuple):
 Stored = StoredTensor | Converted
 
 
-def matrices_of(name: str, stack: StoredTensor, parts: int = 1) -> list[StoredTensor]:
-    """The matrices of a stack, each cut into `parts` runs of rows."""
-    count, rows, columns = stack.shape
-    if rows % parts or stack.dtype not in DTYPES:
-        raise ValueError(f"weight {name} must stack {parts} matrices for each expert, got {stack.dtype} {stack.shape}")
-    shape, size = [rows // parts, columns], rows // parts * columns * DTYPES[stack.dtype].itemsize
-    return [stack._replace(offset=stack.offset + index * size, shape=shape) for index in range(count * parts)]
+def matrices_of(name: str, stack: StoredTensor, path: str, projections: str) -> dict[str, StoredTensor]:
+    """The weights of the experts at `path`, by name. Each stacks its `projections`, like `gate_up` or `down`."""
+    (count, rows, columns), parts = stack.shape, projections.split("_")
+    if rows % len(parts) or stack.dtype not in DTYPES:
+        need = f"stack {len(parts)} matrices for each expert"
+        raise ValueError(f"weight {name} must {need}, got {stack.dtype} {stack.shape}")
+    shape = [rows // len(parts), columns]
+    size = math.prod(shape) * DTYPES[stack.dtype].itemsize
+    names = (f"{path}.{expert}.{part}_proj.weight" for expert in range(count) for part in parts)
+    return {each: stack._replace(offset=stack.offset + at * size, shape=shape) for at, each in enumerate(names)}
 
 
 def rows_of(name: str, source: Stored, runs: Sequence[range]) -> Stored:

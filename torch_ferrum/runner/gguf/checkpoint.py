@@ -1,6 +1,5 @@
 """A model in one GGUF file or several, on disk or on the Hub."""
 
-import itertools
 import math
 import os
 import re
@@ -64,7 +63,9 @@ class GgufCheckpoint:
         for name, entry in self._header.tensors.items():
             interleaved = self._config.model_type in ("llama", "mixtral") and re.search(r"\.attn_[qk]\.", name)
             if (stack := _EXPERTS.fullmatch(name)) and len(entry.shape) == 3:
-                stored |= _experts(name, entry, f"model.layers.{stack[1]}.mlp.experts", stack[2].split("_"))
+                matrices = matrices_of(name, entry.data, f"model.layers.{stack[1]}.mlp.experts", stack[2])
+                for part, data in matrices.items():
+                    stored[part] = _weight(entry._replace(shape=[data.shape[0], entry.shape[2]], data=data), None)
             elif name != ROPE_DIVISORS:
                 stored[_translate(name)] = _weight(entry, self._config.head_dim if interleaved else None)
         return stored
@@ -89,13 +90,6 @@ def _translate(name: str) -> str:
     if (layer := re.fullmatch(r"blk\.(\d+)\.(\w+)", path)) and layer[2] in _LAYER_NAMES:
         return f"model.layers.{layer[1]}.{_LAYER_NAMES[layer[2]]}.{kind}"
     return f"{_NAMES[path]}.{kind}" if path in _NAMES else name
-
-
-def _experts(name: str, entry: Entry, path: str, projections: list[str]) -> dict[str, Stored]:
-    names = (f"{path}.{index}.{each}_proj.weight" for index in itertools.count() for each in projections)
-    matrices = matrices_of(name, entry.data, len(projections))
-    entries = (entry._replace(shape=[matrix.shape[0], entry.shape[2]], data=matrix) for matrix in matrices)
-    return {part: _weight(each, None) for part, each in zip(names, entries, strict=False)}
 
 
 def _weight(entry: Entry, head_size: int | None) -> Stored:
