@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import safetensors
 import transformers
 from tqdm import tqdm
 
 from torch_ferrum.runner import quantized_safetensors
 from torch_ferrum.runner.families import check_family
-from torch_ferrum.runner.stored import Stored
-from torch_ferrum.runner.weights import read_header
+from torch_ferrum.runner.stored import Stored, StoredTensor
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _INDEX = "model.safetensors.index.json"
@@ -27,6 +27,21 @@ _OTHER_PREFIX = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visua
 def _text_name(name: str) -> str:
     """What a weight is called in a checkpoint that holds only the text part."""
     return _TEXT_PREFIX.sub("" if "lm_head" in name else "model.", name)
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        # The library checks the header against the file, but does not tell the offsets.
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(path, 8 + size + entry["data_offsets"][0], entry["dtype"], entry["shape"])
+        for name, entry in header.items()
+    }
 
 
 class _PassingBar(tqdm):
@@ -76,7 +91,7 @@ class Checkpoint:
         for file in files:
             if not (folder / file).is_file():
                 raise FileNotFoundError(f"{self._source} has no {file}; weights are read only from safetensors files")
-        tensors = (entry for file in files for entry in read_header(folder / file).items())
+        tensors = (entry for file in files for entry in _read_header(folder / file).items())
         stored = {_text_name(name): tensor for name, tensor in tensors if not _OTHER_PREFIX.match(name)}
         settings = self._json("config.json").get("quantization_config")
         return quantized_safetensors.gather(stored, settings) if settings else {**stored}

@@ -1,15 +1,12 @@
 """Reads a checkpoint's files straight into a model's weights, with no mapping and no second copy."""
 
 import contextlib
-import json
 import math
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
-import safetensors
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -23,21 +20,6 @@ from torch_ferrum.runner.transfer import host_buffer, is_asynchronous
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _CONVERTED_PIECES = 2  # times as large as plain ones, as each takes dozens of ops
 _READERS = 8  # one thread copies from the page cache far slower than a GPU's bus takes data
-
-
-def read_header(path: Path) -> dict[str, StoredTensor]:
-    try:
-        # The library checks the header against the file, but does not tell the offsets.
-        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(size))
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None
-    header.pop("__metadata__", None)
-    return {
-        name: StoredTensor(path, 8 + size + entry["data_offsets"][0], entry["dtype"], entry["shape"])
-        for name, entry in header.items()
-    }
 
 
 def check(model: Decoder, stored: Mapping[str, Stored]) -> None:
