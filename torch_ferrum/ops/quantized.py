@@ -60,7 +60,7 @@ def _lookup_reference(table: Tensor, layout: str, table_rows: int, ids: Tensor, 
     return F.embedding(ids, unpack(table, Layout.parse(layout), table_rows).dequantize()).to(dtype or torch.float32)
 
 
-def packed_width(name: str, packed: Tensor, layout: str, rows_name: str, count: int) -> int:
+def _packed_width(name: str, packed: Tensor, layout: str, rows_name: str, count: int) -> int:
     """Checks a packed weight of `count` rows, and returns the number of its columns."""
     parsed = Layout.parse(layout)
     checks.require(count >= 0, rows_name, "not be negative", count)
@@ -72,7 +72,7 @@ def packed_width(name: str, packed: Tensor, layout: str, rows_name: str, count: 
 
 def _output_shape(x: Tensor, weight: Tensor, layout: str, out_features: int, *steps: Any) -> tuple[int, ...]:
     checks.float_rows("x", x)
-    depth, gated = packed_width("weight", weight, layout, "out_features", out_features), steps[3]
+    depth, gated = _packed_width("weight", weight, layout, "out_features", out_features), steps[3]
     checks.require(x.shape[-1] == depth, "x", f"have the weight's {depth} columns", x.shape)
     whole_tiles = not gated or out_features % (2 * TILE) == 0
     checks.require(whole_tiles, "out_features", f"be a multiple of {2 * TILE} when gated", out_features)
@@ -88,7 +88,7 @@ def _check_gemm_out(out: Tensor, x: Tensor, *args: Any) -> None:
 
 
 def _check_lookup(table: Tensor, layout: str, table_rows: int, ids: Tensor, dtype: torch.dtype | None) -> Tensor:
-    width = packed_width("table", table, layout, "table_rows", table_rows)
+    width = _packed_width("table", table, layout, "table_rows", table_rows)
     checks.dtype_in("ids", ids, checks.INDICES)
     checks.require(dtype is None or dtype in checks.FLOATS, "dtype", "be float32, float16 or bfloat16", dtype)
     return table.new_empty((*ids.shape, width), dtype=dtype or torch.float32)

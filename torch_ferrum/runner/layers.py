@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import nn, ops
-from torch_ferrum.runner.architecture import Architecture
+from torch_ferrum.runner.architecture import Architecture, Recurrence
 
 Cache = nn.KVCache | nn.RecurrentState
 
@@ -33,9 +33,7 @@ class Layer(torch.nn.Module):
         self.window = shape.windows[index]
         self.input_layernorm = self.stream_norm(shape)
         if shape.recurrence and index in shape.recurrence.layers:
-            _, *sizes, taps = shape.recurrence
-            options = {"taps": taps, "activation": shape.activation, "eps": shape.eps}
-            self.linear_attn = nn.GatedDeltaNet(shape.width, *sizes, **options)  # type: ignore[arg-type]
+            self.linear_attn = _delta_net(shape, shape.recurrence)
         else:
             self.self_attn = self._attention(shape)
         self.post_attention_layernorm = self.stream_norm(shape)
@@ -69,6 +67,11 @@ class Layer(torch.nn.Module):
         if shape.qk_norm:
             attention.q_norm, attention.k_norm = (self.Norm(shape.head_size, shape.eps) for _ in "qk")
         return attention
+
+
+def _delta_net(shape: Architecture, own: Recurrence) -> nn.GatedDeltaNet:
+    sizes = (shape.width, own.key_heads, own.heads, own.key_size, own.value_size)
+    return nn.GatedDeltaNet(*sizes, taps=own.taps, activation=shape.activation, eps=shape.eps)
 
 
 def _mlp(shape: Architecture, index: int) -> nn.GatedMLP | nn.MixtureOfExperts:

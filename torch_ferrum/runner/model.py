@@ -87,9 +87,8 @@ class Decoder(torch.nn.Module):
         block, parts = self.get_submodule(parent), {module: rows}
         if isinstance(block, nn.PagedAttention) and module == "qkv_proj":
             queries, keys = block.heads * block.head_size, block.kv_heads * block.head_size
-            parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys} | (
-                {"q_gate_proj": queries} if block.gated else {}
-            )
+            parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+            parts |= {"q_gate_proj": queries} if block.gated else {}
         elif isinstance(block, nn.GatedDeltaNet) and module == "in_proj":
             parts = {f"in_proj_{part}": size for part, size in zip(("qkv", "z", "b", "a"), block.widths, strict=True)}
         elif module == "gate_up_proj":

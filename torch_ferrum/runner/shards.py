@@ -87,10 +87,8 @@ class Shard:
     def _split_recurrence(self, whole: Recurrence) -> Recurrence:
         key_heads = self._split("linear_num_key_heads", whole.key_heads, 1)
         heads = [_scaled(part, whole.heads // whole.key_heads) for part in key_heads]
-        values, keys = (
-            [_scaled(part, whole.value_size) for part in heads],
-            _scaled(key_heads[self._index], whole.key_size),
-        )
+        values = [_scaled(part, whole.value_size) for part in heads]
+        keys = _scaled(key_heads[self._index], whole.key_size)
         step, starts = whole.key_heads * whole.key_size, enumerate((keys, keys, values[self._index]))
         qkv = [range(run.start + at * step, run.stop + at * step) for at, run in starts]
         self._rows |= {"linear_attn.in_proj_qkv": qkv, "linear_attn.conv1d": qkv}

@@ -9,8 +9,8 @@ from torch_ferrum.ops.checks import require
 from torch_ferrum.runner.gguf.header import Header, field
 from torch_ferrum.runner.stored import FLOATS
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")
-"""Mistral's and Mixtral's files say `llama`."""
+ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+"""With transformers' `model_type` for each. Mistral's and Mixtral's files say `llama`."""
 _EXPERT_COUNTS = {"mixtral": "num_local_experts", "qwen3_moe": "num_experts"}
 ROPE_DIVISORS = "rope_freqs.weight"
 _ROPE_SCALING = ("type", "factor", "original_context_length", "finetuned", "yarn_beta_fast", "yarn_beta_slow")
@@ -42,9 +42,7 @@ def config_of(header: Header) -> Any:
         queries.shape,
     )
     fixed = {"attention.value_length": head_size, "rope.dimension_count": head_size}
-    model_type = {"qwen3moe": "qwen3_moe", "llama": "mixtral" if own.get("expert_count") else "llama"}.get(
-        family, family
-    )
+    model_type = "mixtral" if family == "llama" and own.get("expert_count") else ARCHITECTURES[family]
     fixed |= {"expert_shared_count": 0} if model_type in _EXPERT_COUNTS else {"expert_count": 0}
     for name, value in {**fixed, "attention.causal": True}.items():
         require(own.get(name, value) == value, f"the GGUF field {family}.{name}", f"be {value}", own.get(name))
