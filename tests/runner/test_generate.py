@@ -68,6 +68,21 @@ def test_stop_tokens(load, llama, folder):
     assert_no_page_taken(llm)
 
 
+@pytest.mark.parametrize("listed", [True, False], ids=["id in tokenizer_config.json", "id only in tokenizer.json"])
+def test_the_end_token_of_the_tokenizer_stops_though_no_config_names_it(listed, llama, folder):
+    llm = LLM(llama, "cpu", **LIMITS)
+    (full,) = tokens(llm, [[5]], 20)
+    end = llm.tokenizer.convert_ids_to_tokens(full[6])
+    llm.tokenizer.add_special_tokens({"eos_token": end})
+    llm.tokenizer.save_pretrained(folder)
+    if listed:
+        fields = {"eos_token": {"content": end}, "added_tokens_decoder": {full[6]: {"content": end}}}
+        (folder / "tokenizer_config.json").write_text(json.dumps(fields))
+        (folder / "tokenizer.json").unlink()
+    (folder / "generation_config.json").unlink()
+    assert tokens(LLM(folder, "cpu", **LIMITS), [[5]], 20) == [full[: full.index(full[6]) + 1]]
+
+
 def test_the_cpu_runs_no_step_after_a_stop(llama, monkeypatch):
     llm, steps, run = LLM(llama, "cpu", **LIMITS), [], Executor.run
     (full,) = tokens(llm, [[5]], 20)

@@ -24,6 +24,10 @@ _OTHER_PREFIX = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visua
 """The parts that see images, or that predict further tokens."""
 
 
+def as_set(ids: int | list[int] | None) -> frozenset[int]:
+    return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+
 def _text_name(name: str) -> str:
     """What a weight is called in a checkpoint that holds only the text part."""
     return _TEXT_PREFIX.sub("" if "lm_head" in name else "model.", name)
@@ -77,10 +81,11 @@ class Checkpoint:
         except Exception as error:  # transformers' validators raise classes of their own
             raise ValueError(f"config.json of {self._source} is not valid: {error}") from error
 
-    def eos_token_id(self) -> int | list[int] | None:
-        """Chat models list the token that ends a turn here, and not always in their config."""
+    def end_tokens(self) -> frozenset[int]:
+        """A chat model's config may lack the token that ends a turn. This file or the tokenizer then names it."""
         name = "generation_config.json"
-        return self._json(name).get("eos_token_id") if (self._folder / name).exists() else None
+        listed = self._json(name).get("eos_token_id") if (self._folder / name).exists() else None
+        return as_set(listed) | as_set(self._tokenizer_end())
 
     def tensors(self) -> dict[str, Stored]:
         files = ["model.safetensors"]
@@ -104,6 +109,19 @@ class Checkpoint:
             return transformers.AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise ValueError(f"the tokenizer of {self._source} cannot be read: {error}") from error
+
+    def _tokenizer_end(self) -> int | None:
+        """Read from the files, as the tokenizer is slow to load."""
+        try:
+            fields = self._json("tokenizer_config.json")
+            end = fields["eos_token"]["content"] if isinstance(fields["eos_token"], dict) else fields["eos_token"]
+            if "added_tokens_decoder" in fields:
+                ids = {token["content"]: id for id, token in fields["added_tokens_decoder"].items()}
+            else:
+                ids = {token["content"]: token["id"] for token in self._json("tokenizer.json")["added_tokens"]}
+            return int(ids[end])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):  # token ids work without a tokenizer
+            return None
 
     def _fetch(self, *patterns: str) -> Path:
         if self._is_local:

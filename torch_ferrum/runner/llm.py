@@ -15,8 +15,9 @@ from torch import Tensor
 from torch_ferrum.ops import backends, checks
 from torch_ferrum.quant.rounding import SCHEMES
 from torch_ferrum.runner import text
+from torch_ferrum.runner.checkpoint import as_set
 from torch_ferrum.runner.engine import Engine
-from torch_ferrum.runner.loading import DType, Plan, as_set, random_decoder
+from torch_ferrum.runner.loading import DType, Plan, random_decoder
 from torch_ferrum.runner.model import Decoder
 from torch_ferrum.runner.options import Limits, Options
 from torch_ferrum.runner.pages import PAGE_SIZE, cache_bytes, pages_for

@@ -9,7 +9,7 @@ import torch
 
 from torch_ferrum.ops import checks
 from torch_ferrum.runner import packed, weights
-from torch_ferrum.runner.checkpoint import Checkpoint
+from torch_ferrum.runner.checkpoint import Checkpoint, as_set
 from torch_ferrum.runner.families import architecture_of
 from torch_ferrum.runner.layers import OffsetNorm
 from torch_ferrum.runner.model import Decoder
@@ -41,7 +41,7 @@ class Plan:
         self.checkpoint, self._limits = _checkpoint(model), limits
         self.config = self.checkpoint.config()
         shape, dtype = architecture_of(self.config), _dtype(dtype, self.config)
-        self.eos_tokens = as_set(self.config.eos_token_id) | as_set(self.checkpoint.eos_token_id())
+        self.eos_tokens = as_set(self.config.eos_token_id) | self.checkpoint.end_tokens()
         stored = respelled(self.checkpoint.tensors(), shape)
         if shape.tied and weights.HEAD in stored and weights.EMBEDDING not in stored:
             stored[weights.EMBEDDING] = stored.pop(weights.HEAD)
@@ -83,10 +83,6 @@ def random_decoder(config: Any, device: torch.device, dtype: DType, limits: Limi
     compile_steps(decoder, limits)
     _synchronize(device)
     return decoder
-
-
-def as_set(ids: int | list[int] | None) -> frozenset[int]:
-    return frozenset([ids] if isinstance(ids, int) else ids or ())
 
 
 def _checkpoint(model: str | os.PathLike) -> Any:

@@ -54,8 +54,8 @@ class GgufCheckpoint:
     def config(self) -> Any:
         return self._config
 
-    def eos_token_id(self) -> list[int]:
-        return end_tokens(self._header.fields)
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset(end_tokens(self._header.fields))
 
     def tensors(self) -> dict[str, Stored]:
         """By their names in transformers' checkpoints."""
