@@ -98,10 +98,8 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
     prompts, ours = torch.randint(shape.vocabulary, (work.batch, work.prompt)).tolist(), models.greedy(llm)
     transformers.check_greedy(_judge(llm), prompts, ours(prompts, work.new), work.new)
     stacks = sum(weight.nbytes for name, weight in llm.model.stored_weights() if ".experts." in name)
-    unread = stacks * (1 - shape.experts[1] / shape.experts[0]) + llm.model.embed_tokens.weight.nbytes * (
-        not shape.tied
-    )
-    read = llm.model.weight_bytes - unread
+    idle_experts = stacks * (1 - shape.experts[1] / shape.experts[0])
+    read = llm.model.weight_bytes - idle_experts - (0 if shape.tied else llm.model.embed_tokens.weight.nbytes)
     models.time_generators({OURS: ours}, prompts, work, lambda: ceilings.read_rate(device) / read, options, row)
     if work.kind != "decode-1":  # the only row that reading binds
         del row.figures[CEILING]
@@ -114,11 +112,10 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
         if estimate := llama_cpp.estimate(device, work.name, binding):
             row.figures[llama_cpp.ESTIMATE] = estimate
     targets = _TARGETS.get(device.type, {}).get(work.kind, {})
+    has_peer = {PEER, llama_cpp.ESTIMATE} & row.figures.keys()
     if device.type == "cuda" and "Q8_0" in work.model:
         targets = {CEILING: 0.85} if work.kind == "decode-1" else {}
-    elif (device.type == "cuda" and shape.experts[0] > 1 and work.kind != "decode-1") or (
-        device.type == "cuda" and not {PEER, llama_cpp.ESTIMATE} & row.figures.keys()
-    ):
+    elif device.type == "cuda" and (not has_peer or (shape.experts[0] > 1 and work.kind != "decode-1")):
         targets = {}
     row.ratios = models.ratios(row.figures, targets)
 

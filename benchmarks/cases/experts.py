@@ -15,7 +15,7 @@ from benchmarks.shapes import SHAPES
 from torch_ferrum.ops.registry import OPS
 
 
-def _grouped(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def grouped(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     """Torch's grouped product between a sort and a weighted sum."""
     experts, order = ids.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True, out_int32=True)
@@ -41,11 +41,9 @@ def layer(device: torch.device, model: str, tokens: int, prefix: str = "", targe
         weights = random(device, dtype, tokens, top_k).softmax(1)
         return random(device, dtype, tokens, width), torch.tensor(ids, device=device), weights, *stacks
 
-    name, peers = f"{prefix}experts/{model}-{tokens}", {"grouped_mm": calling(_grouped)}
-    moved, operations = (
-        2 * width * (3 * inner * len(set().union(*ids)) + 2 * tokens),
-        6 * tokens * top_k * width * inner,
-    )
+    name, peers = f"{prefix}experts/{model}-{tokens}", {"grouped_mm": calling(grouped)}
+    moved = 2 * width * (3 * inner * len(set().union(*ids)) + 2 * tokens)
+    operations = 6 * tokens * top_k * width * inner
     ours = calling(torch_ferrum.mixture_of_experts)
     return Case(name, make, ours, peers, close_to(_reference), moved, operations, target)
 

@@ -144,7 +144,7 @@ def _mixture(name: str, variant: Variant, tokens: int) -> Case:
 
     peer: Contender = _expert_by_expert
     if variant.device.type == "cuda" and variant.dtype == torch.bfloat16:  # only then is the grouped product one kernel
-        (peer,) = experts.layer(variant.device, "qwen3-30b-a3b", 1).peers.values()
+        peer = calling(experts.grouped)
     checker = close_to(lambda *inputs: _expert_by_expert(*inputs)())
     return Case(name, make, calling(torch_ferrum.mixture_of_experts), {PEER: peer}, checker, moved_bytes=0)
 
