@@ -8,7 +8,7 @@ from benchmarks.peers.transformers import as_modules_hold
 
 def oracle_with(folder, weights):
     model = oracle(folder)
-    assert not model.load_state_dict(as_modules_hold(weights, model.config), strict=False).unexpected_keys
+    assert not model.load_state_dict(as_modules_hold({**weights}, model.config), strict=False).unexpected_keys
     return model
 
 
