@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import safetensors
 import transformers
 from tqdm import tqdm
 
 from torch_ferrum.runner import quantized_safetensors
 from torch_ferrum.runner.families import check_family
-from torch_ferrum.runner.stored import Stored
-from torch_ferrum.runner.weights import read_header
+from torch_ferrum.runner.stored import Stored, StoredTensor
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _INDEX = "model.safetensors.index.json"
@@ -24,9 +24,28 @@ _OTHER_PREFIX = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visua
 """The parts that see images, or that predict further tokens."""
 
 
+def as_set(ids: int | list[int] | None) -> frozenset[int]:
+    return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+
 def _text_name(name: str) -> str:
     """What a weight is called in a checkpoint that holds only the text part."""
     return _TEXT_PREFIX.sub("" if "lm_head" in name else "model.", name)
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        # The library checks the header against the file, but does not tell the offsets.
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(path, 8 + size + entry["data_offsets"][0], entry["dtype"], entry["shape"])
+        for name, entry in header.items()
+    }
 
 
 class _PassingBar(tqdm):
@@ -62,10 +81,11 @@ class Checkpoint:
         except Exception as error:  # transformers' validators raise classes of their own
             raise ValueError(f"config.json of {self._source} is not valid: {error}") from error
 
-    def eos_token_id(self) -> int | list[int] | None:
-        """Chat models list the token that ends a turn here, and not always in their config."""
+    def end_tokens(self) -> frozenset[int]:
+        """A chat model's config may lack the token that ends a turn. This file or the tokenizer then names it."""
         name = "generation_config.json"
-        return self._json(name).get("eos_token_id") if (self._folder / name).exists() else None
+        listed = self._json(name).get("eos_token_id") if (self._folder / name).exists() else None
+        return as_set(listed) | as_set(self._tokenizer_end())
 
     def tensors(self) -> dict[str, Stored]:
         files = ["model.safetensors"]
@@ -76,7 +96,7 @@ class Checkpoint:
         for file in files:
             if not (folder / file).is_file():
                 raise FileNotFoundError(f"{self._source} has no {file}; weights are read only from safetensors files")
-        tensors = (entry for file in files for entry in read_header(folder / file).items())
+        tensors = (entry for file in files for entry in _read_header(folder / file).items())
         stored = {_text_name(name): tensor for name, tensor in tensors if not _OTHER_PREFIX.match(name)}
         settings = self._json("config.json").get("quantization_config")
         return quantized_safetensors.gather(stored, settings) if settings else {**stored}
@@ -89,6 +109,19 @@ class Checkpoint:
             return transformers.AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise ValueError(f"the tokenizer of {self._source} cannot be read: {error}") from error
+
+    def _tokenizer_end(self) -> int | None:
+        """Read from the files, as the tokenizer is slow to load."""
+        try:
+            fields = self._json("tokenizer_config.json")
+            end = fields["eos_token"]["content"] if isinstance(fields["eos_token"], dict) else fields["eos_token"]
+            if "added_tokens_decoder" in fields:
+                ids = {token["content"]: id for id, token in fields["added_tokens_decoder"].items()}
+            else:
+                ids = {token["content"]: token["id"] for token in self._json("tokenizer.json")["added_tokens"]}
+            return int(ids[end])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):  # token ids work without a tokenizer
+            return None
 
     def _fetch(self, *patterns: str) -> Path:
         if self._is_local:
