@@ -79,7 +79,7 @@ def test_position_outside_the_rope_table(backend):
 
 
 @each_backend
-@pytest.mark.parametrize(("entry", "bad"), [(0, -5), (2, 0), (5, 27), (5, 2**31 - 1), (3, -(2**31))])
+@pytest.mark.parametrize(("entry", "bad"), [(0, -5), (0, 1), (2, 0), (5, 27), (5, 2**31 - 1), (3, -(2**31))])
 def test_bad_query_offsets_stay_inside_the_tensors(entry, bad, backend):
     case = SAMPLES["paged_attention"]
     arguments = case.arguments(torch.float16)

@@ -48,14 +48,13 @@ void paged_attention(Tensor<T> out, Tensor<const T> q, Tensor<const Entry> k_cac
   attention.reserve(workspace, sequences);
   if (workspace.measuring) return;
 
-  check_index(OP, "cu_seqlens_q", cu_seqlens_q(0), 0, tokens);
+  check_index(OP, "cu_seqlens_q", cu_seqlens_q(0), 0, 0);
   for (Int sequence = 0; sequence < sequences; ++sequence) {
     const Int start = cu_seqlens_q(sequence), end = cu_seqlens_q(sequence + 1);
     check_index(OP, "cu_seqlens_q", end, start, tokens);
     add_checked(OP, attention, sequence, start, end - start, seq_lens(sequence));
   }
   const Int token_size = q.shape[2] * q.shape[3];
-  std::fill(out.data, out.data + cu_seqlens_q(0) * token_size, T{});
   std::fill(out.data + cu_seqlens_q(sequences) * token_size, out.data + tokens * token_size, T{});
   attention.run();
 }
