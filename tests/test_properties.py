@@ -13,6 +13,7 @@ from torch_ferrum.testing.cases import (
     activation,
     attention,
     conv,
+    experts,
     gemm,
     inplace,
     kv_cache,
@@ -20,6 +21,7 @@ from torch_ferrum.testing.cases import (
     norm,
     paged,
     quantized,
+    recurrent,
     rope,
     sampling,
 )
@@ -53,6 +55,10 @@ def random_case(op, pick):
 
     def pages():
         return {"block_size": number(1, 20), "index": one_of(*INDICES), **window()}
+
+    def states():
+        counts = pick(st.lists(one_of(st.just(1), st.integers(0, 70)), min_size=1, max_size=3))
+        return [(count, count + one_of(0, 9)) for count in counts]
 
     def turn(size):
         return {"turned": 2 * number(0, size // 2), "interleaved": pick(st.booleans())}
@@ -115,6 +121,21 @@ def random_case(op, pick):
             return builtin(
                 op, "", paged.decoded, lengths, *heads(), size, *some_of(*rope.NORMS), **turn(size), **pages()
             )
+        case "gated_rms_norm":
+            return builtin(op, "", norm.gated_heads, *shape()[:-1], size * number(1, 5), size=size)
+        case "top_k_softmax":
+            return builtin(op, "", experts.routing, number(1, 9), size, number(1, 16), renormalize=pick(st.booleans()))
+        case "mixture_of_experts":
+            sizes = one_of(1, number(1, 40)), number(1, 3), number(3, 9), size, number(8, 70)
+            extras = some_of("residual", "norm_weight")
+            return builtin(op, "", experts.mixture, *sizes, *extras, activation=one_of(*ACTIVATIONS))
+        case "causal_conv1d":
+            options = {"index": one_of(*INDICES), "activation": one_of(*ACTIVATIONS)}
+            return builtin(op, "", recurrent.convolution, states(), size, number(2, 8), **options)
+        case "gated_delta_rule":
+            key_heads = number(1, 2)
+            sizes = key_heads, key_heads * number(1, 2), size, number(4, 40)
+            return builtin(op, "", recurrent.delta, states(), *sizes, index=one_of(*INDICES))
         case "argmax":
             return builtin(op, "", sampling.logits, *shape(), levels=one_of(None, 9))
         case "sample":
