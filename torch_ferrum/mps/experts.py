@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.mps.kernel import QUAD, Grid, Kernel, divide_up, in_quads, is_wide, row_stride, team_size
 from torch_ferrum.mps.product import TILES, Product, expert_tiles
-from torch_ferrum.quant.layout import TILE
+from torch_ferrum.quant.layout import gated_width
 
 _SIMDGROUPS = 4
 _SLOTS_PER_THREAD = 16
@@ -59,7 +59,7 @@ def mixture_of_experts(
     down_layout: str | None,
 ) -> Launch:
     (tokens, width), experts, slots = x.shape, gate_up.shape[0], ids.numel
-    hidden = Spec.dense((slots, gate_up.shape[1] // 2 * (TILE if gate_up_layout else 1)), x.dtype, x.device)
+    hidden = Spec.dense((slots, gated_width(gate_up.shape[1], gate_up_layout)), x.dtype, x.device)
     parts = Spec.dense((slots, width), torch.float32, x.device)
     products = (
         Product(hidden, x, gate_up, None, activation, None, True, norm_weight, eps, gate_up_layout, ids),

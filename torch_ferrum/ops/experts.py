@@ -8,7 +8,7 @@ from torch_ferrum.ops import checks, layout
 from torch_ferrum.ops.activation import ACTIVATIONS, gated_activation_reference
 from torch_ferrum.ops.norm import rms_norm_reference
 from torch_ferrum.ops.registry import define
-from torch_ferrum.quant.layout import TILE, Layout
+from torch_ferrum.quant.layout import TILE, Layout, gated_width
 from torch_ferrum.quant.packing import unpack
 
 MAX_EXPERTS = 4096
@@ -115,7 +115,7 @@ def _check_mixture(
     checks.require(ids.shape[1] > 0, "ids", "have at least one column", ids.shape)
     checks.tensor("weights", weights, ids.shape, *dict.fromkeys((torch.float32, x.dtype)))
     checks.require(gate_up.dim() > 2, "gate_up", "stack a matrix for each expert", gate_up.shape)
-    experts, inner = gate_up.shape[0], gate_up.shape[1] // 2 * (TILE if gate_up_layout else 1)
+    experts, inner = gate_up.shape[0], gated_width(gate_up.shape[1], gate_up_layout)
     checks.require(1 <= experts <= MAX_EXPERTS, "gate_up", f"hold from 1 to {MAX_EXPERTS} experts", gate_up.shape)
     checks.require(inner > 0, "gate_up", "have a gate and an up projection", gate_up.shape)
     _check_stack("gate_up", gate_up, gate_up_layout, (experts, 2 * inner, width), x)

@@ -93,6 +93,11 @@ class Layout:
         return (rows + TILE - 1) // TILE, columns // self.group, self.record_bytes
 
 
+def gated_width(height: int, layout: str | None) -> int:
+    """The rows of each half of a gated weight whose first dimension is `height`. With a layout, that counts tiles."""
+    return height // 2 * (TILE if layout else 1)
+
+
 def widest_group(*runs: int) -> int:
     """The largest group that divides each of `runs`."""
     for group in GROUPS:

@@ -94,10 +94,11 @@ class LLM:
         self.config, self.model, self.device, self.dtype = config, model, model.device, model.dtype
         self._eos_tokens, self._tokenizer = eos_tokens, functools.cache(tokenizer)
         models = [model, draft] if draft else [model]
+        page, slot = sum(cache_bytes(each, pages=1) for each in models), cache_bytes(model, slots=1)
         if model.shape.recurrence:  # a state holds only its sequence's end, so no prefix can be taken from it
-            rows = min(limits.max_batch, max(self._affordable(2 * cache_bytes(model, slots=1)), 1))
+            rows = min(limits.max_batch, max(self._affordable(2 * slot), 1))
             limits = dataclasses.replace(limits, max_batch=rows, reuse_prefixes=False)
-        page, states = sum(cache_bytes(each, pages=1) for each in models), limits.max_rows * cache_bytes(model, slots=1)
+        states = limits.max_rows * slot
         pages = pages_for(limits.kv_cache_tokens) if limits.kv_cache_tokens else self._affordable(page, states)
         contexts = {"model's context": model.shape.context, "KV cache": pages * PAGE_SIZE}
         contexts |= {"draft model's context": draft.shape.context} if draft else {}

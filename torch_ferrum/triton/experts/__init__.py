@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
-from torch_ferrum.quant.layout import TILE
+from torch_ferrum.quant.layout import gated_width
 from torch_ferrum.triton.experts.by_pair import ByPair
 from torch_ferrum.triton.experts.choices import Config, configs
 from torch_ferrum.triton.experts.combine import combine
@@ -36,7 +36,7 @@ def mixture_of_experts(
     gate_up_layout: str | None,
     down_layout: str | None,
 ) -> Candidates:
-    (tokens, width), experts, inner = x.shape, down.shape[0], gate_up.shape[1] // 2 * (TILE if gate_up_layout else 1)
+    (tokens, width), experts, inner = x.shape, down.shape[0], gated_width(gate_up.shape[1], gate_up_layout)
     hidden, parts = (Spec.dense((ids.numel, columns), x.dtype, x.device) for columns in (inner, width))
     first = Product(hidden, x.matrix(), gate_up, gate_up_layout, ids, norm_weight, eps, activation)
     second = Product(parts, hidden, down, down_layout, ids)

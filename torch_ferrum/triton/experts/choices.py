@@ -13,7 +13,6 @@ from torch_ferrum.triton.quantized import vector as quantized
 Config = ByPair | Grouped
 
 _MOST_PAIRS = 1024
-_LONGEST_UNROLLED = 32768
 
 
 def configs(first: Product, second: Product) -> list[Config]:
@@ -33,7 +32,7 @@ def configs(first: Product, second: Product) -> list[Config]:
 
 def _vectors(product: Product) -> list[Vector]:
     depth, packed = product.x.shape[1], product.packed
-    if depth > _LONGEST_UNROLLED:
+    if depth > vector.LONGEST_UNROLLED:
         return []
     if packed is None:
         columns = min(max(depth & -depth, 256), 1024)

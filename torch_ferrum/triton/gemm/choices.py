@@ -12,7 +12,7 @@ from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import Tiled
-from torch_ferrum.triton.gemm.vector import Vector
+from torch_ferrum.triton.gemm.vector import LONGEST_UNROLLED, Vector
 from torch_ferrum.triton.gemm.vendor import Cublas
 from torch_ferrum.triton.kernel import in_aligned_rows
 
@@ -20,7 +20,6 @@ Config = Vector | Narrow | Tiled | Hopper | Cublas
 
 FEW_ROWS = 64
 _SHORTEST_SPLIT = 512
-_LONGEST_UNROLLED = 32768
 _SMALL_WEIGHT = 1 << 23
 """Up to this many elements, a launch costs a good part of the time to read the weight."""
 
@@ -31,7 +30,7 @@ def configs(problem: Problem) -> list[Config]:
     aligned = in_aligned_rows(problem.x) and in_aligned_rows(problem.weight)
     packed = problem.x.dtype != torch.float32 and aligned
     ours: list[Config]
-    if rows == 1 and problem.weight.strides[1] == 1 and 0 < depth <= _LONGEST_UNROLLED:
+    if rows == 1 and problem.weight.strides[1] == 1 and 0 < depth <= LONGEST_UNROLLED:
         ours = [*_vectors(n, depth, problem.constant_weight)]
     elif gpu.capability == 90 and packed and rows <= FEW_ROWS:
         ours = [*_streaming(gpu, rows, n, depth, problem.constant_weight)]

@@ -24,6 +24,8 @@ from torch_ferrum.triton.language import (
     program,
 )
 
+LONGEST_UNROLLED = 32768
+"""The greatest depth for a kernel that unrolls its steps."""
 FIRST_WAVE = tl.constexpr(2048)
 """Later programs start when the kernel before has ended, and gain nothing by a prefetch."""
 

@@ -7,6 +7,7 @@ from torch_ferrum.launch import bucket
 from torch_ferrum.quant.layout import BLOCK
 from torch_ferrum.triton.device import Hardware, hardware
 from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.vector import LONGEST_UNROLLED
 from torch_ferrum.triton.kernel import in_aligned_rows
 from torch_ferrum.triton.quantized.decoded import Decoded
 from torch_ferrum.triton.quantized.hopper import Hopper
@@ -18,14 +19,13 @@ from torch_ferrum.triton.quantized.vector import Vector
 Config = Vector | Narrow | Tiled | Hopper | Decoded
 
 _MAX_DECODED_BYTES = 1 << 30
-_MAX_UNROLLED_DEPTH = 32768
 _SHORTEST_SPLIT = 512
 
 
 def configs(weight: Packed, problem: Problem) -> list[Config]:
     """The default first, the fallback last."""
     gpu, rows = hardware(problem.x.device), bucket(problem.rows)
-    unrolls = gpu.runs_gluon and problem.depth <= _MAX_UNROLLED_DEPTH
+    unrolls = gpu.runs_gluon and problem.depth <= LONGEST_UNROLLED
     has_tensor_cores = problem.x.dtype != torch.float32 and in_aligned_rows(problem.x)
     offered: list[Config] = []
     if unrolls and rows == 1 and weight.layout.kind != "fp":

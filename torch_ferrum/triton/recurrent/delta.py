@@ -11,6 +11,7 @@ from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.activation import activate
 from torch_ferrum.triton.kernel import Kernel
 from torch_ferrum.triton.language import (
+    COMPILED,
     Block,
     Const,
     Count,
@@ -151,7 +152,7 @@ def gated_delta_rule(
         step = Kernel(_delta_rule, programs, out, None, None, *inputs, **settings)
         return lambda out, *tensors: step(out, None, None, *tensors)
 
-    splits = q.dtype != torch.float32 and not triton.knobs.runtime.interpret  # which multiplies bfloat16 wrongly
+    splits = q.dtype != torch.float32 and COMPILED.value  # the interpreter multiplies bfloat16 wrongly
     part = torch.bfloat16 if splits else torch.float32
     matrices = Spec.dense((tokens, heads, MATRICES.value, chunk), part, q.device)
     factors = Spec.dense((heads, FACTORS.value, tokens), torch.float32, q.device)
