@@ -119,13 +119,15 @@ def _around(splits: int) -> list[int]:
 
 def _in_warps(work: Work, row_bytes: int) -> list[Tile]:
     programs = work.tokens * work.kv_heads * triton.cdiv(work.group, 8)
-    splits, one_wave = _splits(work, programs), programs <= hardware(work.out.device).processors
+    splits, waves = _splits(work, programs), triton.cdiv(programs, hardware(work.out.device).processors)
     if work.visible <= _SHORT and (splits < 4 or row_bytes < 256):
         splits = 1  # the merge's launch would cost more than it saves
     # Four warps leave registers for a second program on the processor, which hides a short pass's start and end.
-    warps = 4 if work.visible <= (64 * splits if one_wave else 2048) else 8
-    shapes = itertools.product((warps, 12 - warps), _around(splits))
-    return [Tile(8, 16 * count, count, 1, parts, 256 * one_wave, gluon=True) for count, parts in shapes]
+    warps = 4 if work.visible <= (64 * splits if waves == 1 else 2048) else 8
+    if waves > 2 and work.visible <= _SHORT:
+        warps = 2
+    shapes = itertools.product((warps, 8 if warps == 4 else 4), _around(splits))
+    return [Tile(8, 16 * count, count, 1, parts, 256 * (waves <= 2), gluon=True) for count, parts in shapes]
 
 
 def candidates(work: Work, kernel: Callable[[Spec, Tile, str], Launch]) -> Candidates:

@@ -69,7 +69,7 @@ def _load(
     rows = gl.convert_layout(cache_entry(cache, strides, block, offset, head, 0), LAYOUT, assert_trivial=True)
     position = gl.convert_layout(gl.where(exists, position, span[1]), LAYOUT, assert_trivial=True) + key
     rows, wanted = as_pairs(rows + key * strides[1]), (position >= span[0]) & (position < span[1])
-    loaded = (gl.load(rows + word, wanted & (word < D // PER_WORD), 0),)
+    loaded = (gl.load(rows + word, wanted & (word < D // PER_WORD), 0, eviction_policy="evict_first"),)
     return loaded if PER_WORD == 2 else (loaded[0], gl.load(rows + D // PER_WORD, wanted, 0))
 
 

@@ -37,10 +37,10 @@ def _load_sum(x: Pointer, residual: Pointer, column: Block, inside: Block) -> Bl
 
 @triton.jit
 def _store_affine(
-    out: Pointer, normed: Block, weight: Pointer, bias: Pointer, column: Block, width: Extent, live: Block
+    out: Pointer, normed: Block, gain: Block, bias: Pointer, column: Block, width: Extent, live: Block
 ) -> None:
-    if weight is not None:
-        normed *= load_float(weight + column, column < width)
+    if gain is not None:
+        normed *= gain.to(tl.float32)
     if bias is not None:
         normed += load_float(bias + column, column < width)
     tl.store(out + column, normed, live & (column < width))
@@ -76,6 +76,8 @@ def _norm(
     if residual is not None:
         residual, total = residual + row * residual_stride, total + row * width
 
+    # Loaded after the sum, the weight would cost a second trip to memory.
+    gain = tl.load(weight + column, column < width) if weight is not None else None
     held = _load_sum(x, residual, column, inside)
     if residual is not None:
         tl.store(total + column, held, inside)
@@ -93,13 +95,14 @@ def _norm(
         squares += value * value
     scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / count + eps)
 
-    _store_affine(out, held * scale, weight, bias, column, width, live)
+    _store_affine(out, held * scale, gain, bias, column, width, live)
     for start in range(COLUMNS, end, COLUMNS):
         more = live & (start + column < width)
         value = _load_sum(x, residual, start + column, more)
         if residual is not None:
             tl.store(total + start + column, value, more)
-        _store_affine(out, (value - mean) * scale, weight, bias, start + column, width, live)
+        rest = tl.load(weight + start + column, start + column < width) if weight is not None else None
+        _store_affine(out, (value - mean) * scale, rest, bias, start + column, width, live)
 
 
 @triton.jit
@@ -168,7 +171,8 @@ def _gated_norm(
     for start in range(0, end, COLUMNS):
         inside = (row < rows) & (start + column < width)
         value = load_float(x + start + column, inside) * activate(load_float(gate + start + column, inside), "silu")
-        _store_affine(out + row * width, value * scale, weight, None, start + column, width, row < rows)
+        gain = tl.load(weight + start + column, start + column < width)
+        _store_affine(out + row * width, value * scale, gain, None, start + column, width, row < rows)
 
 
 def _by_rows(x: Spec) -> tuple[int, dict[str, int]]:

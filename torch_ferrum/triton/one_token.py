@@ -19,7 +19,7 @@ from torch_ferrum.triton.language import (
     prefetch_vector,
 )
 from torch_ferrum.triton.online_softmax import assignment, empty_state, load_queries, share, store_rows
-from torch_ferrum.triton.rope import load_rotated
+from torch_ferrum.triton.rope import load_pairs, load_turn, rotated
 from torch_ferrum.triton.sequences import find_token, length_of, place
 
 
@@ -45,6 +45,16 @@ def _prefetch_keys(source: Extents, lane: Block, start: Block, end: Block, D: Co
         for d in tl.static_range(0, D, 1024 // k.dtype.element_ty.primitive_bitwidth):
             prefetch_lines(cache_entry(k, k_strides, block, offset, head, d), wanted & exists)
             prefetch_lines(cache_entry(v, v_strides, block, offset, head, d), wanted & exists)
+
+
+@triton.jit
+def _newest(
+    source: Extents, length: Block, rope: Extents, d: Block, BLOCK_SIZE: Const, R: Const, INTERLEAVED: Const
+) -> Extents:
+    """The turn of a sequence's last token, and its `place`."""
+    position = tl.maximum(length - 1, 0)
+    turn = load_turn(rope[0], position, rope[1], d, R, INTERLEAVED)
+    return turn + place(source[5], position, length > 0, source[6], BLOCK_SIZE)
 
 
 def _one_token(
@@ -119,29 +129,38 @@ def _one_token(
             prefetch_lines(heads + d, live[:, None] & (d < D) & (d % 32 == 0))
     await_earlier_kernels(PDL)
 
-    loaded = None
-    if PDL and PAGES is not None:
-        loaded = FIRST_STEP(guess, guessed, (early, late), D, BLOCK_D)
-        moved = PAGES(guess, early, late, BLOCK_SIZE, False)[1] != guessed[1]
-    if not APPENDS:
+    # Each trip to memory is a good part of the kernel's time, so all loads go by the guess and start together.
+    loaded, rope = None, (cos_sin, positions)
+    if APPENDS:
+        own = q + (KV_HEADS * GROUP + kv_head) * q_strides[1]
+        queries = load_pairs(heads, live[:, None], d, q_norm, D, R, INTERLEAVED)
+        key = load_pairs(own, d < D, d, k_norm, D, R, INTERLEAVED)
+        v = tl.load(own + KV_HEADS * q_strides[1] + d, d < D, 0.0)
+        if PDL:
+            newest = _newest(guess, likely, rope, d, BLOCK_SIZE, R, INTERLEAVED)
+    else:
         block = load_queries(heads, live, d, SIGN, D)
+    if PDL and PAGES is not None:
+        moved = PAGES(guess, early, late, BLOCK_SIZE, False)[1] != guessed[1]
+        loaded = FIRST_STEP(guess, guessed, (early, late), D, BLOCK_D)
     sequence, length, sound = find_token(cu_seqlens, seq_lens, lane, token, sequences, tokens, capacity)
     source = _source(caches, block_table, sequence, table_stride, blocks)
     start, end = _span(length, window, split, splits, APPENDS)
+    is_wrong = (sequence != token) | (length != likely) if PDL else None
     if PDL and PAGES is not None:
-        if (sequence != token) | (length != likely) | (tl.max(tl.max(tl.max(moved.to(tl.int32), 2), 1), 0) > 0):
+        is_wrong |= tl.max(tl.max(tl.max(moved.to(tl.int32), 2), 1), 0) > 0
+    if not PDL or is_wrong:
+        if APPENDS:
+            newest = _newest(source, length, rope, d, BLOCK_SIZE, R, INTERLEAVED)
+        if PAGES is not None:
             loaded = FIRST_STEP(source, PAGES(source, start, end, BLOCK_SIZE, False), (start, end), D, BLOCK_D)
-    elif PAGES is not None:
-        loaded = FIRST_STEP(source, PAGES(source, start, end, BLOCK_SIZE, False), (start, end), D, BLOCK_D)
+
     values, peak, total = empty_state(row, d)
     if APPENDS:
-        position, own = tl.maximum(length - 1, 0), q + (KV_HEADS * GROUP + kv_head) * q_strides[1]
-        page, offset, exists = place(source[5], position, length > 0, blocks, BLOCK_SIZE)
-        v = tl.load(own + KV_HEADS * q_strides[1] + d, d < D, 0.0)
-        block = load_rotated(heads, live[:, None], d, q_norm, cos_sin, position, positions, eps, D, R, INTERLEAVED)
-        k = load_rotated(own, d < D, d, k_norm, cos_sin, position, positions, eps, D, R, INTERLEAVED).to(v.dtype)
-        block = (block * SIGN).to(v.dtype)
-        sound &= (length == 0) | (exists & (position < positions))
+        page, offset, exists = newest[3:]
+        block = (rotated(queries, newest[:3], d, eps, D, R, INTERLEAVED) * SIGN).to(v.dtype)
+        k = rotated(key, newest[:3], d, eps, D, R, INTERLEAVED).to(v.dtype)
+        sound &= (length == 0) | (exists & newest[2])
         seeds = (split == 0) & (length > 0)
         peak = tl.where(seeds, tl.sum(block.to(tl.float32) * as_cached(k, k_cache).to(tl.float32), 1) * scale, -INF)
         values += tl.where(seeds, as_cached(v, v_cache).to(tl.float32), 0.0)

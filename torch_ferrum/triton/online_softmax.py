@@ -178,9 +178,8 @@ def split_keys(out: Spec, splits: int, plan: Callable[[Spec], Launch]) -> Launch
         return plan(out)
     rows, size = out.matrix().shape
     partial = Spec.dense((rows, splits, size + 4), torch.float32, out.device)
-    most, piece = (16, min(bucket(size), 64)) if splits <= 16 else (MAX_SPLITS, 16)
-    programs, attention = rows * triton.cdiv(size, piece), plan(partial)
-    merge = Kernel(_merge, programs, out, partial, num_warps=1, splits=splits, D=size, SPLITS=most, BLOCK_D=piece)
+    cut, attention = {"SPLITS": bucket(splits), "BLOCK_D": 16, "num_warps": 1}, plan(partial)
+    merge = Kernel(_merge, rows * triton.cdiv(size, 16), out, partial, splits=splits, D=size, **cut)
 
     def run(out: Tensor, *tensors: Tensor | None) -> None:
         attention(workspace := partial.empty(), *tensors)

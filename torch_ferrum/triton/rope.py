@@ -5,52 +5,38 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import (
-    Block,
-    Const,
-    Count,
-    Extents,
-    Pointer,
-    Real,
-    begin,
-    load_float,
-    program,
-)
+from torch_ferrum.triton.language import Block, Const, Count, Extents, Pointer, Real, begin, program
 
 
 @triton.jit
-def load_rotated(
-    heads: Pointer,
-    live: Block,
-    d: Block,
-    norm: Pointer,
-    cos_sin: Pointer,
-    position: Block,
-    positions: Count,
-    eps: Real,
-    D: Const,
-    R: Const,
-    INTERLEAVED: Const,
-) -> Block:
-    """Loads elements `d` of `heads [n, 1]`, normed and turned to `position`, in float32. NaN for a bad position."""
-    known = (position >= 0) & (position < positions)
-    x = load_float(heads + d, live & (d < D))
-    scale = tl.where(known, 1.0, float("nan"))
+def load_pairs(heads: Pointer, live: Block, d: Block, norm: Pointer, D: Const, R: Const, INTERLEAVED: Const) -> Extents:
+    """Elements `d` of `heads [n, 1]` and the partners that they turn with; then the norm's weights for both, if any."""
+    partner = d ^ 1 if INTERLEAVED else (d + R // 2) % max(R, 1)
+    pairs = (tl.load(heads + d, live & (d < D), 0.0), tl.load(heads + partner, live & (d < R), 0.0))
     if norm is not None:
+        pairs += (tl.load(norm + d, d < D, 0.0), tl.load(norm + partner, d < R, 0.0))
+    return pairs
+
+
+@triton.jit
+def load_turn(cos_sin: Pointer, position: Block, positions: Count, d: Block, R: Const, INTERLEAVED: Const) -> Extents:
+    """The cosines and sines for elements `d`, and whether the table has the position."""
+    known = (position >= 0) & (position < positions)
+    table = cos_sin + position.to(tl.int64) * R + (d // 2 if INTERLEAVED else d % max(R // 2, 1))
+    return tl.load(table, known & (d < R), 1.0), tl.load(table + R // 2, known & (d < R), 0.0), known
+
+
+@triton.jit
+def rotated(pairs: Extents, turn: Extents, d: Block, eps: Real, D: Const, R: Const, INTERLEAVED: Const) -> Block:
+    """The heads, normed and turned, in float32. NaN for a bad position."""
+    x, other = pairs[0].to(tl.float32), pairs[1].to(tl.float32)
+    cos, sin, known = turn
+    scale = tl.where(known, 1.0, float("nan"))
+    if len(pairs) > 2:
         scale *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / D + eps)
-        x *= load_float(norm + d, d < D)
-    if R > 0:
-        if INTERLEAVED:
-            partner, angle, leads = d ^ 1, d // 2, d % 2 == 0
-        else:
-            partner, angle, leads = (d + R // 2) % R, d % (R // 2), d < R // 2
-        other = load_float(heads + partner, live & (d < R))
-        if norm is not None:
-            other *= load_float(norm + partner, d < R)
-        table = cos_sin + position.to(tl.int64) * R + angle
-        cos, sin = tl.load(table, known & (d < R), 1.0), tl.load(table + R // 2, known & (d < R), 0.0)
-        x = x * cos + other * tl.where(leads, -sin, sin)
-    return x * scale
+        x, other = x * pairs[2].to(tl.float32), other * pairs[3].to(tl.float32)
+    leads = d % 2 == 0 if INTERLEAVED else d < R // 2
+    return (x * cos + other * tl.where(leads, -sin, sin)) * scale
 
 
 @triton.jit
@@ -80,17 +66,17 @@ def _qk_norm_rope(
     blocks: Const = q_blocks + (KV_HEADS + BLOCK_H - 1) // BLOCK_H
     token, block = program() // blocks, program() % blocks
     head, d = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    position = tl.load(positions + token)
+    turn = load_turn(cos_sin, tl.load(positions + token), table_rows, d, R, INTERLEAVED)
     qkv += token * strides[0]
     if block < q_blocks:
         q_head = block * BLOCK_H + head
         source, live = qkv + q_head * strides[1], q_head < HEADS
-        turned = load_rotated(source, live, d, q_norm, cos_sin, position, table_rows, eps, D, R, INTERLEAVED)
+        turned = rotated(load_pairs(source, live, d, q_norm, D, R, INTERLEAVED), turn, d, eps, D, R, INTERLEAVED)
         tl.store(q + (token * HEADS + q_head) * D + d, turned, live & (d < D))
     else:
         kv_head = (block - q_blocks) * BLOCK_H + head
         source, live = qkv + (HEADS + kv_head) * strides[1], kv_head < KV_HEADS
-        turned = load_rotated(source, live, d, k_norm, cos_sin, position, table_rows, eps, D, R, INTERLEAVED)
+        turned = rotated(load_pairs(source, live, d, k_norm, D, R, INTERLEAVED), turn, d, eps, D, R, INTERLEAVED)
         values = tl.load(source + KV_HEADS * strides[1] + d, live & (d < D))
         target = (token * KV_HEADS + kv_head) * D + d
         tl.store(k + target, turned, live & (d < D))
