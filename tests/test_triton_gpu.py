@@ -8,8 +8,19 @@ from proving import inputs, named, needs_gpu
 
 import torch_ferrum as ferrum
 from torch_ferrum.testing import check_all
+from torch_ferrum.testing.case import builtin
+from torch_ferrum.testing.cases.gemm import product
 
 pytestmark = needs_gpu
+
+
+def _in_waves(rows, n, k, **options):
+    """More tiles than a card has processors, with ragged ends. The CPU would take too long over these."""
+    return builtin("gemm", f"{rows} x {n} x {k}", product, rows, n, k, "bias", "residual", "norm_weight", **options)
+
+
+def _in_clusters(rows, n):
+    return builtin("gemm", f"{rows} x {n}, split", product, rows, n, 4_872, "bias", "residual", gated=True)
 
 
 @pytest.mark.parametrize(
@@ -19,6 +30,9 @@ pytestmark = needs_gpu
         named("gemm", "long K, 7 rows"),
         named("gemm", "residual, 1 rows"),
         named("gemm", "residual, 640 rows"),
+        *(_in_waves(rows, 2 * 9_004, 1_096, gated=True, constant_weight=True) for rows in (3, 16, 50)),
+        _in_waves(9, 9_001, 2_056),
+        *(_in_clusters(rows, n) for rows in (5, 23, 64) for n in (2 * 450, 2 * 1_604)),
         named("conv", "3-D"),
         named("conv", "channels last in x"),
         named("mixture_of_experts", "8 of 32, 9 tokens"),
@@ -36,13 +50,17 @@ def test_every_candidate_passes_the_kit(case):
 
 
 @pytest.mark.parametrize("changing", ["block_table", "seq_lens", "k_cache"])
-def test_attention_on_a_batch_from_the_kernel_just_before(changing):
-    """The kernel guesses its first pages early, and must notice a wrong guess."""
-    case = named("paged_attention", "decode, long context")
+@pytest.mark.parametrize(
+    "case",
+    [named("paged_attention", "decode, long context"), named("decode_attention", "long context")],
+    ids=lambda case: case.op,
+)
+def test_attention_on_a_batch_from_the_kernel_just_before(case, changing):
+    """The kernel guesses its first pages and the new token's position early, and must notice a wrong guess."""
     arguments, ballast = inputs(case, "cuda"), torch.ones(1 << 22, device="cuda")
     target = arguments[changing] = arguments[changing].contiguous()
     blocks = len(arguments["k_cache"])
-    other = {"block_table": (target + 1) % blocks, "seq_lens": target // 2 + 1, "k_cache": -target}[changing]
+    other = {"block_table": (target + 1) % blocks, "seq_lens": (target + 1) // 2, "k_cache": -target}[changing]
     versions = [target.clone(), other]
 
     def chain(between):
@@ -54,6 +72,7 @@ def test_attention_on_a_batch_from_the_kernel_just_before(changing):
             outputs.append(case.function(**arguments))
         return torch.stack(outputs)
 
+    chain(torch.cuda.synchronize)  # after this, appending changes the cache no further
     expected = chain(torch.cuda.synchronize)
     assert not torch.equal(expected[0], expected[1])
     captured = ferrum.capture(lambda: chain(lambda: None), device="cuda")

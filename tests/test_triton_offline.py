@@ -31,6 +31,30 @@ def test_each_kernel_compiles(capability):
     assert compiled & HOPPER == (HOPPER if capability == 90 else set())
 
 
+@pytest.mark.parametrize(
+    ("op", "case", "streams"),
+    [
+        ("gemm", "64 x 256 x 512", True),
+        ("gemm", "512 x 256 x 512", False),
+        ("quantized_gemm", "int4-g32-f16, 7 rows", True),
+    ],
+)
+def test_a_weight_that_is_read_once_leaves_the_cache_first(op, case, streams):
+    weight_copies, other_copies = map(int, offline(f"print_hinted_copies({op!r}, {case!r})").split())
+    assert bool(weight_copies) == streams
+    assert other_copies
+
+
+def test_a_cluster_sums_its_splits_itself():
+    assert offline("print_clusters()").split() == ["_gemm", "4"]
+
+
+@pytest.mark.parametrize("setting", ["TRITON_STORE_BINARY_ONLY", "TRITON_KERNEL_OVERRIDE"])
+def test_no_cluster_is_planned_where_the_ptx_cannot_be_edited(setting, tmp_path):
+    kernels = offline("print_clusters()", TRITON_HOME=str(tmp_path), **{setting: "1"})
+    assert kernels.split() == ["_gemm", "_sum_splits"]
+
+
 @pytest.mark.parametrize("shape", ["qwen3-0.6b", "qwen2.5-0.5b", "qwen3.5-0.8b"])
 def test_a_new_prompt_length_or_batch_size_compiles_nothing(shape):
     needed, unrehearsed = map(int, offline(f"count_unrehearsed({shape!r})").split())

@@ -57,6 +57,26 @@ def compile_each_kernel(capability):
         print("gluon" if function.is_gluon() else "triton", function.fn.__module__.removeprefix("torch_ferrum.triton."))
 
 
+def print_hinted_copies(op, name):
+    """Prints how many of the case's asynchronous copies have the hint, and how many do not."""
+    case = next(case for case in CASES if (case.op, case.name) == (op, name))
+    with asked_for(90) as variants, tuning.forced(lambda op, offer: next(o for o in offer.options if "hopper" in o)):
+        case.function(**case.arguments(torch.bfloat16))
+    (ptx,) = (variant.compile().asm["ptx"] for variant in variants if variant.function.is_gluon())
+    hinted = ["cache_hint" in line for line in re.findall(r"cp\.async\.(?:bulk\.tensor\S*mbarrier|c[ag]).*", ptx)]
+    print(hinted.count(True), hinted.count(False))
+
+
+def print_clusters():
+    """Prints each kernel of a long product, and the size of its clusters."""
+    case = next(case for case in CASES if (case.op, case.name) == ("gemm", "long K, 7 rows"))
+    with asked_for(90) as variants:
+        case.function(**case.arguments(torch.bfloat16))
+    for variant in variants:
+        ptx = variant.compile().asm.get("ptx", "")
+        print(variant.function.fn.__name__, *re.findall(r"\.reqnctapercluster (\d+)", ptx))
+
+
 def compile_in_workers():
     """Prints which of some kernels are in the cache before and after."""
     with asked_for(90) as variants:

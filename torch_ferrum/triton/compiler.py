@@ -1,6 +1,7 @@
 """Compiles each variant of a kernel once, on demand or side by side ahead of time."""
 
 import contextlib
+import hashlib
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import get_cache_manager
 
+from torch_ferrum.triton.cluster import with_cluster
+from torch_ferrum.triton.eviction import with_hints
 from torch_ferrum.triton.workers import in_processes
 
 _WORTH_PROCESSES = 4
@@ -56,9 +60,15 @@ class Variant(NamedTuple):
         return Source(self.function, signature, dict(self.constants), attributes)
 
     def _compile(self, source: Any) -> Any:
-        return triton.compile(
-            source, GPUTarget("cuda", self.capability, 32), {**dict(self.options), "enable_fp_fusion": True}
-        )
+        """A kernel whose PTX needs edits is compiled a second time, with the edited text in place of its own."""
+        target, options = GPUTarget("cuda", self.capability, 32), {**dict(self.options), "enable_fp_fusion": True}
+        compiled = triton.compile(source, target, options)
+        ptx = compiled.asm.get("ptx", "")  # see Hardware.has_clusters
+        if (edited := with_cluster(with_hints(ptx))) == ptx:
+            return compiled
+        folder = get_cache_manager(hashlib.sha256(edited.encode()).hexdigest())
+        path = folder.get_file("edited.ptx") or folder.put(edited, "edited.ptx")
+        return triton.compile(source, target, {**options, "ir_override": path})
 
 
 _loaded: dict[tuple[Variant, torch.device], Any] = {}

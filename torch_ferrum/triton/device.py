@@ -26,6 +26,12 @@ class Hardware(NamedTuple):
         """Whether to use programmatic dependent launch (PDL)."""
         return self.capability >= 90 and os.environ.get("FERRUM_PDL") != "0"
 
+    @property
+    def has_clusters(self) -> bool:
+        """They need an edit of the PTX, which two of Triton's settings rule out."""
+        settings = triton.knobs.compilation
+        return self.capability >= 90 and not (settings.store_binary_only or settings.override)
+
 
 STAND_IN = Hardware(capability=80, processors=8, shared_bytes=99 << 10, runs_gluon=False)
 """What planners assume for CPU tensors, in Triton's interpreter."""

@@ -9,22 +9,29 @@ from torch import Tensor
 
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
 from torch_ferrum.triton.gemm.choices import Config, configs
+from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.vector import Vector
-from torch_ferrum.triton.kernel import config_name
+from torch_ferrum.triton.kernel import config_name, in_aligned_rows
 from torch_ferrum.triton.norm import rms_norm
 
 
+def _folds_norm(config: Config, norm_weight: Spec) -> bool:
+    if isinstance(config, Hopper):
+        is_able = config.block_m <= 16 and config.splits == 1 and in_aligned_rows(norm_weight)
+    else:
+        is_able = isinstance(config, Narrow)
+    # These two scale x in 16 bits before they know the norm, and only bfloat16 has the range for that.
+    return isinstance(config, Vector) or (is_able and norm_weight.dtype == torch.bfloat16)
+
+
 def _plan(config: Config, problem: Problem) -> Launch:
-    # Narrow scales x before it knows the norm, and only bfloat16 has the range for that.
-    folds = problem.norm_weight is None or problem.x.dtype == torch.bfloat16
-    if isinstance(config, Vector) or (isinstance(config, Narrow) and folds):
-        return config.plan(problem)
-    if problem.norm_weight is None or problem.depth == 0:
-        product = config.plan(problem)
-        return lambda *tensors: product(*tensors[:5])
-    return after_norm(functools.partial(_plan, config), problem)
+    folds = problem.norm_weight is not None and _folds_norm(config, problem.norm_weight)
+    if problem.norm_weight and problem.depth and not folds:
+        return after_norm(functools.partial(_plan, config), problem)
+    product = config.plan(problem)
+    return product if isinstance(config, Vector | Narrow) or folds else lambda *tensors: product(*tensors[:5])
 
 
 def after_norm(plan: Callable[[Problem], Launch], problem: Problem) -> Launch:

@@ -33,14 +33,14 @@ def configs(problem: Problem) -> list[Config]:
     if rows == 1 and problem.weight.strides[1] == 1 and 0 < depth <= LONGEST_UNROLLED:
         ours = [*_vectors(n, depth, problem.constant_weight)]
     elif gpu.capability == 90 and packed and rows <= FEW_ROWS:
-        ours = [*_streaming(gpu, rows, n, depth, problem.constant_weight)]
+        ours = [*_streaming(gpu, rows, problem)]
     elif gpu.capability == 90 and packed:
         ours = [*_multiplying(gpu, rows, n, depth)]
     else:
         ours = [*_plain(gpu, rows, n, depth, problem.x.dtype.itemsize)]
     if gpu.runs_gluon and packed and 1 < rows <= 16 and depth <= 4096:
-        # Folding the norm in saves a launch, which repays a slower pass over a larger weight.
-        wins = n * depth <= _SMALL_WEIGHT * (3.5 if problem.norm_weight and rows <= 8 else 1)
+        # Each program reads all of x, which tells once that and the weight are both large.
+        wins = n * depth <= _SMALL_WEIGHT and (2 * n * depth < _SMALL_WEIGHT or rows * depth <= 1 << 14)
         narrow = _narrow(n * depth, problem.constant_weight)
         ours = [*narrow, *ours] if wins else [*ours, *narrow]
     if problem.x.device.type == "cuda" and depth:
@@ -55,9 +55,13 @@ def _vectors(n: int, depth: int, constant: bool) -> list[Vector]:
     if not constant:
         default = cut(4, 2048, 8, 0, 1024) if depth <= 4096 else cut(2, 2048, 4, 0, 1024)
     elif depth > 1024 and n * depth < _SMALL_WEIGHT // 2:
-        default = cut(4, 2048, 8, 4, 0)  # the whole weight waits in registers
+        default = cut(4, 1024, 4, 4, 0)  # the whole weight waits in registers
+    elif depth <= 2048:
+        default = cut(2 if depth <= 1024 and n <= 4096 else 4, 1024, 4, 1, 256)
+    elif depth <= 4096:
+        default = cut(4, 512, 2, 4, 128)
     else:
-        default = cut(4, 1024, 4, 1, depth) if depth < 4096 else cut(4, 2048, 8, 1, 0)
+        default = cut(4, 2048, 8, 4 if n * depth > 4 * _SMALL_WEIGHT else 1, 512)
     shapes = (2, 1024, 4), (4, 1024, 4), (8, 1024, 4), (2, 2048, 4), (4, 2048, 8)
     return [default, *(cut(*shape, 1, prefetch) for shape in shapes for prefetch in (0, 1024))]
 
@@ -74,22 +78,47 @@ def _splits(gpu: Hardware, tiles: int, depth: int) -> int:
     return 1 if splits == 2 and depth <= 4096 else splits
 
 
-def _ring(gpu: Hardware, block_m: int, block_n: int, block_k: int, share: float = 0.86) -> int:
+def _ring(gpu: Hardware, block_m: int, block_n: int, block_k: int, share: float = 0.89) -> int:
     """The stages that fit in this share of a processor's shared memory."""
     return min(int(gpu.shared_bytes * share) // (2 * (block_m + block_n) * block_k), 8)
 
 
-def _streaming(gpu: Hardware, rows: int, n: int, depth: int, constant: bool) -> list[Hopper]:
+def _streaming(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper]:
     """Few rows: the time is that of reading the weight."""
-    block_m, tiles = max(rows, 8), cdiv(n, 64)
-    splits = _splits(gpu, tiles, depth)
-    shapes = [(128, _ring(gpu, block_m, 64, 128)), (256, 3), (128, 4)]
-    # Few programs need a deep ring each. Many do better to leave room for the next kernel's.
-    block_k, stages = shapes[0 if tiles <= gpu.processors // 2 else 1 if rows < 64 else 2]
-    wanted = [(block_k, stages, splits), *((k, ring, parts) for k, ring in shapes for parts in (1, 2, 4))]
-    # A constant weight fills the ring early instead.
-    ahead = 0 if constant else 512 if rows < 64 else 256
-    return [Hopper(block_m, 64, k, 4, ring, parts, min(ahead, depth // parts // 128 * 64)) for k, ring, parts in wanted]
+    (n, depth), block_m, step = problem.weight.shape, max(rows, 8), 256 if rows < 64 else 128
+
+    def cut(block_n: int, block_k: int, stages: int, splits: int, clustered: bool = False) -> Hopper:
+        ahead = (256 if problem.constant_weight or rows == 64 else 512) * 64 // block_n
+        ahead = min(ahead, depth // splits // 128 * 64)
+        return Hopper(block_m, block_n, block_k, block_n // 16, stages, splits, ahead, clustered=clustered)
+
+    # A deep ring has its processor to itself. Light ones leave room for the next kernel, but may crowd together.
+    deep, light = (64, step, _ring(gpu, block_m, 64, step)), (64, step, 3 if rows < 64 else 4)
+    wide = (128, 128, 3)  # reads half as much of x
+    tiles, members = cdiv(n, 64), _members(gpu, rows, problem)
+    splits = 1 if rows <= 16 and depth <= 2048 <= n else _splits(gpu, tiles, depth)
+    clustered = [cut(64, step, 4 if rows < 64 else 5, max(members, 2), True)] * gpu.has_clusters
+    waves = tiles * splits / gpu.processors
+    if members > 1:
+        default = clustered[0]
+    elif problem.constant_weight:
+        default = cut(*(wide if rows == 64 and waves > 2 else deep), splits)
+    elif 1 < waves < 1.3 and depth >= 4 * _SHORTEST_SPLIT:
+        default = cut(64, 256, 3, 4)  # evens out a second wave that would be nearly empty
+    else:
+        default = cut(*(light if 0.5 < waves <= 0.75 or waves > 2 else deep), splits)
+    return [default, *(cut(*shape, parts) for shape in (deep, light, wide) for parts in (1, 2, 4)), *clustered]
+
+
+def _members(gpu: Hardware, rows: int, problem: Problem) -> int:
+    """The splits that a cluster should sum, or 1. Clusters of four cannot fill a card, nor hold parts of 64 rows."""
+    tiles, depth = cdiv(problem.weight.shape[0], 64), problem.depth
+    room = gpu.processors // tiles
+    if not gpu.has_clusters or problem.norm_weight or depth < 4 * _SHORTEST_SPLIT or room < 2:
+        return 1
+    if room >= 8 and rows < 64:
+        return 4
+    return 2 if room < 4 or depth < 8 * _SHORTEST_SPLIT else 1
 
 
 def _multiplying(gpu: Hardware, rows: int, n: int, depth: int) -> list[Hopper]:

@@ -2,6 +2,7 @@
 
 Programs are persistent, and their ring of stages runs on across tiles, so the next tile loads during the epilogue.
 Below 128 rows the operands swap sides: the weights then fill the tensor core's fixed 64 rows, and x may have just 8.
+A norm is folded in by weighing each stage of x where it lies, and scaling the product at the end.
 """
 
 from typing import NamedTuple
@@ -11,14 +12,16 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from torch_ferrum.launch import Launch
+from torch_ferrum.triton.cluster import add_parts, await_members, open_inbox
 from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.gemm.tiled import locate, prefetch_weight
-from torch_ferrum.triton.hopper import barriers, load_tile, store_tile, sync_warps
+from torch_ferrum.triton.gemm.ring import allocate, await_stage, cursor_at, fetch, prefetch_at
+from torch_ferrum.triton.gemm.tiled import locate
+from torch_ferrum.triton.hopper import store_tile, sync_warps
 from torch_ferrum.triton.kernel import Kernel, Tiles, in_aligned_rows
 from torch_ferrum.triton.language import (
     Block,
@@ -27,10 +30,12 @@ from torch_ferrum.triton.language import (
     Extent,
     Extents,
     Pointer,
+    Real,
     await_earlier_kernels,
     let_next_kernel_start,
 )
-from torch_ferrum.triton.warps import threads
+
+_AT_ONCE = 2**31 - 1
 
 
 class Hopper(NamedTuple):
@@ -43,12 +48,14 @@ class Hopper(NamedTuple):
     prefetch: int = 0
     buffers: int = 0
     """Shared-memory buffers through which the output leaves asynchronously; with none, threads store it."""
+    clustered: bool = False
+    """Whether the splits of a swapped product meet in shared memory, with no second kernel to sum them."""
 
     def plan(self, problem: Problem) -> Launch:
-        return split_depth(problem, self.splits, self._product)
+        return self._product(problem) if self.clustered else split_depth(problem, self.splits, self._product)
 
     def _product(self, problem: Problem) -> Launch:
-        out, x, weight, bias, residual = problem[:5]
+        out, x, weight, bias, residual, norm_weight = problem[:6]
         parts, gpu, swapped = 2 if problem.gated else 1, hardware(out.device), self.block_m < 128
         stacked = weight._replace(
             shape=(parts, problem.width, problem.depth), strides=(problem.width * weight.strides[0], *weight.strides)
@@ -58,22 +65,26 @@ class Hopper(NamedTuple):
         piece = min(32 if swapped else 64, self.block_n // parts)
         buffers = self.buffers if self.splits == 1 and in_aligned_rows(out) else 0
         waves = triton.cdiv(works, gpu.processors * max(gpu.shared_bytes // (ring_bytes + (8 << 10)), 1))
-        early = problem.constant_weight or self.splits > 1
         kernel = Kernel(
             _gemm,
-            triton.cdiv(works, waves),
+            works if self.clustered else triton.cdiv(works, waves),
             Tiles(out, [self.block_m, piece]) if buffers else out,
             Tiles(x, [self.block_m, self.block_k]),
             Tiles(stacked, [parts, self.block_n // parts, self.block_k]),
+            norm_weight and Tiles(norm_weight, [self.block_k]),
             *(weight, bias, residual),
+            eps=problem.eps,
+            stagger=int(swapped and self.splits == 1 and self.block_m < self.block_n),
+            ONCE=problem.reads_weight_once,
             works=works,
             steps=triton.cdiv(problem.depth, self.block_k * self.splits),
             depth=problem.depth,
             ahead=self.prefetch,
-            lead=2**31 - 1 if early else self.stages + (2 if works <= gpu.processors else -1),
+            lead=self._lead(problem.constant_weight, works > gpu.processors),
             weight_stride=weight.strides[0],
             CONSTANT=problem.constant_weight,
             SWAPPED=swapped,
+            MEMBERS=self.splits if self.clustered else 1,
             STAGES=self.stages,
             PIECE=piece,
             BUFFERS=buffers,
@@ -81,37 +92,35 @@ class Hopper(NamedTuple):
             **problem.epilogue,
         )
 
-        def run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
-            kernel(out, x, weight, weight, bias, residual)
+        def run(
+            out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, norm_weight: Tensor | None = None
+        ) -> None:
+            kernel(out, x, weight, norm_weight, weight, bias, residual)
 
         return run
 
-
-@gluon.jit
-def _cursor(ring: Extents, job: Extents, work: Block) -> tuple[Block, ...]:
-    """Where copying stands at the start of a piece of work: it, its steps left, and a row, column and depth."""
-    rows, width, _, steps = job
-    x: Const = ring[0].block_shape
-    weight: Const = ring[1].block_shape
-    down, across, split = locate(work, rows, width, x[0], weight[0] * weight[1], weight[0] == 2)
-    return work, steps, down * x[0], across * weight[1], split * steps * x[1]
+    def _lead(self, constant_weight: bool, in_waves: bool) -> int:
+        """How many steps before our end the next kernel may start, so that it prefetches as memory would fall idle."""
+        if constant_weight:  # the next start may have to pass through a sum and a norm
+            return _AT_ONCE if in_waves else 1536 // self.block_k
+        return _AT_ONCE if self.splits > 1 and not self.clustered else self.stages + (-1 if in_waves else 2)
 
 
 @gluon.jit
-def _fetch(ring: Extents, job: Extents, cursor: Extents, stage: Block, WEIGHT: Const, X: Const) -> tuple[Block, ...]:
-    """Starts the copies at the cursor, if any work is left, and moves it on."""
-    x, weight, x_ring, weight_ring, arrived = ring
-    work, left, row, column, k = cursor
-    barrier, wanted = arrived.index(stage), work < job[2]
-    if WEIGHT:
-        mbarrier.expect(barrier, x.block_type.nbytes + weight.block_type.nbytes, pred=wanted)
-        load_tile(weight, [0, column, k], barrier, weight_ring.index(stage), pred=wanted)
-    if X:
-        load_tile(x, [row, k], barrier, x_ring.index(stage), pred=wanted)
-    left, k = left - 1, k + x.block_shape[1]
-    if left == 0:
-        work, left, row, column, k = _cursor(ring, job, work + gl.num_programs(0))
-    return work, left, row, column, k
+def _weigh(values: Pointer, scales: Pointer, LAYOUT: Const) -> Block:
+    """Multiplies a stage of x by the norm's weight, where it lies. Returns the values from before."""
+    raw = values.load(LAYOUT)
+    values.store(raw * scales.load(gl.SliceLayout(0, LAYOUT))[None, :])
+    hopper.fence_async_shared()
+    sync_warps()
+    return raw
+
+
+@gluon.jit
+def _squares(values: Block) -> Block:
+    """Summed in runs of eight, which share a thread."""
+    runs = values.to(gl.float32).reshape(values.shape[0], values.shape[1] // 8, 8)
+    return gl.sum(runs * runs, 2)
 
 
 @gluon.jit
@@ -129,6 +138,7 @@ def _gemm(
     out: Pointer,
     x: Pointer,
     weight: Pointer,
+    norm_weight: Pointer,
     weight_start: Pointer,
     bias: Pointer,
     residual: Pointer,
@@ -139,19 +149,23 @@ def _gemm(
     steps: Count,
     ahead: Count,
     lead: Count,
+    stagger: Count,
     weight_stride: Extent,
     output_strides: Extents,
+    eps: Real,
     ACTIVATION: Const,
     GATED: Const,
     CONSTANT: Const,
+    ONCE: Const,
     SWAPPED: Const,
+    MEMBERS: Const,
     STAGES: Const,
     PIECE: Const,
     BUFFERS: Const,
     PDL: Const,
 ) -> None:
-    # A next kernel that starts `lead` steps before our end prefetches just when memory would fall idle.
-    remaining = gl.cdiv(works - gl.program_id(0), gl.num_programs(0)) * steps
+    own = gl.program_id(0) % MEMBERS * (works // MEMBERS) + gl.program_id(0) // MEMBERS
+    remaining = gl.cdiv(works - own, gl.num_programs(0)) * steps
     if not SWAPPED or remaining <= lead:
         let_next_kernel_start(PDL)
     BLOCK_M: Const = x.block_shape[0]
@@ -161,40 +175,42 @@ def _gemm(
     SHAPE: Const = (BLOCK_N, BLOCK_M) if SWAPPED else (BLOCK_M, BLOCK_N)
     PRODUCT: Const = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_M if SWAPPED else BLOCK_N, 16])
     OUTPUT: Const = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0]) if SWAPPED else PRODUCT
+    NORMING: Const = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
 
-    x_ring = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_M, BLOCK_K], x.layout)
-    weight_ring = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_N // COLUMNS, COLUMNS, BLOCK_K], weight.layout)
-    arrived = barriers(STAGES, 1)
+    if MEMBERS > 1:  # OUTPUT has four rows for each warp, and repeats fewer
+        inbox = open_inbox(MEMBERS, max(BLOCK_M, 4 * gl.num_warps()) * BLOCK_N)
+    ring, job = allocate(x, weight, norm_weight, STAGES), (rows, width, works, steps, stagger)
     if BUFFERS:
         leaving = gl.allocate_shared_memory(x.dtype, [BUFFERS, BLOCK_M, PIECE], out.layout)
-    hopper.fence_async_shared()
-    ring, job = (x, weight, x_ring, weight_ring, arrived), (rows, width, works, steps)
 
-    cursor = _cursor(ring, job, gl.program_id(0))
+    cursor = cursor_at(ring, job, own)
     if CONSTANT:
         weights_cursor = cursor
         for early in range(STAGES - 1):
-            weights_cursor = _fetch(ring, job, weights_cursor, early, True, False)
+            weights_cursor = fetch(ring, job, weights_cursor, early, True, False, ONCE)
     if PDL and SWAPPED:
-        block, part = locate(gl.program_id(0), rows, width, BLOCK_M, BLOCK_N, GATED)[1:]
-        start = (part * steps + (STAGES - 1) * CONSTANT) * BLOCK_K
-        length = gl.minimum(gl.minimum(depth, (part + 1) * steps * BLOCK_K) - start, ahead)
-        thread = threads(32 * gl.num_warps())
-        prefetch_weight(weight_start, weight_stride, thread, block, start, length, width, BLOCK_N, GATED)
+        prefetch_at(ring, cursor, weight_start, (width, depth, weight_stride), (STAGES - 1) * CONSTANT, ahead)
+    if MEMBERS > 1:
+        await_members()
     await_earlier_kernels(PDL)
     for early in range(STAGES - 1):
-        cursor = _fetch(ring, job, cursor, early, not CONSTANT, True)
+        cursor = fetch(ring, job, cursor, early, not CONSTANT, True, ONCE)
 
     free, turn, phase = STAGES - 1, 0, 0
-    for work in range(gl.program_id(0), works, gl.num_programs(0)):
+    for work in range(own, works, gl.num_programs(0)):
         product = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, PRODUCT))
+        squares = _squares(gl.zeros((BLOCK_M, BLOCK_K), x.dtype, NORMING))
         for _ in range(steps):
-            mbarrier.wait(arrived.index(turn), phase)
-            values, weights = x_ring.index(turn), weight_ring.index(turn).reshape([BLOCK_N, BLOCK_K])
+            arrived = await_stage(ring, turn, phase)
+            values, weights = arrived[0], arrived[1].reshape([BLOCK_N, BLOCK_K])
+            if norm_weight is not None:
+                raw = _weigh(values, arrived[2], NORMING)
             if SWAPPED:
                 product = hopper.warpgroup_mma(weights, values.permute((1, 0)), product, is_async=True)
             else:
                 product = hopper.warpgroup_mma(values, weights.permute((1, 0)), product, is_async=True)
+            if norm_weight is not None:
+                squares += _squares(raw)
             # With the step before finished in every warp, its stage is free.
             product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
             sync_warps()
@@ -202,11 +218,13 @@ def _gemm(
                 remaining -= 1
                 if remaining == lead:
                     let_next_kernel_start(PDL)
-            cursor = _fetch(ring, job, cursor, free, True, True)
+            cursor = fetch(ring, job, cursor, free, True, True, ONCE)
             free, turn, phase = turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
 
         down, across, split = locate(work, rows, width, BLOCK_M, BLOCK_N, GATED)
         row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
+        if MEMBERS > 1:
+            row = gl.where(split == 0, row, rows)  # only the first member writes
         first = across.to(gl.int64) * COLUMNS + gl.arange(0, PIECE, gl.SliceLayout(0, OUTPUT))[None, :]
         added = ()
         for at in gl.static_range(COLUMNS // PIECE):
@@ -214,7 +232,12 @@ def _gemm(
                 column = first + at * PIECE
                 added += (gl.load(residual + row * output_strides[1] + column, (row < rows) & (column < width)),)
         result = hopper.warpgroup_mma_wait(0, deps=(product,))
-        pieces = _pieces(gl.convert_layout(result.permute(1, 0), OUTPUT) if SWAPPED else result, PIECE)
+        result = gl.convert_layout(result.permute(1, 0), OUTPUT) if SWAPPED else result
+        if norm_weight is not None:
+            result *= gl.convert_layout(gl.rsqrt(gl.sum(squares, 1) / depth + eps), gl.SliceLayout(1, OUTPUT))[:, None]
+        if MEMBERS > 1:
+            result = add_parts(inbox, result, split, MEMBERS)
+        pieces = _pieces(result, PIECE)
         for at in gl.static_range(COLUMNS // PIECE):
             column = first + at * PIECE
             inside = (row < rows) & (column < width)
