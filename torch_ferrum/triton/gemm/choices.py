@@ -86,10 +86,10 @@ def _ring(gpu: Hardware, block_m: int, block_n: int, block_k: int, share: float 
 def _streaming(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper]:
     """Few rows: the time is that of reading the weight."""
     (n, depth), block_m, step = problem.weight.shape, max(rows, 8), 256 if rows < 64 else 128
+    prefetched = step if problem.constant_weight else 2 * step  # a constant weight also fills the ring early
 
     def cut(block_n: int, block_k: int, stages: int, splits: int, clustered: bool = False) -> Hopper:
-        ahead = (256 if problem.constant_weight or rows == 64 else 512) * 64 // block_n
-        ahead = min(ahead, depth // splits // 128 * 64)
+        ahead = min(prefetched * 64 // block_n, depth // splits // 128 * 64)
         return Hopper(block_m, block_n, block_k, block_n // 16, stages, splits, ahead, clustered=clustered)
 
     # A deep ring has its processor to itself. Light ones leave room for the next kernel, but may crowd together.
