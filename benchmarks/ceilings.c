@@ -20,16 +20,19 @@ typedef uint32_t Words __attribute__((vector_size(WIDTH)));
 static volatile Floats operand, float_sink;
 static volatile Words word_sink;
 
-// Each thread reads its share as `streams` interleaved runs. Returns the bytes read.
-double read_bytes(const char* data, size_t size, int streams, int threads) {
+// Each thread reads its share as `streams` interleaved runs, prefetching `ahead` bytes on. Returns the bytes read.
+double read_bytes(const char* data, size_t size, int streams, int ahead, int threads) {
   size_t run = size / threads / streams / 64 * 64;
 #pragma omp parallel for num_threads(threads)
   for (int thread = 0; thread < threads; thread++) {
     const char* share = data + (size_t)thread * streams * run;
     Words total = {0};
     for (size_t at = 0; at < run; at += 64)
-      for (int stream = 0; stream < streams; stream++)
-        for (int part = 0; part < 64; part += WIDTH) total += *(const Words*)(share + stream * run + at + part);
+      for (int stream = 0; stream < streams; stream++) {
+        const char* line = share + stream * run + at;
+        if (ahead) __builtin_prefetch(line + ahead);
+        for (int part = 0; part < 64; part += WIDTH) total += *(const Words*)(line + part);
+      }
     word_sink = total;
   }
   return (double)run * streams * threads;

@@ -117,7 +117,8 @@ def _uncached_data() -> torch.Tensor:
 def _cpu_read_rate(threads: int) -> float:
     data = _uncached_data()
     where = ctypes.c_void_p(data.data_ptr()), ctypes.c_size_t(data.nbytes)
-    return max(_loop_rate("read_bytes", *where, streams, threads) for streams in (1, 2, 4, 16))
+    ways = [(1, 0), (2, 0), (4, 0), (16, 0), (2, 1024), (4, 512), (8, 512)]  # streams, and bytes to prefetch ahead
+    return max(_loop_rate("read_bytes", *where, *way, threads) for way in ways)
 
 
 @functools.cache

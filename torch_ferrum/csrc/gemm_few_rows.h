@@ -88,7 +88,7 @@ struct StreamedGemm {
 
   template <int VECTORS>
   FERRUM_NOINLINE void tile(float* sums, const float* x, const T* const* streams) const {
-    constexpr Int AHEAD = SPAN == LANES ? 1024 : 768;  // bytes
+    constexpr Int AHEAD = SPAN < LANES ? 768 : LANES == 8 && sizeof(T) == 4 ? 512 : 1024;  // bytes
     const Int whole = depth / Format::STEP * Format::STEP, step = vectors * LANES;
     F32 totals[STREAMS][VECTORS] = {};
     const auto add = [&](const T* const* from, Int size) FERRUM_LAMBDA {
