@@ -41,7 +41,7 @@ def configs(problem: Problem) -> list[Config]:
     if gpu.runs_gluon and packed and 1 < rows <= 16 and depth <= 4096:
         # Each program reads all of x, which tells once that and the weight are both large.
         wins = n * depth <= _SMALL_WEIGHT and (2 * n * depth < _SMALL_WEIGHT or rows * depth <= 1 << 14)
-        narrow = _narrow(n * depth, problem.constant_weight)
+        narrow = _narrow(problem.constant_weight)
         ours = [*narrow, *ours] if wins else [*ours, *narrow]
     if problem.x.device.type == "cuda" and depth:
         ours.insert(0 if _cublas_wins(problem, gpu, ours[0]) else len(ours), Cublas())
@@ -60,16 +60,15 @@ def _vectors(n: int, depth: int, constant: bool) -> list[Vector]:
         default = cut(2 if depth <= 1024 and n <= 4096 else 4, 1024, 4, 1, 256)
     elif depth <= 4096:
         default = cut(4, 512, 2, 4, 128)
-    else:
+    else:  # early steps also keep more loads in flight in the later waves
         default = cut(4, 2048, 8, 4 if n * depth > 4 * _SMALL_WEIGHT else 1, 512)
     shapes = (2, 1024, 4), (4, 1024, 4), (8, 1024, 4), (2, 2048, 4), (4, 2048, 8)
     return [default, *(cut(*shape, 1, prefetch) for shape in shapes for prefetch in (0, 1024))]
 
 
-def _narrow(size: int, constant: bool) -> list[Narrow]:
+def _narrow(constant: bool) -> list[Narrow]:
     shallow, deep, long = Narrow(16, 64, 8, 2), Narrow(16, 64, 8, 4), Narrow(16, 128, 8, 1)
-    default = long if not constant else deep if size <= _SMALL_WEIGHT else shallow
-    return [default, shallow, deep, long, Narrow(32, 64, 8, 2)]
+    return [deep if constant else long, shallow, deep, long, Narrow(32, 64, 8, 2)]
 
 
 def _splits(gpu: Hardware, tiles: int, depth: int) -> int:
@@ -78,9 +77,9 @@ def _splits(gpu: Hardware, tiles: int, depth: int) -> int:
     return 1 if splits == 2 and depth <= 4096 else splits
 
 
-def _ring(gpu: Hardware, block_m: int, block_n: int, block_k: int, share: float = 0.89) -> int:
-    """The stages that fit in this share of a processor's shared memory."""
-    return min(int(gpu.shared_bytes * share) // (2 * (block_m + block_n) * block_k), 8)
+def _ring(gpu: Hardware, block_m: int, block_n: int, block_k: int) -> int:
+    """The stages that fit in a processor's shared memory beside the epilogue's."""
+    return min(int(gpu.shared_bytes * 0.89) // (2 * (block_m + block_n) * block_k), 8)
 
 
 def _streaming(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper]:
@@ -111,7 +110,7 @@ def _streaming(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper]:
 
 
 def _members(gpu: Hardware, rows: int, problem: Problem) -> int:
-    """The splits that a cluster should sum, or 1. Clusters of four cannot fill a card, nor hold parts of 64 rows."""
+    """The splits that a cluster should sum, or 1. Fours are slow on a full card, and cannot hold 64 rows."""
     tiles, depth = cdiv(problem.weight.shape[0], 64), problem.depth
     room = gpu.processors // tiles
     if not gpu.has_clusters or problem.norm_weight or depth < 4 * _SHORTEST_SPLIT or room < 2:
