@@ -55,7 +55,7 @@ def test_no_cluster_is_planned_where_the_ptx_cannot_be_edited(setting, tmp_path)
     assert kernels.split() == ["_gemm", "_sum_splits"]
 
 
-@pytest.mark.parametrize("shape", ["qwen3-0.6b", "qwen2.5-0.5b", "qwen3.5-0.8b"])
+@pytest.mark.parametrize("shape", ["qwen3-0.6b", "qwen2.5-0.5b", "smollm2-135m", "qwen3.5-0.8b"])
 def test_a_new_prompt_length_or_batch_size_compiles_nothing(shape):
     needed, unrehearsed = map(int, offline(f"count_unrehearsed({shape!r})").split())
     assert needed > 20

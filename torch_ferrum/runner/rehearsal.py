@@ -65,8 +65,10 @@ def compile_steps(model: Decoder, limits: Limits) -> None:
     shapes = [(1, length) for length in _sizes(context) if length >= contexts[0]]
     shapes += [(rows, contexts[0]) for rows in _sizes(limits.max_rows)]
     single = (_step(rows, 1, length, pages, decodes) for rows, length in shapes for decodes in (True, False))
+    # The merge of the splits depends on their number, which falls as the batch grows.
+    split = (_step(rows, 1, min(_CONTEXTS[1], context), pages, decodes=True) for rows in _sizes(limits.max_rows))
     with compile_ahead(model.device):
-        for step in itertools.chain(steps, single):
+        for step in itertools.chain(steps, single, split):
             executor.run(step)
 
 
