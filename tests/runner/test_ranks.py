@@ -158,12 +158,31 @@ def test_a_dead_rank_ends_the_others_with_an_error(llama, tmp_path):
         team.start(die_in_the_middle, llama)[0].result(timeout=120)
 
 
-def test_the_command_under_torchrun(llama):
+def under_torchrun(*command):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    command = ["-m", "torch_ferrum", "generate", "hi", "--raw", f"--model={llama}", "--device=cpu", "--tensor-parallel"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    out = subprocess.check_output([*torchrun, *rendezvous, *command], env=os.environ | LOOPBACK, timeout=120)
-    assert out.decode() == LLM(llama, "cpu").generate("hi")[0].text + "\n"
+    return subprocess.check_output([*torchrun, *rendezvous, *command], env=os.environ | LOOPBACK, timeout=120).decode()
+
+
+def test_the_command_under_torchrun(llama):
+    command = ["-m", "torch_ferrum", "generate", "hi", "--raw", f"--model={llama}", "--device=cpu", "--tensor-parallel"]
+    assert under_torchrun(*command) == LLM(llama, "cpu").generate("hi")[0].text + "\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_threads_of_our_group_end_before_python_does(llama):
+    program = f"""
+import atexit, glob, pathlib
+def show():
+    print(sum("gloo" in pathlib.Path(name).read_text() for name in glob.glob("/proc/self/task/*/comm")) > 0)
+atexit.register(show)
+import torch_ferrum
+llm = torch_ferrum.LLM({str(llama)!r}, "cpu", tensor_parallel=True)
+llm.generate([[1, 2, 3]], 3)
+show()
+"""
+    output = under_torchrun("--no-python", sys.executable, "-c", program)
+    assert (output.count("True"), output.count("False")) == (2, 2)
 
 
 @pytest.mark.parametrize(("count", "heads"), [(3, [2, 1, 1]), (4, [1, 1, 1, 1])])

@@ -1,5 +1,6 @@
 """The processes that run one model together. Each takes the same steps, and they meet in torch's collectives."""
 
+import atexit
 import contextlib
 import dataclasses
 import hashlib
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional  # imported once the group exists, its default arguments would keep that alive
 from torch import Tensor
 
 from torch_ferrum.runner.request import Request
@@ -30,6 +32,12 @@ def sum_over_ranks(x: Tensor) -> None:
         dist.all_reduce(x)
 
 
+def _end_group() -> None:
+    """A thread of gloo's that frees a tensor while Python shuts down would abort the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 class Ranks:
     """Joins torch's default process group, and starts it unless the program has."""
 
@@ -42,6 +50,8 @@ class Ranks:
             torch.accelerator.set_device_index(device.index)  # NCCL sends objects through the current device
         if not dist.is_initialized():
             dist.init_process_group(dist.get_default_backend_for_device(device))
+            if device.type == "cpu":  # ending NCCL's group would wait for the graphs that captured it
+                atexit.register(_end_group)
         self.index, self.count = dist.get_rank(), dist.get_world_size()
         self._thread = threading.get_ident()
 
