@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 
 import torch
+from proving import named
 
 from benchmarks.shapes import SHAPES
 from torch_ferrum import tuning
@@ -59,7 +60,7 @@ def compile_each_kernel(capability):
 
 def print_hinted_copies(op, name):
     """Prints how many of the case's asynchronous copies have the hint, and how many do not."""
-    case = next(case for case in CASES if (case.op, case.name) == (op, name))
+    case = named(op, name)
     with asked_for(90) as variants, tuning.forced(lambda op, offer: next(o for o in offer.options if "hopper" in o)):
         case.function(**case.arguments(torch.bfloat16))
     (ptx,) = (variant.compile().asm["ptx"] for variant in variants if variant.function.is_gluon())
@@ -69,7 +70,7 @@ def print_hinted_copies(op, name):
 
 def print_clusters():
     """Prints each kernel of a long product, and the size of its clusters."""
-    case = next(case for case in CASES if (case.op, case.name) == ("gemm", "long K, 7 rows"))
+    case = named("gemm", "long K, 7 rows")
     with asked_for(90) as variants:
         case.function(**case.arguments(torch.bfloat16))
     for variant in variants:

@@ -97,6 +97,12 @@ def load_float(pointers: Pointer, mask: Block) -> Block:
 
 
 @triton.jit
+def sum_eights(block: Block) -> Block:
+    """Neighbours share a thread, so summing them at once is free and saves registers."""
+    return tl.sum(block.reshape(block.shape[0], block.shape[1] // 8, 8), 2)
+
+
+@triton.jit
 def program() -> Block:
     """This program's place on the grid's first axis; the others end at 65,535."""
     return tl.program_id(0).to(tl.int64)

@@ -33,6 +33,7 @@ from torch_ferrum.triton.language import (
     Real,
     await_earlier_kernels,
     let_next_kernel_start,
+    sum_eights,
 )
 
 _AT_ONCE = 2**31 - 1
@@ -117,13 +118,6 @@ def _weigh(values: Pointer, scales: Pointer, LAYOUT: Const) -> Block:
 
 
 @gluon.jit
-def _squares(values: Block) -> Block:
-    """Summed in runs of eight, which share a thread."""
-    runs = values.to(gl.float32).reshape(values.shape[0], values.shape[1] // 8, 8)
-    return gl.sum(runs * runs, 2)
-
-
-@gluon.jit
 def _pieces(block: Block, WIDTH: Const) -> tuple[Block, ...]:
     """Cuts a matrix into runs of columns, within each thread's registers."""
     if block.shape[1] == WIDTH:
@@ -199,7 +193,7 @@ def _gemm(
     free, turn, phase = STAGES - 1, 0, 0
     for work in range(own, works, gl.num_programs(0)):
         product = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, PRODUCT))
-        squares = _squares(gl.zeros((BLOCK_M, BLOCK_K), x.dtype, NORMING))
+        squares = sum_eights(gl.zeros((BLOCK_M, BLOCK_K), gl.float32, NORMING))
         for _ in range(steps):
             arrived = await_stage(ring, turn, phase)
             values, weights = arrived[0], arrived[1].reshape([BLOCK_N, BLOCK_K])
@@ -210,7 +204,7 @@ def _gemm(
             else:
                 product = hopper.warpgroup_mma(values, weights.permute((1, 0)), product, is_async=True)
             if norm_weight is not None:
-                squares += _squares(raw)
+                squares += sum_eights(raw.to(gl.float32) * raw.to(gl.float32))
             # With the step before finished in every warp, its stage is free.
             product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
             sync_warps()

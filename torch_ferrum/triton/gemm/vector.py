@@ -11,7 +11,6 @@ from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import prefetch_weight
 from torch_ferrum.triton.kernel import Kernel, Tiling, in_aligned_rows
 from torch_ferrum.triton.language import (
-    Block,
     Const,
     Count,
     Extent,
@@ -22,6 +21,7 @@ from torch_ferrum.triton.language import (
     load_float,
     prefetch_vector,
     program,
+    sum_eights,
 )
 
 LONGEST_UNROLLED = 32768
@@ -58,12 +58,6 @@ class Vector(NamedTuple):
             **problem.epilogue,
         )
         return Tiling(triton.cdiv(problem.weight.shape[0], self.block_n), values)
-
-
-@triton.jit
-def _sum_eights(block: Block) -> Block:
-    """Neighbours share a thread, so summing them at once is free and saves registers."""
-    return tl.sum(block.reshape(block.shape[0], block.shape[1] // 8, 8), 2)
 
 
 @triton.jit
@@ -116,9 +110,9 @@ def gemv(
             weights = tl.load(source + step * BLOCK_K, live & inside, 0.0, eviction_policy="evict_first")
         values = load_float(x + step * BLOCK_K + k, inside)
         if norm_weight is not None:
-            squares += _sum_eights(values * values)
+            squares += sum_eights(values * values)
             values *= load_float(norm_weight + step * BLOCK_K + k, inside)
-        products += _sum_eights(weights.to(tl.float32) * values)
+        products += sum_eights(weights.to(tl.float32) * values)
     value, up = tl.sum(products, 1)[None, :], None
     if norm_weight is not None:
         value *= tl.rsqrt(tl.sum(squares) / length + eps)
