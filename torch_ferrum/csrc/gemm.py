@@ -39,7 +39,8 @@ class Tiling(NamedTuple):
 
 def best_tiling(dtype: torch.dtype) -> Tiling:
     if native.instruction_set() != "avx512":
-        return Tiling(Method.TILES, 192, MAX_FEW_ROWS)
+        # A smaller block of x stays in the second-level cache, but each block widens a 16-bit weight anew.
+        return Tiling(Method.TILES, 96 if dtype == torch.float32 else 192, MAX_FEW_ROWS)
     if dtype == torch.bfloat16 and device.has_amx():
         return Tiling(Method.AMX, 96, 4)
     # Such cores have 1 MB or more of cache each. Intel's bfloat16 dot product is no faster than two float32 ones.
