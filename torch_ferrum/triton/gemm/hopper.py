@@ -12,14 +12,14 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from torch_ferrum.launch import Launch
 from torch_ferrum.triton.cluster import add_parts, await_members, open_inbox
 from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.gemm.ring import allocate, await_stage, cursor_at, fetch, prefetch_at
+from torch_ferrum.triton.gemm.ring import Job, allocate, cursor_at, fetch, prefetch_at
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.hopper import store_tile, sync_warps
 from torch_ferrum.triton.kernel import Kernel, Tiles, in_aligned_rows
@@ -173,7 +173,7 @@ def _gemm(
 
     if MEMBERS > 1:  # OUTPUT has four rows for each warp, and repeats fewer
         inbox = open_inbox(MEMBERS, max(BLOCK_M, 4 * gl.num_warps()) * BLOCK_N)
-    ring, job = allocate(x, weight, norm_weight, STAGES), (rows, width, works, steps, stagger)
+    ring, job = allocate(x, weight, norm_weight, STAGES), Job(rows, width, works, steps, stagger)
     if BUFFERS:
         leaving = gl.allocate_shared_memory(x.dtype, [BUFFERS, BLOCK_M, PIECE], out.layout)
 
@@ -195,10 +195,10 @@ def _gemm(
         product = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, PRODUCT))
         squares = sum_eights(gl.zeros((BLOCK_M, BLOCK_K), gl.float32, NORMING))
         for _ in range(steps):
-            arrived = await_stage(ring, turn, phase)
-            values, weights = arrived[0], arrived[1].reshape([BLOCK_N, BLOCK_K])
+            mbarrier.wait(ring.barriers.index(turn), phase)
+            values, weights = ring.x.stages.index(turn), ring.weight.stages.index(turn).reshape([BLOCK_N, BLOCK_K])
             if norm_weight is not None:
-                raw = _weigh(values, arrived[2], NORMING)
+                raw = _weigh(values, ring.norms[0].stages.index(turn), NORMING)
             if SWAPPED:
                 product = hopper.warpgroup_mma(weights, values.permute((1, 0)), product, is_async=True)
             else:
