@@ -49,7 +49,7 @@ class Spec(NamedTuple):
         if direct is None:
             return dispatched
         modes = torch._C._len_torch_dispatch_stack
-        if device.type == "cpu":
+        if device.type == "cpu" or torch.cuda.device_count() == 1:
             return lambda: dispatched() if modes() else direct(shape, strides, dtype)
         index, current = device.index, torch._C._cuda_getDevice
         return lambda: dispatched() if modes() or current() != index else direct(shape, strides, dtype)

@@ -85,13 +85,15 @@ class Kernel:
         values["PDL"] = self._hardware.overlaps_launches
         self._values = tuple(values[name] for name in function.arg_names[len(pointers) :])
         self._options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": values["PDL"]}
+        self._is_only_gpu = self._device.type == "cuda" and torch.cuda.device_count() == 1
         self._start: Callable[..., None] | None = None
+        self._code: tuple = ()
 
     def __call__(self, *tensors: Tensor | None) -> None:
         index = self._device.index
         if index is None or compiler.ahead.wanted is not None:
             return self._off_device(tensors)
-        if torch._C._cuda_getDevice() != index:
+        if not self._is_only_gpu and torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
                 return _launch(self, *tensors)
         if self._start is None:
@@ -101,13 +103,12 @@ class Kernel:
             pointers = [pointer.describe(t) if isinstance(pointer, Tiles) else t for pointer, t in pairs]  # type: ignore[arg-type]
         else:
             pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        self._start(torch._C._cuda_getCurrentRawStream(index), pointers)
+        self._start(torch._C._cuda_getCurrentRawStream(index), *self._code, *pointers, *self._values)
 
     def _load(self) -> Callable[..., None]:
         compiled = compiler.load(self._variant(), self._device)
-        run, (across, down), values = compiled.run, self._grid, self._values
-        code = (compiled.function, compiled.packed_metadata, None, None, None)  # the last three are profiler hooks
-        return lambda stream, pointers: run(across, down, 1, stream, *code, *pointers, *values)
+        self._code = (compiled.function, compiled.packed_metadata, None, None, None)  # the rest are profiler hooks
+        return functools.partial(compiled.run.__call__, *self._grid, 1)
 
     def _off_device(self, tensors: tuple[Tensor | None, ...]) -> None:
         """Compiles ahead, or runs in Triton's interpreter."""
