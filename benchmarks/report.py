@@ -12,6 +12,8 @@ OURS = "ferrum"
 UNTUNED = "untuned/"
 UNTUNED_SHARE = 0.9
 """Shapes that no kernel was tuned on must keep this share of the tuned shapes' speed-up."""
+HELD_OUT = UNTUNED + "held-out/"
+"""Among those, shapes that have not even informed a default. One that comes to do so must be replaced."""
 MIN_GROUP = 3
 """Fewer rows than this get no mean."""
 
@@ -106,6 +108,6 @@ class Report:
         for group, mean in means.items():
             ratios = [Ratio(f"geometric mean speed-up of {len(speedups[group])}", mean, targets.get(group))]
             if group.startswith(UNTUNED):
-                share = quotient(mean, means.get(group.removeprefix(UNTUNED)))
+                share = quotient(mean, means.get(group.removeprefix(HELD_OUT).removeprefix(UNTUNED)))
                 ratios.append(Ratio("over the tuned shapes'", share, UNTUNED_SHARE))
             yield Row(group, ratios=ratios)

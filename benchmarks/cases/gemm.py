@@ -9,7 +9,7 @@ from torch import Tensor
 
 import torch_ferrum
 from benchmarks.cases.case import Case, Inputs, calling, close_to, label, random
-from benchmarks.report import UNTUNED
+from benchmarks.report import HELD_OUT, UNTUNED
 from benchmarks.shapes import SHAPES
 
 FEW, SOME, MANY, FUSED = "gemm-few-rows", "gemm-some-rows", "gemm-many-rows", "gemm-fused"
@@ -82,6 +82,7 @@ def _gpu_cases(device: torch.device) -> Iterator[Case]:
         yield product(FUSED, device, dtype, m, 4096, 14336, 1.0, "residual")
         yield product(FUSED, device, dtype, m, 28672, 4096, 1.0, "norm-gated")
     yield from _untuned(device, ("qwen2.5-0.5b", "phi-3-mini", "llama-70b"), (1, 7, 23, 50), 1111)
+    yield from _untuned(device, ("qwen2.5-1.5b", "qwen2.5-7b", "qwen3-14b"), (1, 3, 11, 29, 57), 777, prefix=HELD_OUT)
 
 
 def _cpu_cases(device: torch.device) -> Iterator[Case]:
@@ -101,9 +102,10 @@ def _untuned(
     few_rows: tuple[int, ...],
     many_rows: int,
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,),
+    prefix: str = UNTUNED,
 ) -> Iterator[Case]:
     """The tuned groups' mix of row counts and dtypes, so that their means compare."""
     weights = [weight for model in models for weight in SHAPES[model].projections]
     for group, rows in ((FEW, few_rows), (MANY, (many_rows,))):
         for dtype, m, (n, k) in itertools.product(dtypes, rows, weights):
-            yield product(UNTUNED + group, device, dtype, m, n, k, None)
+            yield product(prefix + group, device, dtype, m, n, k, None)
