@@ -60,3 +60,7 @@ def test_a_new_prompt_length_or_batch_size_compiles_nothing(shape):
     needed, unrehearsed = map(int, offline(f"count_unrehearsed({shape!r})").split())
     assert needed > 20
     assert unrehearsed == 0
+
+
+def test_workers_do_each_job_once_and_none_waits_behind_a_slow_one(tmp_path):
+    assert offline(f"share_jobs({str(tmp_path / 'done')!r})").split() == [*map(str, range(1, 9)), "0"]

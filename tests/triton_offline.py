@@ -1,10 +1,13 @@
 """Plans and compiles for a GPU that is not there. Runs in a process of its own, outside Triton's interpreter."""
 
 import contextlib
+import functools
 import itertools
 import random
 import re
+import time
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 from proving import named
@@ -85,8 +88,23 @@ def compile_in_workers():
             case = next(case for case in CASES if case.op == op)
             case.function(**case.arguments(torch.bfloat16))
     print({variant.is_cached() for variant in variants})
-    workers.in_processes([lambda: 1 / 0, *(variant.compile for variant in variants)], 2)
+    workers.in_processes([lambda: 1 / 0, *(variant.build for variant in variants)], 2)
     print({variant.is_cached() for variant in variants})
+
+
+def share_jobs(path):
+    """Prints the order in which nine jobs end in two workers. The first lasts until the last has ended."""
+    done = Path(path)
+    done.touch()
+
+    def job(index):
+        while index == 0 and "8" not in done.read_text():
+            time.sleep(0.01)
+        with done.open("a") as file:
+            print(index, file=file)
+
+    workers.in_processes([functools.partial(job, index) for index in range(9)], 2)
+    print(done.read_text())
 
 
 def count_unrehearsed(name):

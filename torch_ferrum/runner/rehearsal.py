@@ -68,7 +68,7 @@ def compile_steps(model: Decoder, limits: Limits) -> None:
     # The merge of the splits depends on their number, which falls as the batch grows.
     split = (_step(rows, 1, min(_CONTEXTS[1], context), pages, decodes=True) for rows in _sizes(limits.max_rows))
     with compile_ahead(model.device):
-        for step in itertools.chain(steps, single, split):
+        for step in reversed([*split, *single, *steps]):  # the sampling kernels take longest, so they start first
             executor.run(step)
 
 

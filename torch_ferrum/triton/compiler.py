@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 from triton.runtime.cache import get_cache_manager
 
 from torch_ferrum.triton.cluster import with_cluster
@@ -41,6 +42,11 @@ class Variant(NamedTuple):
     def compile(self) -> Any:
         """Needs no GPU."""
         return self._compile(self._describe())
+
+    def build(self) -> None:
+        """Leaves in Triton's cache the kernel and its launcher, for which Triton runs a C compiler."""
+        compiled = self.compile()
+        CudaLauncher(compiled.src, compiled.metadata)
 
     def is_cached(self) -> bool:
         source = self._describe()
@@ -102,7 +108,8 @@ def compile_ahead() -> Iterator[None]:
     threads, new = torch.get_num_threads(), [each for each in wanted if each not in _loaded]
     if threads > 2 and len(new) >= _WORTH_PROCESSES:
         missing = [variant for variant, _ in new if not variant.is_cached()]
-        in_processes([variant.compile for variant in missing if len(missing) >= _WORTH_PROCESSES], threads)
+        if len(missing) >= _WORTH_PROCESSES:
+            in_processes([CudaUtils, *(variant.build for variant in missing)], threads)
     # A failure is not cached: it is raised again when that kernel is launched.
     with ThreadPoolExecutor(threads) as pool:
         for variant, device in new:
