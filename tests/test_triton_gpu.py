@@ -4,11 +4,12 @@ import dataclasses
 
 import pytest
 import torch
-from proving import inputs, named, needs_gpu
+from proving import inputs, named, needs_gpu, prove
 
 import torch_ferrum as ferrum
 from torch_ferrum.testing import check_all
 from torch_ferrum.testing.case import builtin
+from torch_ferrum.testing.cases import quantized
 from torch_ferrum.testing.cases.gemm import product
 
 pytestmark = needs_gpu
@@ -47,6 +48,14 @@ def test_every_candidate_passes_the_kit(case):
     results = list(check_all([dataclasses.replace(case, dtypes=(torch.bfloat16,))], ["cuda"], candidates=True))
     assert len(results) > 2
     assert [str(result) for result in results if result.status != "passed"] == []
+
+
+@pytest.mark.parametrize("rows", [13, 29, 61, 120, 250, 600])
+@pytest.mark.parametrize("layout", quantized.LAYOUTS)
+def test_each_layout_at_each_height_of_tile(layout, rows):
+    """A fault of the assembler may strike one variant of a kernel alone."""
+    case = builtin("quantized_gemm", layout, quantized.product, layout, rows, 192, 1_024, constant_weight=True)
+    prove(case, "cuda", torch.bfloat16)
 
 
 @pytest.mark.parametrize("changing", ["block_table", "seq_lens", "k_cache"])

@@ -36,7 +36,7 @@ def test_each_kernel_compiles(capability):
     [
         ("gemm", "64 x 256 x 512", True),
         ("gemm", "512 x 256 x 512", False),
-        ("quantized_gemm", "int4-g32-f16, 7 rows", True),
+        ("quantized_gemm", "int8-g32-f16, 37 rows", False),  # see eviction.py
     ],
 )
 def test_a_weight_that_is_read_once_leaves_the_cache_first(op, case, streams):

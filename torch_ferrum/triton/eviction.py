@@ -1,7 +1,9 @@
-"""Lets asynchronous copies tell L2 that their source is read only once.
+"""Lets bulk copies tell L2 that their source is read only once.
 
 A weight that streams through L2 would otherwise push out the activations, which then cost a write to memory and a read
 back. Triton 3.6 has the hint only for plain loads, so kernels mark their copies and the compiler edits the PTX.
+
+Plain asynchronous copies must not get it: ptxas then sometimes assembles an illegal instruction.
 """
 
 import re
@@ -13,7 +15,7 @@ from torch_ferrum.triton.language import Const
 
 _BEGIN, _END = tl.constexpr("// read once {"), tl.constexpr("// } read once")
 _MARKED = re.compile(f"{_BEGIN.value}.*?{_END.value}", re.DOTALL)
-_COPY = re.compile(r"^[ \t]*((?:@\S+ )?cp\.async\.(?:bulk\.tensor|c[ag])\S*) (.*);$", re.MULTILINE)
+_COPY = re.compile(r"^[ \t]*((?:@\S+ )?cp\.async\.bulk\.tensor\S*) (.*);$", re.MULTILINE)
 _HINTED = r"{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0; \1.L2::cache_hint \2, once; }"
 
 

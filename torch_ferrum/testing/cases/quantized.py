@@ -92,7 +92,7 @@ _GEMM, _OUT, _LOOKUP = "quantized_gemm", "quantized_gemm.out", "quantized_embedd
 CASES = [
     builtin(_GEMM, "everything fused", product, _Q4, (2, 3), 32, 64, *_ALL, activation="gelu", gated=True, eps=0.5),
     builtin(_GEMM, "vector", product, _Q4, (), 17, 32),
-    *(builtin(_GEMM, f"{name}, {rows} rows", product, name, rows, 21, 512) for name in LAYOUTS for rows in (1, 7)),
+    *(builtin(_GEMM, f"{name}, {rows} rows", product, name, rows, 21, 512) for name in LAYOUTS for rows in (1, 7, 37)),
     *(builtin(_GEMM, f"{rows} x 67 x 96", product, _Q4, rows, 67, 96, "bias") for rows in (1, 2, 3, 4, 5, 33, 130)),
     builtin(_GEMM, "515 x 259 x 576", product, _Q4, 515, 259, 576, "bias"),
     *(

@@ -76,7 +76,7 @@ class Hopper(NamedTuple):
             *(weight, bias, residual),
             eps=problem.eps,
             stagger=int(swapped and self.splits == 1 and self.block_m < self.block_n),
-            ONCE=problem.reads_weight_once,
+            ONCE=problem.rows <= 256,  # the programs that share a part of the weight then read it together
             works=works,
             steps=triton.cdiv(problem.depth, self.block_k * self.splits),
             depth=problem.depth,

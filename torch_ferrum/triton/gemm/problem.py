@@ -33,11 +33,6 @@ class Problem(NamedTuple):
         return self.x.shape[1]
 
     @property
-    def reads_weight_once(self) -> bool:
-        """Or several times at one moment: with few rows, the programs that share a part of it run together."""
-        return self.rows <= 256
-
-    @property
     def has_epilogue(self) -> bool:
         """Whether more than a bias follows the product."""
         return self.gated or self.activation != "none" or self.residual is not None

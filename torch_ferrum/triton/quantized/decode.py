@@ -70,16 +70,26 @@ def term_pointers(tile: Pointer, lane: Block, block: Block, LAYOUT: Const) -> tu
 
 @triton.jit
 def load_words(
-    tile: Pointer, lane: Block, block: Block, t: Block, mask: Block, LAYOUT: Const, STREAM: Const = False
+    tile: Pointer,
+    lane: Block,
+    block: Block,
+    t: Block,
+    mask: Block,
+    LAYOUT: Const,
+    STREAM: Const = False,
+    EVICTION: Const = "",
 ) -> tuple[Block, ...]:
-    """To STREAM, a thread must hold four neighbouring rows. Memory then serves whole lines, which blocks straddle."""
+    """To STREAM, a thread must hold four neighbouring rows. Memory then serves whole lines, which blocks straddle.
+
+    A pipelined loop must leave EVICTION out: Triton 3.9 would pass it on to an asynchronous copy. See eviction.py.
+    """
     pointers, words = word_pointers(tile, lane, block, t, LAYOUT), ()
     for at in tl.static_range(len(pointers)):
         if STREAM:
             given = (pointers[at], mask.to(tl.int32))
             words += (tl.inline_asm_elementwise(_STREAM, "=r,=r,=r,=r,l,l,l,l,r,r,r,r", given, tl.int32, False, 4),)
         else:
-            words += (tl.load(pointers[at], mask, eviction_policy="evict_first"),)
+            words += (tl.load(pointers[at], mask, eviction_policy=EVICTION),)
     return words
 
 

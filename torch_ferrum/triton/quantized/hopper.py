@@ -57,7 +57,6 @@ class Hopper(NamedTuple):
             *(problem.out, x, weight.words, problem.bias, problem.residual),
             steps=triton.cdiv(problem.depth, self.block_k * self.splits),
             CONSTANT=problem.constant_weight,
-            ONCE=problem.reads_weight_once,
             SHRUNK=weight.shrinks(problem.x.dtype),
             STAGES=self.stages,
             num_warps=self.warps,
@@ -97,7 +96,6 @@ def _quantized_gemm(
     ACTIVATION: Const,
     GATED: Const,
     CONSTANT: Const,
-    ONCE: Const,
     SHRUNK: Const,
     STAGES: Const,
     PDL: Const,
@@ -123,7 +121,7 @@ def _quantized_gemm(
     if not CONSTANT:
         await_earlier_kernels(PDL)
     for stage in range(STAGES - 1):
-        staging.fetch(rings, stage, source, (first + stage) * BLOCKS, LAYOUT, ONCE)
+        staging.fetch(rings, stage, source, (first + stage) * BLOCKS, LAYOUT)
     if CONSTANT:
         await_earlier_kernels(PDL)
     for stage in range(STAGES - 2):
@@ -138,7 +136,7 @@ def _quantized_gemm(
         sync_warps()
         # The last product of the step before may still be reading its x, but its weights are in registers.
         _fetch_x(x, x_ring, arrived, down * BLOCK_M, step + STAGES - 2, end, older)
-        staging.fetch(rings, old, source, (step + STAGES - 1) * BLOCKS, LAYOUT, ONCE)
+        staging.fetch(rings, old, source, (step + STAGES - 1) * BLOCKS, LAYOUT)
         piece = staging.read(rings, turn, 0)
         for at in gl.static_range(PIECES):
             decoded = _interleave(weights(piece[0], piece[1], piece[2], LAYOUT, x.dtype, SHRUNK), 2)

@@ -9,7 +9,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from torch_ferrum.quant.layout import Layout
-from torch_ferrum.triton.eviction import begin_read_once, end_read_once
 from torch_ferrum.triton.language import Block, Const, Extents, Pointer
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, term_pointers, word_pointers
 from torch_ferrum.triton.warps import along
@@ -79,10 +78,9 @@ def _places(ring: Pointer, tiles: Pointer) -> tuple[Pointer, Block]:
 
 
 @gluon.jit
-def fetch(rings: Extents, stage: Block, source: Extents, first: Block, LAYOUT: Const, ONCE: Const) -> None:
+def fetch(rings: Extents, stage: Block, source: Extents, first: Block, LAYOUT: Const) -> None:
     """Starts one group of copies, from block `first` on. `source` is each warp's tile, and where zeros begin."""
     tiles, end = source
-    begin_read_once(ONCE)
     for at in gl.static_range(len(rings[0])):
         tile, place = _places(rings[0][at], tiles)
         # In this order, the words that half a warp reads lie in different banks.
@@ -93,7 +91,6 @@ def fetch(rings: Extents, stage: Block, source: Extents, first: Block, LAYOUT: C
         tile, place = _places(rings[1][at], tiles)
         terms = term_pointers(tile, place % TILE, first + place // TILE, LAYOUT)[at]
         _copy(rings[1][at].index(stage), terms, place // TILE < end - first)
-    end_read_once(ONCE)
     async_copy.commit_group()
 
 
