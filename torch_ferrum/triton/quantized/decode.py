@@ -77,11 +77,11 @@ def load_words(
     mask: Block,
     LAYOUT: Const,
     STREAM: Const = False,
-    EVICTION: Const = "",
+    ONCE: Const = False,
 ) -> tuple[Block, ...]:
     """To STREAM, a thread must hold four neighbouring rows. Memory then serves whole lines, which blocks straddle.
 
-    A pipelined loop must leave EVICTION out: Triton 3.9 would pass it on to an asynchronous copy. See eviction.py.
+    A pipelined loop must not ask for ONCE: Triton 3.9 would pass the hint on to an asynchronous copy. See eviction.py.
     """
     pointers, words = word_pointers(tile, lane, block, t, LAYOUT), ()
     for at in tl.static_range(len(pointers)):
@@ -89,7 +89,7 @@ def load_words(
             given = (pointers[at], mask.to(tl.int32))
             words += (tl.inline_asm_elementwise(_STREAM, "=r,=r,=r,=r,l,l,l,l,r,r,r,r", given, tl.int32, False, 4),)
         else:
-            words += (tl.load(pointers[at], mask, eviction_policy=EVICTION),)
+            words += (tl.load(pointers[at], mask, eviction_policy="evict_first" if ONCE else ""),)
     return words
 
 

@@ -118,8 +118,7 @@ def _load_step(source: Extents, STEP: Const, BLOCKS: Const, LAYOUT: Const) -> tu
     FIRST: Const = STEP * gl.num_warps() * RUN
     mask = block < BLOCKS - FIRST if FIRST + gl.num_warps() * RUN > BLOCKS else block >= 0
     tile += FIRST * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4)
-    words = load_words(tile, lane, block, t, mask, LAYOUT, EVICTION="evict_first")
-    return words, load_terms(tile, lane, block, mask, LAYOUT)
+    return load_words(tile, lane, block, t, mask, LAYOUT, ONCE=True), load_terms(tile, lane, block, mask, LAYOUT)
 
 
 @gluon.jit
