@@ -8,13 +8,17 @@ BIN := .venv/bin
 CPP := $(wildcard torch_ferrum/csrc/*.cpp torch_ferrum/csrc/*.h tests/sanitizers/*.cpp)
 METAL := $(wildcard torch_ferrum/mps/*.metal torch_ferrum/mps/*.h tests/metal_emulator/native/*)
 
-.PHONY: run test sanitize lint kernels
+.PHONY: run test oldest-triton sanitize lint kernels
 
 run: .venv/installed-models kernels
 	$(BIN)/ferrum generate "$(PROMPT)" --model $(MODEL) $(ARGS)
 
 test: .venv/installed-dev kernels
 	$(BIN)/python -m pytest $(ARGS)
+
+# The tests compile with the newest Triton, whose language accepts more.
+oldest-triton: .venv/installed-dev kernels .venv/oldest/triton
+	PYTHONPATH=.venv/oldest $(BIN)/python -m pytest tests/test_triton_offline.py -n auto $(ARGS)
 
 sanitize: .venv/installed-dev kernels
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/sanitizers/check_kernels.py -n auto --dist loadgroup $(ARGS)
@@ -27,6 +31,9 @@ lint: .venv/installed-dev
 
 kernels: .venv/installed-tools
 	$(BIN)/python setup.py --quiet build_ext --inplace
+
+.venv/oldest/triton: | .venv/installed-tools
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/oldest "triton==3.6.*"
 
 .venv/installed-tools:
 	$(PYTHON) -m venv .venv
