@@ -45,6 +45,12 @@ def test_a_weight_that_is_read_once_leaves_the_cache_first(op, case, streams):
     assert other_copies
 
 
+def test_paged_prefill_loads_whole_vectors_ahead():
+    copies, single_loads = map(int, offline("print_prefill_loads()").split())
+    assert copies
+    assert single_loads == 0
+
+
 def test_a_cluster_sums_its_splits_itself():
     assert offline("print_clusters()").split() == ["_gemm", "4"]
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from proving import named
 
+import torch_ferrum as ferrum
 from benchmarks.shapes import SHAPES
 from torch_ferrum import tuning
 from torch_ferrum.ops.registry import triton_on_cpu
@@ -70,6 +71,16 @@ def print_hinted_copies(op, name):
     (ptx,) = (variant.compile().asm["ptx"] for variant in variants if variant.function.is_gluon())
     hinted = ["cache_hint" in line for line in re.findall(r"cp\.async\.(?:bulk\.tensor\S*mbarrier|c[ag]).*", ptx)]
     print(hinted.count(True), hinted.count(False))
+
+
+def print_prefill_loads():
+    """Prints how many loads of paged prefill attention are wide asynchronous copies, and how many take one element."""
+    cache, table = torch.zeros(64, 16, 8, 128, dtype=torch.bfloat16), torch.zeros(1, 64, dtype=torch.int32)
+    q, boundaries = torch.zeros(512, 32, 128, dtype=torch.bfloat16), torch.tensor([0, 512], dtype=torch.int32)
+    with asked_for(90) as variants:
+        ferrum.paged_attention(q, cache, cache, table, boundaries, boundaries[1:].clone())
+    (ptx,) = (variant.compile().asm["ptx"] for variant in variants)
+    print(len(re.findall(r"cp\.async\.cg", ptx)), len(re.findall(r"ld\.global\S*16 ", ptx)))
 
 
 def print_clusters():

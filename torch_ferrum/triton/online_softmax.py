@@ -117,7 +117,9 @@ def attend(
             faults |= (~place(table, entry, entry < end, blocks, BLOCK_SIZE)[2]).to(tl.int32)
         total = tl.where(tl.max(faults) > 0, float("nan"), total)
 
-    for first in range(start, end, BLOCK_N):
+    # From a computed start, Triton 3.7 and later would lose the pointers' alignment, and load one element at a time.
+    for passed in range(0, end - start, BLOCK_N):
+        first = start + passed
         position = first + tl.arange(0, BLOCK_N)
         block, offset, live = blocks, position[:, None], position[:, None] < end
         if table is not None:
