@@ -52,9 +52,11 @@ def _newest(
     source: Extents, length: Block, rope: Extents, d: Block, BLOCK_SIZE: Const, R: Const, INTERLEAVED: Const
 ) -> Extents:
     """The turn of a sequence's last token, and its `place`."""
+    cos_sin, positions = rope
+    table, blocks = source[-2:]
     position = tl.maximum(length - 1, 0)
-    turn = load_turn(rope[0], position, rope[1], d, R, INTERLEAVED)
-    return turn + place(source[5], position, length > 0, source[6], BLOCK_SIZE)
+    turn = load_turn(cos_sin, position, positions, d, R, INTERLEAVED)
+    return turn, place(table, position, length > 0, blocks, BLOCK_SIZE)
 
 
 def _one_token(
@@ -157,10 +159,12 @@ def _one_token(
 
     values, peak, total = empty_state(row, d)
     if APPENDS:
-        page, offset, exists = newest[3:]
-        block = (rotated(queries, newest[:3], d, eps, D, R, INTERLEAVED) * SIGN).to(v.dtype)
-        k = rotated(key, newest[:3], d, eps, D, R, INTERLEAVED).to(v.dtype)
-        sound &= (length == 0) | (exists & newest[2])
+        turn, slot = newest
+        _, _, is_in_table = turn
+        page, offset, exists = slot
+        block = (rotated(queries, turn, d, eps, D, R, INTERLEAVED) * SIGN).to(v.dtype)
+        k = rotated(key, turn, d, eps, D, R, INTERLEAVED).to(v.dtype)
+        sound &= (length == 0) | (exists & is_in_table)
         seeds = (split == 0) & (length > 0)
         peak = tl.where(seeds, tl.sum(block.to(tl.float32) * as_cached(k, k_cache).to(tl.float32), 1) * scale, -INF)
         values += tl.where(seeds, as_cached(v, v_cache).to(tl.float32), 0.0)
