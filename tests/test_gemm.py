@@ -33,10 +33,11 @@ def test_out_is_returned(device):
 
 
 @each_backend
-@pytest.mark.parametrize("rows", [2, 70])
-def test_nan_and_infinity_stay_in_their_row_and_column(rows, backend):
+@pytest.mark.parametrize("depth", [83, 264])
+@pytest.mark.parametrize("rows", [2, 4, 70])
+def test_nan_and_infinity_stay_in_their_row_and_column(rows, depth, backend):
     def build(draw):
-        arguments = product(draw, rows, 67, 83, "bias")
+        arguments = product(draw, rows, 67, depth, "bias")
         arguments["x"][1, 0], arguments["weight"][5, 0], arguments["weight"][9, -1] = math.nan, math.nan, math.inf
         return arguments
 

@@ -28,8 +28,11 @@ def _in_clusters(rows, n):
     "case",
     [
         named("gemm", "norm and gate, 8 rows"),
+        *(named("gemm", f"ragged tiles, {rows} x 70 x {k}") for rows, k in ((1, 9_224), (2, 4_616), (3, 4_616))),
         named("gemm", "long K, 7 rows"),
+        named("gemm", "1 x 67 x 83"),
         named("gemm", "residual, 1 rows"),
+        builtin("gemm", "one column, residual", product, 9, 1, 64, "residual"),
         named("gemm", "residual, 640 rows"),
         *(_in_waves(rows, 2 * 9_004, 1_096, gated=True, constant_weight=True) for rows in (3, 16, 50)),
         _in_waves(9, 9_001, 2_056),

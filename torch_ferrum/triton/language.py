@@ -92,6 +92,27 @@ def settled(product: Block) -> Block:
 
 
 @triton.jit
+def start_loads(size: Count) -> None:
+    """Has the loads above start now. To save registers, ptxas would delay each until the one before has been used.
+
+    It moves loads across barriers, but not across a loop. This one never runs, as `size` must not be negative.
+    """
+    if COMPILED:
+        code: Const = "{ .reg .pred p; setp.lt.s32 p, $1, 0; never: @p nanosleep.u32 0; @p bra.uni never; }"
+        tl.inline_asm_elementwise(code, "=r,r", [size], tl.int32, False, 1)
+
+
+@triton.jit
+def widened(block: Block) -> Block:
+    """In float32. Triton would take three instructions for a pair of bfloat16, and await the pair's load at once."""
+    if COMPILED and block.dtype == tl.bfloat16:
+        code: Const = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return tl.inline_asm_elementwise(code, "=r,=r,r", [block], tl.float32, True, 2)
+    else:
+        return block.to(tl.float32)
+
+
+@triton.jit
 def load_float(pointers: Pointer, mask: Block) -> Block:
     return tl.load(pointers, mask, 0.0).to(tl.float32)
 

@@ -75,13 +75,24 @@ CASES = [
     *(builtin("gemm", name, product, 5, 48, 64, "bias", activation=name) for name in ACTIVATIONS if name != "none"),
     *(
         builtin("gemm", f"norm and gate, {rows} rows", product, rows, 2 * 192, 576, "norm_weight", **_LAYER)
-        for rows in (1, 8, 48, 150, 512)
+        for rows in (1, 2, 3, 8, 48, 150, 512)
     ),
     *(
         builtin("gemm", f"odd and fused, {rows} rows", product, rows, 2 * 35, 75, *_ALL, **_LAYER)
         for rows in (1, 20, 70, 520)
     ),
     *(builtin("gemm", f"residual, {rows} rows", product, rows, 192, 1536, "residual") for rows in (1, 16, 640)),
+    builtin("gemm", "residual, long K, 300 rows", product, (3, 100), 24, 4_104, "residual"),
+    *(
+        builtin("gemm", f"ragged tiles, {rows} x {n} x {k}", product, rows, n, k, *_ALL, **_LAYER)
+        for rows, n, k in (
+            (1, 2 * 2_203, 136),
+            (1, 2 * 35, 9_224),
+            (2, 2 * 35, 4_616),
+            (3, 2 * 35, 4_616),
+            (11, 70, 40),
+        )
+    ),
     *(builtin("gemm", f"transposed weight, {rows} rows", _transposed_weight, rows) for rows in (1, 6, 90)),
     *(builtin("gemm", f"weight rows {width} apart", _weight_window, width) for width in (90, 91)),
     builtin("gemm", "transposed weight, odd and gated", _transposed_and_gated),

@@ -81,6 +81,7 @@ def _float_pairs(
     BLOCK_K: Const,
     STEPS: Const,
     EARLY: Const,
+    TOGETHER: Const,
     THREADS: Const,
     PDL: Const,
 ) -> None:
@@ -95,6 +96,7 @@ def _float_pairs(
             BLOCK_K,
             STEPS,
             EARLY,
+            TOGETHER,
             THREADS,
             PDL and not GATED,
         )

@@ -38,11 +38,9 @@ def configs(problem: Problem) -> list[Config]:
         ours = [*_multiplying(gpu, rows, n, depth)]
     else:
         ours = [*_plain(gpu, rows, n, depth, problem.x.dtype.itemsize)]
-    if gpu.runs_gluon and packed and 1 < rows <= 16 and depth <= 4096:
-        # Each program reads all of x, which tells once that and the weight are both large.
-        wins = n * depth <= _SMALL_WEIGHT and (2 * n * depth < _SMALL_WEIGHT or rows * depth <= 1 << 14)
-        narrow = _narrow(problem.constant_weight)
-        ours = [*narrow, *ours] if wins else [*ours, *narrow]
+    if gpu.runs_gluon and packed and rows <= 16 and depth <= _longest_narrow(rows):
+        narrow = _narrows(gpu, rows, problem)
+        ours = [*narrow, *ours] if _narrow_wins(gpu, rows, problem) else [*ours, *narrow]
     if problem.x.device.type == "cuda" and depth:
         ours.insert(0 if _cublas_wins(problem, gpu, ours[0]) else len(ours), Cublas())
     return [*ours, Tiled(min(max(rows, 16), 64), 64, 64 // problem.x.dtype.itemsize, 4, 2)]
@@ -50,10 +48,12 @@ def configs(problem: Problem) -> list[Config]:
 
 def _vectors(n: int, depth: int, constant: bool) -> list[Vector]:
     def cut(rows: int, columns: int, warps: int, early: int, prefetch: int) -> Vector:
-        return Vector(rows, min(columns, max(bucket(depth), 256)), warps, early * constant, prefetch)
+        together = 1 if constant else 2  # registers that hold early steps have none to spare
+        return Vector(rows, min(columns, max(bucket(depth), 256)), warps, early * constant, prefetch, together)
 
     if not constant:
-        default = cut(4, 2048, 8, 0, 1024) if depth <= 4096 else cut(2, 2048, 4, 0, 1024)
+        shape = (4, 1024, 4) if depth <= 1024 else (2, 2048, 4) if n <= 1024 else (4, 2048, 8)
+        default = cut(*shape, 0, 1024)
     elif depth > 1024 and n * depth < _SMALL_WEIGHT // 2:
         default = cut(4, 1024, 4, 4, 0)  # the whole weight waits in registers
     elif depth <= 2048:
@@ -66,9 +66,46 @@ def _vectors(n: int, depth: int, constant: bool) -> list[Vector]:
     return [default, *(cut(*shape, 1, prefetch) for shape in shapes for prefetch in (0, 1024))]
 
 
-def _narrow(constant: bool) -> list[Narrow]:
-    shallow, deep, long = Narrow(16, 64, 8, 2), Narrow(16, 64, 8, 4), Narrow(16, 128, 8, 1)
-    return [deep if constant else long, shallow, deep, long, Narrow(32, 64, 8, 2)]
+def _longest_narrow(rows: int) -> int:
+    """The kernel unrolls its steps, which are shorter with fewer folds."""
+    return {1: LONGEST_UNROLLED, 2: LONGEST_UNROLLED, 4: 16384}.get(rows, 4096)
+
+
+def _narrow_wins(gpu: Hardware, rows: int, problem: Problem) -> bool:
+    n, depth = problem.weight.shape
+    if rows == 1:
+        folds_norm = not problem.norm_weight or problem.norm_weight.dtype == torch.bfloat16
+        vector_is_faster = not problem.constant_weight or (1024 < depth <= 2048 and n > depth)
+        return folds_norm and not vector_is_faster
+    if rows <= 4:
+        return True
+    # Each program reads all of x, which tells once that and the weight are both large.
+    is_small = n * depth <= _SMALL_WEIGHT and (2 * n * depth < _SMALL_WEIGHT or rows * depth <= 1 << 14)
+    return is_small and (problem.constant_weight or n <= 16 * gpu.processors)
+
+
+def _narrows(gpu: Hardware, rows: int, problem: Problem) -> list[Narrow]:
+    """A constant weight waits in registers. The fewer a kernel takes, the earlier the next can join it."""
+    (n, depth), folds = problem.weight.shape, max(8 // rows, 1)
+
+    def cut(block_n: int, folds: int, registers: int) -> Narrow:
+        """With the fewest warps whose threads hold a tile in that many registers each."""
+        per_step = block_n * folds // 2
+        warps = min(bucket(cdiv(depth * block_n, 64 * registers)), 8)
+        early = registers // per_step * problem.constant_weight
+        stages = max(early, min(64 // per_step, 8 if rows > 2 else 4))
+        return Narrow(block_n, folds, warps, stages, early, 512 * (rows == 1) if early else 1024)
+
+    short, tall, registers = max(16 // folds, 4), 32 // folds, 64 if rows > 2 else 32
+    if not problem.constant_weight:
+        default = cut(short, folds, 8)
+    elif n <= depth:
+        default = cut(short, folds, registers)
+    elif rows > 1:
+        default = cut(tall, folds, registers)
+    else:
+        default = cut(16, 2, 32) if depth <= 1024 and n > 32 * gpu.processors else cut(4, 8, 16)
+    return [default, *(cut(block_n, folds, each) for block_n in (16 // folds, tall) for each in (16, 32, 64))]
 
 
 def _splits(gpu: Hardware, tiles: int, depth: int) -> int:
@@ -146,13 +183,16 @@ def _plain(gpu: Hardware, rows: int, n: int, depth: int, itemsize: int) -> list[
 
 
 def _cublas_wins(problem: Problem, gpu: Hardware, best: Config) -> bool:
-    """On a large product with nothing to fuse, unless our widest tiles fill the processors almost exactly.
+    """On a large product that it can finish alone, unless our widest tiles fill the processors almost exactly.
 
     In float32 it wins by so much that a second launch for the epilogue pays.
     """
     if problem.x.dtype == torch.float32 and problem.rows > 1 and problem.rows * problem.weight.numel > _SMALL_WEIGHT:
         return True
-    if problem.has_epilogue or problem.norm_weight or problem.rows <= FEW_ROWS:
+    if problem.norm_weight or problem.rows <= FEW_ROWS:
+        return False
+    # torch first copies a residual, which is slight only beside a long product.
+    if not problem.only_adds or (problem.residual and (problem.rows <= 256 or problem.depth <= 4096)):
         return False
     if not isinstance(best, Hopper) or best.block_n < 256:
         return True

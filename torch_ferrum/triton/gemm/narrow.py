@@ -1,6 +1,9 @@
 """gemm for up to 16 rows of 16-bit floats, in Gluon, with the norm folded in.
 
 A program takes a few weight rows, and its warps share out the depth, so that no second kernel has to sum splits.
+
+The tensor core takes eight rows of x. With fewer, each row is folded: its consecutive runs pass for rows of their own,
+and so do the weight's. Of the products, only those of two runs at the same depth count.
 """
 
 from typing import NamedTuple
@@ -11,9 +14,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from torch_ferrum.launch import Launch, bucket
-from torch_ferrum.triton.gemm.epilogue import halves, store_finished, weight_row
+from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
+from torch_ferrum.triton.gemm.epilogue import weight_row
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import prefetch_weight
+from torch_ferrum.triton.gemm.vector import FIRST_WAVE
 from torch_ferrum.triton.kernel import Kernel
 from torch_ferrum.triton.language import (
     Block,
@@ -27,18 +32,25 @@ from torch_ferrum.triton.language import (
     let_next_kernel_start,
     prefetch_vector,
     program,
+    start_loads,
+    widened,
 )
 from torch_ferrum.triton.warps import along, product_layout, threads
 
-PREFETCH = gl.constexpr(1024)
+RUN = gl.constexpr(32)
+"""The elements of a row that four threads load at once."""
 
 
 class Narrow(NamedTuple):
     block_n: int
-    block_k: int
-    """Of each warp."""
+    folds: int
     warps: int
     stages: int
+    """Steps whose loads start together."""
+    early: int
+    """Those of them for which a constant weight is loaded while the kernel before still runs."""
+    prefetch: int
+    """Further elements of each weight row that are asked for meanwhile."""
 
     def plan(self, problem: Problem) -> Launch:
         return Kernel(
@@ -49,12 +61,14 @@ class Narrow(NamedTuple):
             x_stride=problem.x.strides[0],
             weight_stride=problem.weight.strides[0],
             eps=problem.eps,
-            CONSTANT=problem.constant_weight,
-            BLOCK_M=max(bucket(problem.rows), 8),
+            per_element=1 / problem.depth,
+            ahead=self.prefetch,
+            BLOCK_M=max(bucket(problem.rows), 8 // self.folds),
             BLOCK_N=self.block_n,
-            BLOCK_K=self.block_k,
-            STEPS=triton.cdiv(problem.depth, self.block_k * self.warps),
+            FOLDS=self.folds,
+            STEPS=triton.cdiv(problem.depth, RUN.value * self.folds * self.warps),
             STAGES=self.stages,
+            EARLY=self.early * problem.constant_weight,
             num_warps=self.warps,
             **problem.epilogue,
         )
@@ -63,6 +77,17 @@ class Narrow(NamedTuple):
 @gluon.jit
 def _weights(source: Pointer, k: Block, live: Block, length: Count, START: Const) -> Block:
     return gl.load(source + START, live & (k < length - START), 0.0, eviction_policy="evict_first")
+
+
+@gluon.jit
+def _unfolded(products: Block, FOLDS: Const) -> Block:
+    LAYOUT: Const = product_layout(gl.num_warps())
+    warps: Const = products.shape[0]
+    down: Const = products.shape[1]
+    across: Const = products.shape[2]
+    meets = along(down, 1, LAYOUT) % FOLDS == along(across, 2, LAYOUT) % FOLDS
+    products = gl.where(meets, products, 0.0).reshape(warps, down // FOLDS, FOLDS, across // FOLDS, FOLDS)
+    return gl.sum(gl.sum(products, 4), 2)
 
 
 @gluon.jit
@@ -80,63 +105,65 @@ def _gemm(
     weight_stride: Extent,
     output_strides: Extents,
     eps: Real,
+    per_element: Real,
+    ahead: Count,
     ACTIVATION: Const,
     GATED: Const,
-    CONSTANT: Const,
     BLOCK_M: Const,
     BLOCK_N: Const,
-    BLOCK_K: Const,
+    FOLDS: Const,
     STEPS: Const,
     STAGES: Const,
+    EARLY: Const,
     PDL: Const,
 ) -> None:
-    if CONSTANT or STEPS == 1:
-        let_next_kernel_start(PDL)
+    let_next_kernel_start(PDL and (EARLY > 0 or STEPS == 1))
     WARPS: Const = gl.num_warps()
-    STEP: Const = WARPS * BLOCK_K
+    STEP: Const = WARPS * FOLDS * RUN
     PRODUCT: Const = product_layout(WARPS)
     LEFT: Const = gl.DotOperandLayout(0, PRODUCT, 8)
     RIGHT: Const = gl.DotOperandLayout(1, PRODUCT, 8)
-    OUTPUT: Const = gl.BlockedLayout([WARPS, 1, 1], [1, 8, 4], [1, 1, WARPS], [1, 2, 0])
     length, thread = gl.cast(depth, gl.int32), threads(32 * WARPS)
 
-    n, live = weight_row(program(), along(BLOCK_N, 1, LEFT), width, BLOCK_N, GATED)
-    k = along(WARPS, 0, LEFT) * BLOCK_K + along(BLOCK_K, 2, LEFT)
-    source = weight + n * weight_stride + k
-    if PDL and not CONSTANT:
-        prefetch_weight(
-            weight, weight_stride, thread, program(), 0, gl.minimum(length, PREFETCH), width, BLOCK_N, GATED
-        )
+    down, across = along(BLOCK_N * FOLDS, 1, LEFT), along(BLOCK_M * FOLDS, 2, RIGHT)
+    n, live = weight_row(program(), down // FOLDS, width, BLOCK_N, GATED)
+    k = (along(WARPS, 0, LEFT) * FOLDS + down % FOLDS) * RUN + along(RUN, 2, LEFT)
+    m, j = across // FOLDS, (along(WARPS, 0, RIGHT) * FOLDS + across % FOLDS) * RUN + along(RUN, 1, RIGHT)
+    source, x = weight + n * weight_stride + k, x + m * x_stride + j
+    tiles = ()
+    for step in gl.static_range(min(EARLY, STEPS)):
+        tiles += (_weights(source, k, live, length, step * STEP),)
+    if PDL and EARLY < STEPS:
+        rest = gl.minimum(length - EARLY * STEP, ahead) * (program() < FIRST_WAVE)
+        prefetch_weight(weight, weight_stride, thread, program(), EARLY * STEP, rest, width, BLOCK_N, GATED)
     if PDL and program() == 0:
         prefetch_vector(norm_weight, length, thread)
-    await_earlier_kernels(PDL and not CONSTANT)
-    queue = ()
-    for step in gl.static_range(min(STAGES, STEPS)):
-        queue += (_weights(source, k, live, length, step * STEP),)
-    await_earlier_kernels(PDL and CONSTANT)
+    await_earlier_kernels(PDL)
 
-    m, j = along(BLOCK_M, 2, RIGHT), along(WARPS, 0, RIGHT) * BLOCK_K + along(BLOCK_K, 1, RIGHT)
-    x += m * x_stride + j
-    product = gl.zeros((WARPS, BLOCK_N, BLOCK_M), gl.float32, PRODUCT)
-    squares = gl.zeros((WARPS, BLOCK_M), gl.float32, gl.SliceLayout(1, RIGHT))
+    row, column = output_place(BLOCK_M, BLOCK_N // 2 if GATED else BLOCK_N)
+    inside = (row < rows) & (column < width)
+    added = gl.load(residual + row * output_strides[1] + column, inside) if residual is not None else None
+    products = gl.zeros((WARPS, BLOCK_N * FOLDS, BLOCK_M * FOLDS), gl.float32, PRODUCT)
+    inputs, gains, squares = (), (), None
     for step in gl.static_range(STEPS):
-        inside = j < length - step * STEP
-        values = gl.load(x + step * STEP, inside & (m < rows), 0.0)
+        for later in gl.static_range(len(inputs), min(step + STAGES, STEPS)):
+            inputs += (gl.load(x + later * STEP, (m < rows) & (j < length - later * STEP), 0.0),)
+            if norm_weight is not None:
+                gains += (gl.load(norm_weight + later * STEP + j, j < length - later * STEP, 0.0),)
+            if later >= EARLY:
+                tiles += (_weights(source, k, live, length, later * STEP),)
+        if step % STAGES == 0:
+            start_loads(length)
+        values = inputs[step]
         if norm_weight is not None:
-            squares += gl.sum(values.to(gl.float32) * values.to(gl.float32), 1)
-            values *= gl.load(norm_weight + step * STEP + j, inside, 0.0)
-        product = mma_v2(queue[step], values, product)
-        if step + STAGES < STEPS:
-            queue += (_weights(source, k, live, length, (step + STAGES) * STEP),)
-        if step == STEPS - 2 and not CONSTANT:  # for the reason given in `hopper._gemm`
-            let_next_kernel_start(PDL)
+            more = gl.sum((widened(values) * widened(values)).reshape(WARPS, RUN // 8, 8, BLOCK_M * FOLDS), 2)
+            squares = squares + more if step else more
+            values *= gains[step]
+        products = mma_v2(tiles[step], values, products)
+        let_next_kernel_start(PDL and EARLY == 0 and step == STEPS - 2)  # for the reason given in `hopper._gemm`
 
-    value, up = gl.sum(gl.convert_layout(product, OUTPUT), 0).permute(1, 0), None
     if norm_weight is not None:
-        total = gl.sum(gl.convert_layout(squares, gl.SliceLayout(1, OUTPUT)), 0)
-        value *= gl.convert_layout(gl.rsqrt(total / length + eps), gl.SliceLayout(1, value.type.layout))[:, None]
-    if GATED:
-        value, up = halves(value)
-    row = gl.arange(0, BLOCK_M, gl.SliceLayout(1, value.type.layout))[:, None].to(gl.int64)
-    column = program() * value.shape[1] + gl.arange(0, value.shape[1], gl.SliceLayout(0, value.type.layout))[None, :]
-    store_finished(out, bias, residual, value, up, (0, row, column), (rows, width, output_strides), ACTIVATION)
+        squares = gl.sum(gl.sum(squares, 1).reshape(WARPS, BLOCK_M, FOLDS), 2)
+    products = _unfolded(products, FOLDS)
+    value = finish_parts(products, squares, per_element, eps, bias, added, column, width, ACTIVATION, GATED)
+    gl.store(out + row * output_strides[0] + column, value, inside)

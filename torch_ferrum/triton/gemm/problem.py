@@ -33,9 +33,9 @@ class Problem(NamedTuple):
         return self.x.shape[1]
 
     @property
-    def has_epilogue(self) -> bool:
-        """Whether more than a bias follows the product."""
-        return self.gated or self.activation != "none" or self.residual is not None
+    def only_adds(self) -> bool:
+        """Whether no more than a bias, or else a residual, follows the product."""
+        return not self.gated and self.activation == "none" and (self.bias is None or self.residual is None)
 
     @property
     def epilogue(self) -> dict[str, Any]:

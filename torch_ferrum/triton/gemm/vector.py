@@ -18,10 +18,11 @@ from torch_ferrum.triton.language import (
     Real,
     await_earlier_kernels,
     let_next_kernel_start,
-    load_float,
     prefetch_vector,
     program,
+    start_loads,
     sum_eights,
+    widened,
 )
 
 LONGEST_UNROLLED = 32768
@@ -38,6 +39,8 @@ class Vector(NamedTuple):
     """Steps of a constant weight that are loaded while the kernel before still runs."""
     prefetch: int
     """Further elements of each weight row that are asked for meanwhile."""
+    together: int = 1
+    """Steps whose loads start together."""
 
     def plan(self, problem: Problem) -> Launch:
         programs, values = self.cut(problem)
@@ -52,6 +55,7 @@ class Vector(NamedTuple):
             BLOCK_K=self.block_k,
             STEPS=triton.cdiv(problem.depth, self.block_k),
             EARLY=self.early * problem.constant_weight,
+            TOGETHER=self.together,
             ahead=self.prefetch * in_aligned_rows(problem.weight),
             THREADS=32 * self.warps,
             num_warps=self.warps,
@@ -79,6 +83,7 @@ def gemv(
     BLOCK_K: Const,
     STEPS: Const,
     EARLY: Const,
+    TOGETHER: Const,
     THREADS: Const,
     PDL: Const,
 ) -> None:
@@ -102,17 +107,23 @@ def gemv(
     column = program() * columns + tl.arange(0, columns)[None, :]
     added = tl.load(residual + column, column < width) if residual is not None else None
     products, squares = tl.zeros((BLOCK_N, BLOCK_K // 8), tl.float32), tl.zeros((1, BLOCK_K // 8), tl.float32)
-    for step in tl.static_range(STEPS):
-        inside = k < length - step * BLOCK_K
-        if step < EARLY:
-            weights = tiles[step]
-        else:
-            weights = tl.load(source + step * BLOCK_K, live & inside, 0.0, eviction_policy="evict_first")
-        values = load_float(x + step * BLOCK_K + k, inside)
-        if norm_weight is not None:
-            squares += sum_eights(values * values)
-            values *= load_float(norm_weight + step * BLOCK_K + k, inside)
-        products += sum_eights(weights.to(tl.float32) * values)
+    inputs, gains = (), ()
+    for first in tl.static_range(0, STEPS, TOGETHER):
+        for step in tl.static_range(first, min(first + TOGETHER, STEPS)):
+            inside = k < length - step * BLOCK_K
+            inputs += (tl.load(x + step * BLOCK_K + k, inside, 0.0),)
+            if norm_weight is not None:
+                gains += (tl.load(norm_weight + step * BLOCK_K + k, inside, 0.0),)
+            if step >= EARLY:
+                tiles += (tl.load(source + step * BLOCK_K, live & inside, 0.0, eviction_policy="evict_first"),)
+        if TOGETHER > 1:
+            start_loads(length)
+        for step in tl.static_range(first, min(first + TOGETHER, STEPS)):
+            values = widened(inputs[step])
+            if norm_weight is not None:
+                squares += sum_eights(values * values)
+                values *= widened(gains[step])
+            products += sum_eights(widened(tiles[step]) * values)
     value, up = tl.sum(products, 1)[None, :], None
     if norm_weight is not None:
         value *= tl.rsqrt(tl.sum(squares) / length + eps)

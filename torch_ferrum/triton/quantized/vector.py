@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.gemm.epilogue import finish, halves
+from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.kernel import Kernel, Tiling
 from torch_ferrum.triton.language import (
@@ -25,6 +25,8 @@ from torch_ferrum.triton.language import (
     await_earlier_kernels,
     let_next_kernel_start,
     prefetch_vector,
+    start_loads,
+    widened,
 )
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, quad, term, tile_of, zero_code
 from torch_ferrum.triton.quantized.packed import Packed
@@ -182,12 +184,10 @@ def quantized_gemv(
     WARPS: Const = gl.num_warps()
     SPAN: Const = 8 * WARPS
     STEPS: Const = (BLOCKS + SPAN - 1) // SPAN
-    OWN: Const = TILES // 2 if GATED else TILES
     TILE_WORDS: Const = BLOCKS * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4)
     WORDS: Const = gl.BlockedLayout([1, 1, 4], [8, 4, 1], [WARPS, 1, 1], [2, 1, 0])
     VALUES: Const = gl.BlockedLayout([1, 1, 8], [8, 4, 1], [WARPS, 1, 1], [2, 1, 0])
     PER_THREAD: Const = gl.SliceLayout(2, WORDS)
-    OUTPUT: Const = gl.BlockedLayout([1], [32], [WARPS], [0])
 
     starts = ()
     for at in gl.static_range(TILES):
@@ -206,20 +206,22 @@ def quantized_gemv(
     if CONSTANT:
         await_earlier_kernels(PDL)
 
-    column = gl.program_id(0).to(gl.int64) * (OWN * TILE) + gl.arange(0, OWN * TILE, OUTPUT)
+    _, column = output_place(1, TILES * TILE // (2 if GATED else 1))
     added = gl.load(residual + column, column < width) if residual is not None else None
     totals = (gl.zeros((SPAN, 4, 4), gl.float32, WORDS),) * TILES
     squares = gl.zeros((SPAN, 4), gl.float32, gl.SliceLayout(2, VALUES))
     inputs = ()
     for step in gl.static_range(min(X_AHEAD, STEPS)):
         inputs += (_load_inputs(x, norm_weight, k, step, BLOCKS),)
+    if LAYOUT.bits == 8:  # with narrower codes, the registers that this takes cost more than it gains
+        start_loads(tiles)
     for step in gl.static_range(STEPS):
         if step + X_AHEAD < STEPS:
             inputs += (_load_inputs(x, norm_weight, k, step + X_AHEAD, BLOCKS),)
-        values = inputs[step][0].to(gl.float32)
+        values = widened(inputs[step][0])
         if norm_weight is not None:
             squares += gl.sum(values * values, 2)
-            values *= inputs[step][1].to(gl.float32)
+            values *= widened(inputs[step][1])
         if step + AHEAD < STEPS:
             loaded += (_load_step(starts, lane, block, step + AHEAD, BLOCKS, LAYOUT),)
         rounded, updated = _round(values, PER_THREAD, LAYOUT.subgroup == 16), ()
@@ -227,11 +229,7 @@ def quantized_gemv(
             updated += (_add_block(totals[at], loaded[step][at], rounded, LAYOUT),)
         totals = updated
 
-    value, up = gl.sum(_stack(totals), 0).reshape(TILE, TILES).permute(1, 0).reshape(1, TILES * TILE), None
-    if norm_weight is not None:
-        value *= gl.rsqrt(gl.sum(squares.reshape(SPAN * 4), 0) / (BLOCKS * BLOCK) + eps)
-    if GATED:
-        value, up = halves(value)
-        up = gl.convert_layout(up.reshape(OWN * TILE), OUTPUT)
-    value = gl.convert_layout(value.reshape(OWN * TILE), OUTPUT)
-    gl.store(out + column, finish(value, up, bias, added, column, width, ACTIVATION), column < width)
+    products = gl.sum(_stack(totals).reshape(WARPS, 8, TILE, TILES), 1).permute(0, 2, 1).reshape(WARPS, TILES * TILE, 1)
+    squares = gl.sum(squares.reshape(WARPS, 32, 1), 1) if norm_weight is not None else None
+    value = finish_parts(products, squares, 1 / (BLOCKS * BLOCK), eps, bias, added, column, width, ACTIVATION, GATED)
+    gl.store(out + column, value, column < width)
