@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
@@ -17,17 +16,18 @@ from torch_ferrum.triton.kernel import config_name, in_aligned_rows
 from torch_ferrum.triton.norm import rms_norm
 
 
-def _folds_norm(config: Config, norm_weight: Spec) -> bool:
+def _folds_norm(config: Config, problem: Problem) -> bool:
+    if problem.norm_weight is None:
+        return False
     if isinstance(config, Hopper):
-        is_able = config.block_m <= 16 and config.splits == 1 and in_aligned_rows(norm_weight)
+        is_able = config.block_m <= 16 and config.splits == 1 and in_aligned_rows(problem.norm_weight)
     else:
         is_able = isinstance(config, Narrow)
-    # These two scale x in 16 bits before they know the norm, and only bfloat16 has the range for that.
-    return isinstance(config, Vector) or (is_able and norm_weight.dtype == torch.bfloat16)
+    return isinstance(config, Vector) or (is_able and not problem.norm_needs_float32)
 
 
 def _plan(config: Config, problem: Problem) -> Launch:
-    folds = problem.norm_weight is not None and _folds_norm(config, problem.norm_weight)
+    folds = _folds_norm(config, problem)
     if problem.norm_weight and problem.depth and not folds:
         return after_norm(functools.partial(_plan, config), problem)
     product = config.plan(problem)

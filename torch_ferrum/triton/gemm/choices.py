@@ -74,9 +74,8 @@ def _longest_narrow(rows: int) -> int:
 def _narrow_wins(gpu: Hardware, rows: int, problem: Problem) -> bool:
     n, depth = problem.weight.shape
     if rows == 1:
-        folds_norm = not problem.norm_weight or problem.norm_weight.dtype == torch.bfloat16
         vector_is_faster = not problem.constant_weight or (1024 < depth <= 2048 and n > depth)
-        return folds_norm and not vector_is_faster
+        return not (vector_is_faster or problem.norm_needs_float32)
     if rows <= 4:
         return True
     # Each program reads all of x, which tells once that and the weight are both large.

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from torch_ferrum.launch import Spec
 
 
@@ -36,6 +38,11 @@ class Problem(NamedTuple):
     def only_adds(self) -> bool:
         """Whether no more than a bias, or else a residual, follows the product."""
         return not self.gated and self.activation == "none" and (self.bias is None or self.residual is None)
+
+    @property
+    def norm_needs_float32(self) -> bool:
+        """To fold the norm in, a kernel scales x before it knows the norm. In 16 bits, only bfloat16 has the range."""
+        return self.norm_weight is not None and self.norm_weight.dtype != torch.bfloat16
 
     @property
     def epilogue(self) -> dict[str, Any]:
