@@ -5,8 +5,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 
 BIN := .venv/bin
-CPP := $(wildcard torch_ferrum/csrc/*.cpp torch_ferrum/csrc/*.h tests/sanitizers/*.cpp)
-METAL := $(wildcard torch_ferrum/mps/*.metal torch_ferrum/mps/*.h tests/metal_emulator/native/*)
+CPP := $(shell find torch_ferrum/csrc tests/sanitizers -name "*.cpp" -o -name "*.h")
+METAL := $(wildcard torch_ferrum/mps/*.metal torch_ferrum/mps/*.h tests/support/metal_emulator/native/*)
 
 .PHONY: run test oldest-triton sanitize lint kernels
 
@@ -18,7 +18,7 @@ test: .venv/installed-dev kernels
 
 # The tests compile with the newest Triton, whose language accepts more.
 oldest-triton: .venv/installed-dev kernels .venv/oldest/triton
-	PYTHONPATH=.venv/oldest $(BIN)/python -m pytest tests/test_triton_offline.py -n auto $(ARGS)
+	PYTHONPATH=.venv/oldest $(BIN)/python -m pytest tests/backends/test_triton_offline.py -n auto $(ARGS)
 
 sanitize: .venv/installed-dev kernels
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/sanitizers/check_kernels.py -n auto --dist loadgroup $(ARGS)

@@ -42,7 +42,7 @@ def machine_job(device: torch.device) -> Job:
     """Says what the figures were measured on."""
 
     def run(row: Row) -> None:
-        facts = {**backends.module(device, "device").describe(device), "torch": torch.__version__}
+        facts = {**backends.module(device, "runtime.device").describe(device), "torch": torch.__version__}
         row.notes = [f"{name} {value}" for name, value in {**facts, "threads": torch.get_num_threads()}.items()]
 
     return Job("machine", run)

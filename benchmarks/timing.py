@@ -34,7 +34,7 @@ def wall_seconds(run: Run, device: torch.device) -> float:
 
 def cold_bytes(device: torch.device) -> int:
     """Reading this much leaves nothing else in the cache."""
-    return max(4 * backends.module(device, "device").cache_bytes(device), 256 << 20)
+    return max(4 * backends.module(device, "runtime.device").cache_bytes(device), 256 << 20)
 
 
 @functools.cache

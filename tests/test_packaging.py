@@ -19,7 +19,7 @@ def test_no_file_of_the_package_is_left_out(tmp_path):
     steps = ["egg_info", f"--egg-base={tmp_path}", "build_py", f"--build-lib={tmp_path}"]
     subprocess.run([sys.executable, "setup.py", "--quiet", *steps], cwd=ROOT, check=True)
     expected = files_of_the_package(ROOT)
-    assert {"torch_ferrum/py.typed", "torch_ferrum/mps/norm.metal", "torch_ferrum/csrc/simd.h"} <= expected
+    assert {"torch_ferrum/py.typed", "torch_ferrum/mps/norm.metal", "torch_ferrum/csrc/runtime/simd.h"} <= expected
     assert files_of_the_package(tmp_path) == expected
     assert set((tmp_path / "torch_ferrum.egg-info/SOURCES.txt").read_text().split()) >= expected
 

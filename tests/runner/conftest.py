@@ -5,7 +5,7 @@ import tiny_models
 import torch
 
 from torch_ferrum import LLM
-from torch_ferrum.runner.executor import Pace
+from torch_ferrum.runner.engine.executor import Pace
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import torch
 from tiny_models import CONTEXT, LIMITS, VOCABULARY, edit_config, edit_weights, tokens
 
 from torch_ferrum import LLM
-from torch_ferrum.runner.executor import Executor
+from torch_ferrum.runner.engine.executor import Executor
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 

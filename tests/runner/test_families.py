@@ -68,7 +68,7 @@ def test_rope_scaling(kind, spelling, device, folder):
 def test_rope_at_long_positions(kind, device):
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    from torch_ferrum.runner.rope import Rope
+    from torch_ferrum.runner.models.rope import Rope
 
     parameters = {"rope_type": kind, "rope_theta": 500000.0, **ROPE.get(kind, {})}
     config = config_of(max_position_embeddings=131072, rope_parameters=parameters)

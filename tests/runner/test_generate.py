@@ -16,7 +16,7 @@ from tiny_models import (
 )
 
 from torch_ferrum import LLM
-from torch_ferrum.runner.executor import Executor
+from torch_ferrum.runner.engine.executor import Executor
 
 SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "min_p": 0.01}
 

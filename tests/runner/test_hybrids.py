@@ -17,8 +17,8 @@ from tiny_models import (
 )
 
 from torch_ferrum import LLM
-from torch_ferrum.csrc import device as cpu
-from torch_ferrum.runner.pages import cache_bytes
+from torch_ferrum.csrc.runtime import device as cpu
+from torch_ferrum.runner.engine.kv_cache import cache_bytes
 
 FAMILY = "qwen3_5_text"
 

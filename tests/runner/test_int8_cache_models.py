@@ -4,7 +4,7 @@ from quantized_models import assert_close_to
 from tiny_models import LIMITS, oracle
 
 from torch_ferrum import LLM
-from torch_ferrum.runner.pages import cache_bytes
+from torch_ferrum.runner.engine.kv_cache import cache_bytes
 
 
 def test_the_cache_is_small_and_the_model_nearly_the_same(llama, load):

@@ -9,8 +9,8 @@ from quantized_models import held_weights, oracle_with
 from tiny_models import FAMILIES, LIMITS, assert_greedy, assert_same_logits, oracle, random_prompts, save, tokens
 
 from torch_ferrum import LLM
-from torch_ferrum.runner import weights
-from torch_ferrum.runner.checkpoint import Checkpoint
+from torch_ferrum.runner.loader import weights
+from torch_ferrum.runner.loader.checkpoint import Checkpoint
 
 
 def assert_same_tokens(folder, **settings):

@@ -5,8 +5,8 @@ import random
 import pytest
 from tiny_models import assert_no_page_taken, count_calls, random_prompts, tokens
 
-from torch_ferrum.runner.executor import Executor
-from torch_ferrum.runner.pool import PagePool
+from torch_ferrum.runner.engine.block_pool import PagePool
+from torch_ferrum.runner.engine.executor import Executor
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from test_quantized_checkpoints import convert
 from tiny_models import FAMILIES, LIMITS, config_of, every_expert, random_prompts, save, tokens
 
 from torch_ferrum import LLM
-from torch_ferrum.runner.families import architecture_of
-from torch_ferrum.runner.shards import Shard
+from torch_ferrum.runner.models.families import architecture_of
+from torch_ferrum.runner.parallel.shards import Shard
 
 PROMPTS = random_prompts(1, 17, 45)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}

@@ -9,7 +9,7 @@ from tiny_models import LIMITS, count_calls, random_prompts, save, tokens
 
 from torch_ferrum import LLM, ops
 from torch_ferrum.launch import bucket
-from torch_ferrum.runner.transfer import Mailbox
+from torch_ferrum.runner.engine.transfer import Mailbox
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -56,7 +56,7 @@ def test_a_steady_loop_asks_the_driver_for_nothing_more(llama):
 
 @needs_gpu
 def test_a_new_prompt_length_or_batch_size_compiles_nothing(llama):
-    from torch_ferrum.triton import compiler
+    from torch_ferrum.triton.runtime import compiler
 
     llm = LLM(llama, "cuda", **LIMITS)
     compiled = len(compiler._loaded)

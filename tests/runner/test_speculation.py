@@ -20,9 +20,9 @@ from tiny_models import (
 )
 
 from torch_ferrum import LLM
-from torch_ferrum.runner import speculation
-from torch_ferrum.runner.engine import Engine
-from torch_ferrum.runner.executor import Executor
+from torch_ferrum.runner.engine import speculation
+from torch_ferrum.runner.engine.executor import Executor
+from torch_ferrum.runner.engine.loop import Engine
 
 SETTINGS = {
     "greedy": {},

@@ -10,9 +10,9 @@ import torch
 from tiny_models import assert_no_page_taken, random_prompts, tokens
 
 from torch_ferrum import nn
-from torch_ferrum.runner import engine, executor, pages, pool, scheduler, speculation
-from torch_ferrum.runner.options import Limits, Options
-from torch_ferrum.runner.request import Request
+from torch_ferrum.runner.config import Limits, Options
+from torch_ferrum.runner.engine import block_pool, executor, kv_cache, loop, scheduler, speculation
+from torch_ferrum.runner.engine.request import Request
 
 
 def test_500_prompts_through_a_pool_that_is_far_too_small(load, llama, monkeypatch):
@@ -64,12 +64,12 @@ def test_scheduling_is_linear_in_the_number_of_prompts():
 def test_ctrl_c_at_any_line_leaks_nothing_and_spares_other_requests(drafts, load, llama):
     llm, prompts = load(llama, kv_cache_tokens=96, draft_model=llama if drafts else None), random_prompts(14, 40, 3)
     expected, text = tokens(llm, prompts, 6), "".join(llm.stream("hi", 12))
-    modules = (executor, pages, pool, sys.modules[Request.__module__], scheduler, speculation)
+    modules = (executor, kv_cache, block_pool, sys.modules[Request.__module__], scheduler, speculation)
     files, lines = {module.__file__ for module in modules}, {}
 
     def interrupt_at_a_new_line(frame, event, argument):
         code = frame.f_code
-        if code.co_filename not in files and code is not engine.Engine._step.__code__:
+        if code.co_filename not in files and code is not loop.Engine._step.__code__:
             return None
         if event == "line" and (code, frame.f_lineno) not in lines and code.co_name != "<genexpr>":
             lines[code, frame.f_lineno] = True

@@ -18,7 +18,8 @@ import torch
 from proving import DEPTHWISE, assert_repacks
 
 import torch_ferrum as ferrum
-from torch_ferrum.csrc import build, native
+from torch_ferrum.csrc import build
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import ALIGNMENT, Spec
 from torch_ferrum.quant import ggml
 from torch_ferrum.testing import CASES, Backend, check_all

@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "../../torch_ferrum/csrc/runtime.h"
+#include "../../torch_ferrum/csrc/runtime/runtime.h"
 
 namespace {
 

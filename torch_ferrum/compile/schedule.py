@@ -83,7 +83,7 @@ class _Watcher(TorchDispatchMode):
         if op.namespace == "ferrum":
             name = op.name().removeprefix("ferrum::")
             device = next(value.device for value in args if isinstance(value, Tensor))
-            watching = backends.module(device, "capture").watching
+            watching = backends.module(device, "runtime.capture").watching
             with self, watching(lambda kernel, tensors: self.note("ferrum", kernel, tensors)):
                 return OPS[name].run(*args, **kwargs or {})
         result = op(*args, **kwargs or {})

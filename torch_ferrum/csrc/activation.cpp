@@ -1,7 +1,7 @@
 // Activation functions.
 #include "activation.h"
 
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {

@@ -1,7 +1,7 @@
 // The exponential, and the activation functions built on it.
 #pragma once
 
-#include "simd.h"
+#include "runtime/simd.h"
 
 namespace ferrum::FERRUM_ISA {
 

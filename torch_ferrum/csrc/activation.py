@@ -1,6 +1,6 @@
 """Activation functions."""
 
-from torch_ferrum.csrc import native
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec
 
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid")

@@ -48,13 +48,18 @@ def build(
     """Brings the library in `folder` up to date, and returns its path."""
     import ninja
 
-    objects = {f"{source.stem}.o": (source, "") for source in (SOURCES / "runtime.cpp", *extra_sources)}
+    runtime = SOURCES / "runtime" / "runtime.cpp"
+    objects = {f"{source.stem}.o": (source, "") for source in (runtime, *extra_sources)}
     for name, set_flags in (sets or instruction_sets(compiler)).items():
-        for source in sorted(set(SOURCES.glob("*.cpp")) - {SOURCES / "runtime.cpp"}):
-            objects[f"{name}/{source.stem}.o"] = (source, f"-DFERRUM_ISA={name} {set_flags}")
+        for source in sorted(set(SOURCES.rglob("*.cpp")) - {runtime}):
+            objects[f"{name}/{source.relative_to(SOURCES).with_suffix('.o')}"] = (
+                source,
+                f"-DFERRUM_ISA={name} {set_flags}",
+            )
+    include = shlex.quote(f"-I{SOURCES}").replace("$", "$$")
     lines = [
         "rule compile",
-        f"  command = {compiler} {_FLAGS} {flags} $target -MD -MF $out.d -c $in -o $out",
+        f"  command = {compiler} {_FLAGS} {include} {flags} $target -MD -MF $out.d -c $in -o $out",
         "  description = $out",
         "  depfile = $out.d",
         "  deps = gcc",

@@ -1,8 +1,8 @@
 // Convolution as a matrix product of pixels and filters. A task gathers its pixels' inputs into the first-level cache,
 // a slice of the depth at a time, so no buffer of patches exists.
 #include "activation.h"
-#include "product.h"
-#include "strided.h"
+#include "gemm/product.h"
+#include "runtime/strided.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {

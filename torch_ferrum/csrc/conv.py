@@ -5,8 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from torch_ferrum.csrc import advantage, movement, native
+from torch_ferrum.csrc import advantage, movement
 from torch_ferrum.csrc.activation import ACTIVATIONS
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket, in_three_dimensions
 
 

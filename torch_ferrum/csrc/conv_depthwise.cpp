@@ -1,6 +1,6 @@
 // Convolution with one filter for each channel. There is no sum over channels, so the lanes run along them.
 #include "activation.h"
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {

@@ -1,9 +1,9 @@
 """Mixtures of experts."""
 
-from torch_ferrum.csrc import native
 from torch_ferrum.csrc.activation import ACTIVATIONS
 from torch_ferrum.csrc.gemm import best_tiling
 from torch_ferrum.csrc.quantized import layout_fields
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec
 
 

@@ -3,9 +3,9 @@
 
 #include <span>
 
-#include "gemm_few_rows.h"
-#include "gemm_tiled.h"
-#include "quantized_gemm.h"
+#include "gemm/few_rows.h"
+#include "gemm/tiled.h"
+#include "quantized/gemm.h"
 
 namespace ferrum::FERRUM_ISA {
 

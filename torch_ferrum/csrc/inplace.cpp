@@ -1,6 +1,6 @@
 // Elementwise updates in place, on views of any rank.
-#include "kernel.h"
-#include "strided.h"
+#include "runtime/kernel.h"
+#include "runtime/strided.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {

@@ -1,6 +1,6 @@
 """Elementwise updates in place."""
 
-from torch_ferrum.csrc import native
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec, in_memory_order
 
 

@@ -1,8 +1,8 @@
 // Writes to a paged KV cache.
 #pragma once
 
-#include "kernel.h"
-#include "strided.h"
+#include "runtime/kernel.h"
+#include "runtime/strided.h"
 
 namespace ferrum::FERRUM_ISA {
 

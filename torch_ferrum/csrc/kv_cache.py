@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_ferrum.csrc import native
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_ferrum.csrc import native
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec, in_memory_order
 
 _WORDS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}

@@ -2,7 +2,7 @@
 #include "norm.h"
 
 #include "activation.h"
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {

@@ -1,7 +1,7 @@
 // The part of an RMS norm that other kernels fuse in.
 #pragma once
 
-#include "simd.h"
+#include "runtime/simd.h"
 
 namespace ferrum::FERRUM_ISA {
 

@@ -1,6 +1,6 @@
 """Normalizations over the last dimension."""
 
-from torch_ferrum.csrc import native
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec
 
 

@@ -1,5 +1,5 @@
 // Causal attention over a paged KV cache.
-#include "attention.h"
+#include "attention/attention.h"
 #include "kv_cache.h"
 
 namespace ferrum::FERRUM_ISA {

@@ -1,7 +1,7 @@
 """Causal attention over a paged KV cache."""
 
-from torch_ferrum.csrc import native
 from torch_ferrum.csrc.kv_cache import kernel_for
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec, score_scale
 
 

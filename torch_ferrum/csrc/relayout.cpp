@@ -1,6 +1,6 @@
 // Copies between two layouts of one shape, for arguments that a kernel cannot take as they lie.
-#include "kernel.h"
-#include "strided.h"
+#include "runtime/kernel.h"
+#include "runtime/strided.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {

@@ -1,5 +1,5 @@
 // Packs blocks as a recipe from quant/recipe.py says. Lanes run along the weight's rows.
-#include "quantized_layout.h"
+#include "quantized/layout.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_ferrum.csrc import native
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Spec
 from torch_ferrum.quant.packing import BlockType
 from torch_ferrum.quant.recipe import recipe_for

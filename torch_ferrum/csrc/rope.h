@@ -1,8 +1,8 @@
 // Rotary position embedding of one head.
 #pragma once
 
-#include "kernel.h"
 #include "norm.h"
+#include "runtime/kernel.h"
 
 namespace ferrum::FERRUM_ISA {
 

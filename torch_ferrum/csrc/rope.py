@@ -1,6 +1,6 @@
 """Rotary position embedding."""
 
-from torch_ferrum.csrc import native
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec
 
 

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "activation.h"
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {

@@ -1,6 +1,6 @@
 """Picks tokens from logits."""
 
-from torch_ferrum.csrc import native
+from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec
 
 

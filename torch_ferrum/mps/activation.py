@@ -1,7 +1,7 @@
 """Activation functions."""
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.kernel import QUAD, Grid, Kernel, divide_up, in_quads, row_stride
+from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Kernel, divide_up, in_quads, row_stride
 
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 

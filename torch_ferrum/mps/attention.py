@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket, score_scale
-from torch_ferrum.mps.kernel import Grid, Kernel, divide_up, in_quads, is_wide
 from torch_ferrum.mps.kv_cache import cache_settings
+from torch_ferrum.mps.runtime.launcher import Grid, Kernel, divide_up, in_quads, is_wide
 
 _THREADS, _TILE_ROWS, _HEADS_PER_TOKEN_GROUP = 128, 32, 4
 _BUSY_GROUPS = 256

@@ -5,8 +5,8 @@ import math
 
 from torch_ferrum.launch import Candidates, Spec, bucket, in_three_dimensions
 from torch_ferrum.mps.activation import ACTIVATIONS
-from torch_ferrum.mps.kernel import Grid, Kernel, divide_up, in_quads
 from torch_ferrum.mps.product import TILE_THREADS
+from torch_ferrum.mps.runtime.launcher import Grid, Kernel, divide_up, in_quads
 
 _TILE_PIXELS, _TILE_FILTERS = 64, (16, 64)
 _DIRECT_FILTERS = 4

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.kernel import QUAD, Grid, Kernel, divide_up, in_quads, is_wide, row_stride, team_size
 from torch_ferrum.mps.product import TILES, Product, expert_tiles
+from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Kernel, divide_up, in_quads, is_wide, row_stride, team_size
 from torch_ferrum.quant.layout import gated_width
 
 _SIMDGROUPS = 4

@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from torch_ferrum.launch import Candidates, bucket
-from torch_ferrum.mps.kernel import in_quads
 from torch_ferrum.mps.product import TILES, Product
+from torch_ferrum.mps.runtime.launcher import in_quads
 
 _VECTOR_ROWS = 4
 _SIMDGROUPS = (4, 2, 8)

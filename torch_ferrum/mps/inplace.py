@@ -3,7 +3,7 @@
 import math
 
 from torch_ferrum.launch import Launch, Spec, in_memory_order
-from torch_ferrum.mps.kernel import QUAD, Grid, Kernel, divide_up, in_quads
+from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Kernel, divide_up, in_quads
 
 
 def add_inplace(x: Spec, y: Spec | None, alpha: float) -> Launch:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.kernel import Grid, Kernel, is_wide
+from torch_ferrum.mps.runtime.launcher import Grid, Kernel, is_wide
 
 
 def cache_settings(k_cache: Spec, v_cache: Spec, size: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import functools
 import math
 
 from torch_ferrum.launch import Launch, Spec, moving_safely
-from torch_ferrum.mps.kernel import QUAD, Grid, Kernel, divide_up, in_quads, is_wide
+from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Kernel, divide_up, in_quads, is_wide
 
 _WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
 _COPYING_THREADS = 1 << 22

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.kernel import Grid, Kernel, divide_up, in_quads, row_stride, team_size
+from torch_ferrum.mps.runtime.launcher import Grid, Kernel, divide_up, in_quads, row_stride, team_size
 
 _ELEMENTS_PER_THREAD = 16
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.mps.activation import ACTIVATIONS
-from torch_ferrum.mps.kernel import LANES, TYPE_NAMES, Grid, Kernel, divide_up, in_quads, is_wide, row_stride
 from torch_ferrum.mps.norm import rms_norm
+from torch_ferrum.mps.runtime.launcher import LANES, TYPE_NAMES, Grid, Kernel, divide_up, in_quads, is_wide, row_stride
 from torch_ferrum.quant.layout import TILE, Layout
 
 TILE_THREADS = 128

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch_ferrum.launch import Candidates, Launch, Spec
 from torch_ferrum.mps.gemm import candidates
-from torch_ferrum.mps.kernel import QUAD, Grid, Kernel, is_wide
 from torch_ferrum.mps.product import Product, packed_type
+from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Kernel, is_wide
 
 
 def quantized_gemm(out: Spec, x: Spec, weight: Spec, layout: str, out_features: int, *steps: Any) -> Candidates:

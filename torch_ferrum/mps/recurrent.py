@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.mps.activation import ACTIVATIONS
-from torch_ferrum.mps.kernel import LANES, QUAD, Grid, Kernel, divide_up, in_quads, is_wide, team_size
+from torch_ferrum.mps.runtime.launcher import LANES, QUAD, Grid, Kernel, divide_up, in_quads, is_wide, team_size
 
 _LANE_ROWS = 16
 """Of the delta rule's state, as in recurrent.metal."""

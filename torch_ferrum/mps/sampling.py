@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.kernel import Grid, Kernel, divide_up, is_wide, row_stride, team_size
+from torch_ferrum.mps.runtime.launcher import Grid, Kernel, divide_up, is_wide, row_stride, team_size
 
 _ARGMAX_BLOCK, _ITEMS_PER_THREAD = 4096, 16
 _CHUNK_TOKENS, _CHUNK_WORDS = 32, 3

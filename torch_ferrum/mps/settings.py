@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from torch_ferrum.mps import shaders
+from torch_ferrum.mps.runtime import shaders
 
 _SCALARS = {"bool": ctypes.c_bool, "int": ctypes.c_int32, "long": ctypes.c_int64, "float": ctypes.c_float}
 

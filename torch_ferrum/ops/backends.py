@@ -9,7 +9,7 @@ PACKAGES = {"cpu": "torch_ferrum.csrc", "cuda": "torch_ferrum.triton", "mps": "t
 
 
 def module(device: torch.device, name: str) -> ModuleType:
-    """The device's planners for the op family `name`, or its `advantage`, `capture` or `device` module."""
+    """The device's planners for the op family `name`, or its `advantage`, `runtime.capture` or `runtime.device`."""
     if device.type not in PACKAGES:
         raise ValueError(f"torch_ferrum has kernels for {', '.join(PACKAGES)}, not for {device.type}")
     return importlib.import_module(f"{PACKAGES[device.type]}.{name}")

@@ -55,7 +55,9 @@ def capture(
     device = inputs[0].device if device is None else torch.device(device)
     shared = share_memory_with._recording if share_memory_with else None
     with torch.no_grad():
-        recording, outputs = backends.module(device, "capture").record(lambda: function(*inputs), device, shared)
+        recording, outputs = backends.module(device, "runtime.capture").record(
+            lambda: function(*inputs), device, shared
+        )
     return Captured(recording, inputs, outputs)
 
 
@@ -64,4 +66,4 @@ def compile_ahead(device: torch.device) -> AbstractContextManager[None]:
 
     The kernels compile side by side, and are ready when the block ends.
     """
-    return backends.module(device, "capture").compile_ahead()
+    return backends.module(device, "runtime.capture").compile_ahead()

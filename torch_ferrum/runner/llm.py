@@ -15,18 +15,18 @@ from torch import Tensor
 from torch_ferrum.ops import backends, checks
 from torch_ferrum.quant.rounding import SCHEMES
 from torch_ferrum.runner import text
-from torch_ferrum.runner.checkpoint import as_set
-from torch_ferrum.runner.engine import Engine
-from torch_ferrum.runner.loading import DType, Plan, random_decoder
-from torch_ferrum.runner.model import Decoder
-from torch_ferrum.runner.options import Limits, Options
-from torch_ferrum.runner.pages import PAGE_SIZE, cache_bytes, pages_for
-from torch_ferrum.runner.request import Request
+from torch_ferrum.runner.config import Limits, Options
+from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, pages_for
+from torch_ferrum.runner.engine.loop import Engine
+from torch_ferrum.runner.engine.request import Request
+from torch_ferrum.runner.loader.checkpoint import as_set
+from torch_ferrum.runner.loader.loading import DType, Plan, random_decoder
+from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.results import Completion, Stream, check_finite
 from torch_ferrum.runner.text import Prompt
 
 if TYPE_CHECKING:
-    from torch_ferrum.runner.ranks import Ranks
+    from torch_ferrum.runner.parallel.ranks import Ranks
 
 _KV_SHARE = 0.8  # of the free memory; the rest is for activations and other programs
 
@@ -60,7 +60,7 @@ class LLM:
         checks.require(isinstance(tensor_parallel, bool), "tensor_parallel", "be True or False", tensor_parallel)
         bounds, device = Limits(**limits), _device(device, of_rank=tensor_parallel)
         if tensor_parallel:
-            from torch_ferrum.runner.ranks import Ranks  # torch.distributed is missing from some builds
+            from torch_ferrum.runner.parallel.ranks import Ranks  # torch.distributed is missing from some builds
 
             self._ranks = Ranks(device)
         plan, draft = Plan(model, device, dtype, quantize, bounds, self._ranks), None
@@ -107,7 +107,7 @@ class LLM:
 
     def _affordable(self, size: int, promised: int = 0) -> int:
         """How many things of `size` bytes fit in the caches' share of the memory, after `promised` bytes."""
-        free = backends.module(self.device, "device").free_bytes(self.device)
+        free = backends.module(self.device, "runtime.device").free_bytes(self.device)
         own = ((platform.node(), self.device), int(free * _KV_SHARE), promised, max(size, 1))
         places = self._ranks.agree("calls", None, own) if self._ranks else [own]
         sharers = Counter(place for place, *_ in places)  # the ranks on one machine's CPU draw on the same memory
@@ -220,7 +220,7 @@ def _device(name: Device, of_rank: bool = False) -> torch.device:
     """With `of_rank`, a GPU without an index is the one that torchrun gives this process."""
     try:
         device = backends.best_device() if name is None else torch.device(name)
-        backends.module(device, "device")
+        backends.module(device, "runtime.device")
         if of_rank and device.type == "cuda" and (name is None or device.index is None):
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
         return torch.empty(0, device=device).device  # with its index

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from torch_ferrum.runner import text
-from torch_ferrum.runner.request import Request
+from torch_ferrum.runner.engine.request import Request
 
 
 def check_finite(request: Request) -> None:

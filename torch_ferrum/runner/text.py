@@ -7,7 +7,7 @@ import jinja2
 import numpy
 from torch import Tensor
 
-from torch_ferrum.runner.options import is_integer
+from torch_ferrum.runner.config import is_integer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or a chat: a list of messages with a role and content."""

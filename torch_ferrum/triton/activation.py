@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, coalesce
-from torch_ferrum.triton.kernel import Kernel, tiling
-from torch_ferrum.triton.language import Block, Const, Count, Extent, Pointer, begin, load_float, tile
+from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, begin, load_float, tile
+from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 
 
 @triton.jit

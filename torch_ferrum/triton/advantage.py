@@ -6,9 +6,9 @@
 import torch
 
 from torch_ferrum.launch import Spec
-from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.gemm.choices import FEW_ROWS
-from torch_ferrum.triton.kernel import in_aligned_rows
+from torch_ferrum.triton.runtime.device import hardware
+from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
 _TINY = 2**16
 """Up to this many multiplications, only launches cost time."""

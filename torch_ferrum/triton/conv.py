@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket, in_three_dimensions
+from torch_ferrum.triton.common.language import Block, Const, Count, Extents, Pointer, begin
 from torch_ferrum.triton.conv_vendor import through_cudnn
-from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.gemm.epilogue import finish
-from torch_ferrum.triton.kernel import Kernel, at_matmul_precision
-from torch_ferrum.triton.language import Block, Const, Count, Extents, Pointer, begin
+from torch_ferrum.triton.runtime.device import hardware
+from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision
 
 _SMALL = 2**27
 """Up to this many multiplications, one launch is quicker than cuDNN's faster kernels in two or more."""

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.triton.activation import activate
-from torch_ferrum.triton.compiler import ahead
-from torch_ferrum.triton.kernel import Kernel, tiling
-from torch_ferrum.triton.language import Const, Count, Extent, Pointer, begin, load_float, tile
+from torch_ferrum.triton.common.language import Const, Count, Extent, Pointer, begin, load_float, tile
+from torch_ferrum.triton.runtime.compiler import ahead
+from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 
 
 @triton.jit

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, in_memory_order
-from torch_ferrum.triton.kernel import Kernel, tiling
-from torch_ferrum.triton.language import Const, Count, Extent, Extents, Pointer, Real, begin, load_float, tile
+from torch_ferrum.triton.common.language import Const, Count, Extent, Extents, Pointer, Real, begin, load_float, tile
+from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 
 
 @triton.jit

@@ -5,8 +5,8 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.quant.heads import LARGEST_CODE
-from torch_ferrum.triton.kernel import Kernel, tiling
-from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, begin, tile
+from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer, begin, tile
+from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 
 _LARGEST = tl.constexpr(float(LARGEST_CODE))
 

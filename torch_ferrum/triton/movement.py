@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, in_memory_order, moving_safely
-from torch_ferrum.triton.kernel import Kernel, tiling
-from torch_ferrum.triton.language import Const, Count, Extent, Extents, Pointer, begin, program, tile
+from torch_ferrum.triton.common.language import Const, Count, Extent, Extents, Pointer, begin, program, tile
+from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COPY_BYTES = 8192

@@ -5,8 +5,7 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.activation import activate
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.language import (
     INF,
     Block,
     Const,
@@ -22,6 +21,7 @@ from torch_ferrum.triton.language import (
     prefetch_vector,
     program,
 )
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 _MAX_COLUMNS = 16384
 _MIN_TILE = 1024

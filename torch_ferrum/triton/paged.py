@@ -7,13 +7,20 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Candidates, Launch, Spec
-from torch_ferrum.triton import one_token
-from torch_ferrum.triton.attention_tiles import Tile, Work, candidates
-from torch_ferrum.triton.device import hardware
-from torch_ferrum.triton.kernel import Kernel, in_aligned_rows
-from torch_ferrum.triton.language import Const, Count, Extents, Pointer, Real, begin
-from torch_ferrum.triton.online_softmax import assignment, attend, empty_state, load_queries, share, store_rows
-from torch_ferrum.triton.sequences import find_sequence, length_of
+from torch_ferrum.triton.attention import one_token
+from torch_ferrum.triton.attention.choices import Tile, Work, candidates
+from torch_ferrum.triton.attention.online_softmax import (
+    assignment,
+    attend,
+    empty_state,
+    load_queries,
+    share,
+    store_rows,
+)
+from torch_ferrum.triton.common.language import Const, Count, Extents, Pointer, Real, begin
+from torch_ferrum.triton.common.sequences import find_sequence, length_of
+from torch_ferrum.triton.runtime.device import hardware
+from torch_ferrum.triton.runtime.launcher import Kernel, in_aligned_rows
 
 
 @triton.jit

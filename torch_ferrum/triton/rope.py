@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import Block, Const, Count, Extents, Pointer, Real, begin, program
+from torch_ferrum.triton.common.language import Block, Const, Count, Extents, Pointer, Real, begin, program
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 
 @triton.jit

@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import INF, Block, Const, Extent, Extents, Pointer, begin, program
+from torch_ferrum.triton.common.language import INF, Block, Const, Extent, Extents, Pointer, begin, program
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 _ARGMAX_BLOCK = 4096
 _TOKENS_AT_ONCE = 1024

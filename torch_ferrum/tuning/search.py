@@ -59,7 +59,7 @@ class Search:
         for name, build in self._candidates.options.items():
             with self._dropping(name):
                 self._launches[name] = build()
-        with self._call.backend("capture").compile_ahead():
+        with self._call.backend("runtime.capture").compile_ahead():
             for launch in self._launches.values():
                 with contextlib.suppress(Exception):  # it will raise again when it is proved
                     launch(*trial.tensors)
@@ -99,7 +99,7 @@ class Search:
 
     def _race(self, trial: Trial, names: Sequence[str], least_rounds: int) -> dict[str, float]:
         """Times the candidates in turn, each from a cold cache. Noise only adds time, so the lower quartile counts."""
-        device, backend = self._call.device, self._call.backend("device")
+        device, backend = self._call.device, self._call.backend("runtime.device")
         ballast = torch.ones(backend.cache_bytes(device) // 2, dtype=torch.float32, device=device)  # twice the cache
         readings: dict[str, list[float]] = {name: [] for name in names}
         start = time.monotonic()

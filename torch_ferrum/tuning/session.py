@@ -25,7 +25,11 @@ class Session:
 
     def settle(self, candidates: Candidates, call: Call, tensors: Sequence[Tensor | None]) -> bool:
         """Tunes the problem if it is still open and this call allows. Returns whether no later call need try."""
-        if call.backend("device").is_capturing() or torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+        if (
+            call.backend("runtime.device").is_capturing()
+            or torch.compiler.is_compiling()
+            or is_in_torch_dispatch_mode()
+        ):
             return False
         with _one_at_a_time:
             key = store.key(call, candidates.problem)

@@ -39,7 +39,7 @@ def saved(call: Call, problem: str) -> str | None:
 
 
 def key(call: Call, problem: str) -> Key:
-    backend = call.backend("device")
+    backend = call.backend("runtime.device")
     facts = {**backend.describe(call.device), "torch": torch.__version__, "kernels": _source_digest(backend)}
     return Key(", ".join(f"{name} {value}" for name, value in facts.items()), call.op, problem)
 
@@ -112,7 +112,7 @@ def _replace(path: Path, choices: dict[Key, str]) -> None:
 def _source_digest(backend: ModuleType) -> str:
     """Covers the back end's kernels and launchers, as source and as built."""
     digest = hashlib.sha256()
-    for path in sorted(Path(str(backend.__file__)).parent.rglob("*")):
+    for path in sorted(Path(str(backend.__file__)).parents[1].rglob("*")):
         if path.suffix in _SOURCE_SUFFIXES:
             digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

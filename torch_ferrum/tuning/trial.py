@@ -112,5 +112,5 @@ def _require_room(call: Call, copied: Sequence[Tensor]) -> None:
         if span_bytes(tensor) > max(SMALL, SPARSEST * tensor.nbytes):
             raise Inconclusive(f"it writes a sparse view, whose copy would take {span_bytes(tensor) >> 20} MiB")
     needed = FOOTPRINT * sum(map(span_bytes, copied))
-    if needed > SMALL and needed > call.backend("device").free_bytes(call.device):
+    if needed > SMALL and needed > call.backend("runtime.device").free_bytes(call.device):
         raise Inconclusive(f"scratch copies would need {needed >> 20} MiB, which is more than is free")

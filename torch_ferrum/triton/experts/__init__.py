@@ -13,8 +13,8 @@ from torch_ferrum.triton.experts.combine import combine
 from torch_ferrum.triton.experts.grouped import Grouped
 from torch_ferrum.triton.experts.problem import Product
 from torch_ferrum.triton.experts.routing import top_k_softmax
-from torch_ferrum.triton.kernel import config_name
 from torch_ferrum.triton.norm import rms_norm
+from torch_ferrum.triton.runtime.launcher import config_name
 
 __all__ = ["mixture_of_experts", "top_k_softmax"]
 

@@ -11,10 +11,7 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.experts.problem import Product
-from torch_ferrum.triton.gemm import vector
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.language import (
     Block,
     Const,
     Count,
@@ -24,7 +21,10 @@ from torch_ferrum.triton.language import (
     await_earlier_kernels,
     let_next_kernel_start,
 )
+from torch_ferrum.triton.experts.problem import Product
+from torch_ferrum.triton.gemm import vector
 from torch_ferrum.triton.quantized import vector as quantized
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 Vector = vector.Vector | quantized.Vector
 

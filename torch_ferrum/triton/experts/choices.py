@@ -3,12 +3,12 @@
 import torch
 
 from torch_ferrum.launch import bucket
-from torch_ferrum.triton.device import hardware
 from torch_ferrum.triton.experts.by_pair import ByPair, Vector
 from torch_ferrum.triton.experts.grouped import Grouped, Tile
 from torch_ferrum.triton.experts.problem import Product
 from torch_ferrum.triton.gemm import vector
 from torch_ferrum.triton.quantized import vector as quantized
+from torch_ferrum.triton.runtime.device import hardware
 
 Config = ByPair | Grouped
 

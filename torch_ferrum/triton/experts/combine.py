@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import Const, Count, Extent, Pointer, begin, load_float
+from torch_ferrum.triton.common.language import Const, Count, Extent, Pointer, begin, load_float
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 _COLUMNS = tl.constexpr(512)
 

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, begin
 from torch_ferrum.triton.experts.problem import Product
 from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
 from torch_ferrum.triton.gemm.tiled import locate
-from torch_ferrum.triton.kernel import Kernel, at_matmul_precision
-from torch_ferrum.triton.language import Block, Const, Count, Extent, Pointer, begin
 from torch_ferrum.triton.quantized.tiled import packed_product
+from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision
 
 
 class Tile(NamedTuple):

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import INF, Const, Count, Extent, Pointer, begin, program
+from torch_ferrum.triton.common.language import INF, Const, Count, Extent, Pointer, begin, program
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 _TAKEN = tl.constexpr(-(2**31))
 

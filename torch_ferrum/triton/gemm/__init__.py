@@ -12,8 +12,8 @@ from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.vector import Vector
-from torch_ferrum.triton.kernel import config_name, in_aligned_rows
 from torch_ferrum.triton.norm import rms_norm
+from torch_ferrum.triton.runtime.launcher import config_name, in_aligned_rows
 
 
 def _folds_norm(config: Config, problem: Problem) -> bool:

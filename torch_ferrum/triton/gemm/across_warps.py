@@ -3,8 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from torch_ferrum.triton.common.language import Block, Const, Extent, Pointer, Real, program
 from torch_ferrum.triton.gemm.epilogue import finish, halves
-from torch_ferrum.triton.language import Block, Const, Extent, Pointer, Real, program
 
 
 @gluon.constexpr_function

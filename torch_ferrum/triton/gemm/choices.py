@@ -7,14 +7,14 @@ import torch
 from triton import cdiv
 
 from torch_ferrum.launch import bucket
-from torch_ferrum.triton.device import Hardware, hardware
 from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import Tiled
 from torch_ferrum.triton.gemm.vector import LONGEST_UNROLLED, Vector
 from torch_ferrum.triton.gemm.vendor import Cublas
-from torch_ferrum.triton.kernel import in_aligned_rows
+from torch_ferrum.triton.runtime.device import Hardware, hardware
+from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
 Config = Vector | Narrow | Tiled | Hopper | Cublas
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.triton.activation import activate
+from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer, begin, load_float, tile
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.kernel import Kernel, tiling
-from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, begin, load_float, tile
+from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 
 
 @triton.jit

@@ -15,15 +15,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.cluster import add_parts, await_members, open_inbox
-from torch_ferrum.triton.device import hardware
-from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth
-from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.gemm.ring import Job, allocate, cursor_at, fetch, prefetch_at
-from torch_ferrum.triton.gemm.tiled import locate
-from torch_ferrum.triton.hopper import store_tile, sync_warps
-from torch_ferrum.triton.kernel import Kernel, Tiles, in_aligned_rows
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.hopper import store_tile, sync_warps
+from torch_ferrum.triton.common.language import (
     Block,
     Const,
     Count,
@@ -35,6 +28,13 @@ from torch_ferrum.triton.language import (
     let_next_kernel_start,
     sum_eights,
 )
+from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.ring import Job, allocate, cursor_at, fetch, prefetch_at
+from torch_ferrum.triton.gemm.tiled import locate
+from torch_ferrum.triton.runtime.cluster import add_parts, await_members, open_inbox
+from torch_ferrum.triton.runtime.device import hardware
+from torch_ferrum.triton.runtime.launcher import Kernel, Tiles, in_aligned_rows
 
 _AT_ONCE = 2**31 - 1
 

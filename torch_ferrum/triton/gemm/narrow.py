@@ -14,13 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from torch_ferrum.launch import Launch, bucket
-from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
-from torch_ferrum.triton.gemm.epilogue import weight_row
-from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.gemm.tiled import prefetch_weight
-from torch_ferrum.triton.gemm.vector import FIRST_WAVE
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.language import (
     Block,
     Const,
     Count,
@@ -35,7 +29,13 @@ from torch_ferrum.triton.language import (
     start_loads,
     widened,
 )
-from torch_ferrum.triton.warps import along, product_layout, threads
+from torch_ferrum.triton.common.warps import along, product_layout, threads
+from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
+from torch_ferrum.triton.gemm.epilogue import weight_row
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.tiled import prefetch_weight
+from torch_ferrum.triton.gemm.vector import FIRST_WAVE
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 RUN = gl.constexpr(32)
 """The elements of a row that four threads load at once."""

@@ -6,11 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from torch_ferrum.triton.eviction import begin_read_once, end_read_once
+from torch_ferrum.triton.common.hopper import barriers, load_tile
+from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer
+from torch_ferrum.triton.common.warps import threads
 from torch_ferrum.triton.gemm.tiled import locate, prefetch_weight
-from torch_ferrum.triton.hopper import barriers, load_tile
-from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer
-from torch_ferrum.triton.warps import threads
+from torch_ferrum.triton.runtime.eviction import begin_read_once, end_read_once
 
 
 class Operand(NamedTuple):

@@ -6,10 +6,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finished, weight_row, weight_rows
-from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.kernel import Kernel, at_matmul_precision, in_aligned_rows
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.language import (
     Block,
     Const,
     Count,
@@ -20,6 +17,9 @@ from torch_ferrum.triton.language import (
     let_next_kernel_start,
     prefetch,
 )
+from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finished, weight_row, weight_rows
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision, in_aligned_rows
 
 BAND = tl.constexpr(16)
 

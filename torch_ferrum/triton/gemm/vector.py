@@ -6,11 +6,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
-from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.gemm.tiled import prefetch_weight
-from torch_ferrum.triton.kernel import Kernel, Tiling, in_aligned_rows
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.language import (
     Const,
     Count,
     Extent,
@@ -24,6 +20,10 @@ from torch_ferrum.triton.language import (
     sum_eights,
     widened,
 )
+from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.tiled import prefetch_weight
+from torch_ferrum.triton.runtime.launcher import Kernel, Tiling, in_aligned_rows
 
 LONGEST_UNROLLED = 32768
 """The greatest depth for a kernel that unrolls its steps."""

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.triton.compiler import ahead
 from torch_ferrum.triton.gemm.epilogue import finish_later
 from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.runtime.compiler import ahead
 
 
 def _view(matrix: Spec) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -5,16 +5,16 @@ from triton import cdiv
 
 from torch_ferrum.launch import bucket
 from torch_ferrum.quant.layout import BLOCK
-from torch_ferrum.triton.device import Hardware, hardware
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.vector import LONGEST_UNROLLED
-from torch_ferrum.triton.kernel import in_aligned_rows
 from torch_ferrum.triton.quantized.decoded import Decoded
 from torch_ferrum.triton.quantized.hopper import Hopper
 from torch_ferrum.triton.quantized.narrow import Narrow
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.quantized.tiled import Tiled
 from torch_ferrum.triton.quantized.vector import Vector
+from torch_ferrum.triton.runtime.device import Hardware, hardware
+from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
 Config = Vector | Narrow | Tiled | Hopper | Decoded
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.quant import layout
-from torch_ferrum.triton.language import COMPILED, Block, Const, Count, Extents, Pointer
+from torch_ferrum.triton.common.language import COMPILED, Block, Const, Count, Extents, Pointer
 
 TILE, BLOCK = tl.constexpr(layout.TILE), tl.constexpr(layout.BLOCK)
 _IQ4 = bytes(level + 128 for level in layout.IQ4_LEVELS)

@@ -14,12 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from torch_ferrum.launch import Launch
 from torch_ferrum.quant.layout import Layout
-from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finished
-from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.gemm.tiled import locate
-from torch_ferrum.triton.hopper import barriers, load_tile, sync_warps
-from torch_ferrum.triton.kernel import Kernel, Tiles
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.hopper import barriers, load_tile, sync_warps
+from torch_ferrum.triton.common.language import (
     Block,
     Const,
     Count,
@@ -29,9 +25,13 @@ from torch_ferrum.triton.language import (
     await_earlier_kernels,
     let_next_kernel_start,
 )
+from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finished
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.quantized import staging
 from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, TILE, tile_of, weights
 from torch_ferrum.triton.quantized.packed import Packed
+from torch_ferrum.triton.runtime.launcher import Kernel, Tiles
 
 
 class Hopper(NamedTuple):

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import Const, Count, Extent, Pointer, begin
+from torch_ferrum.triton.common.language import Const, Count, Extent, Pointer, begin
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, weights
 from torch_ferrum.triton.quantized.packed import Packed
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 
 def decode_rows(out: Spec, table: Packed, table_rows: int, ids: Spec | None) -> Launch:

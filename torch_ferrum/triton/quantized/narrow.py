@@ -14,10 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from torch_ferrum.launch import Launch, Spec, bucket
-from torch_ferrum.triton.gemm.epilogue import halves, store_finished
-from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.language import (
     Block,
     Const,
     Count,
@@ -29,9 +26,12 @@ from torch_ferrum.triton.language import (
     let_next_kernel_start,
     program,
 )
+from torch_ferrum.triton.common.warps import along, product_layout
+from torch_ferrum.triton.gemm.epilogue import halves, store_finished
+from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, TILE, load_terms, load_words, tile_of, weights
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.warps import along, product_layout
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 RUN = gl.constexpr(4)
 """The blocks that a warp takes in a step: one for each thread of a row."""

@@ -9,9 +9,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from torch_ferrum.quant.layout import Layout
-from torch_ferrum.triton.language import Block, Const, Extents, Pointer
+from torch_ferrum.triton.common.language import Block, Const, Extents, Pointer
+from torch_ferrum.triton.common.warps import along
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, term_pointers, word_pointers
-from torch_ferrum.triton.warps import along
 
 _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed after 3.6
 

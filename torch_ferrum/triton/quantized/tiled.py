@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch
+from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer, begin, settled
 from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finished, weight_rows
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import locate
-from torch_ferrum.triton.kernel import Kernel, at_matmul_precision
-from torch_ferrum.triton.language import Block, Const, Count, Extent, Extents, Pointer, begin, settled
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, weights
 from torch_ferrum.triton.quantized.packed import Packed
+from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision
 
 
 class Tiled(NamedTuple):

@@ -11,10 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
-from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.kernel import Kernel, Tiling
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.language import (
     Block,
     Const,
     Count,
@@ -28,9 +25,12 @@ from torch_ferrum.triton.language import (
     start_loads,
     widened,
 )
+from torch_ferrum.triton.common.warps import along, threads
+from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
+from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, quad, term, tile_of, zero_code
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.warps import along, threads
+from torch_ferrum.triton.runtime.launcher import Kernel, Tiling
 
 _LARGEST = gl.constexpr(255.0 * 128)
 """The step of a block's largest value. What is exact in the CPU's 256 steps about zero is exact here too."""

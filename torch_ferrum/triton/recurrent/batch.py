@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Spec
-from torch_ferrum.triton.language import Block, Const, Count, Extents, Pointer
-from torch_ferrum.triton.sequences import find_sequence
+from torch_ferrum.triton.common.language import Block, Const, Count, Extents, Pointer
+from torch_ferrum.triton.common.sequences import find_sequence
 
 _NAN_BITS = tl.constexpr(0x7FC00000)
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.triton.activation import activate
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.language import (
     Block,
     Const,
     Count,

@@ -5,8 +5,7 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.activation import activate
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.language import (
     Block,
     Const,
     Count,
@@ -19,6 +18,7 @@ from torch_ferrum.triton.language import (
     prefetch_lines,
 )
 from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_tile, likely_slot
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 
 @triton.jit

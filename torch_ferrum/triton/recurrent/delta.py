@@ -9,8 +9,7 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.activation import activate
-from torch_ferrum.triton.kernel import Kernel
-from torch_ferrum.triton.language import (
+from torch_ferrum.triton.common.language import (
     COMPILED,
     Block,
     Const,
@@ -28,6 +27,7 @@ from torch_ferrum.triton.language import (
 from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_tile, likely_slot
 from torch_ferrum.triton.recurrent.chunks import FACTORS, MATRICES, run_chunk, solve_chunks
 from torch_ferrum.triton.recurrent.gates import inverse_length, log_decay
+from torch_ferrum.triton.runtime.launcher import Kernel
 
 _CHUNK = 32
 """With 64 tokens or columns, Triton would use Hopper's wgmma. The ptxas of Triton 3.6 loses that instruction's

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from torch_ferrum.triton.language import Block, Pointer, load_float
+from torch_ferrum.triton.common.language import Block, Pointer, load_float
 
 _FORGOTTEN = tl.constexpr(-200.0)
 """A log decay whose exponential is 0. Unlike -inf, it can be subtracted again."""

@@ -1,0 +1,142 @@
+// Attention for few rows, as in decoding. Lanes run along the head, so keys and values are read as they lie.
+#pragma once
+
+#include "attention/tile.h"
+
+namespace ferrum::FERRUM_ISA {
+
+constexpr Int NARROW_ROWS = LANES > 8 ? 12 : 8;
+
+template <class T>
+struct NarrowAttention {
+  using Format = FormatFor<T>;
+  static constexpr Int KEYS = 64;  // per step of the running softmax
+  static constexpr int RUN_ROWS = REGISTERS == 32 ? 6 : 2;
+  using Block = KeyBlock<T, KEYS>;
+
+  const TileTask<T>& task;
+  const TileTask<T>& following;  // what this thread is likely to run next
+  const Int rows = task.tile.rows, size = task.attention.q.shape[3], stride = round_up(size, Format::STEP);
+
+  // Calls `finish(row, softmax, weighted values)` for each row.
+  template <class Finish>
+  FERRUM_NOINLINE void run(const Finish& finish) const {
+    alignas(F32) float queries[NARROW_ROWS * MAX_HEAD_SIZE], weighted[NARROW_ROWS * MAX_HEAD_SIZE];
+    alignas(F32) float scores[NARROW_ROWS][KEYS];
+    Softmax state[NARROW_ROWS];
+    Int oldest[NARROW_ROWS], newest[NARROW_ROWS];
+    Block blocks[2];  // while one is in use, the next is prefetched
+    if (task.begin < task.end) blocks[0].locate(task, task.begin), prefetch_block(blocks[0]);
+    for (Int row = 0; row < rows; ++row) {
+      stage<Format>(queries + row * stride, task.row_of(task.attention.q, row), 1, size);
+      std::fill_n(weighted + row * stride, stride, 0.f);
+      oldest[row] = task.oldest(row), newest[row] = task.newest(row);
+    }
+
+    for (Int start = task.begin, turn = 0; start < task.end; start += KEYS, turn ^= 1) {
+      const Block& block = blocks[turn];
+      Block& next = blocks[!turn];
+      if (start + KEYS < task.end) {
+        next.locate(task, start + KEYS);
+      } else if (following.begin < following.end) {
+        next.locate(following, following.begin);
+      } else {
+        next = block;
+      }
+      each_even_run<RUN_ROWS>(
+          rows, [&](Int row, auto count)
+                    FERRUM_LAMBDA { score<count>(scores[row], queries + row * stride, block, next); });
+      for (Int row = 0; row < rows; ++row) {
+        const float shrink =
+            weigh(scores[row], row, block, block.place_of(oldest[row]), block.place_of(newest[row]), state[row]);
+        for (Int at = row * stride; at < (row + 1) * stride; at += LANES) {
+          store(weighted + at, load(weighted + at) * shrink);
+        }
+      }
+      each_even_run<RUN_ROWS>(rows, [&](Int row, auto count) FERRUM_LAMBDA {
+        Int at = 0;
+        for (; at + 4 * LANES <= size; at += 4 * LANES) {
+          add_values<count, 4>(weighted + row * stride, scores[row], block, next, at, LANES);
+        }
+        for (; at < size; at += LANES) {
+          add_values<count, 1>(weighted + row * stride, scores[row], block, next, at, size - at);
+        }
+      });
+    }
+    for (Int row = 0; row < rows; ++row) finish(row, state[row], weighted + row * stride);
+  }
+
+  void prefetch_block(const Block& block) const {
+    for (Int key = 0; key < block.count; ++key) {
+      for (Int at = 0; at < size; at += CACHE_LINE / sizeof(T)) {
+        prefetch_later(block.keys[key] + at), prefetch_later(block.values[key] + at);
+      }
+    }
+  }
+
+  template <int ROWS>
+  void score(float* scores, const float* queries, const Block& block, const Block& next) const {
+    for (Int key = 0; key < block.count; key += 4) {
+      F32 totals[ROWS][4] = {};
+      each_vector<Format::STEP>(size, [&](Int at, Int count) FERRUM_LAMBDA {
+        F32 words[4];
+        unrolled_for (int index = 0; index < 4; ++index) {
+          prefetch_later(next.keys[key + index] + at);
+          words[index] = Format::words(block.keys[key + index] + at, count);
+        }
+        unrolled_for (int row = 0; row < ROWS; ++row) {
+          const F32 query = in_register(load(queries + row * stride + at / Format::PER_WORD));
+          unrolled_for (int index = 0; index < 4; ++index) {
+            totals[row][index] = Format::add_products(totals[row][index], query, words[index]);
+          }
+        }
+      });
+      unrolled_for (int row = 0; row < ROWS; ++row) {
+        write(scores + row * KEYS + key, sums(totals[row][0], totals[row][1], totals[row][2], totals[row][3]));
+      }
+    }
+  }
+
+  // Turns a row's scores from `low` to `high` into weights, and the others into zeros. Returns the factor by which
+  // the weights of earlier keys shrink.
+  float weigh(float* scores, Int row, const Block& block, int low, int high, Softmax& state) const {
+    F32 top = splat(state.top), total{}, scaled[KEYS / LANES];
+    unrolled_for (int at = 0; at < KEYS; at += LANES) {
+      const I32 visible = (iota() + at >= low) & (iota() + at < high);
+      scaled[at / LANES] = visible ? load(scores + at) * task.attention.scale : splat(-INF);
+      if (task.has_mask() && at < block.count) scaled[at / LANES] += task.mask(row, block.start + at, block.count - at);
+      top = max(scaled[at / LANES], top);
+    }
+    top = fold(top, larger);
+    for (int at = 0; at < KEYS; at += LANES) {
+      const F32 weight = exp_of_negative(scaled[at / LANES] - top);
+      store(scores + at, weight);
+      total += weight;
+    }
+    const float shrink = exp_of_negative(state.top - top)[0];
+    state = {top[0], state.total * shrink + sum(total)};
+    return shrink;
+  }
+
+  // For VECTORS vectors of each head from `start` on, each of `count` elements.
+  template <int ROWS, int VECTORS>
+  FERRUM_INLINE void add_values(float* weighted, const float* weights, const Block& block, const Block& next, Int start,
+                         Int count) const {
+    F32 totals[ROWS][VECTORS] = {};
+    for (Int key = 0; key < block.count; ++key) {
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+        if (vector * LANES * sizeof(T) % CACHE_LINE == 0) prefetch_later(next.values[key] + start + vector * LANES);
+        const F32 value = in_register(load(block.values[key] + start + vector * LANES, count));
+        unrolled_for (int row = 0; row < ROWS; ++row) totals[row][vector] += weights[row * KEYS + key] * value;
+      }
+    }
+    unrolled_for (int row = 0; row < ROWS; ++row) {
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+        float* to = weighted + row * stride + start + vector * LANES;
+        store(to, load(to) + totals[row][vector]);
+      }
+    }
+  }
+};
+
+}  // namespace ferrum::FERRUM_ISA

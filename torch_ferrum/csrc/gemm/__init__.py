@@ -1,0 +1,118 @@
+"""Matrix products: our kernels, and oneDNN or the platform's BLAS through torch."""
+
+import enum
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_ferrum.csrc import norm
+from torch_ferrum.csrc.activation import ACTIVATIONS
+from torch_ferrum.csrc.runtime import device, native
+from torch_ferrum.launch import Candidates, Launch, Spec, bucket
+
+MAX_FEW_ROWS = 32
+"""As in gemm_few_rows.h."""
+_SMALL = 2**20
+"""Up to this many multiplications, what a call costs counts for more than the pace of its arithmetic."""
+
+
+class Method(enum.IntEnum):
+    """As in gemm.h."""
+
+    STREAMED = 0
+    TRANSPOSED = 1
+    TILES = 2
+    WIDENED_TILES = 3
+    AMX = 4
+
+
+class Tiling(NamedTuple):
+    method: Method
+    block_rows: int
+    few_rows: int
+    """Up to this many rows, streaming the weight is quicker than tiles."""
+
+
+def best_tiling(dtype: torch.dtype) -> Tiling:
+    if native.instruction_set() != "avx512":
+        # A smaller block of x stays in the second-level cache, but each block widens a 16-bit weight anew.
+        return Tiling(Method.TILES, 96 if dtype == torch.float32 else 192, MAX_FEW_ROWS)
+    if dtype == torch.bfloat16 and device.has_amx():
+        return Tiling(Method.AMX, 96, 4)
+    # Such cores have 1 MB or more of cache each. Intel's bfloat16 dot product is no faster than two float32 ones.
+    widens = dtype == torch.bfloat16 and "Intel" in device.processor()
+    return Tiling(Method.WIDENED_TILES if widens else Method.TILES, 288, MAX_FEW_ROWS)
+
+
+def _name(method: Method, block_rows: int) -> str:
+    kind = {Method.TILES: "tiles", Method.WIDENED_TILES: "float32 tiles", Method.AMX: "AMX tiles"}[method]
+    return f"{kind} of {block_rows} rows"
+
+
+def gemm(
+    out: Spec,
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    activation: str,
+    residual: Spec | None,
+    gated: bool,
+    norm_weight: Spec | None,
+    eps: float,
+    constant_weight: bool,
+) -> Candidates:
+    (columns, depth), rows = weight.shape, out.matrix().shape[0]
+    tensors = (out.matrix(), x.matrix(), weight, bias, native.matrix(residual), norm_weight)
+
+    def ours(method: Method, block_rows: int = 0) -> Callable[[], Launch]:
+        settings = (ACTIVATIONS.index(activation), gated, float(eps), method, block_rows)
+        return functools.partial(native.launch, "gemm", *tensors, *settings)
+
+    best = best_tiling(x.dtype)
+    methods = {Method.TILES, best.method}
+    if x.dtype == torch.bfloat16 and native.instruction_set() == "avx512":
+        methods.add(Method.WIDENED_TILES)
+    sizes = itertools.product(sorted(methods), (96, 192, 288))
+    options = {_name(method, size): ours(method, size) for method, size in sizes}
+    default = _name(best.method, best.block_rows)
+
+    order = "rows" if weight.strides[1] == 1 or depth <= 1 else "columns" if weight.strides[0] == 1 else "strided"
+    turns_slowly = order == "columns" and native.instruction_set() == "avx2" and rows * columns * depth > _SMALL
+    if order != "strided" and rows <= MAX_FEW_ROWS:
+        options["few rows"] = ours(Method.STREAMED if order == "rows" else Method.TRANSPOSED)
+        default = "few rows" if rows <= (12 if turns_slowly else best.few_rows) else default
+    options["torch"] = functools.partial(_through_torch, out, x, activation, residual, gated, norm_weight, eps)
+    if turns_slowly and rows > 4 and x.dtype == torch.float32:
+        default = "torch"
+
+    fused = [name for name, present in (("norm", norm_weight), ("gated", gated)) if present]
+    problem = " ".join([f"{bucket(rows)}x{columns}x{depth}", str(x.dtype).removeprefix("torch."), order, *fused])
+    return Candidates(problem, options, default, fallback=default)
+
+
+def _through_torch(
+    out: Spec, x: Spec, activation: str, residual: Spec | None, gated: bool, norm_weight: Spec | None, eps: float
+) -> Launch:
+    """torch's product between our prologue and epilogue. It may use matrix units that we do not."""
+    normed = Spec.dense(x.shape, x.dtype, x.device)
+    prologue = norm.rms_norm(normed, x, norm_weight, eps) if norm_weight and x.numel else None
+    rows, columns = out.matrix().shape
+    product = Spec.dense((rows, 2 * columns if gated else columns), x.dtype, x.device)
+    settings = (native.matrix(residual), ACTIVATIONS.index(activation), gated)
+    epilogue = native.launch("gemm_epilogue", out.matrix(), product, *settings)
+
+    def run(
+        out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, norm_weight: Tensor | None
+    ) -> None:
+        if prologue:
+            x, raw = normed.empty(), x
+            prologue(x, raw, norm_weight)
+        with torch._C._DisableAutocast():
+            epilogue(out, F.linear(x, weight, bias).contiguous(), residual)
+
+    return run

@@ -1,0 +1,199 @@
+// gemm for few rows, where reading the weight takes most of the time: it is read once, as it lies.
+#pragma once
+
+#include "gemm/gemm.h"
+
+namespace ferrum::FERRUM_ISA {
+
+constexpr Int MAX_FEW_ROWS = 32;  // as in gemm.py
+
+// For a weight with contiguous rows. Memory is fastest when read as a few long runs, so the weight is cut into STREAMS
+// far-apart bands, and a tile takes one row from each.
+//
+// A vector of x holds SPAN words from each of LANES / SPAN rows, and meets SPAN words of a weight row, repeated. With
+// a short span, one trip along the weight serves many rows, so the memory never waits for the arithmetic to catch up.
+template <class Format, int SPAN, int STREAMS, class T, class Out>
+struct StreamedGemm {
+  static constexpr int VECTOR_ROWS = LANES / SPAN, MAX_VECTORS = STREAMS == 2 ? 1 : (REGISTERS - 1) / (STREAMS + 1);
+  static constexpr Int TASK_COLUMNS = 16, ROW_STRIDE = STREAMS * TASK_COLUMNS;
+
+  const Prologue<T>& prologue;
+  Tensor<const T> weight;
+  const Epilogue<Out>& epilogue;
+  Int threads;
+
+  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
+  const Int vectors = ceil_div(rows, VECTOR_ROWS);
+  const Int bands = STREAMS / epilogue.parts(), band_width = ceil_div(columns, bands);
+  // Equal shares for the threads, each of several tasks if the weight is large, so that fast cores can take more.
+  const Int several = std::min(4 * threads, columns* depth / (4 * TASK_ELEMENTS));
+  const Int tasks = std::min(band_width, round_up(std::max(ceil_div(band_width, TASK_COLUMNS), several), threads));
+
+  Int packed_bytes() const { return vectors * VECTOR_ROWS * padded_words<Format>(depth) * sizeof(float); }
+  Tasks packs() const { return {vectors, VECTOR_ROWS * depth * 3}; }
+  Tasks blocks() const { return {tasks, band_width / tasks * STREAMS * depth}; }
+
+  void pack(void* memory, Int vector) const {
+    float* packed = static_cast<float*>(memory);  // [span][row][SPAN]
+    const Int step = vectors * LANES, height = std::min<Int>(VECTOR_ROWS, rows - vector * VECTOR_ROWS);
+    NormedRow<T> values[VECTOR_ROWS];
+    for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * VECTOR_ROWS + row);
+    pack_rows<Format, SPAN>(packed + vector * LANES, step, height, depth, [&](int row, Int at, Int count)
+                                FERRUM_LAMBDA {
+      return words_of<Format>(values[row], at, count);
+    });
+  }
+
+  // Computes a run of columns in every band.
+  void multiply(const void* memory, Int task) const {
+    const float* packed = static_cast<const float*>(memory);
+    const Int begin = task * band_width / tasks, end = (task + 1) * band_width / tasks;
+    alignas(F32) float sums[MAX_FEW_ROWS * ROW_STRIDE];  // [row][part][band][column]
+    Int part_starts[STREAMS], band_starts[STREAMS];
+    for (int at = 0; at < STREAMS; ++at) {
+      part_starts[at] = at / bands * columns;
+      band_starts[at] = at % bands * band_width;
+    }
+    for (Int band = 0; band < bands; ++band) {
+      epilogue.prefetch_block(rows, std::min(band_starts[band] + begin, columns - 1), end - begin);
+    }
+    for (Int column = begin; column < end; ++column) {
+      const T* streams[STREAMS];
+      for (int at = 0; at < STREAMS; ++at) {
+        streams[at] = weight.at(part_starts[at] + std::min(band_starts[at] + column, columns - 1));
+      }
+      each_even_run<MAX_VECTORS>(vectors, [&](Int vector, auto count) FERRUM_LAMBDA {
+        tile<count>(sums + vector * VECTOR_ROWS * ROW_STRIDE + column - begin, packed + vector * LANES, streams);
+      });
+    }
+    for (Int band = 0; band < bands; ++band) {
+      const Int first = band_starts[band] + begin, width = std::min(end - begin, columns - first);
+      if (width > 0) {
+        epilogue.finish(0, rows, first, width, sums + band * TASK_COLUMNS, ROW_STRIDE, bands * TASK_COLUMNS);
+      }
+    }
+  }
+
+  // SPAN words, repeated to fill a vector.
+  static FERRUM_INLINE F32 repeated(const T* from) {
+    if constexpr (SPAN == LANES) {
+      return Format::words(from, Format::STEP);
+    } else {
+      using Bits = std::conditional_t<SPAN * Format::PER_WORD * sizeof(T) == 8, std::uint64_t, std::uint32_t>;
+      typedef Bits Copies __attribute__((vector_size(Format::STEP * sizeof(T))));
+      const Copies copies = Copies{} + read<Bits>(from);
+      return Format::words(reinterpret_cast<const T*>(&copies), Format::STEP);
+    }
+  }
+
+  template <int VECTORS>
+  FERRUM_NOINLINE void tile(float* sums, const float* x, const T* const* streams) const {
+    constexpr Int AHEAD = SPAN < LANES ? 768 : LANES == 8 && sizeof(T) == 4 ? 512 : 1024;  // bytes
+    const Int whole = depth / Format::STEP * Format::STEP, step = vectors * LANES;
+    F32 totals[STREAMS][VECTORS] = {};
+    const auto add = [&](const T* const* from, Int size) FERRUM_LAMBDA {
+      for (Int start = 0; start < size; start += Format::STEP) {
+        unrolled_for (int stream = 0; stream < STREAMS; ++stream) prefetch(from[stream] + start, AHEAD);
+        unrolled_for (int at = 0; at < Format::STEP; at += SPAN * Format::PER_WORD) {
+          F32 words[VECTORS];
+          unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+            words[vector] = in_register(load(x + vector * LANES));
+          }
+          unrolled_for (int stream = 0; stream < STREAMS; ++stream) {
+            const F32 factor = in_register(repeated(from[stream] + start + at));
+            unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+              totals[stream][vector] = Format::add_products(totals[stream][vector], words[vector], factor);
+            }
+          }
+          x += step;
+        }
+      }
+    };
+    add(streams, whole);
+    if (whole < depth) {
+      T padded[STREAMS][Format::STEP] = {};
+      const T* tails[STREAMS];
+      for (int at = 0; at < STREAMS; ++at) {
+        std::copy(streams[at] + whole, streams[at] + depth, padded[at]);
+        tails[at] = padded[at];
+      }
+      add(tails, Format::STEP);
+    }
+
+    alignas(F32) float folded[STREAMS][VECTORS * LANES];
+    unrolled_for (int stream = 0; stream < STREAMS; ++stream) {
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+        store(folded[stream] + vector * LANES, fold<1, SPAN / 2>(totals[stream][vector], plus));
+      }
+    }
+    for (int row = 0; row < VECTORS * VECTOR_ROWS; ++row) {
+      unrolled_for (int at = 0; at < STREAMS; ++at) sums[row * ROW_STRIDE + at * TASK_COLUMNS] = folded[at][row * SPAN];
+    }
+  }
+};
+
+// Calls `body` with the product that suits the number of rows.
+template <class T, class Out, class Body>
+void with_streamed_gemm(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<Out>& epilogue, Int threads,
+                        const Body& body) {
+  using WholeVectors = StreamedGemm<FormatFor<T>, LANES, 4, T, Out>;
+  if constexpr (LANES >= 16) {  // two runs read fastest, but two chains of narrower vectors would not keep up
+    if (epilogue.out.shape[0] == 1) {
+      return body(StreamedGemm<FormatFor<T>, LANES, 2, T, Out>{prologue, weight, epilogue, threads});
+    }
+  }
+  // A short span widens the weight once for every two words, which only wide vectors repay.
+  if constexpr (LANES >= 16 || (LANES >= 8 && std::is_same_v<T, float>)) {
+    if (epilogue.out.shape[0] > WholeVectors::MAX_VECTORS) {
+      return body(StreamedGemm<FormatFor<T>, 2, REGISTERS / 4, T, Out>{prologue, weight, epilogue, threads});
+    }
+  }
+  body(WholeVectors{prologue, weight, epilogue, threads});
+}
+
+// For a transposed weight, whose columns are contiguous: each output row is a weighted sum of them.
+template <class T>
+void gemm_transposed(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue,
+                     Workspace& workspace) {
+  constexpr Int MAX_SUMS = 8192, TERMS = 8;
+  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
+  const Int stride = padded_words<Singles>(depth), step = weight.strides[1], parts = epilogue.parts();
+  float* x = workspace.take<float>(rows * stride);
+  if (workspace.measuring) return;
+  parallel(rows, depth, [&](Int row) {
+    const NormedRow<T> values = prologue.row(row);
+    for (Int at = 0; at < depth; at += LANES) store(x + row * stride + at, values(at, depth - at));
+  });
+
+  // The widest blocks that fit give the longest runs in memory.
+  const Int blocks = round_up(ceil_div(columns, (MAX_SUMS / (rows * parts) - LANES) / 32 * 32), thread_count());
+  const Int block = round_up(ceil_div(columns, blocks), 32), padded = block + LANES;
+  parallel(ceil_div(columns, block), block * depth, [&](Int task) {
+    const Int first = task * block, width = std::min(block, columns - first);
+    alignas(F32) float sums[MAX_SUMS];  // [row][part][column]
+    std::fill_n(sums, rows * parts * padded, 0.f);
+    for (Int part = 0; part < parts; ++part) {
+      each_vector<TERMS>(depth, [&](Int k, Int terms) FERRUM_LAMBDA {
+        const T* from = weight.at(part * columns + first, k);
+        for (Int at = 0; at < width; at += LANES) {
+          F32 values[TERMS];
+          unrolled_for (int term = 0; term < TERMS; ++term) {
+            prefetch_later(from + at, (term + TERMS) * step * sizeof(T));
+            values[term] = term < terms ? load(from + term * step + at, width - at) : F32{};
+          }
+          for (Int row = 0; row < rows; ++row) {
+            F32 total{};
+            unrolled_for (int term = 0; term < TERMS; ++term) {
+              if (term < terms) total += x[row * stride + k + term] * values[term];
+            }
+            float* to = sums + (row * parts + part) * padded + at;
+            store(to, load(to) + total);
+          }
+        }
+      });
+    }
+    epilogue.finish(0, rows, first, width, sums, parts * padded, padded);
+  });
+}
+
+}  // namespace ferrum::FERRUM_ISA

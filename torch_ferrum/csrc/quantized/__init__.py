@@ -1,0 +1,50 @@
+"""Products with packed weights, and lookups in them."""
+
+import functools
+
+import torch
+
+from torch_ferrum.csrc.activation import ACTIVATIONS
+from torch_ferrum.csrc.runtime import native
+from torch_ferrum.launch import Candidates, Launch, Spec, bucket
+from torch_ferrum.quant.layout import CODES, Layout
+
+_BLOCK_ROWS = (48, 96, 192)
+
+
+def layout_fields(name: str) -> tuple[int, ...]:
+    layout = Layout.parse(name)
+    return CODES.index(layout.codes), layout.group, layout.scale_bits, layout.subgroup
+
+
+def quantized_gemm(
+    out: Spec,
+    x: Spec,
+    weight: Spec,
+    layout: str,
+    out_features: int,
+    bias: Spec | None,
+    activation: str,
+    residual: Spec | None,
+    gated: bool,
+    norm_weight: Spec | None,
+    eps: float,
+    constant_weight: bool,
+) -> Launch | Candidates:
+    tensors = (out.matrix(), x.matrix(), weight, bias, native.matrix(residual), norm_weight)
+    settings = (*layout_fields(layout), ACTIVATIONS.index(activation), gated, float(eps))
+    plan = functools.partial(native.launch, "quantized_gemm", *tensors, *settings)
+    rows, depth = x.matrix().shape
+    if rows <= _BLOCK_ROWS[0]:
+        return plan(_BLOCK_ROWS[0])
+    options = {f"blocks of {size} rows": functools.partial(plan, size) for size in _BLOCK_ROWS}
+    default = f"blocks of {192 if depth <= 2048 else 96} rows"
+    problem = f"{bucket(rows)}x{out_features}x{depth} {str(x.dtype).removeprefix('torch.')} {layout}"
+    return Candidates(f"{problem} gated" if gated else problem, options, default, fallback=default)
+
+
+def quantized_embedding_lookup(
+    out: Spec, table: Spec, layout: str, table_rows: int, ids: Spec, dtype: torch.dtype | None
+) -> Launch:
+    tensors = (out.matrix(), table, native.flat(ids))
+    return native.launch("quantized_embedding_lookup", *tensors, *layout_fields(layout), table_rows)

@@ -1,0 +1,87 @@
+// Cuts a product with a packed weight into tasks.
+#pragma once
+
+#include "gemm/gemm.h"
+#include "quantized/product.h"
+
+namespace ferrum::FERRUM_ISA {
+
+constexpr int STREAMS = 2, STREAM_TILES = 8, STREAM_COLUMNS = STREAM_TILES * TILE;
+constexpr int PANEL_STRIPS = 2, PANEL = PANEL_STRIPS * LANES, TILE_ROWS = REGISTERS == 32 ? 6 : 2;
+constexpr Int MAX_BLOCK_ROWS = 192;
+
+// The steps that depend on the codes are reached through pointers, so that they compile once, in quantized.cpp.
+struct Multipliers {
+  bool takes_floats;
+  void (*stream_tiles)(float* sums, const void* row, const PackedWeight&, const Int* first_rows);
+  void (*multiply_panel)(float* sums, const void* first_row, Int rows, const PackedWeight&, Int first, Int next);
+};
+
+// `codes` is an index into CODES in quant/layout.py.
+Multipliers multipliers_for(Int codes);
+
+template <class T, class Out = T>
+struct QuantizedGemm {
+  const Prologue<T>& prologue;
+  const PackedWeight& weight;
+  const Epilogue<Out>& epilogue;
+  Multipliers multipliers;
+  Int block_rows, threads;
+
+  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], parts = epilogue.parts();
+  const Int depth = weight.blocks * BLOCK;
+  const Int row_bytes = weight.blocks * (multipliers.takes_floats ? sizeof(FloatBlock::Input) : sizeof(RoundedBlock));
+  // For one row. Memory is fastest when read as a few long runs, so the weight is cut into far-apart bands.
+  const Int tiles = ceil_div(columns, TILE), bands = STREAMS / parts, band_tiles = ceil_div(tiles, bands);
+  const Int runs = std::min(band_tiles, round_up(ceil_div(band_tiles, STREAM_TILES), 32 * threads));
+  // For several.
+  const Int panels = ceil_div(columns, PANEL);
+  const Int height = round_up(ceil_div(rows, ceil_div(rows, std::min(block_rows, MAX_BLOCK_ROWS))), TILE_ROWS);
+
+  Int packed_bytes() const { return rows * row_bytes; }
+  Tasks packs() const { return {rows, 4 * depth}; }
+
+  Tasks blocks() const {
+    if (rows == 1) return {runs, band_tiles / runs * STREAMS * TILE * depth / 4};
+    return {ceil_div(rows, height) * panels, height * parts * depth * 2};
+  }
+
+  void pack(char* packed, Int row) const {
+    const NormedRow<T> values = prologue.row(row);
+    const auto take = [&](auto* inputs) {
+      for (Int block = 0; block < weight.blocks; ++block) inputs[block].take(values, block * BLOCK);
+    };
+    void* to = packed + row * row_bytes;
+    multipliers.takes_floats ? take(static_cast<FloatBlock::Input*>(to)) : take(static_cast<RoundedBlock*>(to));
+  }
+
+  void multiply(const char* packed, Int task) const { rows == 1 ? stream(packed, task) : multiply_panel(packed, task); }
+
+  void stream(const char* x, Int task) const {
+    const Int begin = task * band_tiles / runs, end = (task + 1) * band_tiles / runs;
+    alignas(F32) float sums[STREAMS * STREAM_COLUMNS];  // [part][band][column]
+    for (Int tile = begin; tile < end; ++tile) {
+      Int first_rows[STREAMS];
+      for (int at = 0; at < STREAMS; ++at) {
+        first_rows[at] = at / bands * columns + std::min(at % bands * band_tiles + tile, tiles - 1) * TILE;
+      }
+      multipliers.stream_tiles(sums + (tile - begin) * TILE, x, weight, first_rows);
+    }
+    for (Int band = 0; band < bands; ++band) {
+      const Int first = (band * band_tiles + begin) * TILE, width = std::min((end - begin) * TILE, columns - first);
+      if (width > 0) epilogue.finish(0, 1, first, width, sums + band * STREAM_COLUMNS, 0, bands * STREAM_COLUMNS);
+    }
+  }
+
+  void multiply_panel(const char* x, Int task) const {
+    const Int row = task / panels * height, count = std::min(height, rows - row), column = task % panels * PANEL;
+    alignas(F32) float sums[2 * MAX_BLOCK_ROWS * PANEL];  // [part][row][column]
+    for (Int part = 0; part < parts; ++part) {
+      const Int first = part * columns + column, next = part + 1 < parts ? first + columns : column + PANEL;
+      multipliers.multiply_panel(sums + part * count * PANEL, x + row * row_bytes, count, weight, first, next);
+    }
+    epilogue.finish(row, count, column, std::min<Int>(PANEL, columns - column), sums, PANEL, count * PANEL);
+  }
+};
+
+}  // namespace ferrum::FERRUM_ISA

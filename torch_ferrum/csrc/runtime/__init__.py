@@ -1,0 +1,1 @@
+"""The thread pool, the vector types, and the calls into the library."""

@@ -1,0 +1,77 @@
+"""One prompt on its way through the engine."""
+
+import copy
+from dataclasses import dataclass, field
+
+from torch_ferrum.runner.config import Options
+from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE
+from torch_ferrum.runner.text import TextStream
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    tokens: list[int]
+    """The prompt, then the new tokens that have reached the host."""
+    max_length: int
+    options: Options
+    seed: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    text: TextStream | None = None
+    finish_reason: str | None = None
+    """`stop`, `length`, `cancelled` or `not finite`."""
+
+    prompt_length: int = field(init=False)
+    length: int = field(init=False)
+    """Also counts the tokens that queued steps will draw."""
+    cached: int = 0
+    """Tokens that are in the KV cache once the queued steps have run."""
+    pages: list[int] = field(default_factory=list)
+    slot: int = 0
+    """Where its recurrent states are, while it runs."""
+    row: int | None = None
+    """Its row in the latest step, if that drew its last token, which then waits on the device."""
+
+    def __post_init__(self) -> None:
+        self.prompt_length = self.length = len(self.tokens)
+        if self.length >= self.max_length:  # no new tokens were asked for
+            self.finish_reason = "length"
+
+    @property
+    def room(self) -> int:
+        """How many more tokens its pages and its length allow in the cache."""
+        return min(len(self.pages) * PAGE_SIZE, self.max_length - 1) - self.cached
+
+    def followed_by(self, guess: list[int]) -> "Request":
+        """A stand-in whose prompt goes on with `guess`."""
+        other = copy.copy(self)
+        other.tokens, other.length, other.row = self.tokens + guess, self.length + len(guess), None
+        return other
+
+    def accept(self, token: int) -> None:
+        """Takes the next token from the device. Steps queued before a stop was seen still bring some."""
+        if self.finish_reason:
+            return
+        if token < 0:
+            self.finish_reason = "not finite"
+            return
+        self.tokens.append(token)
+        reason = "stop" if token in self.stop_tokens else "length" if len(self.tokens) == self.max_length else None
+        if self.text:
+            if reason != "stop":
+                self.text.push(token)
+            if reason:
+                self.text.close()
+            if self.text.stopped:
+                reason = "stop"
+        if reason:
+            self.finish_reason = reason
+
+    def rewind(self) -> None:
+        """Forgets all that is on the device. Accepts the new tokens again, as the last may be half accepted."""
+        if self.finish_reason:
+            return
+        self.tokens, new_tokens = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
+        self.text = self.text and self.text.blank()
+        for token in new_tokens:
+            self.accept(token)
+        self.pages, self.cached, self.row, self.length = [], 0, None, len(self.tokens)

@@ -1,0 +1,1 @@
+"""From a model's files to a decoder with its weights, and a tokenizer."""

@@ -1,0 +1,107 @@
+"""The tokenizer and chat template that a GGUF file's fields describe."""
+
+from typing import Any, NamedTuple
+
+import transformers
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from torch_ferrum.ops.checks import require
+from torch_ferrum.runner.loader.gguf.header import field
+
+_PREFIX = "tokenizer.ggml."
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|end_of_text|>", "<|endoftext|>")
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+class _Splitting(NamedTuple):
+    """How a family cuts text into words. A file holds only its name."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False
+    """A word that is in the vocabulary skips the merges. These families also start with a BOS token by default."""
+    composes: bool = False
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS, _MARKS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+", r" ?[^\s\p{L}\p{N}]+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LLAMA3 = _Splitting((rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_BLANKS}",), whole_words=True)
+_QWEN2 = _Splitting((rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_BLANKS}",), composes=True)
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_BLANKS}"
+_SPLITTINGS = {
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
+    "smollm": _Splitting((r"\p{N}", _GPT2)),
+    "gpt-2": _Splitting((_GPT2,)),
+    "tekken": _Splitting((_TEKKEN,), whole_words=True),
+}
+
+
+def end_tokens(fields: dict[str, Any]) -> list[int]:
+    """A file names one end token, but chat models have several."""
+    named = (field(fields, f"{_PREFIX}{name}_token_id", int, None) for name in ("eos", "eot", "eom"))
+    tokens = field(fields, f"{_PREFIX}tokens", list, [])
+    return [id for id in named if id is not None] + [tokens.index(token) for token in _TURN_ENDS if token in tokens]
+
+
+def tokenizer_of(fields: dict[str, Any]) -> Any:
+    kind = field(fields, f"{_PREFIX}model", str, "none")
+    if kind in ("none", "no_vocab"):
+        raise FileNotFoundError("the GGUF file has no tokenizer, so it takes and gives only token ids")
+    require(kind in ("gpt2", "llama"), f"the GGUF field {_PREFIX}model", "be gpt2 or llama", kind)
+    tokens = field(fields, f"{_PREFIX}tokens", list)
+    special = {}
+    for name, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
+        if 0 <= (id := field(fields, f"{_PREFIX}{key}_token_id", int, -1)) < len(tokens):
+            special[f"{name}_token"] = tokens[id]
+    try:
+        core, adds_bos = _byte_level(fields, tokens) if kind == "gpt2" else _sentence_piece(fields, tokens)
+        for token, role in zip(tokens, field(fields, f"{_PREFIX}token_type", list, []), strict=False):
+            if role in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED):
+                core.add_tokens([AddedToken(token, normalized=False, special=role != TokenType.USER_DEFINED)])
+        ends = [
+            [special[f"{name}_token"]] if field(fields, f"{_PREFIX}add_{name}_token", bool, default) else []
+            for name, default in (("bos", adds_bos and "bos_token" in special), ("eos", False))
+        ]
+        marks = {str(tokens.index(token)): token for end in ends for token in end}
+        before, after = ([f"<{tokens.index(token)}>" for token in end] for end in ends)
+        pieces = [{"id": f"<{id}>", "ids": [int(id)], "tokens": [token]} for id, token in marks.items()]
+        core.post_processor = processors.TemplateProcessing([*before, "$A", *after], special_tokens=pieces)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise ValueError(f"the GGUF file's tokenizer cannot be read: {error}") from error
+    template = field(fields, "tokenizer.chat_template", str, None)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
+
+
+def _ids(tokens: list[str]) -> dict[str, int]:
+    return {token: id for id, token in enumerate(tokens)}
+
+
+def _byte_level(fields: dict[str, Any], tokens: list[str]) -> tuple[Any, bool]:
+    name = field(fields, f"{_PREFIX}pre", str)
+    require(name in _SPLITTINGS, f"the field {_PREFIX}pre", f"be one of {', '.join(_SPLITTINGS)}", name)
+    splitting, merges = _SPLITTINGS[name], [tuple(pair.split(" ")) for pair in field(fields, f"{_PREFIX}merges", list)]
+    core = Tokenizer(models.BPE(_ids(tokens), merges, ignore_merges=splitting.whole_words))
+    if splitting.composes:
+        core.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    core.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    core.decoder = decoders.ByteLevel()
+    return core, splitting.whole_words
+
+
+def _sentence_piece(fields: dict[str, Any], tokens: list[str]) -> tuple[Any, bool]:
+    """SentencePiece joins the neighbours that make the piece with the best score."""
+    ids, scores = _ids(tokens), field(fields, f"{_PREFIX}scores", list)
+    best_first = (tokens[id] for id in sorted(range(len(tokens)), key=lambda id: -scores[id]))
+    cuts = ((token[:at], token[at:]) for token in best_first for at in range(1, len(token)))
+    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    unknown = tokens[field(fields, f"{_PREFIX}unknown_token_id", int, 0)]
+    core = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    leads = field(fields, f"{_PREFIX}add_space_prefix", bool, True)
+    core.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE)] * leads + [normalizers.Replace(" ", _SPACE)])
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", int(leads))]
+    core.decoder = decoders.Sequence(steps)
+    return core, True

@@ -1,0 +1,112 @@
+"""From a model's name to a decoder with its weights, whose kernels are ready."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torch_ferrum.ops import checks
+from torch_ferrum.runner.config import Limits
+from torch_ferrum.runner.engine.warm_up import compile_steps
+from torch_ferrum.runner.loader import packed, weights
+from torch_ferrum.runner.loader.checkpoint import Checkpoint, as_set
+from torch_ferrum.runner.loader.stored import Converted, Stored
+from torch_ferrum.runner.loader.weight_names import respelled
+from torch_ferrum.runner.models.decoder import Decoder
+from torch_ferrum.runner.models.families import architecture_of
+from torch_ferrum.runner.models.layers import OffsetNorm
+
+if TYPE_CHECKING:
+    from torch_ferrum.runner.parallel.ranks import Ranks
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.FLOATS}
+
+DType = torch.dtype | str | None
+
+
+class Plan:
+    """A checkpoint that has passed every check. Its weights have no memory until `load`."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike,
+        device: torch.device,
+        dtype: DType,
+        quantize: str | None,
+        limits: Limits,
+        ranks: "Ranks | None",
+    ) -> None:
+        self.checkpoint, self._limits = _checkpoint(model), limits
+        self.config = self.checkpoint.config()
+        shape, dtype = architecture_of(self.config), _dtype(dtype, self.config)
+        self.eos_tokens = as_set(self.config.eos_token_id) | self.checkpoint.end_tokens()
+        stored = respelled(self.checkpoint.tensors(), shape)
+        if shape.tied and weights.HEAD in stored and weights.EMBEDDING not in stored:
+            stored[weights.EMBEDDING] = stored.pop(weights.HEAD)
+        shape = dataclasses.replace(shape, tied=shape.tied and weights.HEAD not in stored)
+        self.decoder = Decoder(shape, device, dtype, limits.kv_cache_dtype)
+        weights.check(self.decoder, stored)
+        stored |= _offset_norms(self.decoder, stored)
+        self._stored = packed.quantized(stored, quantize) if quantize else stored
+        if ranks:
+            self._take_shard(ranks)
+        else:
+            packed.install(self.decoder, self._stored)
+
+    def load(self, progress: bool) -> Decoder:
+        self.decoder.allocate()
+        _synchronize(self.decoder.device)  # the readers use another stream, and this memory may have had an earlier use
+        with weights.reading(self.decoder, self._stored, progress):
+            compile_steps(self.decoder, self._limits)
+        _synchronize(self.decoder.device)  # the weights are constant from here on
+        return self.decoder
+
+    def _take_shard(self, ranks: "Ranks") -> None:
+        from torch_ferrum.runner.parallel.shards import Shard  # torch.distributed is missing from some builds
+
+        whole = self.decoder
+        layouts = sorted((name, source.shape, str(source.layout)) for name, source in self._stored.items())
+        ranks.agree("model and settings", (layouts, whole.dtype, self._limits))
+        shard = Shard(whole.shape, self._stored, ranks)
+        self.decoder = Decoder(shard.shape, whole.device, whole.dtype, self._limits.kv_cache_dtype)
+        self._stored = shard.stored()
+        packed.install(self.decoder, self._stored)
+        shard.connect(self.decoder)
+
+
+def random_decoder(config: Any, device: torch.device, dtype: DType, limits: Limits) -> Decoder:
+    decoder = Decoder(architecture_of(config), device, _dtype(dtype, config), limits.kv_cache_dtype)
+    decoder.allocate()
+    decoder.randomize(config.initializer_range)
+    compile_steps(decoder, limits)
+    _synchronize(device)
+    return decoder
+
+
+def _checkpoint(model: str | os.PathLike) -> Any:
+    if not os.fspath(model).lower().endswith(".gguf") or os.path.isdir(model):
+        return Checkpoint(model)
+    from torch_ferrum.runner.loader.gguf.checkpoint import GgufCheckpoint  # only these files need the gguf package
+
+    return GgufCheckpoint(model)
+
+
+def _offset_norms(model: Decoder, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    def converted(source: Stored, convert: Callable[[torch.Tensor], torch.Tensor]) -> Converted:
+        return Converted(source.shape, lambda rows, device: map(convert, source.pieces(rows, device)))
+
+    norms = {f"model.{path}.weight": each for path, each in model.named_modules() if isinstance(each, OffsetNorm)}
+    return {name: converted(stored[name], norm.from_stored) for name, norm in norms.items()}
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _dtype(dtype: DType, config: Any) -> torch.dtype:
+    name = str(dtype or config.dtype or "float32").removeprefix("torch.")
+    checks.one_of("dtype", name, _DTYPES)
+    return _DTYPES[name]

@@ -1,0 +1,89 @@
+"""Gives a decoder the quantized modules that a checkpoint's weights need."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import nn
+from torch_ferrum.quant import rounding
+from torch_ferrum.quant.layout import TILE
+from torch_ferrum.runner.loader.stored import Converted, Stored, StoredTensor
+from torch_ferrum.runner.loader.weights import EMBEDDING, HEAD
+from torch_ferrum.runner.models.decoder import Decoder
+
+_GATES = re.compile(r"\.(gate|shared_expert_gate|in_proj_a|in_proj_b)\.weight")
+"""Tiny matrices whose errors would change the choice of experts, or add up in a state."""
+
+
+def quantized(stored: Mapping[str, Stored], scheme: str) -> dict[str, Stored]:
+    """The same weights, with each matrix rounded as it is read."""
+    if packed := [name for name, source in stored.items() if source.layout]:
+        raise ValueError(f"quantize needs a float checkpoint, but {packed[0]} is quantized already")
+    # An error in the head reaches the logits undamped, so it keeps 8 bits.
+    schemes = dict.fromkeys((EMBEDDING, HEAD), "int8" if scheme == "int4" else scheme)
+    matrices = [name for name, source in stored.items() if len(source.shape) == 2 and not _GATES.search(name)]
+    return {**stored, **{name: _rounded(name, stored[name], schemes.get(name, scheme)) for name in matrices}}
+
+
+def _rounded(name: str, source: StoredTensor | Converted, scheme: str) -> Converted:
+    try:
+        layout = rounding.layout_for(scheme, source.shape[1])
+    except ValueError as error:
+        raise ValueError(f"weight {name} cannot be quantized: {error}") from None
+
+    def pieces(rows: int, device: torch.device) -> Iterator[Tensor]:
+        return (rounding.round_to(layout, piece).pack() for piece in source.pieces(rows, device))
+
+    return Converted(source.shape, pieces, layout)
+
+
+def install(model: Decoder, stored: Mapping[str, Stored]) -> None:
+    """The new modules have only shapes, like the rest, except for their column orders."""
+    for path, module in list(model.named_modules()):
+        if isinstance(module, nn.Embedding) and (layout := stored[EMBEDDING].layout):
+            rows, width = stored[EMBEDDING].shape
+            table = nn.QuantizedEmbedding(rows, width, str(layout), device="meta", dtype=model.dtype)
+            model.set_submodule(path, table)
+        elif isinstance(module, nn.Linear):
+            names = [f"{part}.weight" for part in model.stored_parts(path, module.out_features)]
+            sources = [stored[EMBEDDING if name == HEAD and model.shape.tied else name] for name in names]
+            if any(source.layout for source in sources):
+                if isinstance(model.get_submodule(path.rpartition(".")[0]), nn.Experts):
+                    _check_stackable(names, sources)
+                model.set_submodule(path, _projection(module, sources, model.device))
+
+
+def _check_stackable(names: list[str], sources: list[Stored]) -> None:
+    for name, source in zip(names, sources, strict=True):
+        if source.order is not None:
+            raise ValueError(f"weight {name} is quantized in act-order, which is not supported for experts")
+        if source.layout != sources[0].layout or source.shape[0] % TILE:
+            need = f"be packed like {names[0]} ({sources[0].layout or 'not at all'}), in whole tiles of {TILE} rows"
+            raise ValueError(f"weight {name} must {need}, got {source.shape[0]} rows of {source.layout or 'floats'}")
+
+
+def _projection(planned: nn.Linear, sources: list[Stored], device: torch.device) -> torch.nn.Module:
+    def kind(at: int) -> tuple[object, ...]:
+        """Neighbours of one kind share a launch."""
+        source = sources[at]
+        return source.layout, None if source.order is None else source.order.tolist(), source.shape[0] % TILE and at + 1
+
+    def part(run: list[Stored], **steps: Any) -> torch.nn.Module:
+        first, sizes = run[0], (run[0].shape[1], sum(source.shape[0] for source in run))
+        options = {"bias": planned.bias is not None, "device": "meta", **steps}
+        module: Any = (
+            nn.QuantizedLinear(*sizes, str(first.layout), **options) if first.layout else nn.Linear(*sizes, **options)
+        )
+        if first.order is not None:
+            module.order = first.order.to(device)
+        module.constant_weight = planned.constant_weight
+        return module
+
+    runs = [[sources[at] for at in run] for _, run in itertools.groupby(range(len(sources)), kind)]
+    if len(runs) == 1:
+        return part(runs[0], activation=planned.activation, gated=planned.gated)
+    return nn.StackedLinear([part(run) for run in runs], planned.activation if planned.gated else None)

@@ -1,0 +1,100 @@
+"""The weights in a checkpoint's files, before they are read."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ferrum.quant.layout import TILE, Layout
+from torch_ferrum.runner.engine.transfer import host_buffer
+
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES = {**FLOATS, "F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32}
+DTYPES["I64"] = torch.int64
+
+HOST = torch.device("cpu")
+
+Pieces = Callable[[int, torch.device], Iterator[Tensor]]
+"""Reads a weight for a device, about the given number of rows at a time. That number is a multiple of 16."""
+
+
+class StoredTensor(NamedTuple):
+    """A plain tensor in a file."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: list[int]
+    layout: None = None
+    order: None = None
+
+    def read_into(self, data: Tensor, start: int) -> None:
+        """Fills `data`, host bytes, from byte `start` of the tensor on."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start)
+            if file.readinto(data.numpy().data) != len(data):
+                raise ValueError(f"{self.path} was truncated while it was being read")
+
+    def pieces(self, rows: int, device: torch.device = HOST) -> Iterator[Tensor]:
+        length, *row = self.shape or [1]
+        row_bytes = math.prod(row) * DTYPES[self.dtype].itemsize
+        for start in range(0, length, rows):
+            count = min(rows, length - start)
+            self.read_into(data := host_buffer(count * row_bytes, device), start * row_bytes)
+            yield data.to(device).view(DTYPES[self.dtype]).view(count, *row)
+
+    def read(self) -> Tensor:
+        return next(self.pieces(math.prod(self.shape[:1])))
+
+
+class Converted(NamedTuple):
+    """A weight that takes work on its way in. With a layout, its pieces come packed. They may be on the host."""
+
+    shape: list[int]
+    pieces: Pieces
+    layout: Layout | None = None
+    order: Tensor | None = None
+    """As in `nn.QuantizedLinear`."""
+
+
+Stored = StoredTensor | Converted
+
+
+def matrices_of(name: str, stack: StoredTensor, path: str, projections: str) -> dict[str, StoredTensor]:
+    """The weights of the experts at `path`, by name. Each stacks its `projections`, like `gate_up` or `down`."""
+    (count, rows, columns), parts = stack.shape, projections.split("_")
+    if rows % len(parts) or stack.dtype not in DTYPES:
+        need = f"stack {len(parts)} matrices for each expert"
+        raise ValueError(f"weight {name} must {need}, got {stack.dtype} {stack.shape}")
+    shape = [rows // len(parts), columns]
+    size = math.prod(shape) * DTYPES[stack.dtype].itemsize
+    names = (f"{path}.{expert}.{part}_proj.weight" for expert in range(count) for part in parts)
+    return {each: stack._replace(offset=stack.offset + at * size, shape=shape) for at, each in enumerate(names)}
+
+
+def rows_of(name: str, source: Stored, runs: Sequence[range]) -> Stored:
+    """Some ascending runs of a weight's rows."""
+    shape, height = [sum(map(len, runs)), *source.shape[1:]], TILE if source.layout else 1
+    if isinstance(source, StoredTensor) and source.dtype not in FLOATS:
+        raise ValueError(f"weight {name} must have dtype {' or '.join(FLOATS)}, got {source.dtype}")
+    if isinstance(source, StoredTensor) and len(runs) == 1:
+        row_bytes = math.prod(source.shape[1:]) * FLOATS[source.dtype].itemsize
+        return source._replace(offset=source.offset + runs[0].start * row_bytes, shape=shape)
+    for cut in (bound for run in runs for bound in (run.start, run.stop)):
+        if cut % height and cut != source.shape[0]:
+            raise ValueError(f"weight {name} is packed in tiles of {TILE} rows, so it cannot be split at {cut}")
+
+    def pieces(count: int, device: torch.device) -> Iterator[Tensor]:
+        first = 0
+        for piece in source.pieces(count, device):
+            for run in runs:
+                start, stop = run.start // height - first, math.ceil(run.stop / height) - first
+                if start < len(piece) and stop > 0:
+                    yield piece[max(start, 0) : stop]
+            if (first := first + len(piece)) * height >= runs[-1].stop:
+                break
+
+    return Converted(shape, pieces, source.layout, source.order)

@@ -1,0 +1,42 @@
+"""Checkpoints name and cut the same weights in several ways. The decoder reads one.
+
+In it, each expert has matrices of its own, and gated attention's gates are apart from its queries.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from torch_ferrum.ops.checks import require
+from torch_ferrum.quant.layout import TILE
+from torch_ferrum.runner.loader.stored import Stored, StoredTensor, matrices_of, rows_of
+from torch_ferrum.runner.models.architecture import Architecture
+
+_MIXTRAL = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
+_STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+_QUERIES = re.compile(r".*\.self_attn\.q_proj\.(weight|bias)")
+
+
+def respelled(stored: Mapping[str, Stored], shape: Architecture) -> dict[str, Stored]:
+    return dict(part for name, source in stored.items() for part in _parts(_renamed(name), source, shape))
+
+
+def _renamed(name: str) -> str:
+    for old, new in _MIXTRAL.items() if ".block_sparse_moe." in name else ():
+        name = name.replace(old, new)
+    return name
+
+
+def _parts(name: str, source: Stored, shape: Architecture) -> Iterator[tuple[str, Stored]]:
+    if stack := _STACK.fullmatch(name):
+        if not isinstance(source, StoredTensor) or len(source.shape) != 3:
+            raise ValueError(f"weight {name} must be a stack of float matrices, got {source.shape}")
+        yield from matrices_of(name, source, stack[1], stack[2]).items()
+    elif shape.gated_attention and _QUERIES.fullmatch(name):
+        size, rows = shape.head_size, 2 * shape.heads * shape.head_size
+        require(source.shape[:1] == [rows], f"weight {name}", f"have {rows} rows to match the config", source.shape)
+        require(size % TILE == 0, "the head size of gated attention", f"be a multiple of {TILE}", size)
+        for first, module in ((0, "q_proj"), (size, "q_gate_proj")):
+            heads = [range(start, start + size) for start in range(first, rows, 2 * size)]
+            yield name.replace("q_proj", module), rows_of(name, source, heads)
+    else:
+        yield name, source

@@ -1,0 +1,32 @@
+"""The model families, each of which turns a transformers config into an `Architecture`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch_ferrum.runner.models.architecture import Architecture
+from torch_ferrum.runner.models.families import gemma3, llama, mixtures, qwen3_5
+
+FAMILIES: dict[str, Callable[[Any], Architecture]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "gemma3_text": gemma3.gemma3,
+    "mixtral": mixtures.mixtral,
+    "qwen3_moe": mixtures.qwen3_moe,
+    "qwen3_5_text": qwen3_5.dense,
+    "qwen3_5_moe_text": qwen3_5.with_experts,
+}
+"""By `model_type`."""
+
+
+def architecture_of(config: Any) -> Architecture:
+    check_family(config.model_type, config.architectures)
+    return FAMILIES[config.model_type](config)
+
+
+def check_family(model_type: object, classes: list[str] | None) -> None:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ValueError(f"unsupported architecture {model_type!r}; supported: {', '.join(FAMILIES)}")
+    if classes and not any(name.endswith("ForCausalLM") for name in classes):
+        raise ValueError(f"unsupported architecture {classes[0]}: it is not a causal language model")

@@ -1,0 +1,57 @@
+"""The fields that transformers' configs share."""
+
+from typing import Any
+
+from torch_ferrum.runner.models.architecture import Architecture
+from torch_ferrum.runner.models.layers import Layer
+from torch_ferrum.runner.models.rope import Rope
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+def sizes(config: Any, *names: str) -> list[int]:
+    for name in names:
+        if getattr(config, name) < 1:
+            raise ValueError(f"the config's {name} must be positive, got {getattr(config, name)}")
+    return [getattr(config, name) for name in names]
+
+
+def decoder(config: Any, *, partial_rope: bool = False, **own: Any) -> Architecture:
+    """`own` holds the fields of `Architecture` in which the family differs from a plain one."""
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"unsupported activation {activation!r}; supported: {', '.join(_ACTIVATIONS)}")
+    vocabulary, width, layers, _ = sizes(
+        config, "vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"
+    )
+    heads, kv_heads = sizes(config, "num_attention_heads", "num_key_value_heads")
+    if heads % kv_heads:
+        raise ValueError(f"the config's num_key_value_heads must divide the {heads} heads")
+    head_size = getattr(config, "head_dim", None) or width // heads
+    rope_kinds = sorted(config.rope_parameters.keys() & set(getattr(config, "layer_types", None) or ()))
+    fields: dict[str, Any] = {
+        "layer": Layer,
+        "inner_width": own["inner_width"] if "inner_width" in own else sizes(config, "intermediate_size")[0],
+        "ropes": tuple(Rope.of(config, head_size, kind, partial_rope) for kind in rope_kinds or [None]),
+        "windows": (None,) * layers,
+    }
+    return Architecture(
+        vocabulary=vocabulary,
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        activation=_ACTIVATIONS[activation],
+        eps=config.rms_norm_eps,
+        tied=bool(config.tie_word_embeddings),
+        **fields | own,
+    )
+
+
+def windows(config: Any) -> tuple[int | None, ...]:
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in kinds)
+
+
+def attention_bias(config: Any) -> dict[str, Any]:
+    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}

@@ -1,0 +1,31 @@
+"""Qwen3.5's text models: mostly gated DeltaNet, with gated attention in between."""
+
+from typing import Any
+
+from torch_ferrum.runner.models.architecture import Architecture, Recurrence
+from torch_ferrum.runner.models.families.common import attention_bias, decoder, sizes
+from torch_ferrum.runner.models.families.mixtures import mixture
+from torch_ferrum.runner.models.layers import Layer, OffsetNorm
+
+_SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+
+
+class OffsetLayer(Layer):
+    Norm = OffsetNorm
+
+
+def dense(config: Any, **own: Any) -> Architecture:
+    if unknown := set(config.layer_types) - {"linear_attention", "full_attention"}:
+        raise ValueError(f"unsupported layer type for {config.model_type}: {min(unknown)}")
+    layers = frozenset(index for index, kind in enumerate(config.layer_types) if kind == "linear_attention")
+    recurrence = Recurrence(layers, *sizes(config, *(f"linear_{name}" for name in _SIZES)))
+    if recurrence.heads % recurrence.key_heads:
+        raise ValueError(f"the config's linear_num_key_heads must divide the {recurrence.heads} value heads")
+    own |= {"qk_norm": True, "gated_attention": True, **attention_bias(config)}
+    return decoder(config, partial_rope=True, layer=OffsetLayer, recurrence=recurrence if layers else None, **own)
+
+
+def with_experts(config: Any) -> Architecture:
+    layers, (shared,) = range(config.num_hidden_layers), sizes(config, "shared_expert_intermediate_size")
+    experts = mixture(config, layers, "num_experts", "moe_intermediate_size", shared_width=shared)
+    return dense(config, mixture=experts, inner_width=shared)

@@ -1,0 +1,87 @@
+"""A decoder layer, put together from blocks. Its modules are named as in transformers' checkpoints."""
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import nn, ops
+from torch_ferrum.runner.models.architecture import Architecture, Recurrence
+
+Cache = nn.KVCache | nn.RecurrentState
+
+
+class OffsetNorm(nn.RMSNorm):
+    """A norm whose checkpoint stores the weight less one. It holds the whole weight, times `gain`."""
+
+    def __init__(self, width: int, eps: float, gain: float = 1) -> None:
+        super().__init__(width, eps)
+        self.gain = gain
+
+    def from_stored(self, weight: Tensor) -> Tensor:
+        return (weight.float() + 1) * self.gain
+
+    def to_stored(self) -> Tensor:
+        return self.weight.float() / self.gain - 1
+
+
+class Layer(torch.nn.Module):
+    """A block that mixes tokens and an MLP, each with a norm before it."""
+
+    Norm: type[nn.RMSNorm] = nn.RMSNorm
+
+    def __init__(self, shape: Architecture, index: int) -> None:
+        super().__init__()
+        self.window = shape.windows[index]
+        self.input_layernorm = self.stream_norm(shape)
+        if shape.recurrence and index in shape.recurrence.layers:
+            self.linear_attn = _delta_net(shape, shape.recurrence)
+        else:
+            self.self_attn = self._attention(shape)
+        self.post_attention_layernorm = self.stream_norm(shape)
+        self.mlp = _mlp(shape, index)
+
+    @classmethod
+    def stream_norm(cls, shape: Architecture) -> nn.RMSNorm:
+        """A norm that reads the residual stream."""
+        return cls.Norm(shape.width, shape.eps)
+
+    @property
+    def mixer(self) -> nn.PagedAttention | nn.GatedDeltaNet:
+        return self.self_attn if "self_attn" in self._modules else self.linear_attn
+
+    def forward(self, x: Tensor, batch: nn.PagedBatch, cache: Cache, rows: Tensor | None) -> Tensor:
+        x = only(rows, self.mixer(x, batch, cache, self.input_layernorm, residual=x))
+        return self.mlp(x, self.post_attention_layernorm, residual=x)
+
+    def _attention(self, shape: Architecture) -> nn.PagedAttention:
+        attention = nn.PagedAttention(
+            shape.width,
+            shape.heads,
+            shape.kv_heads,
+            shape.head_size,
+            qkv_bias=shape.qkv_bias,
+            output_bias=shape.output_bias,
+            scale=shape.attention_scale,
+            window=self.window,
+            gated=shape.gated_attention,
+        )
+        if shape.qk_norm:
+            attention.q_norm, attention.k_norm = (self.Norm(shape.head_size, shape.eps) for _ in "qk")
+        return attention
+
+
+def _delta_net(shape: Architecture, own: Recurrence) -> nn.GatedDeltaNet:
+    sizes = (shape.width, own.key_heads, own.heads, own.key_size, own.value_size)
+    return nn.GatedDeltaNet(*sizes, taps=own.taps, activation=shape.activation, eps=shape.eps)
+
+
+def _mlp(shape: Architecture, index: int) -> nn.GatedMLP | nn.MixtureOfExperts:
+    if not shape.mixture or index not in shape.mixture.layers:
+        return nn.GatedMLP(shape.width, shape.inner_width, shape.activation, bias=shape.mlp_bias)
+    _, count, top_k, inner_width, renormalize, shared_width = shape.mixture
+    return nn.MixtureOfExperts(
+        shape.width, inner_width, count, top_k, shape.activation, renormalize=renormalize, shared_width=shared_width
+    )
+
+
+def only(rows: Tensor | None, x: Tensor) -> Tensor:
+    return x if rows is None else ops.embedding_lookup(x, rows)

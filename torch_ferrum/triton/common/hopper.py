@@ -1,0 +1,31 @@
+"""The vocabulary that the Gluon kernels for Hopper share."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from torch_ferrum.triton.common.language import Block, Const, Extents, Pointer
+
+# Triton renamed these after 3.6.
+load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+@gluon.jit
+def barriers(COUNT: Const, ARRIVALS: Const) -> Pointer:
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for at in gl.static_range(COUNT):
+        mbarrier.init(made.index(at), count=ARRIVALS)
+    return made
+
+
+@gluon.jit
+def store_tile(out: Pointer, corner: Extents, value: Block, buffer: Pointer, PENDING: Const) -> None:
+    """Sends a block out through `buffer`, whose last user was the store before the `PENDING` latest ones."""
+    tma.store_wait(PENDING)
+    sync_warps()
+    buffer.reshape(value.shape).store(value.to(out.dtype))
+    fence_async_shared()
+    sync_warps()
+    _store_tile(out, corner, buffer)

@@ -1,0 +1,193 @@
+"""Binds a Triton function to everything but its pointers, so that a launch costs little."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_ferrum.launch import ALIGNMENT, Launch, Spec, bucket
+from torch_ferrum.triton.common import language
+from torch_ferrum.triton.runtime import compiler
+from torch_ferrum.triton.runtime.device import hardware
+
+TYPE_NAMES = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.bool: "u1",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+def in_aligned_rows(spec: Spec) -> bool:
+    """Whether the last dimension is contiguous and every row starts on a 16-byte boundary, as bulk copies need."""
+    steps = [stride for size, stride in zip(spec.shape[:-1], spec.strides, strict=False) if size > 1]
+    aligned = all(step > 0 and step * spec.dtype.itemsize % ALIGNMENT == 0 for step in [*steps, spec.shape[-1]])
+    return (
+        aligned and not spec.misalignment and spec.strides[-1] == 1 and 0 < min(spec.shape) <= max(spec.shape) < 2**31
+    )
+
+
+class Tiles:
+    """In place of a pointer: a tensor `in_aligned_rows` that Hopper's tensor memory accelerator moves in blocks."""
+
+    _thread = threading.local()
+
+    def __init__(self, spec: Spec, block: list[int]) -> None:
+        from triton.experimental.gluon.language import NVMMASharedLayout
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+        name, shape = TYPE_NAMES[spec.dtype], list(spec.shape)
+        layout = NVMMASharedLayout.get_default_for(block, tl.dtype(name))
+        strides = [stride if size > 1 else shape[-1] for size, stride in zip(shape, spec.strides, strict=True)]
+        self.device = spec.device
+        self.type = f"tensordesc<{name}{block},{layout!r}>"
+        self._describe = lambda tensor: TensorDescriptor(tensor, shape, strides, block, layout)
+
+    def describe(self, tensor: Tensor) -> Any:
+        if not hasattr(self._thread, "has_context"):
+            # The driver encodes descriptors only in a thread that has a current context.
+            torch.cuda.set_device(self.device)
+            self._thread.has_context = True
+        return self._describe(tensor)
+
+
+class Kernel:
+    """A launch of `programs` programs. The function takes its pointers first; `values` are the rest, by name.
+
+    A second number of programs, which must stay below 65,536, is the grid's second axis.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        programs: int | tuple[int, int],
+        *pointers: Spec | Tiles | None,
+        num_warps: int = 4,
+        num_stages: int = 1,
+        **values: Any,
+    ) -> None:
+        self._device = next(pointer.device for pointer in pointers if pointer is not None)
+        self._function, self._pointers = function, pointers
+        self._grid = programs if isinstance(programs, tuple) else (programs, 1)
+        self._has_tiles = any(isinstance(pointer, Tiles) for pointer in pointers)
+        self._hardware = hardware(self._device)
+        values["PDL"] = self._hardware.overlaps_launches
+        self._values = tuple(values[name] for name in function.arg_names[len(pointers) :])
+        self._options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": values["PDL"]}
+        self._is_only_gpu = self._device.type == "cuda" and torch.cuda.device_count() == 1
+        self._start: Callable[..., None] | None = None
+        self._code: tuple = ()
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        index = self._device.index
+        if index is None or compiler.ahead.wanted is not None:
+            return self._off_device(tensors)
+        if not self._is_only_gpu and torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return _launch(self, *tensors)
+        if self._start is None:
+            self._start = self._load()
+        if self._has_tiles:
+            pairs = zip(self._pointers, tensors, strict=True)
+            pointers = [pointer.describe(t) if isinstance(pointer, Tiles) else t for pointer, t in pairs]  # type: ignore[arg-type]
+        else:
+            pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        self._start(torch._C._cuda_getCurrentRawStream(index), *self._code, *pointers, *self._values)
+
+    def _load(self) -> Callable[..., None]:
+        compiled = compiler.load(self._variant(), self._device)
+        self._code = (compiled.function, compiled.packed_metadata, None, None, None)  # the rest are profiler hooks
+        return functools.partial(compiled.run.__call__, *self._grid, 1)
+
+    def _off_device(self, tensors: tuple[Tensor | None, ...]) -> None:
+        """Compiles ahead, or runs in Triton's interpreter."""
+        if compiler.ahead.wanted is None:
+            from torch_ferrum.triton.runtime import interpreter
+
+            pairs = zip(self._pointers, tensors, strict=True)
+            typed = [t if t is None or t.dtype == p.dtype else triton.reinterpret(t, p.dtype) for p, t in pairs]  # type: ignore[union-attr]
+            interpreter.run(self._function, self._grid, typed, self._values)
+        elif isinstance(self._function, triton.JITFunction):
+            compiler.ahead.wanted[self._variant(), self._device] = None
+
+    def _variant(self) -> compiler.Variant:
+        constants: dict[tuple[int, ...], Any] = {}
+        divisors: dict[tuple[int, ...], int] = {}
+
+        def type_of(value: Any, kind: Any, path: tuple[int, ...]) -> Any:
+            if value is None or kind is language.Const or (kind is language.Extent and value == 1):
+                constants[path] = value
+                return "constexpr"
+            if isinstance(value, Tiles):
+                return value.type
+            if isinstance(value, Spec):
+                if not value.misalignment:
+                    divisors[path] = ALIGNMENT
+                return f"*{TYPE_NAMES[value.dtype]}"
+            if kind is language.Extents:
+                return tuple(type_of(item, language.Extent, (*path, at)) for at, item in enumerate(value))
+            if kind is language.Extent and value % 8 == 0:
+                divisors[path] = 8
+            return "fp32" if kind is language.Real else "i32" if kind is language.Count and value < 2**31 else "i64"
+
+        kinds = self._function.fn.__annotations__
+        arguments = zip(self._function.arg_names, (*self._pointers, *self._values), strict=True)
+        types = tuple(type_of(value, kinds[name], (at,)) for at, (name, value) in enumerate(arguments))
+        tables = tuple(constants.items()), tuple(divisors.items()), tuple(self._options.items())
+        return compiler.Variant(self._function, types, *tables, self._hardware.capability)
+
+
+_launch = Kernel.__call__
+
+
+@contextlib.contextmanager
+def watching(note: Callable[[str, Sequence[Tensor | None]], None]) -> Iterator[None]:
+    """Tells `note` the name and tensors of each launch by this thread. Outside the block, this costs nothing."""
+    thread = threading.current_thread()
+
+    def watched(kernel: Kernel, *tensors: Tensor | None) -> None:
+        if threading.current_thread() is thread:
+            note(kernel._function.fn.__name__.lstrip("_"), tensors)
+        _launch(kernel, *tensors)
+
+    with mock.patch.object(Kernel, "__call__", watched):
+        yield
+
+
+class Tiling(NamedTuple):
+    programs: int
+    arguments: dict[str, Any]
+
+
+def tiling(rows: int, width: int, elements: int = 2048) -> Tiling:
+    """Cuts a matrix for `language.tile`."""
+    columns = min(bucket(width), elements)
+    height = elements // columns
+    programs = triton.cdiv(rows, height) * triton.cdiv(width, columns)
+    return Tiling(programs, {"rows": rows, "width": width, "ROWS": height, "COLUMNS": columns})
+
+
+def config_name(config: tuple) -> str:
+    """What the tuner calls a named tuple of settings."""
+    parts = (config_name(value) if isinstance(value, tuple) else str(value) for value in config)
+    return "-".join([type(config).__name__.lower(), *parts])
+
+
+def at_matmul_precision(dtype: torch.dtype, plan: Callable[[str], Launch]) -> Launch:
+    """For float32, follows torch's setting at the time of each call; Triton's own default is TF32."""
+    if dtype != torch.float32:
+        return plan("ieee")
+    planned = functools.cache(plan)
+    return lambda *tensors: planned("tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee")(*tensors)
