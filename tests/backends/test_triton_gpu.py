@@ -16,7 +16,7 @@ pytestmark = needs_gpu
 
 
 def _in_waves(rows, n, k, **options):
-    """More tiles than a card has processors, with ragged ends. The CPU would take too long over these."""
+    """More tiles than a card has SMs, with ragged ends. The CPU would take too long over these."""
     return builtin("gemm", f"{rows} x {n} x {k}", product, rows, n, k, "bias", "residual", "norm_weight", **options)
 
 

@@ -102,7 +102,7 @@ def _conv(
 
 
 def _tiles(x: Spec, pixels: int, filters: int, groups: int) -> list[Tile]:
-    """The default first: the largest that still gives each processor a program."""
+    """The default first: the largest that still gives each SM a program."""
     depth = 128 // x.dtype.itemsize
     shapes = [Tile(128, 128, depth // 2, 8), Tile(64, 64, depth, 4), Tile(32, 32, depth, 4)]
     tiles = [tile._replace(filters=min(tile.filters, max(bucket(filters), 16))) for tile in shapes]
@@ -110,7 +110,7 @@ def _tiles(x: Spec, pixels: int, filters: int, groups: int) -> list[Tile]:
     def programs(tile: Tile) -> int:
         return triton.cdiv(bucket(pixels), tile.pixels) * triton.cdiv(filters, tile.filters) * groups
 
-    return [next((tile for tile in tiles if programs(tile) >= hardware(x.device).processors), tiles[-1]), *tiles]
+    return [next((tile for tile in tiles if programs(tile) >= hardware(x.device).sm_count), tiles[-1]), *tiles]
 
 
 def conv(

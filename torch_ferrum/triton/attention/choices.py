@@ -108,8 +108,8 @@ def tiles(work: Work) -> list[Tile]:
 
 
 def _splits(work: Work, programs: float, fewest_keys: int = 64) -> int:
-    """As many as give each processor one program."""
-    wanted = int(hardware(work.out.device).processors / programs)
+    """As many as give each SM one program."""
+    wanted = int(hardware(work.out.device).sm_count / programs)
     return max(min(wanted, triton.cdiv(work.visible, fewest_keys), MAX_SPLITS), 1)
 
 
@@ -119,10 +119,10 @@ def _around(splits: int) -> list[int]:
 
 def _in_warps(work: Work, row_bytes: int) -> list[Tile]:
     programs = work.tokens * work.kv_heads * triton.cdiv(work.group, 8)
-    splits, waves = _splits(work, programs), triton.cdiv(programs, hardware(work.out.device).processors)
+    splits, waves = _splits(work, programs), triton.cdiv(programs, hardware(work.out.device).sm_count)
     if work.visible <= _SHORT and (splits < 4 or row_bytes < 256):
         splits = 1  # the merge's launch would cost more than it saves
-    # Four warps leave registers for a second program on the processor, which hides a short pass's start and end.
+    # Four warps leave registers for a second program on the SM, which hides a short pass's start and end.
     warps = 4 if work.visible <= (64 * splits if waves == 1 else 2048) else 8
     if waves > 2 and work.visible <= _SHORT:
         warps = 2

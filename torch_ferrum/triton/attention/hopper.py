@@ -13,10 +13,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.attention.choices import Tile, Work
 from torch_ferrum.triton.attention.online_softmax import fold, hide, normalized
-from torch_ferrum.triton.common.hopper import barriers, load_tile, store_tile, sync_warps
+from torch_ferrum.triton.common.hopper import barriers, sync_warps, tma_load, tma_store
 from torch_ferrum.triton.common.language import INF, Block, Const, Count, Extents, Pointer, Real, begin
 from torch_ferrum.triton.runtime.device import hardware
-from torch_ferrum.triton.runtime.launcher import Kernel, Tiles
+from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor
 
 TEAMS, ROWS = gl.constexpr(2), gl.constexpr(64)
 
@@ -28,8 +28,8 @@ def plan(work: Work, tile: Tile, tensors: tuple[Spec, ...], causal: bool) -> Lau
     blocks = zip(tensors, (ROWS.value, ROWS.value, tile.keys, tile.keys), strict=True)
     return Kernel(
         _flash_attention,
-        min(works, hardware(work.out.device).processors),
-        *(Tiles(spec, [1, 1, rows, max(bucket(size), 64)]) for spec, rows in blocks),
+        min(works, hardware(work.out.device).sm_count),
+        *(TmaDescriptor(spec, [1, 1, rows, max(bucket(size), 64)]) for spec, rows in blocks),
         works=works,
         CAUSAL=causal,
         STAGES=tile.stages,
@@ -79,7 +79,7 @@ def _put(ring: Extents, count: Block, source: Pointer, corner: Extents) -> None:
     stage, phase = _stage(ring, count)
     mbarrier.wait(empty.index(stage), phase ^ 1)
     mbarrier.expect(full.index(stage), source.block_type.nbytes)
-    load_tile(source, corner, full.index(stage), buffers.index(stage))
+    tma_load(source, corner, full.index(stage), buffers.index(stage))
 
 
 @gluon.jit
@@ -193,7 +193,7 @@ def _attend(
         _release(rings[2], count)
         count += 1
         result = normalized(values, gl.convert_layout(total, gl.SliceLayout(1, VALUES)))
-        store_tile(out, [sequence, head, first, 0], result, leaving.index(TEAM), 0)
+        tma_store(out, [sequence, head, first, 0], result, leaving.index(TEAM), 0)
     tma.store_wait(0)
 
 

@@ -7,8 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from torch_ferrum.triton.common.language import Block, Const, Extents, Pointer
 
 # Triton renamed these after 3.6.
-load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
@@ -21,11 +21,11 @@ def barriers(COUNT: Const, ARRIVALS: Const) -> Pointer:
 
 
 @gluon.jit
-def store_tile(out: Pointer, corner: Extents, value: Block, buffer: Pointer, PENDING: Const) -> None:
+def tma_store(out: Pointer, corner: Extents, value: Block, buffer: Pointer, PENDING: Const) -> None:
     """Sends a block out through `buffer`, whose last user was the store before the `PENDING` latest ones."""
     tma.store_wait(PENDING)
     sync_warps()
     buffer.reshape(value.shape).store(value.to(out.dtype))
     fence_async_shared()
     sync_warps()
-    _store_tile(out, corner, buffer)
+    _async_store(out, corner, buffer)

@@ -80,7 +80,7 @@ def _narrow_wins(gpu: Hardware, rows: int, problem: Problem) -> bool:
         return True
     # Each program reads all of x, which tells once that and the weight are both large.
     is_small = n * depth <= _SMALL_WEIGHT and (2 * n * depth < _SMALL_WEIGHT or rows * depth <= 1 << 14)
-    return is_small and (problem.constant_weight or n <= 16 * gpu.processors)
+    return is_small and (problem.constant_weight or n <= 16 * gpu.sm_count)
 
 
 def _narrows(gpu: Hardware, rows: int, problem: Problem) -> list[Narrow]:
@@ -103,18 +103,18 @@ def _narrows(gpu: Hardware, rows: int, problem: Problem) -> list[Narrow]:
     elif rows > 1:
         default = cut(tall, folds, registers)
     else:
-        default = cut(16, 2, 32) if depth <= 1024 and n > 32 * gpu.processors else cut(4, 8, 16)
+        default = cut(16, 2, 32) if depth <= 1024 and n > 32 * gpu.sm_count else cut(4, 8, 16)
     return [default, *(cut(block_n, folds, each) for block_n in (16 // folds, tall) for each in (16, 32, 64))]
 
 
 def _splits(gpu: Hardware, tiles: int, depth: int) -> int:
-    """Enough to occupy each processor. Summing them costs a launch, which halving a short depth does not repay."""
-    splits = max(min(gpu.processors // tiles, depth // _SHORTEST_SPLIT), 1)
+    """Enough to occupy each SM. Summing them costs a launch, which halving a short depth does not repay."""
+    splits = max(min(gpu.sm_count // tiles, depth // _SHORTEST_SPLIT), 1)
     return 1 if splits == 2 and depth <= 4096 else splits
 
 
 def _ring(gpu: Hardware, block_m: int, block_n: int, block_k: int) -> int:
-    """The stages that fit in a processor's shared memory beside the epilogue's."""
+    """The stages that fit in an SM's shared memory beside the epilogue's."""
     return min(int(gpu.shared_bytes * 0.89) // (2 * (block_m + block_n) * block_k), 8)
 
 
@@ -127,13 +127,13 @@ def _streaming(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper]:
         ahead = min(prefetched * 64 // block_n, depth // splits // 128 * 64)
         return Hopper(block_m, block_n, block_k, block_n // 16, stages, splits, ahead, clustered=clustered)
 
-    # A deep ring has its processor to itself. Light ones leave room for the next kernel, but may crowd together.
+    # A deep ring has its SM to itself. Light ones leave room for the next kernel, but may crowd together.
     deep, light = (64, step, _ring(gpu, block_m, 64, step)), (64, step, 3 if rows < 64 else 4)
     wide = (128, 128, 3)  # reads half as much of x
     tiles, members = cdiv(n, 64), _members(gpu, rows, problem)
     splits = 1 if rows <= 16 and depth <= 2048 <= n else _splits(gpu, tiles, depth)
     clustered = [cut(64, step, 4 if rows < 64 else 5, max(members, 2), True)] * gpu.has_clusters
-    waves = tiles * splits / gpu.processors
+    waves = tiles * splits / gpu.sm_count
     if members > 1:
         default = clustered[0]
     elif problem.constant_weight:
@@ -148,7 +148,7 @@ def _streaming(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper]:
 def _members(gpu: Hardware, rows: int, problem: Problem) -> int:
     """The splits that a cluster should sum, or 1. Fours are slow on a full card, and cannot hold 64 rows."""
     tiles, depth = cdiv(problem.weight.shape[0], 64), problem.depth
-    room = gpu.processors // tiles
+    room = gpu.sm_count // tiles
     if not gpu.has_clusters or problem.norm_weight or depth < 4 * _SHORTEST_SPLIT or room < 2:
         return 1
     if room >= 8 and rows < 64:
@@ -162,11 +162,11 @@ def _multiplying(gpu: Hardware, rows: int, n: int, depth: int) -> list[Hopper]:
     timed = []
     for (block_m, block_n, block_k), factor in slowness.items():
         tiles = cdiv(rows, block_m) * cdiv(n, block_n)
-        if tiles > gpu.processors and block_n < 256:
+        if tiles > gpu.sm_count and block_n < 256:
             factor *= 1.2  # measured: small tiles run slower after the first wave
         warps, stages = block_m // 16, _ring(gpu, block_m, block_n, block_k)
         for splits in {1, _splits(gpu, tiles, depth)}:
-            products = cdiv(tiles * splits, gpu.processors) * block_m * block_n * cdiv(depth, splits) * factor
+            products = cdiv(tiles * splits, gpu.sm_count) * block_m * block_n * cdiv(depth, splits) * factor
             summing = 0 if splits == 1 else (1 << 23) + 24 * splits * rows * n
             config = Hopper(block_m, block_n, block_k, warps, stages, splits, 0, 2 if block_m > FEW_ROWS else 0)
             timed.append((products + summing, config))
@@ -178,11 +178,11 @@ def _plain(gpu: Hardware, rows: int, n: int, depth: int, itemsize: int) -> list[
         block_m, splits = max(rows, 16), _splits(gpu, cdiv(n, 32), depth)
         return [Tiled(block_m, 32, 256 // itemsize, 4, 4, splits), Tiled(block_m, 64, 128 // itemsize, 4, 4)]
     large, small = Tiled(128, 128, 64 // itemsize, 8, 4), Tiled(64, 64, 128 // itemsize, 4, 4)
-    return [large, small] if cdiv(rows, 128) * cdiv(n, 128) >= gpu.processors else [small, large]
+    return [large, small] if cdiv(rows, 128) * cdiv(n, 128) >= gpu.sm_count else [small, large]
 
 
 def _cublas_wins(problem: Problem, gpu: Hardware, best: Config) -> bool:
-    """On a large product that it can finish alone, unless our widest tiles fill the processors almost exactly.
+    """On a large product that it can finish alone, unless our widest tiles fill the SMs almost exactly.
 
     In float32 it wins by so much that a second launch for the epilogue pays.
     """
@@ -195,5 +195,5 @@ def _cublas_wins(problem: Problem, gpu: Hardware, best: Config) -> bool:
         return False
     if not isinstance(best, Hopper) or best.block_n < 256:
         return True
-    waves = cdiv(cdiv(problem.rows, best.block_m) * cdiv(problem.width, best.block_n), gpu.processors)
-    return problem.out.numel < 0.96 * waves * gpu.processors * best.block_m * best.block_n or problem.rows < 1024
+    waves = cdiv(cdiv(problem.rows, best.block_m) * cdiv(problem.width, best.block_n), gpu.sm_count)
+    return problem.out.numel < 0.96 * waves * gpu.sm_count * best.block_m * best.block_n or problem.rows < 1024

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.common.hopper import store_tile, sync_warps
+from torch_ferrum.triton.common.hopper import sync_warps, tma_store
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
@@ -32,9 +32,9 @@ from torch_ferrum.triton.gemm.epilogue import finish, halves, split_depth
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.ring import Job, allocate, cursor_at, fetch, prefetch_at
 from torch_ferrum.triton.gemm.tiled import locate
-from torch_ferrum.triton.runtime.cluster import add_parts, await_members, open_inbox
+from torch_ferrum.triton.runtime.cluster import allocate_dsmem, await_cluster, cluster_sum
 from torch_ferrum.triton.runtime.device import hardware
-from torch_ferrum.triton.runtime.launcher import Kernel, Tiles, in_aligned_rows
+from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor, in_aligned_rows
 
 _AT_ONCE = 2**31 - 1
 
@@ -65,14 +65,14 @@ class Hopper(NamedTuple):
         ring_bytes = self.stages * (self.block_m + self.block_n) * self.block_k * x.dtype.itemsize
         piece = min(32 if swapped else 64, self.block_n // parts)
         buffers = self.buffers if self.splits == 1 and in_aligned_rows(out) else 0
-        waves = triton.cdiv(works, gpu.processors * max(gpu.shared_bytes // (ring_bytes + (8 << 10)), 1))
+        waves = triton.cdiv(works, gpu.sm_count * max(gpu.shared_bytes // (ring_bytes + (8 << 10)), 1))
         kernel = Kernel(
             _gemm,
             works if self.clustered else triton.cdiv(works, waves),
-            Tiles(out, [self.block_m, piece]) if buffers else out,
-            Tiles(x, [self.block_m, self.block_k]),
-            Tiles(stacked, [parts, self.block_n // parts, self.block_k]),
-            norm_weight and Tiles(norm_weight, [self.block_k]),
+            TmaDescriptor(out, [self.block_m, piece]) if buffers else out,
+            TmaDescriptor(x, [self.block_m, self.block_k]),
+            TmaDescriptor(stacked, [parts, self.block_n // parts, self.block_k]),
+            norm_weight and TmaDescriptor(norm_weight, [self.block_k]),
             *(weight, bias, residual),
             eps=problem.eps,
             stagger=int(swapped and self.splits == 1 and self.block_m < self.block_n),
@@ -81,11 +81,11 @@ class Hopper(NamedTuple):
             steps=triton.cdiv(problem.depth, self.block_k * self.splits),
             depth=problem.depth,
             ahead=self.prefetch,
-            lead=self._lead(problem.constant_weight, works > gpu.processors),
+            lead=self._lead(problem.constant_weight, works > gpu.sm_count),
             weight_stride=weight.strides[0],
             CONSTANT=problem.constant_weight,
             SWAPPED=swapped,
-            MEMBERS=self.splits if self.clustered else 1,
+            CLUSTER=self.splits if self.clustered else 1,
             STAGES=self.stages,
             PIECE=piece,
             BUFFERS=buffers,
@@ -152,13 +152,13 @@ def _gemm(
     CONSTANT: Const,
     ONCE: Const,
     SWAPPED: Const,
-    MEMBERS: Const,
+    CLUSTER: Const,
     STAGES: Const,
     PIECE: Const,
     BUFFERS: Const,
     PDL: Const,
 ) -> None:
-    own = gl.program_id(0) % MEMBERS * (works // MEMBERS) + gl.program_id(0) // MEMBERS
+    own = gl.program_id(0) % CLUSTER * (works // CLUSTER) + gl.program_id(0) // CLUSTER
     remaining = gl.cdiv(works - own, gl.num_programs(0)) * steps
     if not SWAPPED or remaining <= lead:
         let_next_kernel_start(PDL)
@@ -171,8 +171,8 @@ def _gemm(
     OUTPUT: Const = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0]) if SWAPPED else PRODUCT
     NORMING: Const = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
 
-    if MEMBERS > 1:  # OUTPUT has four rows for each warp, and repeats fewer
-        inbox = open_inbox(MEMBERS, max(BLOCK_M, 4 * gl.num_warps()) * BLOCK_N)
+    if CLUSTER > 1:  # OUTPUT has four rows for each warp, and repeats fewer
+        dsmem = allocate_dsmem(CLUSTER, max(BLOCK_M, 4 * gl.num_warps()) * BLOCK_N)
     ring, job = allocate(x, weight, norm_weight, STAGES), Job(rows, width, works, steps, stagger)
     if BUFFERS:
         leaving = gl.allocate_shared_memory(x.dtype, [BUFFERS, BLOCK_M, PIECE], out.layout)
@@ -184,8 +184,8 @@ def _gemm(
             weights_cursor = fetch(ring, job, weights_cursor, early, True, False, ONCE)
     if PDL and SWAPPED:
         prefetch_at(ring, cursor, weight_start, (width, depth, weight_stride), (STAGES - 1) * CONSTANT, ahead)
-    if MEMBERS > 1:
-        await_members()
+    if CLUSTER > 1:
+        await_cluster()
     await_earlier_kernels(PDL)
     for early in range(STAGES - 1):
         cursor = fetch(ring, job, cursor, early, not CONSTANT, True, ONCE)
@@ -217,7 +217,7 @@ def _gemm(
 
         down, across, split = locate(work, rows, width, BLOCK_M, BLOCK_N, GATED)
         row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
-        if MEMBERS > 1:
+        if CLUSTER > 1:
             row = gl.where(split == 0, row, rows)  # only the first member writes
         first = across.to(gl.int64) * COLUMNS + gl.arange(0, PIECE, gl.SliceLayout(0, OUTPUT))[None, :]
         added = ()
@@ -229,8 +229,8 @@ def _gemm(
         result = gl.convert_layout(result.permute(1, 0), OUTPUT) if SWAPPED else result
         if norm_weight is not None:
             result *= gl.convert_layout(gl.rsqrt(gl.sum(squares, 1) / depth + eps), gl.SliceLayout(1, OUTPUT))[:, None]
-        if MEMBERS > 1:
-            result = add_parts(inbox, result, split, MEMBERS)
+        if CLUSTER > 1:
+            result = cluster_sum(dsmem, result, split, CLUSTER)
         pieces = _pieces(result, PIECE)
         for at in gl.static_range(COLUMNS // PIECE):
             column = first + at * PIECE
@@ -240,7 +240,7 @@ def _gemm(
             value = finish(gl.convert_layout(pieces[at], OUTPUT), up, bias, more, column, width, ACTIVATION)
             if BUFFERS:
                 corner = [down * BLOCK_M, across * COLUMNS + at * PIECE]
-                store_tile(out, corner, value, leaving.index(at % BUFFERS), min(BUFFERS, COLUMNS // PIECE) - 1)
+                tma_store(out, corner, value, leaving.index(at % BUFFERS), min(BUFFERS, COLUMNS // PIECE) - 1)
             else:
                 gl.store(out + (split * rows + row) * output_strides[0] + column, value, inside)
     if BUFFERS:

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from torch_ferrum.triton.common.hopper import barriers, load_tile
+from torch_ferrum.triton.common.hopper import barriers, tma_load
 from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer
 from torch_ferrum.triton.common.warps import threads
 from torch_ferrum.triton.gemm.tiled import locate, prefetch_weight
@@ -85,12 +85,12 @@ def fetch(ring: Ring, job: Job, cursor: Cursor, stage: Block, WEIGHT: Const, X: 
         NORM_BYTES: Const = ring.norms[0].tiles.block_type.nbytes if len(ring.norms) else 0
         mbarrier.expect(barrier, x.block_type.nbytes + weight.block_type.nbytes + NORM_BYTES, pred=wanted)
         begin_read_once(ONCE)
-        load_tile(weight, [0, column, k], barrier, weight_stages.index(stage), pred=wanted)
+        tma_load(weight, [0, column, k], barrier, weight_stages.index(stage), pred=wanted)
         end_read_once(ONCE)
     if X:
-        load_tile(x, [row, k], barrier, x_stages.index(stage), pred=wanted)
+        tma_load(x, [row, k], barrier, x_stages.index(stage), pred=wanted)
         if len(ring.norms):
-            load_tile(ring.norms[0].tiles, [k], barrier, ring.norms[0].stages.index(stage), pred=wanted)
+            tma_load(ring.norms[0].tiles, [k], barrier, ring.norms[0].stages.index(stage), pred=wanted)
     left, k = left - 1, k + x.block_shape[1]
     k = gl.where(k == end, end - job.steps * x.block_shape[1], k)
     if left == 0:

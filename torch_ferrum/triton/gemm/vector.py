@@ -23,7 +23,7 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import prefetch_weight
-from torch_ferrum.triton.runtime.launcher import Kernel, Tiling, in_aligned_rows
+from torch_ferrum.triton.runtime.launcher import Grid, Kernel, in_aligned_rows
 
 LONGEST_UNROLLED = 32768
 """The greatest depth for a kernel that unrolls its steps."""
@@ -46,7 +46,7 @@ class Vector(NamedTuple):
         programs, values = self.cut(problem)
         return Kernel(gemv, programs, *problem[:6], **values)
 
-    def cut(self, problem: Problem) -> Tiling:
+    def cut(self, problem: Problem) -> Grid:
         values = dict(
             depth=problem.depth,
             weight_stride=problem.weight.strides[0],
@@ -61,7 +61,7 @@ class Vector(NamedTuple):
             num_warps=self.warps,
             **problem.epilogue,
         )
-        return Tiling(triton.cdiv(problem.weight.shape[0], self.block_n), values)
+        return Grid(triton.cdiv(problem.weight.shape[0], self.block_n), values)
 
 
 @triton.jit

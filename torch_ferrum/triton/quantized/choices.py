@@ -47,7 +47,7 @@ def _fused_rows(offered: list[Config]) -> int:
 
 def _vectors(gpu: Hardware, weight: Packed, gated: bool) -> list[Vector]:
     """With many tiles, small programs all run at once. With few, each must have most of its weights in flight."""
-    is_wide, bits = weight.records.shape[0] >= 4 * gpu.processors, weight.layout.bits
+    is_wide, bits = weight.records.shape[0] >= 4 * gpu.sm_count, weight.layout.bits
     tiles, for_one_step = 2 if gated or is_wide else 1, max(bucket(weight.blocks) // 8, 1)
 
     def warps(steps: int, most: int) -> int:
@@ -70,35 +70,35 @@ def _narrows(gpu: Hardware, weight: Packed, rows: int) -> list[Narrow]:
         return Narrow(2, min(max(warps, for_one_step // 16), for_one_step, 16), ahead)
 
     is_small = weight.layout.bits <= 4 and weight.layout.terms == 1
-    wide, plain = cut(2, 3) if is_small and tiles >= 8 * gpu.processors else cut(4, 2), [cut(8, 2), cut(16, 2)]
+    wide, plain = cut(2, 3) if is_small and tiles >= 8 * gpu.sm_count else cut(4, 2), [cut(8, 2), cut(16, 2)]
     arranged = wide._replace(arranges=True)
-    if tiles >= 4 * gpu.processors:
-        default = arranged if rows > 8 and tiles >= 8 * gpu.processors else wide
+    if tiles >= 4 * gpu.sm_count:
+        default = arranged if rows > 8 and tiles >= 8 * gpu.sm_count else wide
     else:
-        default = plain[tiles <= 2 * gpu.processors and weight.blocks >= 128]
+        default = plain[tiles <= 2 * gpu.sm_count and weight.blocks >= 128]
     return [default, *plain, wide, wide._replace(tiles=4, ahead=2), arranged]
 
 
 def _hoppers(gpu: Hardware, weight: Packed, rows: int) -> list[Hopper]:
-    """Eight warps share each copy of x, but four need fewer splits to occupy the processors."""
+    """Eight warps share each copy of x, but four need fewer splits to occupy the SMs."""
     tiles, depth, block_m = weight.records.shape[0], weight.blocks * BLOCK, min(max(rows, 8), 128)
 
     def programs(height: int, warps: int) -> int:
         return cdiv(rows, height) * cdiv(tiles, warps)
 
     def cut(warps: int, share: int = 1) -> Hopper:
-        """With few rows, a processor has room for `share` programs."""
-        splits = max(min(share * gpu.processors // programs(block_m, warps), depth // _SHORTEST_SPLIT), 1)
+        """With few rows, an SM has room for `share` programs."""
+        splits = max(min(share * gpu.sm_count // programs(block_m, warps), depth // _SHORTEST_SPLIT), 1)
         long = Hopper(block_m, 256, warps, 3, splits)
-        neighbours = min(cdiv(programs(block_m, warps) * splits, gpu.processors), 16 // warps)
+        neighbours = min(cdiv(programs(block_m, warps) * splits, gpu.sm_count), 16 // warps)
         if block_m < 128 and neighbours * long.shared_bytes(weight.layout) <= gpu.shared_bytes:
             return long
         return Hopper(block_m, 128, warps, 4, splits)
 
-    small, large = cut(4, 2 if block_m <= 32 and tiles > gpu.processors else 1), cut(8)
-    is_long = programs(block_m, 4) > gpu.processors or (block_m <= 64 and depth > 4096 * cut(4).splits) or rows > 128
+    small, large = cut(4, 2 if block_m <= 32 and tiles > gpu.sm_count else 1), cut(8)
+    is_long = programs(block_m, 4) > gpu.sm_count or (block_m <= 64 and depth > 4096 * cut(4).splits) or rows > 128
     offered = [large, small] if is_long else [small, large]
     offered += [each._replace(splits=2 * each.splits) for each in offered if depth >= 2 * each.splits * _SHORTEST_SPLIT]
     if rows >= 256:
-        offered.insert(0 if programs(256, 8) >= 0.7 * gpu.processors else 2, Hopper(256, 128, 8, 3))
+        offered.insert(0 if programs(256, 8) >= 0.7 * gpu.sm_count else 2, Hopper(256, 128, 8, 3))
     return [each for each in offered if each.shared_bytes(weight.layout) <= gpu.shared_bytes]

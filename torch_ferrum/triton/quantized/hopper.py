@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from torch_ferrum.launch import Launch
 from torch_ferrum.quant.layout import Layout
-from torch_ferrum.triton.common.hopper import barriers, load_tile, sync_warps
+from torch_ferrum.triton.common.hopper import barriers, sync_warps, tma_load
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
@@ -31,7 +31,7 @@ from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.quantized import staging
 from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, TILE, tile_of, weights
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.runtime.launcher import Kernel, Tiles
+from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor
 
 
 class Hopper(NamedTuple):
@@ -50,7 +50,7 @@ class Hopper(NamedTuple):
 
     def _product(self, weight: Packed, problem: Problem) -> Launch:
         across = triton.cdiv(weight.records.shape[0], self.warps)
-        x = Tiles(problem.x, [self.block_m, self.block_k])
+        x = TmaDescriptor(problem.x, [self.block_m, self.block_k])
         return Kernel(
             _quantized_gemm,
             triton.cdiv(problem.rows, self.block_m) * across * self.splits,
@@ -75,7 +75,7 @@ def _interleave(block: Block, RUN: Const) -> Block:
 @gluon.jit
 def _fetch_x(x: Pointer, ring: Pointer, arrived: Pointer, row: Block, step: Block, end: Block, stage: Block) -> None:
     mbarrier.expect(arrived.index(stage), x.block_type.nbytes, pred=step < end)
-    load_tile(x, [row, step * x.block_shape[1]], arrived.index(stage), ring.index(stage), pred=step < end)
+    tma_load(x, [row, step * x.block_shape[1]], arrived.index(stage), ring.index(stage), pred=step < end)
 
 
 @gluon.jit

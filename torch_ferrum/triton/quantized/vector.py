@@ -30,7 +30,7 @@ from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, quad, term, tile_of, zero_code
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.runtime.launcher import Kernel, Tiling
+from torch_ferrum.triton.runtime.launcher import Grid, Kernel
 
 _LARGEST = gl.constexpr(255.0 * 128)
 """The step of a block's largest value. What is exact in the CPU's 256 steps about zero is exact here too."""
@@ -47,7 +47,7 @@ class Vector(NamedTuple):
         programs, values = self.cut(weight, problem)
         return Kernel(quantized_gemv, programs, problem.out, problem.x, weight.words, *problem[3:6], **values)
 
-    def cut(self, weight: Packed, problem: Problem) -> Tiling:
+    def cut(self, weight: Packed, problem: Problem) -> Grid:
         values = dict(
             eps=problem.eps,
             X_AHEAD=self.x_ahead,
@@ -59,7 +59,7 @@ class Vector(NamedTuple):
             **weight.arguments,
             **problem.epilogue,
         )
-        return Tiling(triton.cdiv(weight.records.shape[0], self.tiles), values)
+        return Grid(triton.cdiv(weight.records.shape[0], self.tiles), values)
 
 
 @gluon.jit

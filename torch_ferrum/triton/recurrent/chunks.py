@@ -103,9 +103,7 @@ def solve_chunks(
     PDL: Const,
 ) -> None:
     """Also gives padding its zeros, and bad sequences their NaN."""
-    await_earlier_kernels(
-        PDL
-    )  # started early, the next kernel's few programs would crowd onto the first idle processors
+    await_earlier_kernels(PDL)  # started early, the next kernel's few programs would crowd onto the first idle SMs
     PART: Const = matrices.dtype.element_ty
     head, sizes = tl.program_id(0) % heads, (tokens, sequences, slot_count)
     sequence, first, start, end, sound = find_tile(cu_seqlens, tl.program_id(0) // heads, sizes, CHUNK)

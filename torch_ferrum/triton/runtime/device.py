@@ -16,9 +16,9 @@ THREAD_SAFE = True
 
 class Hardware(NamedTuple):
     capability: int
-    processors: int
+    sm_count: int
     shared_bytes: int
-    """The most that one program may use."""
+    """The most shared memory that one program may use. An SM has a kilobyte more, which it keeps for each program."""
     runs_gluon: bool = True
 
     @property
@@ -33,7 +33,7 @@ class Hardware(NamedTuple):
         return self.capability >= 90 and not (settings.store_binary_only or settings.override)
 
 
-STAND_IN = Hardware(capability=80, processors=8, shared_bytes=99 << 10, runs_gluon=False)
+STAND_IN = Hardware(capability=80, sm_count=8, shared_bytes=99 << 10, runs_gluon=False)
 """What planners assume for CPU tensors, in Triton's interpreter."""
 
 _properties: Callable[[torch.device], Any] = functools.cache(torch.cuda.get_device_properties)

@@ -39,8 +39,8 @@ def in_aligned_rows(spec: Spec) -> bool:
     )
 
 
-class Tiles:
-    """In place of a pointer: a tensor `in_aligned_rows` that Hopper's tensor memory accelerator moves in blocks."""
+class TmaDescriptor:
+    """In place of a pointer: a tensor `in_aligned_rows` that the tensor memory accelerator (TMA) moves in blocks."""
 
     _thread = threading.local()
 
@@ -73,7 +73,7 @@ class Kernel:
         self,
         function: Any,
         programs: int | tuple[int, int],
-        *pointers: Spec | Tiles | None,
+        *pointers: Spec | TmaDescriptor | None,
         num_warps: int = 4,
         num_stages: int = 1,
         **values: Any,
@@ -81,7 +81,7 @@ class Kernel:
         self._device = next(pointer.device for pointer in pointers if pointer is not None)
         self._function, self._pointers = function, pointers
         self._grid = programs if isinstance(programs, tuple) else (programs, 1)
-        self._has_tiles = any(isinstance(pointer, Tiles) for pointer in pointers)
+        self._has_descriptors = any(isinstance(pointer, TmaDescriptor) for pointer in pointers)
         self._hardware = hardware(self._device)
         values["PDL"] = self._hardware.overlaps_launches
         self._values = tuple(values[name] for name in function.arg_names[len(pointers) :])
@@ -99,9 +99,9 @@ class Kernel:
                 return _launch(self, *tensors)
         if self._start is None:
             self._start = self._load()
-        if self._has_tiles:
+        if self._has_descriptors:
             pairs = zip(self._pointers, tensors, strict=True)
-            pointers = [pointer.describe(t) if isinstance(pointer, Tiles) else t for pointer, t in pairs]  # type: ignore[arg-type]
+            pointers = [pointer.describe(t) if isinstance(pointer, TmaDescriptor) else t for pointer, t in pairs]  # type: ignore[arg-type]
         else:
             pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         self._start(torch._C._cuda_getCurrentRawStream(index), *self._code, *pointers, *self._values)
@@ -130,7 +130,7 @@ class Kernel:
             if value is None or kind is language.Const or (kind is language.Extent and value == 1):
                 constants[path] = value
                 return "constexpr"
-            if isinstance(value, Tiles):
+            if isinstance(value, TmaDescriptor):
                 return value.type
             if isinstance(value, Spec):
                 if not value.misalignment:
@@ -166,17 +166,17 @@ def watching(note: Callable[[str, Sequence[Tensor | None]], None]) -> Iterator[N
         yield
 
 
-class Tiling(NamedTuple):
+class Grid(NamedTuple):
     programs: int
     arguments: dict[str, Any]
 
 
-def tiling(rows: int, width: int, elements: int = 2048) -> Tiling:
+def tiling(rows: int, width: int, elements: int = 2048) -> Grid:
     """Cuts a matrix for `language.tile`."""
     columns = min(bucket(width), elements)
     height = elements // columns
     programs = triton.cdiv(rows, height) * triton.cdiv(width, columns)
-    return Tiling(programs, {"rows": rows, "width": width, "ROWS": height, "COLUMNS": columns})
+    return Grid(programs, {"rows": rows, "width": width, "ROWS": height, "COLUMNS": columns})
 
 
 def config_name(config: tuple) -> str:
