@@ -28,5 +28,5 @@ def load(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     if request.param == "cpu-ahead":
-        monkeypatch.setattr(Pace, "of", lambda model: Pace(lead=1, burst=4, captured_tokens=16, row_bits=1))
+        monkeypatch.setattr(Pace, "of", lambda model: Pace(lead=1, decode_steps=4, captured_tokens=16, row_bits=1))
     return lambda folder, **settings: LLM(folder, request.param.partition("-")[0], **tiny_models.LIMITS | settings)

@@ -10,7 +10,7 @@ import torch
 from tiny_models import assert_no_page_taken, random_prompts, tokens
 
 from torch_ferrum import nn
-from torch_ferrum.runner.config import Limits, Options
+from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.engine import block_pool, executor, kv_cache, loop, scheduler, speculation
 from torch_ferrum.runner.engine.request import Request
 
@@ -38,8 +38,8 @@ def test_500_prompts_through_a_pool_that_is_far_too_small(load, llama, monkeypat
 
 def test_scheduling_is_linear_in_the_number_of_prompts():
     def lines_run(prompts):
-        plan, lines = scheduler.Scheduler(Limits(max_batch=16, chunk_tokens=64), 64, burst=1), 0
-        plan.waiting += (Request([0] * (1 + index % 20), 24, Options()) for index in range(prompts))
+        plan, lines = scheduler.Scheduler(EngineConfig(max_batch=16, chunk_tokens=64), 64, decode_steps=1), 0
+        plan.waiting += (Request([0] * (1 + index % 20), 24, SamplingParams()) for index in range(prompts))
 
         def count(frame, event, argument):
             nonlocal lines

@@ -16,7 +16,7 @@ import torch_ferrum as ferrum
 from benchmarks.shapes import SHAPES
 from torch_ferrum import tuning
 from torch_ferrum.ops.registry import triton_on_cpu
-from torch_ferrum.runner.config import Limits
+from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import transfer, warm_up
 from torch_ferrum.runner.engine.executor import Executor, Pace
 from torch_ferrum.runner.models.decoder import Decoder
@@ -122,7 +122,7 @@ def share_jobs(path):
 def count_unrehearsed(name):
     """Prints how many variants the steps of random batches need, and how many of them loading has not compiled."""
     config = SHAPES[name]._replace(layers=4, vocabulary=4096).config()
-    model, limits = Decoder(architecture_of(config), torch.device("cpu"), torch.bfloat16), Limits()
+    model, limits = Decoder(architecture_of(config), torch.device("cpu"), torch.bfloat16), EngineConfig()
     model.allocate()
     transfer.is_asynchronous = lambda device: False  # no pinned memory here
     warm_up.compile_ahead = lambda device: contextlib.nullcontext()

@@ -23,8 +23,8 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
-    from torch_ferrum.runner import Options  # takes seconds, and needs the models extra
+    from torch_ferrum.runner import SamplingParams  # takes seconds, and needs the models extra
 
     options = {name: value for name in (*_NUMBERS, "stop", "ignore_eos") if (value := getattr(args, name)) is not None}
-    Options(**options)  # a bad value should not wait for the model to load
+    SamplingParams(**options)  # a bad value should not wait for the model to load
     return options

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 if missing := [name for name in ("transformers", "safetensors") if find_spec(name) is None]:
     raise ModuleNotFoundError(f"LLM needs {' and '.join(missing)}: pip install 'torch_ferrum[models]'", name=missing[0])
 
-from torch_ferrum.runner.config import Limits, Options
+from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.llm import LLM
 from torch_ferrum.runner.results import Completion, Stream
 
-__all__ = ["LLM", "Completion", "Limits", "Options", "Stream"]
+__all__ = ["LLM", "Completion", "EngineConfig", "SamplingParams", "Stream"]

@@ -25,7 +25,7 @@ def _check_number(name: str, value: Any, low: float, high: float, need: str) -> 
 
 
 @dataclass(frozen=True)
-class Options:
+class SamplingParams:
     """How to continue a prompt. See `sample` for the order in which the settings apply."""
 
     max_new_tokens: int = 256
@@ -61,7 +61,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Limits:
+class EngineConfig:
     """How much work and memory an LLM takes on at once, and how it saves work."""
 
     max_batch: int = 256

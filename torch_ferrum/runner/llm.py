@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_ferrum.ops import backends, checks
 from torch_ferrum.quant.rounding import SCHEMES
 from torch_ferrum.runner import text
-from torch_ferrum.runner.config import Limits, Options
+from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, pages_for
 from torch_ferrum.runner.engine.loop import Engine
 from torch_ferrum.runner.engine.request import Request
@@ -39,7 +39,7 @@ class LLM:
     `model` is a Hub name, a folder or a GGUF file. `device` defaults to the best one present and `dtype` to the
     checkpoint's. `quantize` packs float weights as `int4`, `int8` or `fp8`. `draft_model` names a smaller model that
     guesses the next tokens. With `tensor_parallel`, each process that torchrun started holds a part of the model, and
-    all must make the same calls. `progress` shows a bar while loading. `limits` are the fields of `Limits`.
+    all must make the same calls. `progress` shows a bar while loading. `limits` are the fields of `EngineConfig`.
     """
 
     _ranks: "Ranks | None" = None
@@ -58,7 +58,7 @@ class LLM:
     ) -> None:
         checks.require(quantize in (None, *SCHEMES), "quantize", f"be None or one of {', '.join(SCHEMES)}", quantize)
         checks.require(isinstance(tensor_parallel, bool), "tensor_parallel", "be True or False", tensor_parallel)
-        bounds, device = Limits(**limits), _device(device, of_rank=tensor_parallel)
+        bounds, device = EngineConfig(**limits), _device(device, of_rank=tensor_parallel)
         if tensor_parallel:
             from torch_ferrum.runner.parallel.ranks import Ranks  # torch.distributed is missing from some builds
 
@@ -76,7 +76,7 @@ class LLM:
     @classmethod
     def from_config(cls, config: Any, device: Device = None, dtype: DType = None, **limits: Any) -> "LLM":
         """A model with random weights and no tokenizer, from a transformers config."""
-        bounds, llm = Limits(**limits), cls.__new__(cls)
+        bounds, llm = EngineConfig(**limits), cls.__new__(cls)
         model = random_decoder(config, _device(device), dtype, bounds)
         _check_speculation(model, bounds.speculate)
         llm._start(config, model, bounds, as_set(config.eos_token_id), _no_tokenizer)
@@ -86,7 +86,7 @@ class LLM:
         self,
         config: Any,
         model: Decoder,
-        limits: Limits,
+        limits: EngineConfig,
         eos_tokens: frozenset[int],
         tokenizer: Callable[[], Any],
         draft: Decoder | None = None,
@@ -119,7 +119,7 @@ class LLM:
         return self._tokenizer()
 
     def generate(self, prompts: Sequence[Prompt], max_new_tokens: Any = 256, **options: Any) -> list[Completion]:
-        """Continues each prompt: a string, a list of token ids or a chat. `options` are the fields of `Options`.
+        """Continues each prompt: a string, a list of token ids or a chat. `options` are the fields of `SamplingParams`.
 
         `max_new_tokens` and `seed` may also be lists, with a value for each prompt.
         """
@@ -135,14 +135,14 @@ class LLM:
         lengths = _per_prompt("max_new_tokens", max_new_tokens, len(prompts))
         seeds = _per_prompt("seed", options.pop("seed", None), len(prompts))
         requests = [
-            self._request(f"prompt {index}", prompt, Options(length, seed=seed, **options), streams=False)
+            self._request(f"prompt {index}", prompt, SamplingParams(length, seed=seed, **options), streams=False)
             for index, (prompt, length, seed) in enumerate(zip(prompts, lengths, seeds, strict=True))
         ]
         return self._finish(requests)
 
     def stream(self, prompt: Prompt, max_new_tokens: int = 256, **options: Any) -> Stream:
-        """Continues one prompt, yielding text as it comes. `options` are the fields of `Options`."""
-        request = self._request("the prompt", prompt, Options(max_new_tokens, **options), streams=True)
+        """Continues one prompt, yielding text as it comes. `options` are the fields of `SamplingParams`."""
+        request = self._request("the prompt", prompt, SamplingParams(max_new_tokens, **options), streams=True)
         return Stream(request, self._pieces(request))
 
     def encode(self, prompt: Prompt, name: str = "the prompt") -> list[int]:
@@ -196,7 +196,7 @@ class LLM:
                     self._step()
         check_finite(request)
 
-    def _request(self, name: str, prompt: Prompt, options: Options, streams: bool) -> Request:
+    def _request(self, name: str, prompt: Prompt, options: SamplingParams, streams: bool) -> Request:
         ids = self.encode(prompt, name)
         self._check_vocabulary("stop_token_ids", list(options.stop_token_ids))
         # The last new token is never fed back, so it needs no position.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_ferrum import nn, ops
 from torch_ferrum.launch import ALIGNMENT, bucket
-from torch_ferrum.runner.config import Limits
+from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import metadata
 from torch_ferrum.runner.engine.kv_cache import PagedMemory
 from torch_ferrum.runner.engine.request import Request
@@ -27,7 +27,7 @@ class Pace(NamedTuple):
 
     lead: int = 0
     """Steps that stay queued while the host reads the tokens of an earlier one."""
-    burst: int = 1
+    decode_steps: int = 1
     """Decode passes in one captured step."""
     captured_tokens: int = 0
     """Prefill steps up to this size are padded and captured, since the host could not launch them fast enough."""
@@ -39,7 +39,7 @@ class Pace(NamedTuple):
         if not is_asynchronous(model.device):
             return cls()
         # Bursts hide the microseconds between replays, but run on after a stop. Only small models gain.
-        return cls(lead=1, burst=4 if model.weight_bytes < 2**32 else 1, captured_tokens=256, row_bits=1)
+        return cls(lead=1, decode_steps=4 if model.weight_bytes < 2**32 else 1, captured_tokens=256, row_bits=1)
 
     def padded_rows(self, rows: int) -> int:
         unit = 1 << max(rows.bit_length() - self.row_bits, 0)
@@ -47,11 +47,13 @@ class Pace(NamedTuple):
 
 
 class Executor:
-    def __init__(self, model: Decoder, limits: Limits, pace: Pace, captures: bool = True) -> None:
+    def __init__(self, model: Decoder, limits: EngineConfig, pace: Pace, captures: bool = True) -> None:
         self.memory = PagedMemory(model)
         self._model, self._pace, self._captures = model, pace, captures
         rows, width = max(bucket(limits.max_rows), CHECKED_TOKENS), metadata.table_width(model.shape.context)
-        integers = 3 * max(bucket(limits.chunk_tokens), CHECKED_TOKENS) + (rows + ALIGNMENT) * (width + pace.burst + 9)
+        integers = 3 * max(bucket(limits.chunk_tokens), CHECKED_TOKENS) + (rows + ALIGNMENT) * (
+            width + pace.decode_steps + 9
+        )
         self._mailbox = Mailbox(4 * integers, model.device)
         self._sampler = Sampler(rows, model.shape.vocabulary, model.device)
         self._latest = torch.zeros(rows, dtype=torch.int64, device=model.device)  # each row's last token
@@ -94,7 +96,7 @@ class Executor:
         batch = (requests, width, sum(len(request.pages) for request in requests))
         if batch != self._decoding:
             self._seat(requests, rows)
-            self._inputs = self._mailbox.send(*metadata.decode_arrays(requests, rows, width, self._pace.burst))
+            self._inputs = self._mailbox.send(*metadata.decode_arrays(requests, rows, width, self._pace.decode_steps))
             self._decoding = batch
         return self._replay(("decode", passes, rows, width), functools.partial(self._decode, passes, *self._inputs))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_ferrum import memory
 from torch_ferrum.launch import bucket
-from torch_ferrum.runner.config import Limits, Options
+from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.engine import metadata, warm_up
 from torch_ferrum.runner.engine.executor import Executor, Pace
 from torch_ferrum.runner.engine.kv_cache import PagedMemory, pages_for
@@ -26,10 +26,10 @@ class Engine:
     scheduler: Scheduler
     executor: Executor
 
-    def __init__(self, model: Decoder, limits: Limits, page_limit: int, draft: Decoder | None = None) -> None:
+    def __init__(self, model: Decoder, limits: EngineConfig, page_limit: int, draft: Decoder | None = None) -> None:
         self._model, self._draft, self._limits, self._page_limit = model, draft, limits, page_limit
         self._speculates = limits.speculate or draft is not None
-        self._pace = Pace.of(model)._replace(lead=0, burst=1) if self._speculates else Pace.of(model)
+        self._pace = Pace.of(model)._replace(lead=0, decode_steps=1) if self._speculates else Pace.of(model)
         self._device_module = torch.get_device_module(model.device)
         self._stream = self._device_module.current_stream(model.device)
         self._lock = threading.Lock()
@@ -63,7 +63,7 @@ class Engine:
         """Runs on a cache of its own, so running requests lose no page."""
         model, pages, chunk = self._model, pages_for(len(ids)), self._limits.chunk_tokens
         logits = torch.empty(len(ids), model.shape.vocabulary, dtype=model.dtype, device=model.device)
-        request = Request(ids, len(ids) + 1, Options(), pages=list(range(pages)))
+        request = Request(ids, len(ids) + 1, SamplingParams(), pages=list(range(pages)))
         with self._lock, torch.inference_mode():
             scratch = PagedMemory(model)
             scratch.grow(pages, 1)
@@ -115,9 +115,9 @@ class Engine:
     def _start_afresh(self) -> None:
         """Drops all pages and queued steps. Unfinished requests are recomputed from the tokens that they have."""
         self._in_flight.clear()
-        self.scheduler = Scheduler(self._limits, self._page_limit, self._pace.burst)
+        self.scheduler = Scheduler(self._limits, self._page_limit, self._pace.decode_steps)
         self.executor = Executor(self._model, self._limits, self._pace)
-        draft_pace = self._pace._replace(burst=DRAFT_PASSES)
+        draft_pace = self._pace._replace(decode_steps=DRAFT_PASSES)
         draft = Executor(self._draft, self._limits, draft_pace) if self._draft else None
         self._executors = [self.executor, draft] if draft else [self.executor]
         self._speculator = Speculator(self.executor, draft)

@@ -29,11 +29,11 @@ def state_slots(requests: list[Request], rows: int) -> ndarray:
     return numpy.array([request.slot for request in requests] + [0] * (rows - len(requests)), int32)
 
 
-def decode_arrays(requests: list[Request], rows: int, width: int, burst: int) -> list[ndarray]:
-    """The block table, the state slots, the lengths in each of the next `burst` passes, and their growth per pass."""
+def decode_arrays(requests: list[Request], rows: int, width: int, decode_steps: int) -> list[ndarray]:
+    """The block table, the state slots, the lengths in each of the next `decode_steps`, and their growth per step."""
     columns = rows + -rows % (ALIGNMENT // 4)  # keeps each pass's lengths aligned
-    lengths, growth = numpy.zeros((burst, columns), int32), numpy.zeros(columns, int32)
-    lengths[:, : len(requests)] = numpy.add.outer(range(burst), [request.length for request in requests])
+    lengths, growth = numpy.zeros((decode_steps, columns), int32), numpy.zeros(columns, int32)
+    lengths[:, : len(requests)] = numpy.add.outer(range(decode_steps), [request.length for request in requests])
     growth[: len(requests)] = 1
     return [block_table(requests, rows, width), state_slots(requests, rows), lengths, growth]
 

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass, field
 
-from torch_ferrum.runner.config import Options
+from torch_ferrum.runner.config import SamplingParams
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE
 from torch_ferrum.runner.text import TextStream
 
@@ -13,7 +13,7 @@ class Request:
     tokens: list[int]
     """The prompt, then the new tokens that have reached the host."""
     max_length: int
-    options: Options
+    params: SamplingParams
     seed: int = 0
     stop_tokens: frozenset[int] = frozenset()
     text: TextStream | None = None

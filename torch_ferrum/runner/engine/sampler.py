@@ -35,7 +35,7 @@ class Sampler:
 
     def prepare(self, requests: list[Request], rows: int, kept: int, moved_from: Tensor | None = None) -> None:
         """Gives the first of `rows` rows to `requests`. The first `kept` were there, or in the rows `moved_from`."""
-        options = [request.options for request in requests]
+        options = [request.params for request in requests]
         penalized = any(each.repetition_penalty != 1 for each in options)
         random = any(each.temperature for each in options)
         self.mode = Mode.PENALIZED if penalized else Mode.RANDOM if random else Mode.GREEDY

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from torch_ferrum.runner.config import Limits
+from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.block_pool import PagePool
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, pages_for
 from torch_ferrum.runner.engine.request import Request
@@ -25,12 +25,12 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, page_limit: int, burst: int) -> None:
-        """`burst` tokens per request are decoded in one step whenever all have room for them."""
+    def __init__(self, limits: EngineConfig, page_limit: int, decode_steps: int) -> None:
+        """`decode_steps` tokens per request are decoded in one step whenever all have room for them."""
         self.pool = PagePool(page_limit)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._limits, self._burst = limits, burst
+        self._limits, self._burst = limits, decode_steps
 
     def next_step(self) -> Step | None:
         self.retire()

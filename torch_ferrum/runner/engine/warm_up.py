@@ -9,7 +9,7 @@ from torch_ferrum import nn
 from torch_ferrum.launch import bucket
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.quant.heads import pack_heads
-from torch_ferrum.runner.config import Limits, Options
+from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.engine.executor import Executor, Pace
 from torch_ferrum.runner.engine.kv_cache import pages_for
 from torch_ferrum.runner.engine.metadata import NARROWEST_CONTEXT
@@ -18,8 +18,8 @@ from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.models.decoder import Decoder
 
-_GREEDY = Options()
-_SAMPLING = (Options(temperature=1), Options(repetition_penalty=2))
+_GREEDY = SamplingParams()
+_SAMPLING = (SamplingParams(temperature=1), SamplingParams(repetition_penalty=2))
 _CONTEXTS = (NARROWEST_CONTEXT, 1024, 4096)
 _MAX_CACHED_TOKENS = 2**16
 
@@ -29,7 +29,9 @@ def _sizes(largest: int) -> list[int]:
     return [min(1 << power, largest) for power in range(bucket(largest).bit_length())]
 
 
-def _step(rows: int, count: int, length: int, pages: Iterator[int], decodes: bool, options: Options = _GREEDY) -> Step:
+def _step(
+    rows: int, count: int, length: int, pages: Iterator[int], decodes: bool, options: SamplingParams = _GREEDY
+) -> Step:
     requests = [Request([0] * length, length + 1, options, cached=length - count) for _ in range(rows)]
     for row, request in enumerate(requests):
         request.pages = list(itertools.islice(pages, pages_for(length)))
@@ -37,7 +39,7 @@ def _step(rows: int, count: int, length: int, pages: Iterator[int], decodes: boo
     return Step(requests, [count] * rows)
 
 
-def _steps(limits: Limits, contexts: list[int], max_cached: int, pages: Iterator[int]) -> Iterable[Step]:
+def _steps(limits: EngineConfig, contexts: list[int], max_cached: int, pages: Iterator[int]) -> Iterable[Step]:
     for length in contexts:
         for rows in _sizes(limits.max_rows):
             if rows * length <= max_cached:
@@ -52,7 +54,7 @@ def _steps(limits: Limits, contexts: list[int], max_cached: int, pages: Iterator
 
 
 @torch.inference_mode()
-def compile_steps(model: Decoder, limits: Limits) -> None:
+def compile_steps(model: Decoder, limits: EngineConfig) -> None:
     """Compiles the kernels of every step, and runs none. The weights need not be there yet."""
     if not is_asynchronous(model.device):
         return  # the host's kernels come compiled
@@ -73,7 +75,7 @@ def compile_steps(model: Decoder, limits: Limits) -> None:
 
 
 @torch.inference_mode()
-def run_steps(model: Decoder, limits: Limits) -> None:
+def run_steps(model: Decoder, limits: EngineConfig) -> None:
     """Runs every batch size and prefill size at a few context lengths, uncaptured and on a cache of its own."""
     contexts = sorted({min(length, model.shape.context) for length in _CONTEXTS})
     max_cached = max(min(_MAX_CACHED_TOKENS, limits.max_rows * contexts[-1]), limits.max_rows * contexts[0])

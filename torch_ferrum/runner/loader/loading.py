@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_ferrum.ops import checks
-from torch_ferrum.runner.config import Limits
+from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.warm_up import compile_steps
 from torch_ferrum.runner.loader import packed, weights
 from torch_ferrum.runner.loader.checkpoint import Checkpoint, as_set
@@ -35,7 +35,7 @@ class Plan:
         device: torch.device,
         dtype: DType,
         quantize: str | None,
-        limits: Limits,
+        limits: EngineConfig,
         ranks: "Ranks | None",
     ) -> None:
         self.checkpoint, self._limits = _checkpoint(model), limits
@@ -76,7 +76,7 @@ class Plan:
         shard.connect(self.decoder)
 
 
-def random_decoder(config: Any, device: torch.device, dtype: DType, limits: Limits) -> Decoder:
+def random_decoder(config: Any, device: torch.device, dtype: DType, limits: EngineConfig) -> Decoder:
     decoder = Decoder(architecture_of(config), device, _dtype(dtype, config), limits.kv_cache_dtype)
     decoder.allocate()
     decoder.randomize(config.initializer_range)

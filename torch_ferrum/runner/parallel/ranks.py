@@ -68,7 +68,7 @@ class Ranks:
     def agree_on_requests(self, requests: list[Request]) -> None:
         """Seeds that each rank drew for itself give way to those of the first."""
         same = [
-            (each.tokens, sorted(each.stop_tokens), sorted(each.options.stop_strings), _numbers(each))
+            (each.tokens, sorted(each.stop_tokens), sorted(each.params.stop_strings), _numbers(each))
             for each in requests
         ]
         seeds, *_ = self.agree("prompts and options", same, [request.seed for request in requests])
@@ -82,4 +82,4 @@ class Ranks:
 
 
 def _numbers(request: Request) -> object:
-    return dataclasses.replace(request.options, stop=(), stop_token_ids=())
+    return dataclasses.replace(request.params, stop=(), stop_token_ids=())
