@@ -19,6 +19,7 @@ from benchmarks.peers import llama_cpp, transformers
 from benchmarks.report import OURS, Ratio, Row, quotient
 from benchmarks.shapes import SHAPES, Shape
 from torch_ferrum.runner import LLM
+from torch_ferrum.runner.loader import parameters
 
 DEFAULT_MODELS = {
     "cuda": ["llama-1b:Q4_0", "llama-8b:Q4_0", "llama-8b:Q4_K", "llama-8b:Q8_0"],
@@ -97,7 +98,7 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
     shape = Shape.of(llm.config)
     prompts, ours = torch.randint(shape.vocabulary, (work.batch, work.prompt)).tolist(), models.greedy(llm)
     transformers.check_greedy(_judge(llm), prompts, ours(prompts, work.new), work.new)
-    stacks = sum(weight.nbytes for name, weight in llm.model.stored_weights() if ".experts." in name)
+    stacks = sum(weight.nbytes for name, weight in parameters.stored_weights(llm.model) if ".experts." in name)
     idle_experts = stacks * (1 - shape.experts[1] / shape.experts[0])
     read = llm.model.weight_bytes - idle_experts - (0 if shape.tied else llm.model.embed_tokens.weight.nbytes)
     models.time_generators({OURS: ours}, prompts, work, lambda: ceilings.read_rate(device) / read, options, row)

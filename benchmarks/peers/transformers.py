@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks.cases.case import WrongOutput
 from torch_ferrum.runner import LLM
+from torch_ferrum.runner.loader import parameters
 
 SLACK = 0.5
 """How far a greedy token's logit may lie below the judge's best, in standard deviations. A wrong one is about 4."""
@@ -47,7 +48,7 @@ def twin(llm: LLM, dtype: torch.dtype | None = None) -> Any:
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(llm.config, dtype=(dtype := dtype or llm.dtype))
-    named = llm.model.float_weights()
+    named = parameters.float_weights(llm.model)
     weights = as_modules_hold({name: weight.to(dtype) for name, weight in named}, llm.config)
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
     model.requires_grad_(False).load_state_dict(weights, assign=True)

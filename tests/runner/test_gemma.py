@@ -20,6 +20,7 @@ from tiny_models import (
 )
 
 from torch_ferrum import LLM
+from torch_ferrum.runner.loader import parameters
 
 GEMMA = "gemma3_text"
 (PROMPT,) = random_prompts(70)
@@ -63,7 +64,7 @@ def test_quantized_with_a_tied_head(tmp_path):
 
 
 def test_the_weights_read_back_as_they_were_stored(tmp_path):
-    weights = dict(LLM(save(tmp_path, GEMMA), "cpu", **LIMITS).model.float_weights())
+    weights = dict(parameters.float_weights(LLM(save(tmp_path, GEMMA), "cpu", **LIMITS).model))
     torch.testing.assert_close(weights, load_file(tmp_path / "model.safetensors"))
 
 

@@ -9,7 +9,7 @@ from quantized_models import held_weights, oracle_with
 from tiny_models import FAMILIES, LIMITS, assert_greedy, assert_same_logits, oracle, random_prompts, save, tokens
 
 from torch_ferrum import LLM
-from torch_ferrum.runner.loader import weights
+from torch_ferrum.runner.loader import parameters, weights
 from torch_ferrum.runner.loader.checkpoint import Checkpoint
 
 
@@ -60,10 +60,10 @@ def test_metal_emulator_generates_the_tokens_of_the_exact_int4_weights(llama, em
 def test_metal_emulator_gets_no_weight_while_the_caller_uses_the_device(llama, emulated_metal):
     """Torch's MPS device takes one thread at a time."""
     model = LLM(llama, emulated_metal, torch.float16, **LIMITS).model  # not the file's dtype, so it takes a copy
-    expected = [weight.clone() for _, weight in model.stored_weights()]
-    for _, weight in model.stored_weights():
+    expected = [weight.clone() for _, weight in parameters.stored_weights(model)]
+    for _, weight in parameters.stored_weights(model):
         weight.zero_()
     with weights.reading(model, Checkpoint(llama).tensors(), progress=False):
         time.sleep(0.2)
-        assert not any(weight.any() for _, weight in model.stored_weights())
-    assert all(map(torch.equal, (weight for _, weight in model.stored_weights()), expected))
+        assert not any(weight.any() for _, weight in parameters.stored_weights(model))
+    assert all(map(torch.equal, (weight for _, weight in parameters.stored_weights(model)), expected))

@@ -4,6 +4,7 @@ import torch
 from tiny_models import oracle, oracle_logits, random_prompts, tokens
 
 from benchmarks.peers.transformers import as_modules_hold
+from torch_ferrum.runner.loader import parameters
 
 
 def oracle_with(folder, weights):
@@ -14,8 +15,8 @@ def oracle_with(folder, weights):
 
 def held_weights(llm):
     """The packed matrices, dequantized, by their names in a checkpoint."""
-    packed = {name for name, weight in llm.model.stored_weights() if weight.dtype == torch.uint8}
-    return {name: weight.cpu() for name, weight in llm.model.float_weights() if name in packed}
+    packed = {name for name, weight in parameters.stored_weights(llm.model) if weight.dtype == torch.uint8}
+    return {name: weight.cpu() for name, weight in parameters.float_weights(llm.model) if name in packed}
 
 
 def assert_runs_like(llm, model):

@@ -19,6 +19,7 @@ from torch_ferrum.ops.registry import triton_on_cpu
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import transfer, warm_up
 from torch_ferrum.runner.engine.executor import Executor, Pace
+from torch_ferrum.runner.loader import parameters
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.families import architecture_of
 from torch_ferrum.testing import CASES
@@ -123,7 +124,7 @@ def count_unrehearsed(name):
     """Prints how many variants the steps of random batches need, and how many of them loading has not compiled."""
     config = SHAPES[name]._replace(layers=4, vocabulary=4096).config()
     model, limits = Decoder(architecture_of(config), torch.device("cpu"), torch.bfloat16), EngineConfig()
-    model.allocate()
+    parameters.allocate(model)
     transfer.is_asynchronous = lambda device: False  # no pinned memory here
     warm_up.compile_ahead = lambda device: contextlib.nullcontext()
     with asked_for(90) as rehearsed:

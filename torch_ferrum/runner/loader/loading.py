@@ -10,7 +10,7 @@ import torch
 from torch_ferrum.ops import checks
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.warm_up import compile_steps
-from torch_ferrum.runner.loader import packed, weights
+from torch_ferrum.runner.loader import packed, parameters, weights
 from torch_ferrum.runner.loader.checkpoint import Checkpoint, as_set
 from torch_ferrum.runner.loader.stored import Converted, Stored
 from torch_ferrum.runner.loader.weight_names import respelled
@@ -56,7 +56,7 @@ class Plan:
             packed.install(self.decoder, self._stored)
 
     def load(self, progress: bool) -> Decoder:
-        self.decoder.allocate()
+        parameters.allocate(self.decoder)
         _synchronize(self.decoder.device)  # the readers use another stream, and this memory may have had an earlier use
         with weights.reading(self.decoder, self._stored, progress):
             compile_steps(self.decoder, self._limits)
@@ -78,8 +78,8 @@ class Plan:
 
 def random_decoder(config: Any, device: torch.device, dtype: DType, limits: EngineConfig) -> Decoder:
     decoder = Decoder(architecture_of(config), device, _dtype(dtype, config), limits.kv_cache_dtype)
-    decoder.allocate()
-    decoder.randomize(config.initializer_range)
+    parameters.allocate(decoder)
+    parameters.randomize(decoder, config.initializer_range)
     compile_steps(decoder, limits)
     _synchronize(device)
     return decoder

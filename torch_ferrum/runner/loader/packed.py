@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_ferrum import nn
 from torch_ferrum.quant import rounding
 from torch_ferrum.quant.layout import TILE
+from torch_ferrum.runner.loader import parameters
 from torch_ferrum.runner.loader.stored import Converted, Stored, StoredTensor
 from torch_ferrum.runner.loader.weights import EMBEDDING, HEAD
 from torch_ferrum.runner.models.decoder import Decoder
@@ -49,7 +50,7 @@ def install(model: Decoder, stored: Mapping[str, Stored]) -> None:
             table = nn.QuantizedEmbedding(rows, width, str(layout), device="meta", dtype=model.dtype)
             model.set_submodule(path, table)
         elif isinstance(module, nn.Linear):
-            names = [f"{part}.weight" for part in model.stored_parts(path, module.out_features)]
+            names = [f"{part}.weight" for part in parameters.stored_parts(model, path, module.out_features)]
             sources = [stored[EMBEDDING if name == HEAD and model.shape.tied else name] for name in names]
             if any(source.layout for source in sources):
                 if isinstance(model.get_submodule(path.rpartition(".")[0]), nn.Experts):

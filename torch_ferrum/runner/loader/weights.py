@@ -14,6 +14,7 @@ from tqdm import tqdm
 from torch_ferrum.ops import backends
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.engine.transfer import host_buffer, is_asynchronous
+from torch_ferrum.runner.loader import parameters
 from torch_ferrum.runner.loader.stored import FLOATS, HOST, Converted, Stored, StoredTensor
 from torch_ferrum.runner.models.decoder import Decoder
 
@@ -23,7 +24,7 @@ _READERS = 8  # one thread copies from the page cache far slower than a GPU's bu
 
 
 def check(model: Decoder, stored: Mapping[str, Stored]) -> None:
-    weights = dict(model.stored_weights())
+    weights = dict(parameters.stored_weights(model))
     for name, weight in weights.items():
         if name not in stored:
             raise ValueError(f"the checkpoint has no weight {name}")
@@ -81,7 +82,8 @@ def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Ite
     try:
         with tqdm(desc="Loading", total=model.weight_bytes, unit="B", unit_scale=True, disable=not progress) as bar:
             with turn:
-                jobs = [job for name, weight in model.stored_weights() for job in submit(stored[name], weight)]
+                weights = parameters.stored_weights(model)
+                jobs = [job for name, weight in weights for job in submit(stored[name], weight)]
                 yield
             for job in jobs:
                 bar.update(job.result())

@@ -1,22 +1,17 @@
 """One decoder for every family. Its modules are named as in transformers' checkpoints."""
 
 import copy
-import itertools
-import math
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from torch_ferrum import nn
-from torch_ferrum.ops import backends
-from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.models.architecture import Architecture
-from torch_ferrum.runner.models.layers import Cache, Layer, OffsetNorm
+from torch_ferrum.runner.models.layers import Cache, Layer
 
-_IN_FLOAT32 = (".A_log", ".dt_bias")
+FLOAT32_FIELDS = (".A_log", ".dt_bias")
 
 
 class Decoder(torch.nn.Module):
@@ -34,23 +29,9 @@ class Decoder(torch.nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 module.constant_weight = True
-        self._tie()
+        self.tie_weights()
 
-    def allocate(self) -> None:
-        """Gives the weights memory, unwritten. They must be complete before the first call, and never change."""
-        plan = dict(self._weights())
-        for name, each in plan.items():
-            plan[name] = each.to(self.dtype) if each.is_floating_point() and not name.endswith(_IN_FLOAT32) else each
-        sizes = [each.nbytes for each in plan.values()]
-        memory = backends.module(self.device, "runtime.device").weight_memory(sizes, self.device)
-        for (name, planned), room in zip(plan.items(), memory, strict=True):
-            owner, _, field = name.rpartition(".")
-            weight = room.view(planned.dtype).view(planned.shape)
-            is_float = weight.is_floating_point()
-            setattr(self.get_submodule(owner), field, torch.nn.Parameter(weight, False) if is_float else weight)
-        self._tie()
-
-    def _tie(self) -> None:
+    def tie_weights(self) -> None:
         if self.shape.tied:
             self.lm_head.weight = self.embed_tokens.weight
 
@@ -70,9 +51,15 @@ class Decoder(torch.nn.Module):
         """Each layer's `PagedAttention` or `GatedDeltaNet`."""
         return [cast(Layer, layer).mixer for layer in self.layers]
 
+    def weights(self) -> dict[str, Tensor]:
+        """Parameters and packed buffers in the order of their modules. A tied weight comes once."""
+        state = self.state_dict(keep_vars=True)
+        fields, tied = (".weight", ".bias", *FLOAT32_FIELDS), "lm_head.weight" if self.shape.tied else None
+        return {name: state[name] for name in state if name.endswith(fields) and name != tied}
+
     @property
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for _, weight in self._weights())
+        return sum(weight.nbytes for weight in self.weights().values())
 
     def outline(self) -> "Decoder":
         """The same weights with one layer of each kind and the last: it launches every kernel that the whole does."""
@@ -80,59 +67,3 @@ class Decoder(torch.nn.Module):
         outline = copy.copy(self)
         outline._modules = {**self._modules, "layers": torch.nn.ModuleList([*kinds.values(), self.layers[-1]])}
         return outline
-
-    def stored_parts(self, path: str, rows: int) -> dict[str, int]:
-        """The checkpoint's modules that the module at `path` stacks, and the rows of each."""
-        parent, _, module = path.rpartition(".")
-        block, parts = self.get_submodule(parent), {module: rows}
-        if isinstance(block, nn.PagedAttention) and module == "qkv_proj":
-            queries, keys = block.heads * block.head_size, block.kv_heads * block.head_size
-            parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-            parts |= {"q_gate_proj": queries} if block.gated else {}
-        elif isinstance(block, nn.GatedDeltaNet) and module == "in_proj":
-            parts = {f"in_proj_{part}": size for part, size in zip(("qkv", "z", "b", "a"), block.widths, strict=True)}
-        elif module == "gate_up_proj":
-            parts = dict.fromkeys(("gate_proj", "up_proj"), cast(Any, block).down_proj.in_features)
-        if isinstance(block, nn.Experts):
-            parts = parts if module == "gate_up_proj" else {module: self.shape.width}
-            parts = {f"{index}.{part}": size for index in range(block.count) for part, size in parts.items()}
-        prefix = "" if module == "lm_head" else f"model.{path.removesuffix(module)}"
-        return {prefix + part: size for part, size in parts.items()}
-
-    def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor of a checkpoint by name, and the part of a weight that it fills."""
-        return self._by_stored_name(self._weights())
-
-    def float_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The same, with a float32 copy in place of each weight that is held in another form."""
-
-        def in_floats(name: str, weight: Tensor) -> tuple[str, Tensor]:
-            owner: Any = self.get_submodule(name.rpartition(".")[0])
-            if isinstance(owner, OffsetNorm):
-                return name, owner.to_stored()
-            return name, weight if weight.is_floating_point() else owner.dequantize()
-
-        return self._by_stored_name(itertools.starmap(in_floats, self._weights()))
-
-    def _by_stored_name(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        waiting: dict[tuple[str, str], Iterator[tuple[str, int]]] = {}
-        for name, weight in weights:
-            path, field = re.sub(r"\.parts\.\d+", "", name).rsplit(".", 1)  # see nn.StackedLinear
-            height = 1 if weight.is_floating_point() else TILE
-            parts = waiting.setdefault((path, field), iter(self.stored_parts(path, len(weight) * height).items()))
-            while len(weight):
-                part, rows = next(parts)
-                filled, weight = weight.tensor_split([math.ceil(rows / height)])
-                yield f"{part}.{field}", filled
-
-    def _weights(self) -> list[tuple[str, Tensor]]:
-        """Parameters and packed buffers in the order of their modules. A tied weight comes once."""
-        state = self.state_dict(keep_vars=True)
-        fields, tied = (".weight", ".bias", *_IN_FLOAT32), "lm_head.weight" if self.shape.tied else None
-        return [(name, state[name]) for name in state if name.endswith(fields) and name != tied]
-
-    def randomize(self, deviation: float) -> None:
-        """Draws the weights, the same ones each time."""
-        generator = torch.Generator(self.device).manual_seed(0)
-        for name, weight in self.named_parameters():
-            weight.normal_(1 if name.endswith("norm.weight") else 0, deviation, generator=generator)

@@ -1,0 +1,86 @@
+"""A decoder's weights as a checkpoint sees them: their memory, and the stored tensor that fills each part."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import nn
+from torch_ferrum.ops import backends
+from torch_ferrum.quant.layout import TILE
+from torch_ferrum.runner.models.decoder import FLOAT32_FIELDS, Decoder
+from torch_ferrum.runner.models.layers import OffsetNorm
+
+
+def allocate(model: Decoder) -> None:
+    """Gives the weights memory, unwritten. They must be complete before the first call."""
+    plan = model.weights()
+    for name, each in plan.items():
+        plan[name] = each.to(model.dtype) if each.is_floating_point() and not name.endswith(FLOAT32_FIELDS) else each
+    sizes = [each.nbytes for each in plan.values()]
+    memory = backends.module(model.device, "runtime.device").weight_memory(sizes, model.device)
+    for (name, planned), room in zip(plan.items(), memory, strict=True):
+        owner, _, field = name.rpartition(".")
+        weight = room.view(planned.dtype).view(planned.shape)
+        is_float = weight.is_floating_point()
+        setattr(model.get_submodule(owner), field, torch.nn.Parameter(weight, False) if is_float else weight)
+    model.tie_weights()
+
+
+def randomize(model: Decoder, deviation: float) -> None:
+    """Draws the weights, the same ones each time."""
+    generator = torch.Generator(model.device).manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.normal_(1 if name.endswith("norm.weight") else 0, deviation, generator=generator)
+
+
+def stored_parts(model: Decoder, path: str, rows: int) -> dict[str, int]:
+    """The checkpoint's modules that the module at `path` stacks, and the rows of each."""
+    parent, _, module = path.rpartition(".")
+    block, parts = model.get_submodule(parent), {module: rows}
+    if isinstance(block, nn.PagedAttention) and module == "qkv_proj":
+        queries, keys = block.heads * block.head_size, block.kv_heads * block.head_size
+        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        parts |= {"q_gate_proj": queries} if block.gated else {}
+    elif isinstance(block, nn.GatedDeltaNet) and module == "in_proj":
+        parts = {f"in_proj_{part}": size for part, size in zip(("qkv", "z", "b", "a"), block.widths, strict=True)}
+    elif module == "gate_up_proj":
+        parts = dict.fromkeys(("gate_proj", "up_proj"), cast(Any, block).down_proj.in_features)
+    if isinstance(block, nn.Experts):
+        parts = parts if module == "gate_up_proj" else {module: model.shape.width}
+        parts = {f"{index}.{part}": size for index in range(block.count) for part, size in parts.items()}
+    prefix = "" if module == "lm_head" else f"model.{path.removesuffix(module)}"
+    return {prefix + part: size for part, size in parts.items()}
+
+
+def stored_weights(model: Decoder) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor of a checkpoint by name, and the part of a weight that it fills."""
+    return _by_stored_name(model, model.weights().items())
+
+
+def float_weights(model: Decoder) -> Iterator[tuple[str, Tensor]]:
+    """The same, with a float32 copy in place of each weight that is held in another form."""
+
+    def in_floats(name: str, weight: Tensor) -> tuple[str, Tensor]:
+        owner: Any = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(owner, OffsetNorm):
+            return name, owner.to_stored()
+        return name, weight if weight.is_floating_point() else owner.dequantize()
+
+    return _by_stored_name(model, itertools.starmap(in_floats, model.weights().items()))
+
+
+def _by_stored_name(model: Decoder, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    waiting: dict[tuple[str, str], Iterator[tuple[str, int]]] = {}
+    for name, weight in weights:
+        path, field = re.sub(r"\.parts\.\d+", "", name).rsplit(".", 1)  # see nn.StackedLinear
+        height = 1 if weight.is_floating_point() else TILE
+        parts = waiting.setdefault((path, field), iter(stored_parts(model, path, len(weight) * height).items()))
+        while len(weight):
+            part, rows = next(parts)
+            filled, weight = weight.tensor_split([math.ceil(rows / height)])
+            yield f"{part}.{field}", filled
