@@ -9,7 +9,8 @@ import torch_ferrum
 
 PACKAGE = Path(torch_ferrum.__file__).parent
 LAYERS = [
-    {"launch", "quant"},
+    {"torch_internals"},
+    {"inductor_internals", "launch", "quant"},
     {"recording"},
     {"csrc", "triton", "mps", "tuning"},
     {"ops"},

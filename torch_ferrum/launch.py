@@ -4,13 +4,14 @@ A back end has one *planner* per op, named after it. The planner gets the op's o
 `Spec` in place of each tensor, and returns a `Launch`. It sees nothing but the cache key, so its result can be reused.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+
+from torch_ferrum import torch_internals
 
 ALIGNMENT = 16
 
@@ -42,17 +43,7 @@ class Spec(NamedTuple):
 
     def allocator(self) -> Callable[[], torch.Tensor]:
         """`empty`, at its quickest."""
-        shape, strides, dtype, device, _ = self
-        dispatched = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-        # Inductor's way in takes less than half the time, but dispatch modes, such as a capture, would not see it.
-        direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
-        if direct is None:
-            return dispatched
-        modes = torch._C._len_torch_dispatch_stack
-        if device.type == "cpu" or torch.cuda.device_count() == 1:
-            return lambda: dispatched() if modes() else direct(shape, strides, dtype)
-        index, current = device.index, torch._C._cuda_getDevice
-        return lambda: dispatched() if modes() or current() != index else direct(shape, strides, dtype)
+        return torch_internals.allocator(self.shape, self.strides, self.dtype, self.device)
 
     @property
     def numel(self) -> int:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_ferrum.compile.graph import aten, calls, keeps_order, only_feeds, operand, value
 from torch_ferrum.ops.activation import ACTIVATIONS
+from torch_ferrum.torch_internals import without_dispatch_modes
 
 # Functions built from these are analytic, so two that agree on many points agree everywhere.
 _SMOOTH = (
@@ -30,7 +30,7 @@ _MOST_STEPS = 24
 def activation_after(start: Node) -> tuple[str, list[Node]]:
     """The activation that is all that becomes of `start`, and its nodes in order. Without one, "none" and `start`."""
     dtype = value(start).dtype
-    with _disable_current_modes():
+    with without_dispatch_modes():
         sizes = torch.logspace(-6, 2.3, 200, dtype=torch.float64, device="cpu")
         points = torch.cat([-sizes, sizes])
         known = {name: function(points) for name, function in ACTIVATIONS.items() if name != "none"}

@@ -29,15 +29,9 @@ from torch_ferrum.compile.graph import (
     value,
 )
 from torch_ferrum.compile.judge import Judge, can_take, spec
+from torch_ferrum.inductor_internals import FUSED_ATTENTION
 from torch_ferrum.ops import layout
 from torch_ferrum.ops.rope import MAX_HEAD_SIZE
-
-_FUSED = (
-    aten._scaled_dot_product_flash_attention,
-    aten._scaled_dot_product_flash_attention_for_cpu,
-    aten._scaled_dot_product_efficient_attention,
-    aten._scaled_dot_product_cudnn_attention,
-)
 
 
 class Attention(NamedTuple):
@@ -210,7 +204,7 @@ def _first_alike(mask: Node) -> Node:
 
 
 def rewrite(node: Node, judge: Judge) -> bool:
-    is_fused = calls(node, *_FUSED)
+    is_fused = calls(node, *FUSED_ATTENTION)
     found = _match_fused(node) if is_fused else _match_written_out(node) if calls(node, aten.bmm) else None
     if found is None or not can_take(*found[:4]) or not math.isfinite(found.scale or 0):
         return False

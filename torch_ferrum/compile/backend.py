@@ -5,13 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
-from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch.fx import Graph, GraphModule, Node
 
+from torch_ferrum import inductor_internals as inductor
 from torch_ferrum.compile.graph import hint
 from torch_ferrum.compile.judge import Judge
 from torch_ferrum.compile.rewrites import Rewrites
@@ -37,10 +33,10 @@ def _fix_constants(graph: Graph) -> None:
     """With dynamic shapes, Dynamo makes a tensor of each float. This has it trace again with the constants fixed."""
     floats = {node: each for node in graph.nodes if isinstance(each := node.meta.get("example_value"), torch.SymFloat)}
     symbols = {str(name) for node in filter(_is_constant, floats) for name in floats[node].node.expr.free_symbols}
-    if loose := [symbol for symbol in symbols if not TensorifyState.should_specialize(symbol)]:
+    if loose := [symbol for symbol in symbols if not inductor.TensorifyState.should_specialize(symbol)]:
         for symbol in loose:
-            TensorifyState.specialize(symbol)
-        raise TensorifyScalarRestartAnalysis
+            inductor.TensorifyState.specialize(symbol)
+        raise inductor.TensorifyScalarRestartAnalysis
 
 
 def _settings_for_fewer_launches(graph: Graph) -> dict[str, Any]:
@@ -68,14 +64,14 @@ class Backend:
         options = dict(options or {})
         judge = Judge(always=bool(options.pop(ALWAYS, False)))
         settings = _settings_for_fewer_launches(module.graph)
-        settings |= torch._TorchCompileInductorWrapper(mode, options, None).config
-        earlier = settings.get(_HOOK, getattr(inductor_config, _HOOK)) or []
+        settings |= inductor.settings_of(mode, options)
+        earlier = settings.get(_HOOK, getattr(inductor.config, _HOOK)) or []
         settings[_HOOK] = Rewrites(judge, earlier if isinstance(earlier, Sequence) else [earlier])
-        return compile_fx(module, inputs, config_patches=settings, **compiler_arguments)
+        return inductor.compile_fx(module, inputs, config_patches=settings, **compiler_arguments)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
-        reset_cudagraph_trees()
+        inductor.reset_cudagraph_trees()
 
 
 backend = Backend()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from torch_ferrum import inductor_internals as inductor
 from torch_ferrum.compile import norm
 from torch_ferrum.compile.activation import activation_after
 from torch_ferrum.compile.graph import (
@@ -173,7 +174,7 @@ def rewrite(node: Node, judge: Judge) -> bool:
 
 def promise_constant_weights(graph: Graph) -> None:
     """An embedding's kernel is a barrier: after it, nothing queued before the graph can still be writing a weight."""
-    if getattr(torch._inductor.config.triton, "enable_pdl", False):
+    if getattr(inductor.config.triton, "enable_pdl", False):
         return
     after_barrier: set[Node] = set()
     for node in graph.nodes:

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from torch_ferrum.inductor_internals import UNSAFE_VIEWS, detect_fake_mode, enable_python_dispatcher, is_erased
 from torch_ferrum.ops.checks import FLOATS
+from torch_ferrum.torch_internals import schema
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type
 COPIES = (aten.clone, aten.alias)
-RESHAPES = (aten.view, aten._unsafe_view, aten.reshape)
+RESHAPES = (aten.view, aten.reshape, *UNSAFE_VIEWS)
 _INHERITED = ("partitioner_tag", "stack_trace", "recompute", "ac_graph_id", "seq_nr", "custom")
 
 
@@ -32,9 +32,9 @@ def calls(node: object, *ops: Any) -> bool:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An op's arguments by name, with defaults filled in."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
-    given = {argument.name: each for argument, each in zip(schema, node.args, strict=False)}
-    return {argument.name: argument.default_value for argument in schema} | given | dict(node.kwargs)
+    declared = schema(node.target).arguments
+    given = {argument.name: each for argument, each in zip(declared, node.args, strict=False)}
+    return {argument.name: argument.default_value for argument in declared} | given | dict(node.kwargs)
 
 
 def operand(node: Node, at: int = 0) -> Any:
@@ -138,7 +138,7 @@ class Edit:
         # The tags tell the partitioner of a training graph where the node belongs.
         node.meta = {key: each for key, each in self._old.meta.items() if key in _INHERITED}
         fakes = map_arg(args, value)
-        with detect_fake_mode(fakes), enable_python_dispatcher():  # type: ignore[union-attr]
+        with detect_fake_mode(fakes), enable_python_dispatcher():
             node.meta["val"] = target(*fakes, **options)
         return node
 
@@ -185,7 +185,7 @@ def erase(node: Node) -> None:
         node = pending.pop()
         if (
             not node.users
-            and not node._erased
+            and not is_erased(node)
             and node.op == "call_function"
             and not node.is_impure(impure_random=False)
         ):

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from torch_ferrum import inductor_internals as inductor
 from torch_ferrum.compile.graph import hint, is_float, value
 from torch_ferrum.launch import Spec
 from torch_ferrum.ops import backends
@@ -31,4 +31,4 @@ class Judge(NamedTuple):
     def approves(self, op: str, *tensors: Spec, **facts: Any) -> bool:
         """`op` names a function of the back end's `advantage` module."""
         rule = getattr(backends.module(tensors[0].device, "advantage"), op)
-        return self.always or rule(*tensors, captured=torch._inductor.config.triton.cudagraphs, **facts)
+        return self.always or rule(*tensors, captured=inductor.config.triton.cudagraphs, **facts)

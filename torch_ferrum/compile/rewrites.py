@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph
 
 from torch_ferrum.compile import attention, conv, gemm, norm
 from torch_ferrum.compile.judge import Judge
+from torch_ferrum.inductor_internals import CustomGraphPass, hash_of_files, is_erased
 
 applied: collections.Counter[str] = collections.Counter()
 """Rewrites made in this process, by kind. A graph from Inductor's cache adds none."""
@@ -20,7 +20,7 @@ applied: collections.Counter[str] = collections.Counter()
 def _sources_digest() -> bytes:
     package = Path(__file__).parent.parent
     files = (file for pattern in ("compile/*.py", "ops/*.py", "*/advantage.py") for file in package.glob(pattern))
-    return get_hash_for_files(tuple(sorted(map(str, files))))
+    return hash_of_files(tuple(sorted(map(str, files))))
 
 
 class Rewrites(CustomGraphPass):
@@ -34,7 +34,7 @@ class Rewrites(CustomGraphPass):
         for kind in (attention, conv, gemm, norm):
             # Going backwards meets the last node of a norm first.
             for node in list(reversed(graph.nodes) if kind is norm else graph.nodes):
-                if not node._erased and kind.rewrite(node, self._judge):
+                if not is_erased(node) and kind.rewrite(node, self._judge):
                     applied[kind.__name__.rpartition(".")[2]] += 1
         gemm.promise_constant_weights(graph)
 

@@ -11,15 +11,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._inductor.codecache import PyCodeCache
-from torch._inductor.compile_fx import compile_fx_inner
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from torch_ferrum.compile.backend import backend
+from torch_ferrum.inductor_internals import UNSAFE_VIEWS, PyCodeCache, compile_fx_inner, patch_aot_config
 from torch_ferrum.ops import backends
 from torch_ferrum.ops.registry import OPS
+from torch_ferrum.torch_internals import TorchDispatchMode, tree_leaves, without_dispatch_modes
 
 _GENERATED = ("cpp_", "triton_", "mps_")
 _calls = itertools.count()
@@ -87,12 +85,7 @@ class _Watcher(TorchDispatchMode):
             with self, watching(lambda kernel, tensors: self.note("ferrum", kernel, tensors)):
                 return OPS[name].run(*args, **kwargs or {})
         result = op(*args, **kwargs or {})
-        is_free = (
-            op.is_view
-            or "empty" in op.name()
-            or op.namespace == "inductor"
-            or op is torch.ops.aten._unsafe_view.default
-        )
+        is_free = op.is_view or "empty" in op.name() or op.namespace == "inductor" or op.overloadpacket in UNSAFE_VIEWS
         if not is_free and self.buffers((result, kwargs)):
             self.note("torch", str(op.overloadpacket), (result, args, kwargs))
         return result
@@ -102,7 +95,7 @@ class _Watcher(TorchDispatchMode):
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             self.note("inductor", name, args)
-            with _disable_current_modes():  # a first launch tunes itself on copies
+            with without_dispatch_modes():  # a first launch tunes itself on copies
                 return getattr(kernel, "run", kernel)(*args, **kwargs)
 
         return types.SimpleNamespace(run=launch) if hasattr(kernel, "run") else launch
@@ -144,6 +137,6 @@ def explain(
 
     # Dynamo keeps its graphs and the sizes it has seen with the code object, so each call gets a new one.
     call.__code__ = call.__code__.replace(co_name=f"explained_{next(_calls)}")
-    with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
+    with torch.no_grad(), patch_aot_config(enable_autograd_cache=False):
         torch.compile(call, backend=watched, fullgraph=True, dynamic=dynamic)(*args)
     return watcher.schedule

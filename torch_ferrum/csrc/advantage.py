@@ -6,13 +6,14 @@
 import torch
 
 from torch_ferrum.launch import Spec
+from torch_ferrum.torch_internals import has_amx
 
 _SMALL = 2**23
 """Up to this many multiplications, a kernel saved counts for more than the pace of the arithmetic."""
 
 
 def _has_matrix_unit(dtype: torch.dtype) -> bool:
-    return dtype != torch.float32 and torch.cpu._is_amx_tile_supported()
+    return dtype != torch.float32 and has_amx()
 
 
 def gemm(x: Spec, weight: Spec, *, fuses: bool, captured: bool) -> bool:

@@ -9,6 +9,7 @@ from torch_ferrum.csrc import advantage, movement
 from torch_ferrum.csrc.activation import ACTIVATIONS
 from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket, in_three_dimensions
+from torch_ferrum.torch_internals import without_autocast
 
 
 def conv(
@@ -81,7 +82,7 @@ def _through_torch(out: Spec, steps: list[tuple[int, ...]], groups: int, activat
     stride, padding, dilation = steps
 
     def run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        with torch._C._DisableAutocast():
+        with without_autocast():
             x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
             result = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0] * len(stride), groups)
             if activation != "none":

@@ -8,7 +8,8 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_ferrum.torch_internals import schema, without_dispatch_modes
 
 _TRACED = "ferrum_traced_offset"
 
@@ -16,21 +17,24 @@ _TRACED = "ferrum_traced_offset"
 @functools.cache
 def protect_writes() -> None:
     """Registers the repairs. Importing Inductor takes seconds, so this waits until a mutating op is traced."""
-    with _disable_current_modes():
-        from torch._inductor.fx_passes.post_grad import pass_patterns
-        from torch._inductor.lowering import register_lowering
-        from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+    with without_dispatch_modes():
+        from torch_ferrum.inductor_internals import (
+            CallFunctionVarArgs,
+            post_grad_patterns,
+            register_graph_pattern,
+            register_lowering,
+        )
 
     register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)(_traced_offset)
     mutation = CallFunctionVarArgs(torch.ops.higher_order.auto_functionalized_v2)
-    register_graph_pattern(mutation, pass_dict=pass_patterns[-1])(_restore_copies)
+    register_graph_pattern(mutation, pass_dict=post_grad_patterns[-1])(_restore_copies)
 
 
 def _traced_offset(view: Any) -> Any:
     """Inductor has no lowering of its own, and its fallback answers 0: a write to `x[1]` would land on `x[0]`."""
-    from torch._inductor.virtualized import V
+    from torch_ferrum.inductor_internals import virtualized
 
-    meta = V.graph.current_node.meta
+    meta = virtualized.graph.current_node.meta
     offset = meta.get(_TRACED, meta["val"])
     return offset.node.expr if isinstance(offset, torch.SymInt) else offset
 
@@ -62,7 +66,7 @@ def _restore_copies(match: Any, op: Any, **arguments: Any) -> None:
 def _refuse_offset_counted_twice(op: Any, arguments: dict[str, Any], index: int) -> None:
     """Before torch 2.13, Inductor adds an input's own offset again when it rebuilds a view of it or copies it."""
     may_be_copied = len(arguments["_all_bases"][index].users) > 2  # besides this op and the write back
-    for name in (argument.name for argument in op._schema.arguments):
+    for name in (argument.name for argument in schema(op).arguments):
         if arguments.get(f"_{name}_base_index") == index and (may_be_copied or f"_{name}_storage_offset" in arguments):
             raise RuntimeError(
                 f"{op}: {name} must not be part of an input that starts inside its storage, as `x[1:]` does: "

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_ferrum import tuning
 from torch_ferrum.launch import ALIGNMENT, Candidates, Launch, Spec, share_addresses, skip
 from torch_ferrum.ops import backends, layout, overlap
+from torch_ferrum.torch_internals import increment_version
 
 # A plan is a few hundred bytes; the limit only stops growth under ever-changing shapes or scalars.
 PLAN_LIMIT = 4096
@@ -58,7 +59,7 @@ class Op:
         handles_overlap: bool,
         other_layouts: Callable[..., Launch] | None = None,
     ) -> None:
-        parsed = torch._C.parse_schema(schema)
+        parsed = torch.parse_schema(schema)
         arguments = sorted(parsed.arguments, key=lambda argument: not argument.kwarg_only)
         self.name: str = parsed.name
         self.overload: str = parsed.overload_name or "default"
@@ -117,7 +118,7 @@ class Op:
                 distance = args[other].data_ptr() - args[written].data_ptr()
                 if low < distance < high and self._collide(args, written, other, distance):
                     return self.run(*args[:other], args[other].clone(), *args[other + 1 :])
-            torch._C._increment_version([args[at] for at in written_places if args[at] is not None])
+            increment_version([args[at] for at in written_places if args[at] is not None])
         tensors += absent
         if len(allocators) == 1:
             launch(output := allocators[0](), *tensors)

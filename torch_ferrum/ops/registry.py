@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from torch_ferrum import tuning
 from torch_ferrum.launch import Launch
 from torch_ferrum.ops import autograd, backends, inductor
 from torch_ferrum.ops.layout import Layout
 from torch_ferrum.ops.op import Op
+from torch_ferrum.torch_internals import any_requires_grad, below_autograd, forward_ad_level
 
 OPS: dict[str, Op] = {}
 """Every registered overload, by names like `gemm` and `gemm.out`."""
@@ -59,24 +59,28 @@ def _fake_kernel(op: Op) -> Callable[..., Any]:
     return kernel
 
 
+def _next(keys: Any) -> Any:
+    """The dispatch keys that are left after the running kernel's own."""
+    return keys.remove(keys.highestPriorityTypeId())
+
+
 def _autograd_kernel(op: Op, overload: Any, differentiable: bool) -> Callable[..., Any]:
-    below = torch._C._after_autograd_keyset
     device_is_next: dict[int, bool] = {}
 
     def redispatch(keys: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return overload.redispatch(keys & below, *args, **kwargs)
+        with below_autograd():
+            return overload.redispatch(_next(keys), *args, **kwargs)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if forward_ad_level() >= 0:
             autograd.refuse_tangents(op, op.bind(args, **kwargs))
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs):
+        if torch.is_grad_enabled() and any_requires_grad(*args, **kwargs):
             untracked = functools.partial(redispatch, keys, args, kwargs)
             return autograd.track(op, differentiable, untracked, op.bind(args, **kwargs))
         # For plain tensors, a second trip through the dispatcher would double the cost of a call.
         direct = device_is_next.get(bits := keys.raw_repr())
         if direct is None:
-            direct = device_is_next[bits] = (keys & below).highestPriorityTypeId() in _DEVICE_KEYS
+            direct = device_is_next[bits] = _next(keys).highestPriorityTypeId() in _DEVICE_KEYS
         return op.run(*args, **kwargs) if direct else redispatch(keys, args, kwargs)
 
     return kernel

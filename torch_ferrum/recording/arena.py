@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torch_ferrum.launch import Spec
+from torch_ferrum.torch_internals import negated_view
 
 _ALIGNMENT = 64  # as torch's allocator gives
 
@@ -50,7 +51,7 @@ class View:
         start = (self.buffer.offset + self.offset) // tensor.itemsize
         tensor.set_(self.buffer.storage, start, self.spec.shape, self.spec.strides)
         tensor = tensor.conj() if self.conjugated else tensor
-        return torch._neg_view(tensor) if self.negated else tensor
+        return negated_view(tensor) if self.negated else tensor
 
 
 def place(buffers: Sequence[Buffer], spare: UntypedStorage | None, device: torch.device) -> UntypedStorage:

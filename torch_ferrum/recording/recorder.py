@@ -8,12 +8,18 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_ferrum.recording import arena
 from torch_ferrum.recording.arena import Buffer, View
 from torch_ferrum.recording.diversion import Diversion
+from torch_ferrum.torch_internals import (
+    EagerDispatchMode,
+    decompose,
+    schema,
+    tree_leaves,
+    tree_map_only,
+    without_autocast,
+)
 
 Result = TypeVar("Result")
 
@@ -62,7 +68,7 @@ def _torch_run(step: TorchStep) -> Callable[[], None]:
 
     @torch.inference_mode()
     def run() -> None:
-        with torch._C._DisableAutocast():  # any casts are steps of their own
+        with without_autocast():  # any casts are steps of their own
             results = tree_leaves(step.op(*args, **kwargs))
         for target, result in zip(targets, results, strict=True):
             if target is not None:
@@ -80,9 +86,9 @@ def _updated_elementwise(func: Any, args: Any, kwargs: Any) -> Tensor | None:
 
     Such an op needs no trial on meta tensors. The first of those imports torch's compiler, which takes seconds.
     """
-    if torch.Tag.pointwise not in func.tags or not func._schema.is_mutable or len(func._schema.returns) != 1:
+    if torch.Tag.pointwise not in func.tags or not schema(func).is_mutable or len(schema(func).returns) != 1:
         return None
-    target = args[0] if func._schema.arguments[0].is_write else kwargs.get("out")
+    target = args[0] if schema(func).arguments[0].is_write else kwargs.get("out")
     inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
     shapes = {x.shape for x in inputs}
     if target is None or target.shape not in shapes:
@@ -99,7 +105,7 @@ class _NoHostReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(EagerDispatchMode):
     """Notes each step in place of running it. It holds no intermediate, so it can tell which ones outlive the run."""
 
     def __init__(self, device: torch.device) -> None:
@@ -110,10 +116,6 @@ class _Recorder(TorchDispatchMode):
         self.buffers: weakref.WeakKeyDictionary[UntypedStorage, Buffer] = weakref.WeakKeyDictionary()
         self.intermediates: list[Buffer] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
-
     def launch(self, kernel: Any, tensors: Sequence[Tensor | None]) -> None:
         self.steps.append(KernelStep(kernel, [None if tensor is None else self._view(tensor) for tensor in tensors]))
 
@@ -123,8 +125,8 @@ class _Recorder(TorchDispatchMode):
             if func.namespace == "ferrum":
                 return func.redispatch(self._keys, *args, **kwargs)
             # Only its parts say whether an op like `reshape` or `to` copies.
-            if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
-                return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            if (result := decompose(func, *args, **kwargs)) is not NotImplemented:
+                return result
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if func.overloadpacket in _ALLOCATIONS:
@@ -151,7 +153,7 @@ class _Recorder(TorchDispatchMode):
 
         meta_args, meta_kwargs = tree_map_only(Tensor, to_meta, (args, kwargs))
         device = kwargs.get("device") or next((each.device for each in originals.values() if not each.is_cpu), "cpu")
-        if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
+        if any(argument.name == "device" and argument.kwarg_only for argument in schema(func).arguments):
             meta_kwargs["device"] = torch.device("meta")
         try:
             results = tree_map_only(Tensor, from_meta, func(*meta_args, **meta_kwargs))

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_ferrum.testing.case import Arguments
+from torch_ferrum.torch_internals import TorchDispatchMode
 
 GUARD_BYTES = 4096
 POISONS = (0xFF, 0x5A)

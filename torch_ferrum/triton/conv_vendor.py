@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
+from torch_ferrum.torch_internals import convolution, without_autocast
 from torch_ferrum.triton.activation import activate
 from torch_ferrum.triton.common.language import Const, Count, Extent, Pointer, begin, load_float, tile
 from torch_ferrum.triton.runtime.compiler import ahead
@@ -53,8 +54,8 @@ def through_cudnn(out: Spec, bias: Spec | None, steps: tuple[list[int], ...], gr
         if ahead.wanted is None:
             # Unlike F.conv2d, this leaves out cuDNN's own switches: it is repeatable, and TF32 follows the products'.
             in_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-            with torch._C._DisableAutocast():
-                sums = torch._convolution(x.detach(), weight.detach(), None, *settings, False, True, True, in_tf32)
+            with without_autocast():
+                sums = convolution(x.detach(), weight.detach(), None, *settings, False, True, True, in_tf32)
             sums = sums if sums.stride() == out.stride() else out.copy_(sums)
         finish(out, sums, bias)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from torch_ferrum.launch import Candidates
+from torch_ferrum.torch_internals import is_in_dispatch_mode
 from torch_ferrum.tuning import store
 from torch_ferrum.tuning.call import Call, Inconclusive, log, summary
 from torch_ferrum.tuning.search import Result, Search
@@ -25,11 +25,7 @@ class Session:
 
     def settle(self, candidates: Candidates, call: Call, tensors: Sequence[Tensor | None]) -> bool:
         """Tunes the problem if it is still open and this call allows. Returns whether no later call need try."""
-        if (
-            call.backend("runtime.device").is_capturing()
-            or torch.compiler.is_compiling()
-            or is_in_torch_dispatch_mode()
-        ):
+        if call.backend("runtime.device").is_capturing() or torch.compiler.is_compiling() or is_in_dispatch_mode():
             return False
         with _one_at_a_time:
             key = store.key(call, candidates.problem)

@@ -14,6 +14,7 @@ from torch_ferrum.csrc import norm
 from torch_ferrum.csrc.activation import ACTIVATIONS
 from torch_ferrum.csrc.runtime import device, native
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
+from torch_ferrum.torch_internals import without_autocast
 
 MAX_FEW_ROWS = 32
 """As in gemm_few_rows.h."""
@@ -112,7 +113,7 @@ def _through_torch(
         if prologue:
             x, raw = normed.empty(), x
             prologue(x, raw, norm_weight)
-        with torch._C._DisableAutocast():
+        with without_autocast():
             epilogue(out, F.linear(x, weight, bias).contiguous(), residual)
 
     return run

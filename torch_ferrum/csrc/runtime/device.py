@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from torch_ferrum import torch_internals
 from torch_ferrum.csrc.runtime import native
 
 COMPUTES_ASYNCHRONOUSLY = False
@@ -44,7 +45,7 @@ def processor() -> str:
 def has_amx() -> bool:
     """Whether the processor has Intel's matrix unit, and the system lets this process use it."""
     usable = sys.platform == "linux" and native.instruction_set() == "avx512"
-    return usable and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    return usable and torch_internals.has_amx() and torch_internals.enable_amx()
 
 
 def describe(device: torch.device) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from torch_ferrum.torch_internals import hold_cuda_stream
 from torch_ferrum.triton.runtime.compiler import ahead
 
 COMPUTES_ASYNCHRONOUSLY = True
@@ -78,7 +79,7 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
     with torch.cuda.device(device):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # Holds the stream for about 0.2 ms while the host queues the work, so that only the device is timed.
-        torch.cuda._sleep(400_000)
+        hold_cuda_stream(400_000)
         start.record()
         run()
         end.record()

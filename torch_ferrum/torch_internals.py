@@ -1,0 +1,118 @@
+"""Every private name of torch that the package uses, apart from the compiler's, which `inductor_internals` has.
+
+Any release may move one. Where a public path does the same job, that takes over and only speed is lost. Otherwise the
+feature that needs the name raises when it is used, and the import still succeeds.
+"""
+
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+missing: list[str] = []
+"""The names that this release of torch lacks."""
+
+
+def find(path: str, fallback: Any = None) -> Any:
+    """The object at `module:attribute`. If it is gone, `fallback`, or else a class that raises when it is used."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        missing.append(path)
+    if fallback is not None:
+        return fallback
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        name = path.replace(":", ".")
+        raise RuntimeError(f"this feature of torch_ferrum needs {name}, which torch {torch.__version__} does not have")
+
+    return type("Missing", (), {"__new__": refuse})
+
+
+TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
+without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
+is_in_dispatch_mode = find("torch.utils._python_dispatch:is_in_torch_dispatch_mode")
+tree_leaves = find("torch.utils._pytree:tree_leaves")
+tree_map_only = find("torch.utils._pytree:tree_map_only")
+negated_view = find("torch:_neg_view")
+
+increment_version = find("torch:_C._increment_version", torch.autograd.graph.increment_version)
+forward_ad_level = functools.partial(getattr, torch.autograd.forward_ad, "_current_level", 0)
+"""Negative if no tensor can have a tangent."""
+hold_cuda_stream = find("torch.cuda:_sleep", lambda cycles: None)
+has_amx = find("torch.cpu:_is_amx_tile_supported", lambda: False)
+enable_amx = find("torch.cpu:_init_amx", lambda: False)
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not hide its handler from Dynamo, since that imports Dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def schema(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+_has_kernel = find("torch:_C._dispatch_has_kernel_for_dispatch_key", False)
+
+
+def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a composite op as the ops it is made of, as eager does. NotImplemented for any other op."""
+    if not (_has_kernel and hasattr(op, "_op_dk")):
+        return op.decompose(*args, **kwargs)  # prefers the compiler's Python versions, once those are imported
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    return op._op_dk(key, *args, **kwargs) if _has_kernel(op.name(), key.name) else NotImplemented
+
+
+def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
+    return any(isinstance(each, Tensor) and each.requires_grad for each in (*args, *kwargs.values()))
+
+
+any_requires_grad = find("torch:_C._any_requires_grad", _any_requires_grad)
+below_autograd = find("torch:_C._AutoDispatchBelowAutograd", torch.no_grad)
+
+
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    off = functools.partial(torch.autocast, enabled=False)
+    with off("cpu"), off("cuda"), off("mps"):
+        yield
+
+
+without_autocast = find("torch:_C._DisableAutocast", _without_autocast)
+
+
+def _convolution(*args: Any) -> Tensor:
+    *operands, benchmark, deterministic, enabled, allow_tf32 = args
+    with torch.backends.cudnn.flags(enabled, benchmark, deterministic=deterministic, allow_tf32=allow_tf32):
+        return torch.convolution(*operands)
+
+
+convolution = find("torch:_convolution", _convolution)
+"""`torch.convolution`, then cuDNN's switches: benchmark, deterministic, enabled and allow_tf32."""
+
+_dispatch_modes = find("torch:_C._len_torch_dispatch_stack", lambda: 1)
+_current_cuda_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # only in CUDA builds
+_DIRECT_ALLOCATORS = {kind: find(f"torch:_C._dynamo.guards._empty_strided_{kind}", False) for kind in ("cpu", "cuda")}
+
+
+def allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """`torch.empty_strided`, at its quickest."""
+    dispatched = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    # Inductor's way in takes less than half the time, but dispatch modes, such as a capture, would not see it.
+    direct, modes = _DIRECT_ALLOCATORS.get(device.type), _dispatch_modes
+    if not direct:
+        return dispatched
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return lambda: dispatched() if modes() else direct(shape, strides, dtype)
+    index, current = device.index, _current_cuda_device
+    return lambda: dispatched() if modes() or current() != index else direct(shape, strides, dtype)
