@@ -102,9 +102,9 @@ def in_three_dimensions(
     return tensors, [widened(tuple(values) * (rank // len(values)), filler) for values, filler in steps]
 
 
-def score_scale(out: Spec, scale: float | None) -> float:
+def score_scale(q: Spec, scale: float | None) -> float:
     """The factor on attention's scores."""
-    return float(out.shape[-1] ** -0.5 if scale is None else scale)
+    return float(q.shape[-1] ** -0.5 if scale is None else scale)
 
 
 def in_memory_order(target: Spec, source: Spec) -> tuple[Spec, Spec]:

@@ -35,8 +35,8 @@ def _causal_sdpa(q: Tensor, k: Tensor, v: Tensor, backend: SDPBackend) -> Tensor
 
 def _prefill_reference(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """All queries of one head, and the last queries of all heads: every score at once would not fit in memory."""
-    one_head = attention_reference(q[:, -1:], k[:, -1:], v[:, -1:], True, None, None)
-    return one_head, attention_reference(q[:, :, -LAST_QUERIES:], k, v, True, None, None)
+    one_head = attention_reference(q[:, -1:], k[:, -1:], v[:, -1:], True, None, None)[0]
+    return one_head, attention_reference(q[:, :, -LAST_QUERIES:], k, v, True, None, None)[0]
 
 
 def prefill(

@@ -37,7 +37,7 @@ def test_compiles_whole_with_dynamic_shapes(op, device):
     case, backend = SAMPLES[op], "inductor" if op in MUTATING else "aot_eager"
     compiled = torch.compile(getattr(ferrum, OPS[op].name), backend=backend, fullgraph=True, dynamic=True)
     arguments = inputs(case, device)
-    returned = compiled(**arguments)
+    returned = compiled(**arguments, **{"return_lse": True} if op.endswith(".lse") else {})
     actual = outcome(case, None if op.endswith(".out") else returned, arguments)
     assert_same_bits(actual, run(case, inputs(case, device)))
 
@@ -48,6 +48,8 @@ SIZED = {
     "qk_norm_rope": lambda draw, n: rope.rotated(draw, n, 4, 2, 32, *rope.NORMS),
     "kv_cache_append": lambda draw, n: kv_cache.appended(draw, n, 5, 2, 32),
     "flash_attention": lambda draw, n: attention.attended(draw, 3, 4, 2, n, n + 9, 32, causal=True, window=n + 1),
+    "varlen_attention": lambda draw, n: attention.packed(draw, [(3, 5)] * n, 4, 2, 32, causal=True, lookahead=n + 2),
+    "merge_attention": lambda draw, n: attention.halves(draw, n, 4, 32),
     "paged_attention": lambda draw, n: paged.paged(draw, [(3, 5 * n)] * n, 4, 2, 32),
     "decode_attention": lambda draw, n: paged.decoded(draw, [5 * n] * n, 4, 2, 32),
     "gated_rms_norm": lambda draw, n: norm.gated_heads(draw, n, 8 * n + 16, size=8),

@@ -43,12 +43,14 @@ def half(*shape):
 
 TENSORS = [(op, name) for op, case in SAMPLES.items() for name in tensors_of(case.arguments(torch.float16))]
 EPS = [op for op, spec in OPS.items() if "eps" in spec.names]
-ATTENTION = ["flash_attention", "paged_attention", "decode_attention"]
+ATTENTION = ["flash_attention", "varlen_attention", "paged_attention", "decode_attention"]
 ACTIVATED = [op for op, spec in OPS.items() if "activation" in spec.names]
 BAD_VALUES = [
     *((op, {"eps": eps}, "eps", str(eps)) for op in EPS for eps in (-1.0, math.nan, math.inf)),
     *((op, {"window": window}, "window", str(window)) for op in ATTENTION for window in (0, -1)),
     *((op, {"scale": scale}, "scale", str(scale)) for op in ATTENTION for scale in (math.nan, math.inf)),
+    *((op, {"softcap": cap}, "softcap", str(cap)) for op in ATTENTION for cap in (0.0, -1.0, math.nan, math.inf)),
+    *((op, {"sinks": half(3)}, "sinks", "[3]") for op in ATTENTION),
     *((op, {"activation": "swish"}, "activation", "'swish'") for op in ACTIVATED),
     *((op, {"x": half()}, "x", "[]") for op in ("gemm", "gated_activation", "rms_norm", "layer_norm", "softmax")),
     ("gated_activation", {"x": half(3, 73), "up": None}, "x", "73]"),
@@ -66,7 +68,20 @@ BAD_VALUES = [
     ("qk_norm_rope", {"cos_sin": torch.zeros(9, 34)}, "cos_sin", "[9, 34]"),
     ("flash_attention", {"causal": False, "window": 4}, "causal", "False"),
     ("flash_attention", {"q": half(2, 3, 19, 32)}, "k", "2"),
-    ("flash_attention", {"q": half(2, 4, 19, 513)}, "q", "513]"),
+    ("flash_attention", {"q": half(2, 4, 19, 577)}, "q", "577]"),
+    ("flash_attention", {"q": half(2, 4, 19, 513), **dict.fromkeys("kv", half(2, 2, 19, 513))}, "v", "513]"),
+    ("flash_attention", {"v": half(2, 2, 19, 33)}, "v", "33]"),
+    ("flash_attention", {"v": half(2, 2, 19, 0)}, "v", "0]"),
+    ("flash_attention", {"v": half(2, 2, 18, 32)}, "v", "18, 32]"),
+    ("varlen_attention", {"causal": False, "lookahead": 1}, "causal", "False"),
+    ("varlen_attention", {"v": one_fewer}, "v", "[103, 2, 32]"),
+    ("varlen_attention", {"cu_seqlens_q": lambda starts: starts[:0]}, "cu_seqlens_q", "[0]"),
+    *((op, {"lookahead": -1}, "lookahead", "-1") for op in ("varlen_attention", "paged_attention")),
+    ("merge_attention", {"out_a": half(4, 32)}, "out_a", "[4, 32]"),
+    ("paged_attention", {"v_cache": lambda cache: cache.repeat(1, 1, 1, 2)}, "v_cache", "64]"),
+    ("paged_attention", {"v_cache": lambda cache: cache[:, 1:]}, "v_cache", "15, 2, 32]"),
+    ("kv_cache_append", {"v_cache": one_fewer}, "v_cache", "[3, 4, 2, 32]"),
+    ("kv_cache_append", {"v_cache": one_short}, "v", "32]"),
     ("flash_attention", {"k": one_fewer}, "k", "[1, 2, 19, 32]"),
     ("paged_attention", {"q": half(26, 3, 32)}, "k_cache", "2"),
     ("paged_attention", {"k_cache": half(4, 0, 2, 32)}, "k_cache", "[4, 0, 2, 32]"),
@@ -102,9 +117,11 @@ FIXED_WIDTHS = {
     "quantized_gemm.out": "out",
     "quantized_embedding_lookup": "table",
     "qk_norm_rope": "positions cos_sin q_norm k_norm",
-    "kv_cache_append": "v k_cache v_cache slots",
-    "flash_attention": "k v",
-    "paged_attention": "k_cache v_cache cu_seqlens_q seq_lens",
+    "kv_cache_append": "v k_cache slots",
+    "flash_attention": "k",
+    "varlen_attention": "k cu_seqlens_k",
+    "merge_attention": "lse_a out_b lse_b",
+    "paged_attention": "k_cache cu_seqlens_q seq_lens",
     "decode_attention": "qkv cos_sin v_cache seq_lens q_norm k_norm",
     "mixture_of_experts": "weights gate_up down residual norm_weight",
     "causal_conv1d": "state seq_lens cu_seqlens",
@@ -155,7 +172,8 @@ def test_the_python_function_matches_the_schema(op):
     function = getattr(ferrum, OPS[op].name)
     parameters = inspect.signature(function).parameters
     schema = SAMPLES[op].function._schema.arguments
-    assert [name for name in parameters if name != "out" or op.endswith(".out")] == [each.name for each in schema]
+    picks_the_overload = {"return_lse"} if op.endswith(".out") else {"return_lse", "out"}
+    assert [name for name in parameters if name not in picks_the_overload] == [each.name for each in schema]
     for argument in schema:
         default = parameters[argument.name].default
         if argument.has_default_value():

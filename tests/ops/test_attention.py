@@ -14,7 +14,7 @@ from torch_ferrum.testing import Draw, builtin
 from torch_ferrum.testing.cases.attention import attended
 
 
-@each_case("flash_attention")
+@each_case("flash_attention", "flash_attention.lse", "varlen_attention", "varlen_attention.lse", "merge_attention")
 def test_case(case, backend, dtype):
     prove(case, backend, dtype)
 

@@ -24,7 +24,7 @@ OPS = ("paged_attention", "decode_attention")
 SEQUENCE = {"paged_attention": 0, "decode_attention": 3}
 
 
-@each_case(*OPS)
+@each_case(*OPS, "paged_attention.lse")
 def test_case(case, backend, dtype):
     prove(case, backend, dtype)
 

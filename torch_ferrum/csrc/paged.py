@@ -11,6 +11,7 @@ def _one_batch(spec: Spec) -> Spec:
 
 def paged_attention(
     out: Spec,
+    lse: Spec | None,
     q: Spec,
     k_cache: Spec,
     v_cache: Spec,
@@ -19,9 +20,15 @@ def paged_attention(
     seq_lens: Spec,
     scale: float | None,
     window: int | None,
+    sinks: Spec | None,
+    softcap: float | None,
+    lookahead: int,
 ) -> Launch:
+    if lse or sinks or softcap or lookahead or v_cache.shape != k_cache.shape:
+        raise NotImplementedError("these options of attention are not in this back end yet")
     tensors = (_one_batch(out), _one_batch(q), k_cache, v_cache, block_table, cu_seqlens_q, seq_lens)
-    return native.launch(kernel_for(k_cache, "paged_attention"), *tensors, score_scale(out, scale), window or 0)
+    launch = native.launch(kernel_for(k_cache, "paged_attention"), *tensors, score_scale(out, scale), window or 0)
+    return lambda out, lse, *given: launch(out, *given[:-1])
 
 
 def decode_attention(
@@ -38,7 +45,12 @@ def decode_attention(
     interleaved: bool,
     scale: float | None,
     window: int | None,
+    sinks: Spec | None,
+    softcap: float | None,
 ) -> Launch:
+    if sinks or softcap:
+        raise NotImplementedError("these options of attention are not in this back end yet")
     tensors = (_one_batch(out), qkv, cos_sin, k_cache, v_cache, block_table, seq_lens, q_norm, k_norm)
     kernel = kernel_for(k_cache, "decode_attention")
-    return native.launch(kernel, *tensors, float(eps), interleaved, score_scale(out, scale), window or 0)
+    launch = native.launch(kernel, *tensors, float(eps), interleaved, score_scale(out, scale), window or 0)
+    return lambda *given: launch(*given[:-1])

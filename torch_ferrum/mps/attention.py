@@ -114,6 +114,7 @@ def _plan(work: Work, shader: _Shader, splits: int) -> Launch:
     )
 
     def run(out: Tensor, *given: Tensor | None) -> None:
+        given = given[work.rope is None : -1]
         tensors = map(dict(zip(work.tensors, given, strict=True)).get, _TENSORS)
         attend(out, workspace := partial.empty() if splits > 1 else None, *tensors)
         if workspace is not None:
@@ -151,8 +152,42 @@ def candidates(work: Work) -> Candidates:
 
 
 def flash_attention(
-    out: Spec, q: Spec, k: Spec, v: Spec, causal: bool, scale: float | None, window: int | None, mask: Spec | None
+    out: Spec,
+    lse: Spec | None,
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    mask: Spec | None,
+    sinks: Spec | None,
+    softcap: float | None,
 ) -> Candidates:
+    if lse or sinks or softcap or v.shape != k.shape:
+        raise NotImplementedError("these options of attention are not in this back end yet")
     given = {"q": q, "k_cache": k, "v_cache": v, "mask": mask}
     tensors = {name: spec and spec.transposed(1, 2) for name, spec in given.items()}
     return candidates(Work(out.transposed(1, 2), tensors, scale, window, causal))
+
+
+def varlen_attention(
+    out: Spec,
+    lse: Spec | None,
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    cu_seqlens_q: Spec,
+    cu_seqlens_k: Spec,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    sinks: Spec | None,
+    softcap: float | None,
+    lookahead: int,
+) -> Launch:
+    raise NotImplementedError("varlen_attention is not in this back end yet")
+
+
+def merge_attention(out: Spec, lse: Spec, out_a: Spec, lse_a: Spec, out_b: Spec, lse_b: Spec) -> Launch:
+    raise NotImplementedError("merge_attention is not in this back end yet")

@@ -12,6 +12,7 @@ def _with_axis(spec: Spec, axis: int) -> Spec:
 
 def paged_attention(
     out: Spec,
+    lse: Spec | None,
     q: Spec,
     k_cache: Spec,
     v_cache: Spec,
@@ -20,7 +21,12 @@ def paged_attention(
     seq_lens: Spec,
     scale: float | None,
     window: int | None,
+    sinks: Spec | None,
+    softcap: float | None,
+    lookahead: int,
 ) -> Candidates:
+    if lse or sinks or softcap or lookahead or v_cache.shape != k_cache.shape:
+        raise NotImplementedError("these options of attention are not in this back end yet")
     pages = {"k_cache": k_cache, "v_cache": v_cache, "table": block_table, "starts": cu_seqlens_q, "lengths": seq_lens}
     return candidates(Work(_with_axis(out, 0), {"q": _with_axis(q, 0), **pages}, scale, window))
 
@@ -39,7 +45,11 @@ def decode_attention(
     interleaved: bool,
     scale: float | None,
     window: int | None,
+    sinks: Spec | None,
+    softcap: float | None,
 ) -> Candidates:
+    if sinks or softcap:
+        raise NotImplementedError("these options of attention are not in this back end yet")
     pages = {"k_cache": k_cache, "v_cache": v_cache, "table": block_table, "lengths": seq_lens}
     tensors = {"q": _with_axis(qkv, 1), "cos_sin": cos_sin, **pages, "q_norm": q_norm, "k_norm": k_norm}
     rope = rope_settings(qkv, cos_sin, q_norm, k_norm, eps, interleaved)

@@ -1,7 +1,7 @@
 """What each op means: schema, checks, output shape and a reference in plain PyTorch."""
 
 from torch_ferrum.ops.activation import gated_activation, gelu
-from torch_ferrum.ops.attention import flash_attention
+from torch_ferrum.ops.attention import flash_attention, merge_attention, varlen_attention
 from torch_ferrum.ops.capture import Captured, capture
 from torch_ferrum.ops.conv import conv
 from torch_ferrum.ops.experts import mixture_of_experts, top_k_softmax
@@ -35,6 +35,7 @@ __all__ = [
     "gemm",
     "kv_cache_append",
     "layer_norm",
+    "merge_attention",
     "mixture_of_experts",
     "paged_attention",
     "qk_norm_rope",
@@ -45,4 +46,5 @@ __all__ = [
     "scale_inplace",
     "softmax",
     "top_k_softmax",
+    "varlen_attention",
 ]

@@ -58,6 +58,7 @@ class Op:
         layouts: Mapping[str, layout.Layout],
         handles_overlap: bool,
         other_layouts: Callable[..., Launch] | None = None,
+        absent_outputs: int = 0,
     ) -> None:
         parsed = torch.parse_schema(schema)
         arguments = sorted(parsed.arguments, key=lambda argument: not argument.kwarg_only)
@@ -75,6 +76,7 @@ class Op:
         self._layouts = {at: layouts.get(self.names[at], layout.dense) for at in self.tensors}
         self._handles_overlap = handles_overlap
         self._other_layouts = other_layouts
+        self._absent_outputs: tuple[Any, ...] = (None,) * absent_outputs
         self._plans: dict[tuple, Plan] = tuning.choice_cache()
 
     def bind(self, args: tuple, out: Tensor | None = None) -> tuple:
@@ -99,7 +101,7 @@ class Op:
         if out is not None:
             args = (out, *args)
         tensor_places, written_places, unkeyed_places, absent = self._given[len(args)]
-        key, tensors = [*args], []
+        key, tensors = [*args], [*self._absent_outputs]
         for at in tensor_places:
             tensors.append(tensor := args[at])
             if tensor is not None:
@@ -143,9 +145,10 @@ class Op:
         if copied and self._other_layouts:
             planner, copied = self._other_layouts, {}
         specs.update({at: Spec.dense(spec.shape, spec.dtype, device) for at, spec in copied.items()})
-        launch = planner(*map(Spec.of, outputs), *(specs.get(at, value) for at, value in enumerate(args)))
+        output_specs = (*map(Spec.of, outputs), *self._absent_outputs)
+        launch = planner(*output_specs, *(specs.get(at, value) for at, value in enumerate(args)))
 
-        position = {at: len(outputs) + index for index, at in enumerate(self.tensors)}
+        position = {at: len(output_specs) + index for index, at in enumerate(self.tensors)}
         written = [position[at] for at in self.written]
         if isinstance(launch, Candidates):
             call = tuning.Call(self.name, device, len(outputs), written, functools.partial(backends.module, device))

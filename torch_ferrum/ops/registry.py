@@ -30,15 +30,17 @@ def define(
     differentiable: bool = False,
     handles_overlap: bool = False,
     other_layouts: Callable[..., Launch] | None = None,
+    absent_outputs: int = 0,
 ) -> Callable[..., Any]:
     """Defines `torch.ops.ferrum.<name>` and returns the overload.
 
     `check` raises on bad arguments and returns empty outputs. `reference` is the op in plain PyTorch, in any float
     dtype. `layouts` names the arguments that kernels take in a layout other than dense. With `handles_overlap`, the
     kernels themselves cope with a written argument that overlaps another. `other_layouts` is a planner for all
-    devices, which takes the place of copying the arguments to dense ones.
+    devices, which takes the place of copying the arguments to dense ones. The planner and its launch get None for
+    each of the `absent_outputs`, which only another overload returns.
     """
-    op = Op(schema, check, reference, layouts, handles_overlap, other_layouts)
+    op = Op(schema, check, reference, layouts, handles_overlap, other_layouts, absent_outputs)
     name = schema.partition("(")[0]
     OPS[name] = op
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))

@@ -71,6 +71,7 @@ def _kv_cache_append(
     slots: Pointer,
     rows: Count,
     width: Extent,
+    v_width: Extent,
     blocks: Count,
     k_strides: Extents,
     v_strides: Extents,
@@ -88,11 +89,11 @@ def _kv_cache_append(
     slot = tl.load(slots + token, row < rows, -1).to(tl.int64)
     block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
     keys = tl.load(k + token * k_strides[0] + head * k_strides[1] + d, inside)
-    values = tl.load(v + token * v_strides[0] + head * v_strides[1] + d, inside)
+    values = tl.load(v + token * v_strides[0] + head * v_strides[1] + d, inside & (d < v_width))
     live = (slot >= 0) & (block < blocks)
     store_heads(cache_entry(k_cache, k_cache_strides, block, offset, head, 0), k_cache_strides[3], keys, live, d, width)
     store_heads(
-        cache_entry(v_cache, v_cache_strides, block, offset, head, 0), v_cache_strides[3], values, live, d, width
+        cache_entry(v_cache, v_cache_strides, block, offset, head, 0), v_cache_strides[3], values, live, d, v_width
     )
 
 
@@ -103,6 +104,7 @@ def kv_cache_append(k: Spec, v: Spec, k_cache: Spec, v_cache: Spec, slots: Spec)
         _kv_cache_append,
         programs,
         *(k, v, k_cache, v_cache, slots),
+        v_width=v.shape[2],
         blocks=k_cache.shape[0],
         k_strides=k.strides[:2],
         v_strides=v.strides[:2],

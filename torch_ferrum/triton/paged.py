@@ -8,7 +8,7 @@ import triton.language as tl
 
 from torch_ferrum.launch import Candidates, Launch, Spec
 from torch_ferrum.triton.attention import one_token
-from torch_ferrum.triton.attention.choices import Tile, Work, candidates
+from torch_ferrum.triton.attention.choices import Tile, Work, candidates, without_new_tensors
 from torch_ferrum.triton.attention.online_softmax import (
     assignment,
     attend,
@@ -125,6 +125,7 @@ def _work(out: Spec, k_cache: Spec, v_cache: Spec, block_table: Spec, scale: flo
 
 def paged_attention(
     out: Spec,
+    lse: Spec | None,
     q: Spec,
     k_cache: Spec,
     v_cache: Spec,
@@ -133,11 +134,17 @@ def paged_attention(
     seq_lens: Spec,
     scale: float | None,
     window: int | None,
+    sinks: Spec | None,
+    softcap: float | None,
+    lookahead: int,
 ) -> Candidates:
+    if lse or sinks or softcap or lookahead or v_cache.shape != k_cache.shape:
+        raise NotImplementedError("these options of attention are not in this back end yet")
     work = _work(out, k_cache, v_cache, block_table, scale, window)
     if work.decoding:
         caches = {"k_cache": k_cache, "v_cache": v_cache, "block_table": block_table}
-        return _by_tokens(work, {"q": q, **caches, "cu_seqlens": cu_seqlens_q, "seq_lens": seq_lens})
+        offer = _by_tokens(work, {"q": q, **caches, "cu_seqlens": cu_seqlens_q, "seq_lens": seq_lens})
+        return without_new_tensors(offer, has_lse=True)
 
     def kernel(target: Spec, tile: Tile, precision: str) -> Launch:
         together = tile.rows // work.heads_per_tile(tile)
@@ -152,7 +159,7 @@ def paged_attention(
             **_arguments(work, tile, q, k_cache, v_cache, block_table),
         )
 
-    return candidates(work, kernel)
+    return without_new_tensors(candidates(work, kernel), has_lse=True)
 
 
 def decode_attention(
@@ -169,8 +176,12 @@ def decode_attention(
     interleaved: bool,
     scale: float | None,
     window: int | None,
+    sinks: Spec | None,
+    softcap: float | None,
 ) -> Candidates:
+    if sinks or softcap:
+        raise NotImplementedError("these options of attention are not in this back end yet")
     work = _work(out, k_cache, v_cache, block_table, scale, window)
     caches = {"k_cache": k_cache, "v_cache": v_cache, "block_table": block_table, "seq_lens": seq_lens}
     tensors = {"q": qkv, "cos_sin": cos_sin, **caches, "q_norm": q_norm, "k_norm": k_norm}
-    return _by_tokens(work, tensors, eps, interleaved)
+    return without_new_tensors(_by_tokens(work, tensors, eps, interleaved), has_lse=False)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from torch_ferrum.quant.heads import pack_heads
 from torch_ferrum.testing.case import Arguments, Case, Draw, builtin
+from torch_ferrum.testing.cases.attention import with_sinks
 from torch_ferrum.testing.cases.kv_cache import HEAD_MAJOR, TOKENS_LAST, appended
 from torch_ferrum.testing.cases.paged import decoded, paged
 
@@ -55,10 +56,16 @@ CASES = [
     _case(_APPEND, "many tokens, head-major", appended, 300, 16, 2, 128, HEAD_MAJOR, exact=True),
     _case(_APPEND, "tokens last", appended, 13, 8, 2, 24, TOKENS_LAST, exact=True),
     _case(_APPEND, "extreme heads", _extreme_heads, exact=True),
+    _case(_APPEND, "keys of 576, values of 20", appended, 5, 4, 2, 576, value_size=20, exact=True),
     _case(_PAGED, "mixed, block size 5", paged, _MIXED, 4, 2, 44, block_size=5, padding=3),
     _case(_PAGED, "mixed and long", paged, [(1, 2_100), (260, 260), (70, 600)], 8, 2, 128, order=HEAD_MAJOR),
     _case(_PAGED, "window, head size 512", paged, [(40, 110), (1, 90), (1, 0)], 2, 1, 512, window=37),
     _case(_PAGED, "decode", paged, [(1, 1), (1, 17), (1, 33)], 9, 3, 64),
+    _case(
+        _PAGED, "every option", with_sinks, paged, _MIXED, 4, 2, 48, value_size=20, softcap=2.0, window=9, lookahead=3
+    ),
+    _case(_PAGED, "keys of 576, values of 512", paged, [(1, 90), (18, 35)], 2, 1, 576, value_size=512),
+    _case(_DECODE, "sinks and softcap", with_sinks, decoded, [1, 0, 17, 40], 4, 2, 32, softcap=2.0),
     _case(_DECODE, "padding rows", decoded, [1, 0, 17, 40], 4, 2, 32),
     _case(_DECODE, "long context", decoded, [4_097, 5, 1_024], 8, 2, 128, order=HEAD_MAJOR),
     _case(_DECODE, "window, partial, head size 80", decoded, [3, 70], 3, 1, 80, turned=20, window=30),

@@ -1,4 +1,3 @@
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +5,14 @@ from typing import Any
 import torch
 
 from torch_ferrum.testing.case import Arguments, Draw, builtin
-from torch_ferrum.testing.cases.attention import UNUSUAL_HEAD_SIZES
+from torch_ferrum.testing.cases.attention import (
+    NARROWER_VALUES,
+    UNUSUAL_HEAD_SIZES,
+    boundaries,
+    with_and_without_lse,
+    with_extreme_sinks,
+    with_sinks,
+)
 from torch_ferrum.testing.cases.kv_cache import HEAD_MAJOR, TOKEN_MAJOR, TOKENS_LAST, caches
 from torch_ferrum.testing.cases.rope import NORMS, cos_sin, head_norms
 
@@ -21,6 +27,7 @@ def _pages(
     block_size: int = 16,
     order: tuple[int, ...] = TOKEN_MAJOR,
     index: torch.dtype = torch.int32,
+    value_size: int | None = None,
     **options: Any,
 ) -> Arguments:
     """Sequences on shuffled blocks. Free slots, each sequence's last `unwritten` too, are NaN; free entries are -1."""
@@ -31,7 +38,7 @@ def _pages(
     for row, owned, length in zip(table, blocks[1:].split(counts), lengths, strict=True):
         row[: len(owned)] = owned
         free[owned] = torch.arange(len(owned) * block_size).view(-1, block_size) >= length - unwritten
-    arguments = caches(draw, (len(blocks), block_size, kv_heads, size), order)
+    arguments = caches(draw, (len(blocks), block_size, kv_heads, size), order, value_size)
     for cache in arguments.values():
         cache[free] = math.nan
     return arguments | {"block_table": table, "seq_lens": torch.tensor(lengths, dtype=index)} | options
@@ -48,9 +55,8 @@ def paged(
 ) -> Arguments:
     """Each sequence is (queries, length)."""
     arguments = _pages(draw, [length for _, length in sequences], kv_heads, size, **options)
-    starts = [0, *itertools.accumulate(queries for queries, _ in sequences)]
-    cu_seqlens_q = torch.tensor(starts, dtype=arguments["seq_lens"].dtype)
-    return {"q": draw.normal(starts[-1] + padding, heads, size), "cu_seqlens_q": cu_seqlens_q} | arguments
+    cu_seqlens_q = boundaries([queries for queries, _ in sequences], arguments["seq_lens"].dtype)
+    return {"q": draw.normal(int(cu_seqlens_q[-1]) + padding, heads, size), "cu_seqlens_q": cu_seqlens_q} | arguments
 
 
 def decoded(
@@ -76,17 +82,24 @@ def _large_scores(draw: Draw) -> Arguments:
     return arguments | {name: arguments[name] * 200 for name in ("q", "k_cache")}
 
 
+def _latent(draw: Draw, sequences: Sequence[tuple[int, int]], heads: int) -> Arguments:
+    """As in MLA, the values are the start of the keys."""
+    arguments = paged(draw, sequences, heads, 1, 576, block_size=64, scale=192**-0.5)
+    return arguments | {"v_cache": arguments["k_cache"][..., :512]}
+
+
 def _decoding(*lengths: int) -> list[tuple[int, int]]:
     return [(1, length) for length in lengths]
 
 
 _MIXED = [(1, 40), (19, 19), (0, 7), (5, 37), (1, 1)]
-_PAGED, _DECODE = "paged_attention", "decode_attention"
+_LONG = [(1, 2_100), (260, 260), (1, 3), (70, 600)]
+_PAGED, _LSE, _DECODE = "paged_attention", "paged_attention.lse", "decode_attention"
 
 CASES = [
     builtin(_PAGED, "mixed", paged, _MIXED, 4, 2, 32),
     builtin(_PAGED, "mixed, padded, int64", paged, _MIXED, 4, 2, 32, padding=70, scale=0.3, index=torch.int64),
-    builtin(_PAGED, "mixed and long", paged, [(1, 2_100), (260, 260), (1, 3), (70, 600)], 8, 2, 128, order=HEAD_MAJOR),
+    builtin(_PAGED, "mixed and long", paged, _LONG, 8, 2, 128, order=HEAD_MAJOR),
     builtin(_PAGED, "prefill", paged, [(515, 515)], 9, 3, 64),
     builtin(_PAGED, "decode", paged, _decoding(1, 16, 17, 33), 9, 3, 16),
     builtin(_PAGED, "decode, large batch", paged, _decoding(*range(1, 140, 2)), 4, 2, 64),
@@ -104,6 +117,24 @@ CASES = [
     builtin(_PAGED, "71 heads over 1", paged, [(1, 40), (3, 20)], 71, 1, 64),
     builtin(_PAGED, "scores beyond float16", _large_scores),
     *(builtin(_PAGED, f"head size {size}", paged, [(1, 20), (18, 35)], 2, 1, size) for size in UNUSUAL_HEAD_SIZES),
+    *with_and_without_lse(_PAGED, "sinks and softcap", with_sinks, paged, _MIXED, 4, 2, 32, softcap=2.0),
+    builtin(_PAGED, "lookahead", paged, _MIXED, 4, 2, 32, lookahead=3),
+    builtin(_PAGED, "window on both sides", paged, [(200, 420), (1, 300)], 2, 1, 16, window=70, lookahead=50),
+    builtin(_PAGED, "not causal", paged, [(4, 700), (30, 4), (3, 0)], 4, 2, 32, lookahead=2**63 - 1),
+    builtin(_PAGED, "few queries after a long context", paged, [(4, 4_100), (1, 30), (9, 1_500)], 8, 2, 64),
+    builtin(_PAGED, "MLA, decode", _latent, _decoding(1, 70, 700), 16),
+    builtin(_PAGED, "MLA, mixed", _latent, [(1, 20), (9, 70)], 3),
+    builtin(_PAGED, "narrower values, tokens last", paged, _MIXED, 4, 2, 32, value_size=24, order=TOKENS_LAST),
+    builtin(_LSE, "padded, nothing visible", paged, [(1, 0), (20, 9), (1, 0)], 4, 2, 32, padding=40),
+    builtin(_LSE, "extreme sinks, padded", with_extreme_sinks, paged, [(1, 0), (20, 9)], 4, 2, 32, padding=2),
+    builtin(_LSE, "sinks, mixed and long", with_sinks, paged, _LONG, 8, 2, 128, window=500),
+    builtin(_LSE, "sinks, decode, long context", with_sinks, paged, _decoding(4_100, 5, 0), 8, 2, 64, softcap=3.0),
+    *(
+        builtin(
+            _LSE, f"keys of {size}, values of {narrower}", paged, [(1, 20), (18, 35)], 2, 1, size, value_size=narrower
+        )
+        for size, narrower in NARROWER_VALUES
+    ),
     builtin(_DECODE, "norms", decoded, [1, 16, 17, 40], 4, 2, 32, *NORMS, eps=0.5),
     builtin(_DECODE, "one sequence", decoded, [21], 9, 3, 64, order=HEAD_MAJOR),
     builtin(_DECODE, "padding rows, int64", decoded, [0, 9, 0], 4, 4, 32, scale=0.3, index=torch.int64),
@@ -121,4 +152,6 @@ CASES = [
     builtin(_DECODE, "28 heads over 4", decoded, [3, 70], 28, 4, 128),
     builtin(_DECODE, "71 heads over 1", decoded, [3, 70], 71, 1, 64),
     *(builtin(_DECODE, f"head size {size}", decoded, [3, 35], 2, 1, size) for size in (46, 96, 256, 512)),
+    builtin(_DECODE, "sinks and softcap", with_sinks, decoded, [1, 16, 0, 40], 4, 2, 32, softcap=2.0),
+    builtin(_DECODE, "extreme sinks, split context", with_extreme_sinks, decoded, [1_100, 0], 8, 1, 64),
 ]

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from torch_ferrum.launch import Candidates, Launch, Spec
 from torch_ferrum.triton.attention import hopper, passes
-from torch_ferrum.triton.attention.choices import Tile, Work, candidates
+from torch_ferrum.triton.attention.choices import Tile, Work, candidates, without_new_tensors
 from torch_ferrum.triton.attention.online_softmax import assignment, empty_state, load_queries, share, store_rows
 from torch_ferrum.triton.common.language import Const, Count, Extents, Pointer, Real, begin
 from torch_ferrum.triton.runtime.device import hardware
@@ -77,8 +77,20 @@ _IN_TILES, _IN_WARPS = passes.compiled_both_ways(_flash_attention)
 
 
 def flash_attention(
-    out: Spec, q: Spec, k: Spec, v: Spec, causal: bool, scale: float | None, window: int | None, mask: Spec | None
+    out: Spec,
+    lse: Spec | None,
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    mask: Spec | None,
+    sinks: Spec | None,
+    softcap: float | None,
 ) -> Candidates:
+    if lse or sinks or softcap or v.shape != k.shape:
+        raise NotImplementedError("these options of attention are not in this back end yet")
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
     work = Work(out.transposed(1, 2), batch, batch * queries, heads, kv_heads, keys, scale, window)
     if work.decoding:
@@ -112,4 +124,26 @@ def flash_attention(
             **work.arguments(tile),
         )
 
-    return candidates(work, kernel)
+    return without_new_tensors(candidates(work, kernel), has_lse=True)
+
+
+def varlen_attention(
+    out: Spec,
+    lse: Spec | None,
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    cu_seqlens_q: Spec,
+    cu_seqlens_k: Spec,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    sinks: Spec | None,
+    softcap: float | None,
+    lookahead: int,
+) -> Launch:
+    raise NotImplementedError("varlen_attention is not in this back end yet")
+
+
+def merge_attention(out: Spec, lse: Spec, out_a: Spec, lse_a: Spec, out_b: Spec, lse_b: Spec) -> Launch:
+    raise NotImplementedError("merge_attention is not in this back end yet")

@@ -145,3 +145,14 @@ def candidates(work: Work, kernel: Callable[[Spec, Tile, str], Launch]) -> Candi
     problem = f"{str(work.out.dtype).removeprefix('torch.')} {sizes}, {heads}, window {work.window}"
     options = {name: functools.partial(plan, tile) for name, tile in named}
     return Candidates(problem, options, default=named[0][0], fallback=named[-1][0])
+
+
+def without_new_tensors(offer: Candidates, has_lse: bool) -> Candidates:
+    """Drops `lse` and `sinks`, which the kernels do not take yet."""
+
+    def plan(name: str) -> Launch:
+        launch = offer.options[name]()
+        return lambda out, *given: launch(out, *given[has_lse:-1])
+
+    options = {name: functools.partial(plan, name) for name in offer.options}
+    return Candidates(offer.problem, options, offer.default, offer.fallback)
