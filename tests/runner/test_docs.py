@@ -17,7 +17,7 @@ import torch_ferrum
 from benchmarks import __main__ as benchmarks
 from benchmarks import chart, random_gguf
 from benchmarks.shapes import SHAPES
-from torch_ferrum import cli, nn
+from torch_ferrum import cli
 from torch_ferrum.tuning import store
 
 ROOT = Path(__file__).parents[2]
@@ -34,19 +34,6 @@ def commands(page, program):
     """The arguments of each use of a program in the page's blocks."""
     lines = "".join(re.findall(r"^```\w*\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)).replace("\\\n", "")
     return [shlex.split(line, comments=True) for line in re.findall(rf"(?:^|&& |-m torch_){program} (.*)", lines, re.M)]
-
-
-def names_taken_as_given():
-    attention, norm = nn.PagedAttention(32, 2, 1, 16), nn.RMSNorm(32)
-    batch = nn.PagedBatch(torch.ones(1, 16), torch.tensor([[0]]), torch.tensor([1]))
-    layer = {"attention": attention, "mlp": nn.GatedMLP(32, 64), "attention_norm": norm, "mlp_norm": norm}
-    return {
-        "torch_ferrum": torch_ferrum,
-        "x": torch.randn(1, 32),
-        "batch": batch,
-        "cache": attention.empty_cache(1),
-        **layer,
-    }
 
 
 @pytest.fixture
@@ -67,7 +54,7 @@ def test_python_examples(page, folder, tmp_path, own_tuning_file, fresh_compiler
     random_gguf.write(SHAPES["tiny"], "Q4_0", gguf := tmp_path / "tiny.gguf")
     convert(folder, "gptq-v1")
     stand_ins = {r'"[^"]*\.gguf"': f'"{gguf}"', "path/to/gptq-checkpoint": str(folder), "SmolLM2-360M": "SmolLM2-135M"}
-    names = names_taken_as_given()
+    names = {"torch_ferrum": torch_ferrum}
     for code in blocks(page, "python"):
         for pattern, stand_in in stand_ins.items():
             code = re.sub(pattern, stand_in, code)
@@ -76,6 +63,16 @@ def test_python_examples(page, folder, tmp_path, own_tuning_file, fresh_compiler
             assert doctest.DocTestRunner().run(example, clear_globs=False).failed == 0
         else:
             exec(compile(code, str(page), "exec"), names)
+
+
+def test_the_small_llama_gives_the_tokens_of_transformers():
+    torch.manual_seed(0)
+    names = {}
+    exec("".join(blocks(ROOT / "docs/nn.md", "python")), names)
+    for prompt, answer in zip(names["prompts"], names["answers"], strict=True):
+        assert len(answer) == 20 and len(set(answer)) > 5
+        logits = names["original"](torch.tensor([prompt + answer[:-1]])).logits[0]
+        assert logits[len(prompt) - 1 :].argmax(-1).tolist() == answer
 
 
 def test_the_command_line_examples(llama, tmp_path, monkeypatch, capsys):
