@@ -43,9 +43,7 @@ def test_float32_gives_transformers_logits_and_tokens_alone_and_in_a_batch(famil
 
 
 @pytest.mark.parametrize(("family", "dtype"), [*((family, "bfloat16") for family in FAMILIES), ("llama", "float16")])
-def test_16_bit_logits_are_as_close_as_those_of_transformers(family, dtype, device, tmp_path, request):
-    if family == "gemma3_text" and device.type == "cuda":
-        request.applymarker(pytest.mark.xfail(reason="we round 1 + weight in the norms, and transformers does not"))
+def test_16_bit_logits_are_as_close_as_those_of_transformers(family, dtype, device, tmp_path):
     llm = LLM(save(tmp_path, family, **every_expert(family)), device, dtype, max_batch=1, chunk_tokens=32)
     assert_as_close_as_transformers(llm, tmp_path, random_prompts(192)[0])
 

@@ -1,5 +1,7 @@
 """What Gemma 3 has beyond the checks of test_families.py."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -66,6 +68,15 @@ def test_quantized_with_a_tied_head(tmp_path):
 def test_the_weights_read_back_as_they_were_stored(tmp_path):
     weights = dict(parameters.float_weights(LLM(save(tmp_path, GEMMA), "cpu", **LIMITS).model))
     torch.testing.assert_close(weights, load_file(tmp_path / "model.safetensors"))
+
+
+@pytest.mark.parametrize("family", [GEMMA, "qwen3_5_text"])
+def test_norm_weights_too_small_for_one_plus_them_in_16_bits_still_count(family, tmp_path):
+    stored = load_file(save(tmp_path, family) / "model.safetensors")
+    small = {name: torch.full_like(stored[name], 2**-9) for name in stored if re.search(r"[^.]norm\.weight", name)}
+    edit_weights(tmp_path, small)
+    held = dict(parameters.float_weights(LLM(tmp_path, "cpu", "bfloat16", **LIMITS).model))
+    assert all(torch.equal(held[name], weight) for name, weight in small.items())
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ void combine(Tensor<T> out, Tensor<const T> residual, Untyped weights, const flo
 
 template <class T>
 void mixture_of_experts(Tensor<T> out, Tensor<const T> x, Indices ids, Untyped weights, Untyped gate_up_matrices,
-                        Untyped down_matrices, Tensor<const T> residual, Tensor<const T> norm_weight, Int gate_up_codes,
+                        Untyped down_matrices, Tensor<const T> residual, Untyped norm_weight, Int gate_up_codes,
                         Int gate_up_group, Int gate_up_scale_bits, Int gate_up_subgroup, Int down_codes, Int down_group,
                         Int down_scale_bits, Int down_subgroup, Activation activation, float eps, Method method,
                         Int block_rows, Int few_rows, Workspace& workspace) {

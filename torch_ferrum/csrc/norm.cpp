@@ -8,8 +8,8 @@ namespace ferrum::FERRUM_ISA {
 namespace {
 
 // Writes `x / rms(x) * weight + bias`, where `x(start, count)` gives the elements.
-template <class T, class Elements>
-FERRUM_INLINE void normalize(T* out, Int width, const T* weight, const T* bias, float eps, const Elements& x) {
+template <class T, class Weight, class Elements>
+FERRUM_INLINE void normalize(T* out, Int width, const Weight* weight, const T* bias, float eps, const Elements& x) {
   const float scale = inverse_rms(width, eps, x);
   each_vector(width, [&](Int at, Int count) FERRUM_LAMBDA {
     F32 value = x(at, count) * scale;
@@ -20,17 +20,18 @@ FERRUM_INLINE void normalize(T* out, Int width, const T* weight, const T* bias, 
 }
 
 template <class T>
-void rms_norm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, float eps) {
+void rms_norm(Tensor<T> out, Tensor<const T> x, Untyped weight, float eps) {
   const Int width = x.shape[1];
   parallel(x.shape[0], width, [&](Int row) {
     const auto value = [from = x.at(row)](Int at, Int count) FERRUM_LAMBDA { return load(from + at, count); };
-    normalize<T>(out.at(row), width, weight.data, nullptr, eps, value);
+    NormWeight<T>(weight).visit(
+        [&](const auto* gains) FERRUM_LAMBDA { normalize<T>(out.at(row), width, gains, nullptr, eps, value); });
   });
 }
 
 template <class T>
-void fused_add_rms_norm(Tensor<T> out, Tensor<T> total, Tensor<const T> x, Tensor<const T> residual,
-                        Tensor<const T> weight, float eps) {
+void fused_add_rms_norm(Tensor<T> out, Tensor<T> total, Tensor<const T> x, Tensor<const T> residual, Untyped weight,
+                        float eps) {
   const Int width = x.shape[1];
   parallel(x.shape[0], width, [&](Int row) {
     const auto value = [a = x.at(row), b = residual.at(row)](Int at, Int count)
@@ -39,16 +40,17 @@ void fused_add_rms_norm(Tensor<T> out, Tensor<T> total, Tensor<const T> x, Tenso
     };
     T* to = total.at(row);
     each_vector(width, [&](Int at, Int count) FERRUM_LAMBDA { store(to + at, value(at, count), count); });
-    normalize<T>(out.at(row), width, weight.data, nullptr, eps, value);
+    NormWeight<T>(weight).visit(
+        [&](const auto* gains) FERRUM_LAMBDA { normalize<T>(out.at(row), width, gains, nullptr, eps, value); });
   });
 }
 
 template <class T>
-void gated_rms_norm(Tensor<T> out, Tensor<const T> x, Tensor<const T> gate, Tensor<const T> weight, float eps) {
+void gated_rms_norm(Tensor<T> out, Tensor<const T> x, Tensor<const T> gate, Untyped weight, float eps) {
   const Int size = weight.shape[0], heads = x.shape[1] / size;
   parallel(x.shape[0] * heads, 4 * size, [&](Int index) {
     const Int row = index / heads, start = index % heads * size;
-    const NormedRow<T> normed(x.at(row, start), weight.data, size, eps);
+    const NormedRow<T> normed(x.at(row, start), weight, size, eps);
     const T* gates = gate.at(row, start);
     T* to = out.at(row, start);
     each_vector(size, [&](Int at, Int count) FERRUM_LAMBDA {

@@ -62,9 +62,8 @@ void paged_attention(Tensor<T> out, Tensor<const T> q, Tensor<const Entry> k_cac
 // `out` is [1, sequences, heads, D].
 template <class T, class Entry = T>
 void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> cos_sin, Tensor<Entry> k_cache,
-                      Tensor<Entry> v_cache, Indices block_table, Indices seq_lens, Tensor<const T> q_norm,
-                      Tensor<const T> k_norm, float eps, bool interleaved, float scale, Int window,
-                      Workspace& workspace) {
+                      Tensor<Entry> v_cache, Indices block_table, Indices seq_lens, Untyped q_norm, Untyped k_norm,
+                      float eps, bool interleaved, float scale, Int window, Workspace& workspace) {
   constexpr const char* OP = "decode_attention";
   const Int sequences = out.shape[1], heads = out.shape[2], size = out.shape[3];
   const Int block_size = k_cache.shape[1], kv_heads = k_cache.shape[2];
@@ -85,11 +84,11 @@ void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> co
     if (position < 0) return;
     const Int block = block_table(sequence, position / block_size), offset = position % block_size;
     for (Int head = 0; head < heads; ++head) {
-      rope.apply(q.at(0, sequence, head), qkv.at(sequence, head), q_norm.data, position);
+      rope.apply(q.at(0, sequence, head), qkv.at(sequence, head), q_norm, position);
     }
     for (Int head = 0; head < kv_heads; ++head) {
       T key[MAX_HEAD_SIZE];
-      rope.apply(key, qkv.at(sequence, heads + head), k_norm.data, position);
+      rope.apply(key, qkv.at(sequence, heads + head), k_norm, position);
       write_head(k_cache, block, offset, head, key);
       write_head(v_cache, block, offset, head, qkv.at(sequence, heads + kv_heads + head));
     }

@@ -6,16 +6,15 @@ namespace {
 
 template <class T>
 void qk_norm_rope(Tensor<T> q, Tensor<T> k, Tensor<T> v, Tensor<const T> qkv, Indices positions,
-                  Tensor<const float> cos_sin, Tensor<const T> q_norm, Tensor<const T> k_norm, float eps,
-                  bool interleaved) {
+                  Tensor<const float> cos_sin, Untyped q_norm, Untyped k_norm, float eps, bool interleaved) {
   positions.check("qk_norm_rope", "positions", 0, cos_sin.shape[0] - 1);
   const Int heads = q.shape[1], kv_heads = k.shape[1], size = q.shape[2];
   const Rope rope{cos_sin, size, eps, interleaved};
   parallel(qkv.shape[0], qkv.shape[1] * size, [&](Int token) {
     const Int position = positions(token);
-    for (Int head = 0; head < heads; ++head) rope.apply(q.at(token, head), qkv.at(token, head), q_norm.data, position);
+    for (Int head = 0; head < heads; ++head) rope.apply(q.at(token, head), qkv.at(token, head), q_norm, position);
     for (Int head = 0; head < kv_heads; ++head) {
-      rope.apply(k.at(token, head), qkv.at(token, heads + head), k_norm.data, position);
+      rope.apply(k.at(token, head), qkv.at(token, heads + head), k_norm, position);
       std::memcpy(v.at(token, head), qkv.at(token, heads + kv_heads + head), size * sizeof(T));
     }
   });

@@ -16,7 +16,7 @@ struct Rope {
 
   // Norms `head` if there is a `norm` weight, and turns it to `position`.
   template <class T>
-  void apply(T* out, const T* head, const T* norm, Int position) const {
+  void apply(T* out, const T* head, const Untyped& norm, Int position) const {
     const NormedRow<T> x(head, norm, head_size, eps);
     const Int turned = cos_sin.shape[1], pairs = turned / 2;
     const float *cosines = cos_sin.at(position), *sines = cosines + pairs;

@@ -47,6 +47,13 @@ inline void store_floats(device T* to, float4 values, long count, bool aligned, 
   store_quad(to, rounded<T>(values), count, aligned, stride);
 }
 
+// Elements of an RMS norm's weight, which holds floats if `is_float`.
+template <typename T>
+inline float4 load_gains(const device T* weight, bool is_float, long at, long count, bool aligned) {
+  if (is_float) return load_floats(reinterpret_cast<const device float*>(weight) + at, count, aligned);
+  return load_floats(weight + at, count, aligned);
+}
+
 inline float sum_of(float4 values) { return (values.x + values.y) + (values.z + values.w); }
 
 // `wide` indices are int64.

@@ -11,7 +11,7 @@ struct Product {
   int experts, slots_per_row;  // 0 and 1 for a single weight
   int activation;
   float eps;
-  bool gated, has_bias, has_residual, has_norm, x_aligned, weight_aligned, wide_ids;
+  bool gated, has_bias, has_residual, has_norm, float_norm, x_aligned, weight_aligned, wide_ids;
 };
 
 // Where the matrix for a row of the output starts, or -1 if there is none. The routes are each slot's expert.
@@ -56,7 +56,7 @@ inline float4 load_activations(constant Product& s, const device T* x, const dev
   const float4 values = float4(load_aligned(x + min(row, s.rows - 1) * s.x_stride + k));
   if (!s.has_norm) return values;
   squares += dot(values, values);
-  return values * float4(load_aligned(norm_weight + k));
+  return values * load_gains(norm_weight, s.float_norm, k, 4, true);
 }
 
 inline float norm_scale(constant Product& s, float squares) {

@@ -5,7 +5,7 @@
 struct Norm {
   long width, x_stride, residual_stride;
   float eps;
-  bool centered, has_residual, has_weight, has_bias, aligned;
+  bool centered, has_residual, has_weight, float_weight, has_bias, aligned;
 };
 
 template <typename T>
@@ -48,7 +48,7 @@ kernel void normalize_rows(constant Norm& s, device T* out, device T* total, con
     float4 values = load_sum(s, x, residual, at);
     if (s.has_residual) store_floats(total + row * s.width + at, values, count, s.aligned);
     values = (values - mean) * scale;
-    if (s.has_weight) values *= load_floats(weight + at, count, s.aligned);
+    if (s.has_weight) values *= load_gains(weight, s.float_weight, at, count, s.aligned);
     if (s.has_bias) values += load_floats(bias + at, count, s.aligned);
     store_floats(out + row * s.width + at, values, count, s.aligned);
   }

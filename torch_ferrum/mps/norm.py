@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.runtime.launcher import Grid, Kernel, divide_up, in_quads, row_stride, team_size
+from torch_ferrum.mps.runtime.launcher import Grid, Kernel, divide_up, in_quads, is_float32, row_stride, team_size
 
 _ELEMENTS_PER_THREAD = 16
 
@@ -23,6 +23,7 @@ def _norm(x: Spec, residual: Spec | None, weight: Spec | None, bias: Spec | None
         centered=centered,
         has_residual=residual is not None,
         has_weight=weight is not None,
+        float_weight=is_float32(weight),
         has_bias=bias is not None,
         aligned=in_quads(x, residual, weight, bias),
     )

@@ -7,7 +7,17 @@ from torch import Tensor
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.mps.activation import ACTIVATIONS
 from torch_ferrum.mps.norm import rms_norm
-from torch_ferrum.mps.runtime.launcher import LANES, TYPE_NAMES, Grid, Kernel, divide_up, in_quads, is_wide, row_stride
+from torch_ferrum.mps.runtime.launcher import (
+    LANES,
+    TYPE_NAMES,
+    Grid,
+    Kernel,
+    divide_up,
+    in_quads,
+    is_float32,
+    is_wide,
+    row_stride,
+)
 from torch_ferrum.quant.layout import TILE, Layout
 
 TILE_THREADS = 128
@@ -110,6 +120,7 @@ class Product(NamedTuple):
             has_bias=self.bias is not None,
             has_residual=self.residual is not None,
             has_norm=self.norm_weight is not None,
+            float_norm=is_float32(self.norm_weight),
             x_aligned=in_quads(self.x),
             weight_aligned=in_quads(self.weight),
             wide_ids=is_wide(self.ids),

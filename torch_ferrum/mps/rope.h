@@ -5,7 +5,7 @@ struct Rope {
   long positions;
   int size, turned;
   float eps;
-  bool interleaved, norms_q, norms_k;
+  bool interleaved, norms_q, norms_k, float_norms;
 };
 
 template <typename T>
@@ -13,21 +13,22 @@ struct Head {
   const device T* values;
   const device T* weight;
   float scale;
-  bool normed;
+  bool normed, float_weight;
 };
 
 // All lanes of a simdgroup must call.
 template <typename T>
 inline Head<T> open_head(constant Rope& rope, const device T* values, const device T* weight, bool normed, int lane) {
-  if (!normed) return {values, weight, 1.0f, false};
+  if (!normed) return {values, weight, 1.0f, false, false};
   float squares = 0;
   for (int d = lane; d < rope.size; d += kLanes) squares += float(values[d]) * float(values[d]);
-  return {values, weight, rsqrt(simd_sum(squares) / float(rope.size) + rope.eps), true};
+  return {values, weight, rsqrt(simd_sum(squares) / float(rope.size) + rope.eps), true, rope.float_norms};
 }
 
 template <typename T>
 inline float normed_element(Head<T> head, int d) {
-  return head.normed ? float(head.values[d]) * head.scale * float(head.weight[d]) : float(head.values[d]);
+  if (!head.normed) return float(head.values[d]);
+  return float(head.values[d]) * head.scale * load_gains(head.weight, head.float_weight, d, 1, false).x;
 }
 
 // NaN for a position outside the table.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.runtime.launcher import Grid, Kernel, is_wide
+from torch_ferrum.mps.runtime.launcher import Grid, Kernel, is_float32, is_wide
 
 
 def rope_settings(
@@ -11,6 +11,7 @@ def rope_settings(
 ) -> dict[str, Any]:
     positions, turned = cos_sin.shape
     norms = {"eps": eps, "norms_q": q_norm is not None, "norms_k": k_norm is not None}
+    norms["float_norms"] = is_float32(q_norm or k_norm)
     return {"positions": positions, "size": qkv.shape[2], "turned": turned, "interleaved": interleaved, **norms}
 
 

@@ -30,6 +30,11 @@ def tensor(name: str, given: Tensor | None, shape: Sequence[int | str], *dtypes:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(given.shape)}")
 
 
+def norm_weight(name: str, given: Tensor | None, x: Tensor) -> None:
+    """The weight of an RMS norm over the rows of x. In float32 it can hold a `1 + weight` unrounded."""
+    tensor(name, given, x.shape[-1:], *dict.fromkeys((x.dtype, torch.float32)))
+
+
 def float_rows(name: str, given: Tensor) -> None:
     dtype_in(name, given, FLOATS)
     require(given.dim() > 0, name, "have at least one dimension", given.shape)

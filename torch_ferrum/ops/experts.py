@@ -122,7 +122,7 @@ def _check_mixture(
     _check_stack("down", down, down_layout, (experts, width, inner), x)
     checks.one_of("activation", activation, ACTIVATIONS)
     checks.tensor("residual", residual, x.shape, x.dtype)
-    checks.tensor("norm_weight", norm_weight, (width,), x.dtype)
+    checks.norm_weight("norm_weight", norm_weight, x)
     checks.epsilon(eps)
     return x.new_empty(x.shape)
 

@@ -84,7 +84,7 @@ def output_shape(
     checks.one_of("activation", activation, ACTIVATIONS)
     shape = (*x.shape[:-1], columns // 2 if gated else columns)
     checks.tensor("residual", residual, shape, x.dtype)
-    checks.tensor("norm_weight", norm_weight, x.shape[-1:], x.dtype)
+    checks.norm_weight("norm_weight", norm_weight, x)
     checks.epsilon(eps)
     return shape
 

@@ -8,7 +8,7 @@ from torch_ferrum.ops.registry import define
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
-    """`x / sqrt(mean(x ** 2) + eps) * weight`."""
+    """`x / sqrt(mean(x ** 2) + eps) * weight`. Here and wherever an op fuses it in, the weight may be float32."""
     return _rms_norm(x, weight, eps)
 
 
@@ -33,7 +33,8 @@ def softmax(x: Tensor) -> Tensor:
 
 
 def rms_norm_reference(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], weight, eps)
+    wide = x if weight is None else x.to(weight.dtype)
+    return F.rms_norm(wide, x.shape[-1:], weight, eps).to(x.dtype)
 
 
 def _fused_add_rms_norm_reference(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, ...]:
@@ -64,7 +65,9 @@ def _check_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps
 
 
 def _check_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return _check_layer_norm(x, weight, None, eps)
+    normed = _check_layer_norm(x, None, None, eps)
+    checks.norm_weight("weight", weight, x)
+    return normed
 
 
 def _check_fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:

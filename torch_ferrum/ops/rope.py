@@ -73,8 +73,10 @@ def check_qkv(
     checks.tensor("cos_sin", cos_sin, ("positions", "R"), torch.float32)
     turned = cos_sin.shape[1]
     checks.require(turned % 2 == 0 and turned <= size, "cos_sin", f"have an even width up to {size}", cos_sin.shape)
-    checks.tensor("q_norm", q_norm, (size,), qkv.dtype)
-    checks.tensor("k_norm", k_norm, (size,), qkv.dtype)
+    checks.norm_weight("q_norm", q_norm, qkv)
+    checks.norm_weight("k_norm", k_norm, qkv)
+    if q_norm is not None and k_norm is not None:
+        checks.dtype_in("k_norm", k_norm, (q_norm.dtype,))
     checks.epsilon(eps)
     return all_heads - 2 * kv_heads
 

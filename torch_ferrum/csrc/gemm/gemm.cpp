@@ -7,7 +7,7 @@ namespace {
 
 template <class T>
 void gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const T> bias, Tensor<const T> residual,
-          Tensor<const T> norm_weight, Activation activation, bool gated, float eps, Method method, Int block_rows,
+          Untyped norm_weight, Activation activation, bool gated, float eps, Method method, Int block_rows,
           Workspace& workspace) {
   const Prologue<T> prologue{x, norm_weight, eps};
   const Epilogue<T> epilogue{out, bias, residual, activation, gated};

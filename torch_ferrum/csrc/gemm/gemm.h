@@ -12,13 +12,12 @@ enum class Method { streamed, transposed, tiles, widened_tiles, amx };
 
 template <class T>
 struct Prologue {
-  Tensor<const T> x, norm_weight;
+  Tensor<const T> x;
+  NormWeight<T> norm_weight;
   float eps;
   const Int* chosen = nullptr;  // the rows of x to multiply, if not all in order
 
-  NormedRow<T> row(Int index) const {
-    return {x.at(chosen ? chosen[index] : index), norm_weight.data, x.shape[1], eps};
-  }
+  NormedRow<T> row(Int index) const { return {x.at(chosen ? chosen[index] : index), norm_weight, x.shape[1], eps}; }
 };
 
 // A vector of a row's words.

@@ -97,8 +97,8 @@ void multiply_panel(float* sums, const void* first_row, Int rows, const PackedWe
 
 template <class T>
 void quantized_gemm(Tensor<T> out, Tensor<const T> x, Tensor<const char> records, Tensor<const T> bias,
-                    Tensor<const T> residual, Tensor<const T> norm_weight, Int codes, Int group, Int scale_bits,
-                    Int subgroup, Activation activation, bool gated, float eps, Int block_rows, Workspace& workspace) {
+                    Tensor<const T> residual, Untyped norm_weight, Int codes, Int group, Int scale_bits, Int subgroup,
+                    Activation activation, bool gated, float eps, Int block_rows, Workspace& workspace) {
   const Prologue<T> prologue{x, norm_weight, eps};
   const Epilogue<T> epilogue{out, bias, residual, activation, gated};
   const PackedWeight weight{records, group, scale_bits, subgroup};

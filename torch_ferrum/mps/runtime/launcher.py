@@ -95,5 +95,9 @@ def is_wide(indices: Spec | None) -> bool:
     return indices is not None and indices.dtype == torch.int64
 
 
+def is_float32(spec: Spec | None) -> bool:
+    return spec is not None and spec.dtype == torch.float32
+
+
 def row_stride(spec: Spec | None) -> int:
     return spec.matrix().strides[0] if spec else 0

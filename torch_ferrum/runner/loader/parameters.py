@@ -20,7 +20,8 @@ def allocate(model: Decoder) -> None:
     """Gives the weights memory, unwritten. They must be complete before the first call."""
     plan = model.weights()
     for name, each in plan.items():
-        plan[name] = each.to(model.dtype) if each.is_floating_point() and not name.endswith(FLOAT32_FIELDS) else each
+        stays = name.endswith(FLOAT32_FIELDS) or isinstance(model.get_submodule(name.rpartition(".")[0]), OffsetNorm)
+        plan[name] = each.to(torch.float32 if stays else model.dtype) if each.is_floating_point() else each
     sizes = [each.nbytes for each in plan.values()]
     memory = backends.module(model.device, "runtime.device").weight_memory(sizes, model.device)
     for (name, planned), room in zip(plan.items(), memory, strict=True):

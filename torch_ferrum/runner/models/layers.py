@@ -10,7 +10,7 @@ Cache = nn.KVCache | nn.RecurrentState
 
 
 class OffsetNorm(nn.RMSNorm):
-    """A norm whose checkpoint stores the weight less one. It holds the whole weight, times `gain`."""
+    """A norm whose checkpoint stores the weight less one. It holds the whole weight, times `gain`, in float32."""
 
     def __init__(self, width: int, eps: float, gain: float = 1) -> None:
         super().__init__(width, eps)

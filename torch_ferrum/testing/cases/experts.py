@@ -6,6 +6,7 @@ import torch
 from torch_ferrum.quant.layout import BLOCK
 from torch_ferrum.testing.case import Arguments, Draw, builtin
 from torch_ferrum.testing.cases import quantized
+from torch_ferrum.testing.cases.norm import float32_norms
 
 
 def routing(draw: Draw, tokens: int, experts: int, top_k: int, std: float = 2, **options: Any) -> Arguments:
@@ -105,6 +106,7 @@ CASES = [
     builtin(_MIX, "300 experts", mixture, 90, 10, 300, 32, 16),
     builtin(_MIX, "one expert", mixture, 20, 1, 1, 64, 40),
     builtin(_MIX, "long rows", mixture, 1, 2, 3, 1100, 1500, "norm_weight"),
+    *(builtin(_MIX, f"float32 norm, {n} tokens", float32_norms, mixture, n, 2, 4, 64, 32, *_ALL) for n in (1, 40)),
     builtin(_MIX, "one busy expert", _one_busy_expert),
     *(builtin(_MIX, f"int64 ids, {count} tokens", _as_transformers_calls, count) for count in (1, 21)),
     *(builtin(_MIX, f"ids of no expert, {count} tokens", _stray_ids, count) for count in (2, 40)),

@@ -5,6 +5,7 @@ import torch
 
 from torch_ferrum.ops.activation import ACTIVATIONS
 from torch_ferrum.testing.case import Arguments, Draw, builtin
+from torch_ferrum.testing.cases.norm import float32_norms
 
 
 def product(draw: Draw, rows: int | tuple[int, ...], n: int, k: int, *extras: str, **options: Any) -> Arguments:
@@ -80,6 +81,10 @@ CASES = [
     *(
         builtin("gemm", f"odd and fused, {rows} rows", product, rows, 2 * 35, 75, *_ALL, **_LAYER)
         for rows in (1, 20, 70, 520)
+    ),
+    *(
+        builtin("gemm", f"float32 norm, {rows} rows", float32_norms, product, rows, 2 * 96, 576, *_ALL, **_LAYER)
+        for rows in (1, 3, 12, 70)
     ),
     *(builtin("gemm", f"residual, {rows} rows", product, rows, 192, 1536, "residual") for rows in (1, 16, 640)),
     builtin("gemm", "residual, long K, 300 rows", product, (3, 100), 24, 4_104, "residual"),

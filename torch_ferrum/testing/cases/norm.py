@@ -1,4 +1,6 @@
 import math
+from collections.abc import Callable
+from typing import Any
 
 from torch_ferrum.testing.case import Arguments, Case, Draw, builtin
 
@@ -15,6 +17,13 @@ def rows(draw: Draw, op: str, *shape: int, mean: float = 0, std: float = 2, **ov
     if op == "fused_add_rms_norm":
         arguments["residual"] = draw.normal(*shape, std=std)
     return arguments | {name: draw.normal(shape[-1], mean=1, std=0.3) for name in _ROW_ARGUMENTS[op]} | overrides
+
+
+def float32_norms(draw: Draw, build: Callable[..., Arguments], *args: Any, **options: Any) -> Arguments:
+    """The arguments that `build` draws, with the weights of their norms in float32."""
+    arguments = build(draw, *args, **options)
+    names = arguments.keys() & ({"weight"} if build is rows else {"norm_weight", "q_norm", "k_norm"})
+    return arguments | {name: arguments[name].float() * 1.001 for name in names}
 
 
 def gated_heads(draw: Draw, *shape: int, size: int, std: float = 2, **options: float) -> Arguments:
@@ -49,7 +58,9 @@ CASES = [
     *_common("rms_norm"),
     builtin("rms_norm", "no weight, eps matters", rows, "rms_norm", 9, 128, std=0.1, weight=None, eps=0.01),
     builtin("rms_norm", "zeros", rows, "rms_norm", 4, 256, std=0),
+    *(builtin("rms_norm", f"float32 weight of {n}", float32_norms, rows, "rms_norm", 3, n) for n in (37, 1152)),
     *_common("fused_add_rms_norm"),
+    builtin("fused_add_rms_norm", "float32 weight", float32_norms, rows, "fused_add_rms_norm", 3, 64),
     builtin("fused_add_rms_norm", "no weight, eps matters", rows, "fused_add_rms_norm", 9, 128, weight=None, eps=3.0),
     builtin("gated_rms_norm", "odd heads, eps matters", gated_heads, 3, 5, 3 * 37, size=37, eps=3.0),
     builtin("gated_rms_norm", "32 heads of 128", gated_heads, 70, 4096, size=128),

@@ -14,6 +14,7 @@ from torch_ferrum.testing.cases.attention import (
     with_sinks,
 )
 from torch_ferrum.testing.cases.kv_cache import HEAD_MAJOR, TOKEN_MAJOR, TOKENS_LAST, caches
+from torch_ferrum.testing.cases.norm import float32_norms
 from torch_ferrum.testing.cases.rope import NORMS, cos_sin, head_norms
 
 
@@ -146,6 +147,7 @@ CASES = [
     builtin(
         _DECODE, "interleaved, block size 5", decoded, [5, 6, 33], 4, 2, 32, "q_norm", interleaved=True, block_size=5
     ),
+    builtin(_DECODE, "float32 norms", float32_norms, decoded, [1, 17], 4, 2, 128, *NORMS),
     builtin(_DECODE, "partial, head size 80", decoded, [3, 20], 3, 1, 80, "k_norm", turned=20),
     builtin(_DECODE, "partial and interleaved", decoded, [3, 20], 3, 1, 47, *NORMS, turned=22, interleaved=True),
     builtin(_DECODE, "tokens last", decoded, [3, 20], 4, 2, 32, order=TOKENS_LAST),

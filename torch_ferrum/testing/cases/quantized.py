@@ -8,6 +8,7 @@ from torch_ferrum.quant.layout import BLOCK, Layout
 from torch_ferrum.quant.packing import Unpacked
 from torch_ferrum.testing.case import Arguments, Draw, builtin
 from torch_ferrum.testing.cases import gemm, movement
+from torch_ferrum.testing.cases.norm import float32_norms
 
 LAYOUTS = [
     *(str(kind.layout) for kind in ggml.TYPES.values()),
@@ -103,6 +104,10 @@ CASES = [
     *(
         builtin(_GEMM, f"norm and gate, {rows} rows", product, _Q4, rows, 2 * 176, 576, *_ALL, **_LAYER)
         for rows in (1, 16, 64, 100, 400)
+    ),
+    *(
+        builtin(_GEMM, f"float32 norm, {rows} rows", float32_norms, product, _Q4, rows, 32, 576, *_ALL)
+        for rows in (1, 6)
     ),
     *(builtin(_GEMM, f"off-centre blocks, {rows} rows", _off_centre, rows) for rows in (1, 6)),
     *(builtin(_GEMM, f"norm beyond float16, {rows} rows", _large_activations, rows) for rows in (1, 6)),

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.testing.case import Arguments, Draw, builtin
+from torch_ferrum.testing.cases.norm import float32_norms
 
 
 def cos_sin(positions: int, turned: int) -> Tensor:
@@ -50,6 +51,7 @@ CASES = [
     builtin("qk_norm_rope", "interleaved", rotated, 5, 4, 4, 64, "q_norm", interleaved=True),
     builtin("qk_norm_rope", "partial", rotated, 5, 3, 1, 80, "k_norm", turned=20),
     builtin("qk_norm_rope", "partial and interleaved", rotated, 5, 3, 1, 47, *NORMS, turned=22, interleaved=True),
+    builtin("qk_norm_rope", "float32 norms", float32_norms, rotated, 5, 4, 2, 32, *NORMS),
     builtin("qk_norm_rope", "nothing turns", rotated, 5, 2, 1, 16, *NORMS, turned=0),
     builtin("qk_norm_rope", "head size 46", rotated, 5, 2, 1, 46),
     builtin("qk_norm_rope", "head size 512", rotated, 3, 2, 1, 512, *NORMS),

@@ -111,7 +111,7 @@ class Hopper(NamedTuple):
 def _weigh(values: Pointer, scales: Pointer, LAYOUT: Const) -> Block:
     """Multiplies a stage of x by the norm's weight, where it lies. Returns the values from before."""
     raw = values.load(LAYOUT)
-    values.store(raw * scales.load(gl.SliceLayout(0, LAYOUT))[None, :])
+    values.store((raw * scales.load(gl.SliceLayout(0, LAYOUT))[None, :]).to(raw.dtype))
     hopper.fence_async_shared()
     sync_warps()
     return raw

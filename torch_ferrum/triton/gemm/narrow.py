@@ -158,7 +158,7 @@ def _gemm(
         if norm_weight is not None:
             more = gl.sum((widened(values) * widened(values)).reshape(WARPS, RUN // 8, 8, BLOCK_M * FOLDS), 2)
             squares = squares + more if step else more
-            values *= gains[step]
+            values = (values * gains[step]).to(values.dtype)
         products = mma_v2(tiles[step], values, products)
         let_next_kernel_start(PDL and EARLY == 0 and step == STEPS - 2)  # for the reason given in `hopper._gemm`
 

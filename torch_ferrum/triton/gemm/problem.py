@@ -42,7 +42,7 @@ class Problem(NamedTuple):
     @property
     def norm_needs_float32(self) -> bool:
         """To fold the norm in, a kernel scales x before it knows the norm. In 16 bits, only bfloat16 has the range."""
-        return self.norm_weight is not None and self.norm_weight.dtype != torch.bfloat16
+        return self.norm_weight is not None and self.x.dtype != torch.bfloat16
 
     @property
     def epilogue(self) -> dict[str, Any]:
