@@ -10,7 +10,7 @@ import torch_ferrum
 PACKAGE = Path(torch_ferrum.__file__).parent
 LAYERS = [
     {"torch_internals"},
-    {"inductor_internals", "launch", "quant"},
+    {"inductor_internals", "interrupts", "launch", "quant"},
     {"recording"},
     {"csrc", "triton", "mps", "tuning"},
     {"ops"},

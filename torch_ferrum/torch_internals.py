@@ -116,3 +116,37 @@ def allocator(
         return lambda: dispatched() if modes() else direct(shape, strides, dtype)
     index, current = device.index, _current_cuda_device
     return lambda: dispatched() if modes() or current() != index else direct(shape, strides, dtype)
+
+
+InferenceMode = find("torch:_C._InferenceMode", torch.inference_mode)
+"""Enters and leaves in C++, where no interrupt can land."""
+function_modes = find("torch:_C._len_torch_function_stack")
+_pop_function_mode = find("torch:_C._pop_torch_function_stack")
+_pop_dispatch_mode = find("torch:_C._pop_torch_dispatch_stack")
+_mode_flags = vars(find("torch.utils._python_dispatch:"))
+_tell_dynamo = find("torch:_C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals", lambda flag: None)
+_FLAG_NAMES = [name for name in _mode_flags if name.startswith("_is_in_")]
+
+
+def function_mode_restorer() -> Callable[[], None]:
+    """Gives a function that ends every function mode entered since. Unlike a mode's `__exit__`, it can be repeated."""
+    depth = function_modes()
+
+    def restore() -> None:
+        while function_modes() > depth:
+            _pop_function_mode()
+
+    return restore
+
+
+def dispatch_mode_restorer() -> Callable[[], None]:
+    """The same for dispatch modes. It also restores the flags that they set, which all threads share."""
+    depth, flags = _dispatch_modes(), {name: _mode_flags[name] for name in _FLAG_NAMES}
+
+    def restore() -> None:
+        _mode_flags.update(flags)
+        _tell_dynamo(flags.get("_is_in_any_mode_without_ignore_compile_internals", False))
+        while _dispatch_modes() > depth:
+            _pop_dispatch_mode(None)
+
+    return restore

@@ -1,11 +1,13 @@
 """Lets a thread's launches be recorded or skipped."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
+
+from torch_ferrum import interrupts
 
 Sink = Callable[[Any, Sequence[Tensor | None]], None]
 """Takes a back end's description of a kernel, and the tensors of one launch."""
@@ -14,11 +16,6 @@ Sink = Callable[[Any, Sequence[Tensor | None]], None]
 class Diversion(threading.local):
     sink: Sink | None = None
 
-    @contextlib.contextmanager
-    def to(self, sink: Sink) -> Iterator[None]:
+    def to(self, sink: Sink) -> AbstractContextManager[None]:
         """Hands the calling thread's launches to `sink` in place of running them."""
-        previous, self.sink = self.sink, sink
-        try:
-            yield
-        finally:
-            self.sink = previous
+        return interrupts.assigned(self, "sink", sink)

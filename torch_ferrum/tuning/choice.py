@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from torch_ferrum import interrupts
 from torch_ferrum.launch import Candidates, Launch
 from torch_ferrum.tuning import store
 from torch_ferrum.tuning.call import CIRCUMSTANCES, Call, TuningError, log, summary
@@ -18,8 +19,8 @@ Picker = Callable[[str, Candidates], str]
 Item = TypeVar("Item")
 
 _caches: list[dict] = []
-_pickers: list[Picker] = []
-_sessions: list[Session] = []
+_pickers: dict[object, Picker] = {}
+_sessions: dict[object, Session] = {}
 
 
 def choice_cache() -> dict:
@@ -33,7 +34,7 @@ def forget_choices() -> None:
         cache.clear()
 
 
-@contextlib.contextmanager
+@interrupts.contextmanager
 def enabled(
     budget: float = DEFAULT_BUDGET, retune: bool = False, on_result: Callable[[Result], object] | None = None
 ) -> Iterator[list[Result]]:
@@ -70,11 +71,12 @@ def offered(run: Callable[[], object]) -> list[Candidates]:
 def choose(candidates: Candidates, call: Call) -> Launch:
     _require(candidates, call, "fallback", candidates.fallback)
     _require(candidates, call, "default", candidates.default)
-    if _pickers:
-        name = _pickers[-1](call.op, candidates)
+    if pick := _innermost(_pickers):
+        name = pick(call.op, candidates)
         _require(candidates, call, "forced candidate", name)
         return candidates.options[name]()
-    return _tuning_first(_sessions[-1], candidates, call) if _sessions else _saved_or_default(candidates, call)
+    session = _innermost(_sessions)
+    return _tuning_first(session, candidates, call) if session else _saved_or_default(candidates, call)
 
 
 def _require(candidates: Candidates, call: Call, role: str, name: str) -> None:
@@ -83,15 +85,22 @@ def _require(candidates: Candidates, call: Call, role: str, name: str) -> None:
         raise TuningError(f"ferrum.{call.op} ({candidates.problem}): the {role} {name!r} is not a candidate: {among}")
 
 
-@contextlib.contextmanager
-def _in_force(stack: list[Item], item: Item) -> Iterator[None]:
-    stack.append(item)
-    forget_choices()
-    try:
-        yield
-    finally:
-        stack.remove(item)
+@interrupts.contextmanager
+def _in_force(stack: dict[object, Item], item: Item) -> Iterator[None]:
+    block = object()
+
+    def end() -> None:
+        stack.pop(block, None)
         forget_choices()
+
+    with interrupts.finishing(end):
+        stack[block] = item
+        forget_choices()
+        yield
+
+
+def _innermost(stack: dict[object, Item]) -> Item | None:
+    return next(reversed([*stack.values()]), None)
 
 
 def _tuning_first(session: Session, candidates: Candidates, call: Call) -> Launch:
@@ -100,7 +109,7 @@ def _tuning_first(session: Session, candidates: Candidates, call: Call) -> Launc
 
     def launch(*tensors: Tensor | None) -> None:
         nonlocal settled
-        if settled is None and session in _sessions and session.settle(candidates, call, tensors):
+        if settled is None and session in _sessions.values() and session.settle(candidates, call, tensors):
             settled = _saved_or_default(candidates, call)
         (settled or _saved_or_default(candidates, call))(*tensors)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torch_ferrum import interrupts
 from torch_ferrum.launch import Candidates
 from torch_ferrum.torch_internals import is_in_dispatch_mode
 from torch_ferrum.tuning import store
@@ -50,7 +51,7 @@ class Session:
     def _search(self, candidates: Candidates, call: Call, tensors: Sequence[Tensor | None]) -> Result:
         deadline = time.monotonic() + self._seconds_left
         try:
-            with torch.inference_mode():
+            with interrupts.inference_mode():
                 return Search(candidates, call, deadline).run(tensors)
         finally:
             self._seconds_left = deadline - time.monotonic()
