@@ -56,6 +56,16 @@ class EagerDispatchMode(TorchDispatchMode):
         return False
 
 
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a module keeps the attributes that are not in its `__dict__`."""
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+GLOBAL_HOOKS = tuple(find(f"torch.nn.modules.module:_global{name}", {"unknown": None}) for name in HOOK_TABLES)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1])
+
+
 def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
 

@@ -56,3 +56,62 @@ def test_paged_attention_prefills_and_decodes(device):
         prefill = nn.PagedBatch(no_rotation, table, torch.tensor([5]), queries)
         decode = nn.PagedBatch(no_rotation, table, torch.tensor([6]))
     torch.testing.assert_close(torch.cat([layer(x[:5], prefill, cache), layer(x[5:], decode, cache)]), expected)
+
+
+class OnePlusNorm(nn.RMSNorm):
+    def forward(self, x):
+        return F.rms_norm(x, (32,), 1 + self.weight, self.eps)
+
+
+def hooked(norm):
+    norm.register_forward_hook(lambda module, inputs, output: output * 2)
+    return norm
+
+
+def patched(norm):
+    norm.forward = torch.tanh
+    return norm
+
+
+NORMS = {
+    "layer": lambda: nn.LayerNorm(32),
+    "torchs_layer": lambda: torch.nn.LayerNorm(32),
+    "torchs_rms": lambda: torch.nn.RMSNorm(32, 0.1),
+    "default_eps": lambda: torch.nn.RMSNorm(32),
+    "no_weight": lambda: torch.nn.RMSNorm(32, 0.1, elementwise_affine=False),
+    "two_dimensions": lambda: torch.nn.RMSNorm((3, 32), 0.1),
+    "subclass": lambda: OnePlusNorm(32),
+    "hooked": lambda: hooked(nn.RMSNorm(32)),
+    "patched": lambda: patched(nn.RMSNorm(32)),
+    "identity": torch.nn.Identity,
+}
+
+
+def takers_of_a_norm():
+    """Each module, with a function that makes its arguments between x and the norm."""
+    cos_sin, slots = torch.tensor([[1.0] * 8 + [0.0] * 8]), torch.arange(3)
+    batch = nn.PagedBatch(cos_sin, slots[:, None], torch.ones_like(slots), state_slots=slots)
+    packed, reordered = (nn.QuantizedLinear.from_float(torch.randn(8, 32), "int8") for _ in range(2))
+    reordered.order = torch.randperm(32).int()
+    attention, recurrent = nn.PagedAttention(32, 2, 1, 16), nn.GatedDeltaNet(32, 1, 1, 16, 16)
+    plain = (nn.Linear(32, 8), nn.GatedMLP(32, 8), nn.MixtureOfExperts(32, 8, 4, 2, shared_width=8), packed, reordered)
+    return dict.fromkeys((*plain, nn.StackedLinear([packed, nn.Linear(32, 8)])), tuple) | {
+        nn.Experts(3, 32, 8): lambda: (slots[:, None], torch.ones(3, 1)),
+        attention: lambda: (batch, attention.empty_cache(3)),
+        recurrent: lambda: (batch, recurrent.empty_state(3)),
+    }
+
+
+@pytest.mark.parametrize("kind", NORMS)
+@torch.no_grad()
+def test_any_norm_gives_what_calling_it_gives(kind):
+    norm, x = randomized(NORMS[kind]()), torch.randn(3, 32) + 1
+    for module, arguments in takers_of_a_norm().items():
+        torch.testing.assert_close(module(x, *arguments(), norm=norm), module(norm(x), *arguments()))
+
+
+@pytest.mark.parametrize("kind", [nn.RMSNorm, torch.nn.RMSNorm])
+def test_a_plain_rms_norm_is_fused(kind):
+    with torch.profiler.profile() as profile:
+        nn.Linear(8, 8)(torch.ones(8), norm=kind(8, 1e-6))
+    assert not [each.name for each in profile.events() if "rms_norm" in each.name]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_ferrum import ops
 from torch_ferrum.nn.linear import Linear
-from torch_ferrum.nn.norm import RMSNorm
+from torch_ferrum.nn.norm import Norm, RMSNorm
 from torch_ferrum.quant.heads import SCALE_BYTES
 
 
@@ -81,7 +81,7 @@ class PagedAttention(torch.nn.Module):
         return KVCache(*(each[..., :size].transpose(1, 2) for each in heads))
 
     def forward(
-        self, x: Tensor, batch: PagedBatch, cache: KVCache, norm: RMSNorm | None = None, residual: Tensor | None = None
+        self, x: Tensor, batch: PagedBatch, cache: KVCache, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """Appends the keys and values of `x [tokens, width]` to the cache, and attends."""
         qkv = self.qkv_proj(x, norm).view(-1, (1 + self.gated) * self.heads + 2 * self.kv_heads, self.head_size)

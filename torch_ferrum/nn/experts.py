@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_ferrum import ops
 from torch_ferrum.nn.linear import GatedMLP, Linear
-from torch_ferrum.nn.norm import RMSNorm, weight_and_eps
+from torch_ferrum.nn.norm import Norm, apply_unless_fusable, weight_and_eps
 
 
 class Experts(torch.nn.Module):
@@ -22,8 +22,9 @@ class Experts(torch.nn.Module):
         self.down_proj = Linear(inner_width, count * width, False, device, dtype)
 
     def forward(
-        self, x: Tensor, ids: Tensor, weights: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None
+        self, x: Tensor, ids: Tensor, weights: Tensor, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
+        x, norm = apply_unless_fusable(x, norm)
         projections = (self.gate_up_proj, self.down_proj)
         gate_up, down = (each.weight.unflatten(0, (self.count, -1)) for each in projections)
         layouts = (getattr(each, "layout", None) for each in projections)
@@ -56,8 +57,9 @@ class MixtureOfExperts(torch.nn.Module):
             self.shared_expert = GatedMLP(width, shared_width, activation, device=device, dtype=dtype)
             self.shared_expert_gate = Linear(width, 1, False, device, dtype, activation="sigmoid")
 
-    def forward(self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         """`x` is `[tokens, width]`."""
+        x, norm = apply_unless_fusable(x, norm)
         if self.shared_expert:
             shared, share = self.shared_expert(x, norm), self.shared_expert_gate(x, norm)
             residual = shared * share if residual is None else torch.addcmul(residual, shared, share)

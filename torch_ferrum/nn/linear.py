@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import ops
-from torch_ferrum.nn.norm import RMSNorm, weight_and_eps
+from torch_ferrum.nn.norm import Norm, apply_unless_fusable, weight_and_eps
 
 
 class Linear(torch.nn.Linear):
@@ -33,8 +33,9 @@ class Linear(torch.nn.Linear):
         self.constant_weight = False
 
     def forward(
-        self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None, out: Tensor | None = None
+        self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
+        x, norm = apply_unless_fusable(x, norm)
         steps = (self.bias, self.activation, residual, self.gated, *weight_and_eps(norm), self.constant_weight)
         return ops.gemm(x, self.weight, *steps, out=out)
 
@@ -59,5 +60,5 @@ class GatedMLP(torch.nn.Module):
         self.gate_up_proj = Linear(width, 2 * inner_width, bias, device, dtype, activation=activation, gated=True)
         self.down_proj = Linear(inner_width, width, bias, device, dtype)
 
-    def forward(self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         return self.down_proj(self.gate_up_proj(x, norm), residual=residual)

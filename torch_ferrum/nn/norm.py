@@ -1,11 +1,15 @@
 """Normalizations over the last dimension."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ferrum import ops
+from torch_ferrum.torch_internals import has_forward_hooks
+
+Norm = Callable[[Tensor], Tensor]
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -18,6 +22,20 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.weight, self.eps)
+
+
+def apply_unless_fusable(x: Tensor, norm: Any) -> tuple[Tensor, RMSNorm | None]:
+    """A product's input, and the norm that is left for it to fuse. It can fuse only a plain, weighted RMSNorm."""
+    if norm is None:
+        return x, None
+    forward = getattr(type(norm), "forward", None)
+    is_rms = forward is RMSNorm.forward or (
+        forward is torch.nn.RMSNorm.forward
+        and norm.elementwise_affine
+        and norm.eps is not None
+        and len(norm.normalized_shape) == 1
+    )
+    return (x, norm) if is_rms and "forward" not in norm.__dict__ and not has_forward_hooks(norm) else (norm(x), None)
 
 
 def weight_and_eps(norm: RMSNorm | None) -> tuple[Tensor | None, float]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import ops
-from torch_ferrum.nn.norm import RMSNorm, weight_and_eps
+from torch_ferrum.nn.norm import Norm, apply_unless_fusable, weight_and_eps
 from torch_ferrum.ops import checks
 from torch_ferrum.quant import ggml, rounding
 from torch_ferrum.quant.layout import Layout
@@ -135,8 +135,9 @@ class QuantizedLinear(_Packed):
         return weight if self.order is None else weight[:, self.order.argsort()]
 
     def forward(
-        self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None, out: Tensor | None = None
+        self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
+        x, norm = apply_unless_fusable(x, norm)
         if self.order is not None:
             checks.require(x.shape[-1:] == self.order.shape, "x", f"have {self.in_features} columns", x.shape)
             # A lookup in the transpose is a gather that a CPU capture replays without Python.
@@ -172,7 +173,8 @@ class StackedLinear(torch.nn.Module):
         self.parts, self.gate = torch.nn.ModuleList(parts), gate
         self._widths = [part.out_features for part in parts]
 
-    def forward(self, x: Tensor, norm: RMSNorm | None = None) -> Tensor:
+    def forward(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        x, norm = apply_unless_fusable(x, norm)
         out, start = x.new_empty((*x.shape[:-1], sum(self._widths))), 0
         for part, width in zip(self.parts, self._widths, strict=True):
             part(x, norm, out=out[..., start : start + width])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_ferrum import ops
 from torch_ferrum.nn.attention import PagedBatch
 from torch_ferrum.nn.linear import Linear
-from torch_ferrum.nn.norm import RMSNorm
+from torch_ferrum.nn.norm import Norm, RMSNorm
 
 
 class RecurrentState(NamedTuple):
@@ -57,7 +57,7 @@ class GatedDeltaNet(torch.nn.Module):
         x: Tensor,
         batch: PagedBatch,
         state: RecurrentState,
-        norm: RMSNorm | None = None,
+        norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
         """Takes each sequence's state through its tokens in `x [tokens, width]`."""
