@@ -11,7 +11,7 @@ from torch_ferrum.triton.experts.by_pair import ByPair
 from torch_ferrum.triton.experts.choices import Config, configs
 from torch_ferrum.triton.experts.combine import combine
 from torch_ferrum.triton.experts.grouped import Grouped
-from torch_ferrum.triton.experts.problem import Product
+from torch_ferrum.triton.experts.problem import ExpertGemm
 from torch_ferrum.triton.experts.routing import top_k_softmax
 from torch_ferrum.triton.norm import rms_norm
 from torch_ferrum.triton.runtime.launcher import config_name
@@ -38,8 +38,8 @@ def mixture_of_experts(
 ) -> Candidates:
     (tokens, width), experts, inner = x.shape, down.shape[0], gated_width(gate_up.shape[1], gate_up_layout)
     hidden, parts = (Spec.dense((ids.numel, columns), x.dtype, x.device) for columns in (inner, width))
-    first = Product(hidden, x.matrix(), gate_up, gate_up_layout, ids, norm_weight, eps, activation)
-    second = Product(parts, hidden, down, down_layout, ids)
+    first = ExpertGemm(hidden, x.matrix(), gate_up, gate_up_layout, ids, norm_weight, eps, activation)
+    second = ExpertGemm(parts, hidden, down, down_layout, ids)
     total = combine(out, parts, ids, weights, residual, experts)
     new_hidden, new_parts = hidden.allocator(), parts.allocator()
 
@@ -60,7 +60,7 @@ def mixture_of_experts(
     return Candidates(name, options, default=config_name(offered[0]), fallback=config_name(offered[-1]))
 
 
-def _by_pair(config: ByPair, first: Product, second: Product) -> Products:
+def _by_pair(config: ByPair, first: ExpertGemm, second: ExpertGemm) -> Products:
     widen, narrow = config.plan(first, second)
 
     def run(parts: Tensor, hidden: Tensor, x: Tensor, ids: Tensor, *weights: Tensor | None) -> None:
@@ -71,7 +71,7 @@ def _by_pair(config: ByPair, first: Product, second: Product) -> Products:
     return run
 
 
-def _grouped(config: Grouped, first: Product, second: Product) -> Products:
+def _grouped(config: Grouped, first: ExpertGemm, second: ExpertGemm) -> Products:
     normed = Spec.dense(first.x.shape, first.x.dtype, first.x.device)
     norm = first.norm_weight and rms_norm(normed, first.x, first.norm_weight, first.eps)
     widen, narrow = config.plan(first._replace(x=normed) if norm else first, second)

@@ -21,23 +21,23 @@ from torch_ferrum.triton.common.language import (
     await_earlier_kernels,
     let_next_kernel_start,
 )
-from torch_ferrum.triton.experts.problem import Product
+from torch_ferrum.triton.experts.problem import ExpertGemm
 from torch_ferrum.triton.gemm import vector
 from torch_ferrum.triton.quantized import vector as quantized
 from torch_ferrum.triton.runtime.launcher import Kernel
 
-Vector = vector.Vector | quantized.Vector
+AnyVector = vector.Vector | quantized.PackedVector
 
 
 class ByPair(NamedTuple):
-    first: Vector
-    second: Vector
+    first: AnyVector
+    second: AnyVector
 
-    def plan(self, first: Product, second: Product) -> tuple[Launch, Launch]:
+    def plan(self, first: ExpertGemm, second: ExpertGemm) -> tuple[Launch, Launch]:
         return _plan(self.first, first), _plan(self.second, second)
 
 
-def _plan(config: Vector, product: Product) -> Launch:
+def _plan(config: AnyVector, product: ExpertGemm) -> Launch:
     problem, pointers = product.for_one_expert, (product.out, product.x, product.weight, product.ids)
     if isinstance(config, vector.Vector):
         function, (programs, values) = _float_pairs, config.cut(problem)
@@ -67,14 +67,14 @@ def _float_pairs(
     ids: Pointer,
     norm_weight: Pointer,
     experts: Count,
-    sharing: Count,
+    pairs_per_row: Count,
     x_stride: Extent,
     expert_stride: Extent,
-    width: Extent,
-    depth: Extent,
+    N_out: Extent,
+    K: Extent,
     weight_stride: Extent,
     eps: Real,
-    ahead: Count,
+    prefetch_k: Count,
     ACTIVATION: Const,
     GATED: Const,
     BLOCK_N: Const,
@@ -88,8 +88,8 @@ def _float_pairs(
     pair, expert, exists = _find_pair(ids, experts, GATED, PDL)
     if exists:
         vector.gemv(
-            *(out + pair * width, x + pair // sharing * x_stride, stack + expert * expert_stride, None, None),
-            *(norm_weight, width, depth, weight_stride, eps, ahead),
+            *(out + pair * N_out, x + pair // pairs_per_row * x_stride, stack + expert * expert_stride, None, None),
+            *(norm_weight, N_out, K, weight_stride, eps, prefetch_k),
             ACTIVATION,
             GATED,
             BLOCK_N,
@@ -112,33 +112,33 @@ def _packed_pairs(
     ids: Pointer,
     norm_weight: Pointer,
     experts: Count,
-    sharing: Count,
+    pairs_per_row: Count,
     x_stride: Extent,
     expert_stride: Extent,
-    width: Extent,
+    N_out: Extent,
     tiles: Count,
     eps: Real,
-    X_AHEAD: Const,
+    X_STAGES: Const,
     LAYOUT: Const,
     ACTIVATION: Const,
     GATED: Const,
     TILES: Const,
-    AHEAD: Const,
+    STAGES: Const,
     BLOCKS: Const,
     PDL: Const,
 ) -> None:
     pair, expert, exists = _find_pair(ids, experts, GATED, PDL)
     if exists:
         quantized.quantized_gemv(
-            *(out + pair * width, x + pair // sharing * x_stride, stack + expert * expert_stride, None, None),
-            *(norm_weight, width, tiles, eps),
-            X_AHEAD,
+            *(out + pair * N_out, x + pair // pairs_per_row * x_stride, stack + expert * expert_stride, None, None),
+            *(norm_weight, N_out, tiles, eps),
+            X_STAGES,
             LAYOUT,
             ACTIVATION,
             GATED,
             True,
             TILES,
-            AHEAD,
+            STAGES,
             BLOCKS,
             PDL and not GATED,
         )

@@ -1,4 +1,4 @@
-"""For many tokens: the pairs are sorted by expert and cut into groups, and each group reads its expert's matrix once.
+"""A grouped GEMM for many tokens: the pairs are sorted by expert and cut into groups, each of which reads one matrix.
 
 The weights are the tensor core's left operand, so a group may be as small as 16 rows.
 """
@@ -11,14 +11,15 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, begin
-from torch_ferrum.triton.experts.problem import Product
+from torch_ferrum.triton.experts.problem import ExpertGemm
 from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.quantized.tiled import packed_product
-from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision
+from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision, saved_as
 
 
-class Tile(NamedTuple):
+@saved_as("tile")
+class ExpertTile(NamedTuple):
     block_n: int
     block_k: int
     warps: int
@@ -27,34 +28,34 @@ class Tile(NamedTuple):
 
 class Grouped(NamedTuple):
     rows: int
-    first: Tile
-    second: Tile
+    first: ExpertTile
+    second: ExpertTile
 
-    def table(self, product: Product) -> Spec:
+    def table(self, product: ExpertGemm) -> Spec:
         """For each group, its expert and then its pairs. -1 stands for none."""
         pairs = product.ids.numel
         groups = min(pairs, pairs // self.rows + product.experts)
         return Spec.dense((groups, 1 + self.rows), torch.int32, product.x.device)
 
-    def sort(self, product: Product) -> Launch:
+    def sort(self, product: ExpertGemm) -> Launch:
         table, experts = self.table(product), product.experts
         sizes = {"pairs": product.ids.numel, "groups": table.shape[0], "experts": experts, "ROWS": self.rows}
         return Kernel(_sort, experts, table, product.ids, EXPERTS=max(bucket(experts), 32), num_warps=8, **sizes)
 
-    def plan(self, first: Product, second: Product) -> tuple[Launch, Launch]:
+    def plan(self, first: ExpertGemm, second: ExpertGemm) -> tuple[Launch, Launch]:
         return self._plan(self.first, first), self._plan(self.second, second)
 
-    def _plan(self, tile: Tile, product: Product) -> Launch:
+    def _plan(self, tile: ExpertTile, product: ExpertGemm) -> Launch:
         problem, table = product.for_one_expert, self.table(product)
         floats = {"tiles": 0, "blocks": 0, "tile_words": product.matrix.strides[0], "LAYOUT": None}
         return at_matmul_precision(
             product.x.dtype,
             lambda precision: Kernel(
                 _grouped_gemm,
-                table.shape[0] * triton.cdiv(problem.weight.shape[0], tile.block_n),
+                table.shape[0] * triton.cdiv(problem.n, tile.block_n),
                 *(product.out, product.x, product.weight, table),
                 groups=table.shape[0],
-                depth=problem.depth,
+                K=problem.k,
                 PRECISION=precision,
                 BLOCK_M=self.rows,
                 BLOCK_N=tile.block_n,
@@ -102,9 +103,9 @@ def _sort(
 
 @triton.jit
 def _float_product(
-    rows: Pointer, has_row: Block, weights: Pointer, has_weight: Block, depth: Extent, PRECISION: Const, BLOCK_K: Const
+    rows: Pointer, has_row: Block, weights: Pointer, has_weight: Block, K: Extent, PRECISION: Const, BLOCK_K: Const
 ) -> Block:
-    k, length = tl.arange(0, BLOCK_K), tl.cast(depth, tl.int32)
+    k, length = tl.arange(0, BLOCK_K), tl.cast(K, tl.int32)
     rows, weights = rows[None, :] + k[:, None], weights[:, None] + k[None, :]
     product = tl.zeros((weights.shape[0], rows.shape[1]), tl.float32)
     for start in range(0, length, BLOCK_K):
@@ -122,11 +123,11 @@ def _grouped_gemm(
     stack: Pointer,
     table: Pointer,
     groups: Count,
-    sharing: Count,
+    pairs_per_row: Count,
     x_stride: Extent,
     expert_stride: Extent,
-    width: Extent,
-    depth: Extent,
+    N_out: Extent,
+    K: Extent,
     tiles: Count,
     blocks: Count,
     tile_words: Extent,
@@ -142,21 +143,21 @@ def _grouped_gemm(
     """A float matrix has no LAYOUT, and `tile_words` is its row stride."""
     begin(PDL)
     COLUMNS: Const = BLOCK_N // 2 if GATED else BLOCK_N
-    index, across, _ = locate(tl.program_id(0), groups, width, 1, BLOCK_N, GATED)
+    index, across, _ = locate(tl.program_id(0), groups, N_out, 1, BLOCK_N, GATED)
     group, across = table + index * (1 + BLOCK_M), across.to(tl.int64)
     expert, pair = tl.load(group), tl.load(group + 1 + tl.arange(0, BLOCK_M))
     if expert >= 0:
-        rows, matrix = x + pair // sharing * x_stride, stack + expert * expert_stride
+        rows, matrix = x + pair // pairs_per_row * x_stride, stack + expert * expert_stride
         if LAYOUT is None:
-            n, has_weight = weight_rows(across, width, BLOCK_N, GATED)
-            product = _float_product(rows, pair >= 0, matrix + n * tile_words, has_weight, depth, PRECISION, BLOCK_K)
+            n, has_weight = weight_rows(across, N_out, BLOCK_N, GATED)
+            product = _float_product(rows, pair >= 0, matrix + n * tile_words, has_weight, K, PRECISION, BLOCK_K)
         else:
-            sizes, steps = (width, tiles, blocks, tile_words), tl.cdiv(tl.cast(depth, tl.int32), BLOCK_K)
+            sizes, steps = (N_out, tiles, blocks, tile_words), tl.cdiv(tl.cast(K, tl.int32), BLOCK_K)
             product = packed_product(
                 rows, pair >= 0, matrix, across, sizes, 0, steps, LAYOUT, GATED, PRECISION, BLOCK_N, BLOCK_K
             )
         value, up, column = product.trans(), None, across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         if GATED:
             value, up = halves(value)
-        value = finish(value, up, None, None, column, width, ACTIVATION)
-        tl.store(out + pair[:, None] * width + column, value, (pair[:, None] >= 0) & (column < width))
+        value = finish(value, up, None, None, column, N_out, ACTIVATION)
+        tl.store(out + pair[:, None] * N_out + column, value, (pair[:, None] >= 0) & (column < N_out))

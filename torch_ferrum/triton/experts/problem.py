@@ -11,8 +11,8 @@ from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.packed import Packed
 
 
-class Product(NamedTuple):
-    """Row p of `out` is row `p // sharing` of x times the matrix `ids[p]` of `stack`. Stray pairs stay unwritten."""
+class ExpertGemm(NamedTuple):
+    """Row p of `out` is row `p // pairs_per_row` of x times `stack[ids[p]]`. Stray pairs stay unwritten."""
 
     out: Spec
     x: Spec
@@ -53,7 +53,7 @@ class Product(NamedTuple):
         """Of every kernel that finds a pair's row and matrix."""
         return {
             "experts": self.experts,
-            "sharing": self.out.shape[0] // self.x.shape[0],
+            "pairs_per_row": self.out.shape[0] // self.x.shape[0],
             "x_stride": self.x.strides[0],
             "expert_stride": self.stack.strides[0] // (4 if self.layout else 1),
         }

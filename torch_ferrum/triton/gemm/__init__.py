@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
-from torch_ferrum.triton.gemm.choices import Config, configs
+from torch_ferrum.triton.gemm.choices import MAX_FUSED_NORM_ROWS, Config, configs
 from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
@@ -16,22 +16,27 @@ from torch_ferrum.triton.norm import rms_norm
 from torch_ferrum.triton.runtime.launcher import config_name, in_aligned_rows
 
 
-def _folds_norm(config: Config, problem: Problem) -> bool:
+def _fuses_norm(config: Config, problem: Problem) -> bool:
     if problem.norm_weight is None:
         return False
     if isinstance(config, Hopper):
-        is_able = config.block_m <= 16 and config.splits == 1 and in_aligned_rows(problem.norm_weight)
+        is_able = config.block_m <= MAX_FUSED_NORM_ROWS and config.split_k == 1 and in_aligned_rows(problem.norm_weight)
     else:
         is_able = isinstance(config, Narrow)
     return isinstance(config, Vector) or (is_able and not problem.norm_needs_float32)
 
 
 def _plan(config: Config, problem: Problem) -> Launch:
-    folds = _folds_norm(config, problem)
-    if problem.norm_weight and problem.depth and not folds:
+    fuses = _fuses_norm(config, problem)
+    if problem.norm_weight and problem.k and not fuses:
         return after_norm(functools.partial(_plan, config), problem)
     product = config.plan(problem)
-    return product if isinstance(config, Vector | Narrow) or folds else lambda *tensors: product(*tensors[:5])
+    return product if isinstance(config, Vector | Narrow) or fuses else without_norm(product)
+
+
+def without_norm(product: Launch) -> Launch:
+    """For a launch that does not take the norm's weight."""
+    return lambda out, x, weight, bias, residual, norm_weight: product(out, x, weight, bias, residual)
 
 
 def after_norm(plan: Callable[[Problem], Launch], problem: Problem) -> Launch:
@@ -71,8 +76,8 @@ def candidates(
     _, x, weight, bias, residual, norm_weight, activation, gated, _, constant_weight = problem
     options = {config_name(config): functools.partial(plan, config, problem) for config in offered}
     steps = {"bias": bias, activation: activation != "none", "gated": gated, "residual": residual, "norm": norm_weight}
-    traits = {**steps, "transposed": problem.weight.strides[1] != 1, "constant": constant_weight}
-    shape = f"{bucket(problem.rows)}x{weight.shape[0]}x{problem.depth}"
+    traits = {**steps, "transposed": weight.strides[1] != 1, "constant": constant_weight}
+    shape = f"{bucket(problem.rows)}x{problem.n}x{problem.k}"
     present = [trait for trait, has in traits.items() if has]
     name = " ".join([str(x.dtype).removeprefix("torch."), shape, *labels, *present])
     return Candidates(name, options, default=config_name(offered[0]), fallback=config_name(offered[-1]))

@@ -1,4 +1,4 @@
-"""The end of a product whose warps share out the depth. This takes one barrier, where `gl.sum` takes several."""
+"""The end of a product whose warps share out K. This takes one barrier, where `gl.sum` takes several."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -38,11 +38,12 @@ def finish_parts(
     bias: Pointer,
     added: Block,
     column: Block,
-    width: Extent,
+    N_out: Extent,
     ACTIVATION: Const,
     GATED: Const,
+    FACTOR: Const = 1.0,
 ) -> Block:
-    """The output, from `products [warps, weight rows, rows]` and, with a norm, x's `squares [warps, rows]`."""
+    """The output, from FACTOR times `products [warps, BLOCK_N, rows]` and, with a norm, x's `squares [warps, rows]`."""
     OUTPUT: Const = _output_layout(gl.num_warps(), products.shape[2], products.shape[1] // (2 if GATED else 1))
     PARTS: Const = _parts_layout(OUTPUT)
     if squares is not None:  # stored first, these share the barrier that the products need
@@ -52,7 +53,9 @@ def finish_parts(
         scale = gl.rsqrt(gl.sum(shared.load(gl.SliceLayout(1, PARTS)), 0) * per_element + eps)
         value *= gl.convert_layout(scale, gl.SliceLayout(0, value.type.layout), assert_trivial=True)[None, :]
     value = value.permute(1, 0)
+    if FACTOR != 1.0:
+        value *= FACTOR
     if GATED:
         value, up = halves(value)
         up = gl.convert_layout(up, OUTPUT, assert_trivial=True)
-    return finish(gl.convert_layout(value, OUTPUT, assert_trivial=True), up, bias, added, column, width, ACTIVATION)
+    return finish(gl.convert_layout(value, OUTPUT, assert_trivial=True), up, bias, added, column, N_out, ACTIVATION)

@@ -11,7 +11,7 @@ from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import Tiled
-from torch_ferrum.triton.gemm.vector import LONGEST_UNROLLED, Vector
+from torch_ferrum.triton.gemm.vector import MAX_UNROLLED_K, Vector
 from torch_ferrum.triton.gemm.vendor import Cublas
 from torch_ferrum.triton.runtime.device import Hardware, hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
@@ -19,165 +19,190 @@ from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 Config = Vector | Narrow | Tiled | Hopper | Cublas
 
 FEW_ROWS = 64
-_SHORTEST_SPLIT = 512
-_SMALL_WEIGHT = 1 << 23
+"""Up to here, the time is that of reading the weight."""
+MAX_NARROW_ROWS = MAX_FUSED_NORM_ROWS = 16
+MIN_SPLIT_K = 512
+"""The least of K that is worth a split."""
+SHORT_K, MEDIUM_K, LONG_K = 1024, 2048, 4096
+"""Where the best shapes change, as measured on an H100."""
+SMALL_WEIGHT = 1 << 23
 """Up to this many elements, a launch costs a good part of the time to read the weight."""
+
+_TINY_WEIGHT, _LARGE_WEIGHT = SMALL_WEIGHT // 2, 4 * SMALL_WEIGHT
+_SMALL_N, _MEDIUM_N, _LARGE_N = 1024, 2048, 4096
+_SMALL_X = 1 << 14
+"""The elements of an x that each program can afford to read in full."""
+_MAX_NARROW_K = {1: MAX_UNROLLED_K, 2: MAX_UNROLLED_K, 4: 16384, 8: LONG_K, 16: LONG_K}
+"""By rows. The kernel unrolls its steps, which are shorter with fewer slices."""
+_MAX_STAGES = 8
+
+_TILE_SLOWNESS = {(128, 256, 64): 1.0, (128, 128, 64): 1.1, (128, 64, 128): 1.5, (64, 64, 128): 2.3}
+"""The time of a multiplication by `block_m`, `block_n` and `block_k`."""
+_LATER_WAVES_SLOWNESS = 1.2
+"""Of all but the widest tiles, once they need a second wave."""
+_REDUCTION_LAUNCH_COST, _REDUCTION_ELEMENT_COST = 1 << 23, 24
+"""Of summing splits, in multiplications of one SM."""
+
+_MIN_OCCUPANCY, _MIN_ROWS_TO_BEAT_CUBLAS = 0.96, 1024
+"""What our widest tiles need to beat cuBLAS where there is nothing to fuse."""
+_MAX_ROWS_TO_FUSE_RESIDUAL = 256
 
 
 def configs(problem: Problem) -> list[Config]:
     """The default first, the fallback last."""
-    gpu, rows, (n, depth) = hardware(problem.x.device), bucket(problem.rows), problem.weight.shape
-    aligned = in_aligned_rows(problem.x) and in_aligned_rows(problem.weight)
-    packed = problem.x.dtype != torch.float32 and aligned
+    gpu, rows, (n, k) = hardware(problem.x.device), bucket(problem.rows), problem.weight.shape
+    itemsize = problem.x.dtype.itemsize
+    has_fast_path = itemsize == 2 and in_aligned_rows(problem.x) and in_aligned_rows(problem.weight)
     ours: list[Config]
-    if rows == 1 and problem.weight.strides[1] == 1 and 0 < depth <= LONGEST_UNROLLED:
-        ours = [*_vectors(n, depth, problem.constant_weight)]
-    elif gpu.capability == 90 and packed and rows <= FEW_ROWS:
-        ours = [*_streaming(gpu, rows, problem)]
-    elif gpu.capability == 90 and packed:
-        ours = [*_multiplying(gpu, rows, n, depth)]
+    if rows == 1 and problem.weight.strides[1] == 1 and 0 < k <= MAX_UNROLLED_K:
+        ours = [*_vectors(n, k, problem.constant_weight)]
+    elif gpu.capability == 90 and has_fast_path and rows <= FEW_ROWS:
+        ours = [*_memory_bound(gpu, rows, problem)]
+    elif gpu.capability == 90 and has_fast_path:
+        ours = [*_compute_bound(gpu, rows, n, k)]
     else:
-        ours = [*_plain(gpu, rows, n, depth, problem.x.dtype.itemsize)]
-    if gpu.runs_gluon and packed and rows <= 16 and depth <= _longest_narrow(rows):
+        ours = [*_tiled(gpu, rows, n, k, itemsize)]
+    if gpu.runs_gluon and has_fast_path and rows <= MAX_NARROW_ROWS and k <= _MAX_NARROW_K[rows]:
         narrow = _narrows(gpu, rows, problem)
         ours = [*narrow, *ours] if _narrow_wins(gpu, rows, problem) else [*ours, *narrow]
-    if problem.x.device.type == "cuda" and depth:
+    if problem.x.device.type == "cuda" and k:
         ours.insert(0 if _cublas_wins(problem, gpu, ours[0]) else len(ours), Cublas())
-    return [*ours, Tiled(min(max(rows, 16), 64), 64, 64 // problem.x.dtype.itemsize, 4, 2)]
+    return [*ours, Tiled(min(max(rows, 16), 64), 64, 64 // itemsize, warps=4, stages=2)]
 
 
-def _vectors(n: int, depth: int, constant: bool) -> list[Vector]:
-    def cut(rows: int, columns: int, warps: int, early: int, prefetch: int) -> Vector:
+def _vectors(n: int, k: int, constant: bool) -> list[Vector]:
+    def cut(block_n: int, block_k: int, warps: int, early: int, prefetch: int) -> Vector:
         together = 1 if constant else 2  # registers that hold early steps have none to spare
-        return Vector(rows, min(columns, max(bucket(depth), 256)), warps, early * constant, prefetch, together)
+        return Vector(block_n, min(block_k, max(bucket(k), 256)), warps, early * constant, prefetch, together)
 
     if not constant:
-        shape = (4, 1024, 4) if depth <= 1024 else (2, 2048, 4) if n <= 1024 else (4, 2048, 8)
-        default = cut(*shape, 0, 1024)
-    elif depth > 1024 and n * depth < _SMALL_WEIGHT // 2:
-        default = cut(4, 1024, 4, 4, 0)  # the whole weight waits in registers
-    elif depth <= 2048:
-        default = cut(2 if depth <= 1024 and n <= 4096 else 4, 1024, 4, 1, 256)
-    elif depth <= 4096:
-        default = cut(4, 512, 2, 4, 128)
+        shape = (4, 1024, 4) if k <= SHORT_K else (2, 2048, 4) if n <= _SMALL_N else (4, 2048, 8)
+        default = cut(*shape, early=0, prefetch=1024)
+    elif k > SHORT_K and n * k < _TINY_WEIGHT:
+        default = cut(4, 1024, warps=4, early=4, prefetch=0)  # the whole weight waits in registers
+    elif k <= MEDIUM_K:
+        default = cut(2 if k <= SHORT_K and n <= _LARGE_N else 4, 1024, warps=4, early=1, prefetch=256)
+    elif k <= LONG_K:
+        default = cut(4, 512, warps=2, early=4, prefetch=128)
     else:  # early steps also keep more loads in flight in the later waves
-        default = cut(4, 2048, 8, 4 if n * depth > 4 * _SMALL_WEIGHT else 1, 512)
+        default = cut(4, 2048, warps=8, early=4 if n * k > _LARGE_WEIGHT else 1, prefetch=512)
     shapes = (2, 1024, 4), (4, 1024, 4), (8, 1024, 4), (2, 2048, 4), (4, 2048, 8)
     return [default, *(cut(*shape, 1, prefetch) for shape in shapes for prefetch in (0, 1024))]
 
 
-def _longest_narrow(rows: int) -> int:
-    """The kernel unrolls its steps, which are shorter with fewer folds."""
-    return {1: LONGEST_UNROLLED, 2: LONGEST_UNROLLED, 4: 16384}.get(rows, 4096)
-
-
 def _narrow_wins(gpu: Hardware, rows: int, problem: Problem) -> bool:
-    n, depth = problem.weight.shape
+    n, k = problem.weight.shape
     if rows == 1:
-        vector_is_faster = not problem.constant_weight or (1024 < depth <= 2048 and n > depth)
+        vector_is_faster = not problem.constant_weight or (SHORT_K < k <= MEDIUM_K and n > k)
         return not (vector_is_faster or problem.norm_needs_float32)
     if rows <= 4:
         return True
     # Each program reads all of x, which tells once that and the weight are both large.
-    is_small = n * depth <= _SMALL_WEIGHT and (2 * n * depth < _SMALL_WEIGHT or rows * depth <= 1 << 14)
-    return is_small and (problem.constant_weight or n <= 16 * gpu.sm_count)
+    is_small = n * k < _TINY_WEIGHT or (n * k <= SMALL_WEIGHT and rows * k <= _SMALL_X)
+    is_one_wave = cdiv(n, 16) <= gpu.sm_count
+    return is_small and (problem.constant_weight or is_one_wave)
 
 
 def _narrows(gpu: Hardware, rows: int, problem: Problem) -> list[Narrow]:
     """A constant weight waits in registers. The fewer a kernel takes, the earlier the next can join it."""
-    (n, depth), folds = problem.weight.shape, max(8 // rows, 1)
+    (n, k), slices = problem.weight.shape, max(8 // rows, 1)
 
-    def cut(block_n: int, folds: int, registers: int) -> Narrow:
+    def cut(block_n: int, slices: int, registers: int) -> Narrow:
         """With the fewest warps whose threads hold a tile in that many registers each."""
-        per_step = block_n * folds // 2
-        warps = min(bucket(cdiv(depth * block_n, 64 * registers)), 8)
+        per_step = block_n * slices // 2
+        warps = min(bucket(cdiv(k * block_n, 64 * registers)), 8)
         early = registers // per_step * problem.constant_weight
         stages = max(early, min(64 // per_step, 8 if rows > 2 else 4))
-        return Narrow(block_n, folds, warps, stages, early, 512 * (rows == 1) if early else 1024)
+        return Narrow(block_n, slices, warps, stages, early, prefetch=512 * (rows == 1) if early else 1024)
 
-    short, tall, registers = max(16 // folds, 4), 32 // folds, 64 if rows > 2 else 32
+    short, tall, registers = max(16 // slices, 4), 32 // slices, 64 if rows > 2 else 32
     if not problem.constant_weight:
-        default = cut(short, folds, 8)
-    elif n <= depth:
-        default = cut(short, folds, registers)
+        default = cut(short, slices, registers=8)
+    elif n <= k:
+        default = cut(short, slices, registers)
     elif rows > 1:
-        default = cut(tall, folds, registers)
+        default = cut(tall, slices, registers)
+    elif k <= SHORT_K and cdiv(n, 16) > 2 * gpu.sm_count:
+        default = cut(16, slices=2, registers=32)
     else:
-        default = cut(16, 2, 32) if depth <= 1024 and n > 32 * gpu.sm_count else cut(4, 8, 16)
-    return [default, *(cut(block_n, folds, each) for block_n in (16 // folds, tall) for each in (16, 32, 64))]
+        default = cut(4, slices=8, registers=16)
+    return [default, *(cut(block_n, slices, each) for block_n in (16 // slices, tall) for each in (16, 32, 64))]
 
 
-def _splits(gpu: Hardware, tiles: int, depth: int) -> int:
-    """Enough to occupy each SM. Summing them costs a launch, which halving a short depth does not repay."""
-    splits = max(min(gpu.sm_count // tiles, depth // _SHORTEST_SPLIT), 1)
-    return 1 if splits == 2 and depth <= 4096 else splits
+def _split_k(gpu: Hardware, tiles: int, k: int) -> int:
+    """Enough splits to occupy each SM. Summing them costs a launch, which halving a short K does not repay."""
+    splits = max(min(gpu.sm_count // tiles, k // MIN_SPLIT_K), 1)
+    return 1 if splits == 2 and k <= LONG_K else splits
 
 
-def _ring(gpu: Hardware, block_m: int, block_n: int, block_k: int) -> int:
-    """The stages that fit in an SM's shared memory beside the epilogue's."""
-    return min(int(gpu.shared_bytes * 0.89) // (2 * (block_m + block_n) * block_k), 8)
+def _hopper_stages(gpu: Hardware, block_m: int, block_n: int, block_k: int) -> int:
+    """As many as fit beside the epilogue, which passes 64 columns of float32, or twice 64 of 16 bits."""
+    return gpu.stages(2 * (block_m + block_n) * block_k, _MAX_STAGES, reserved=max(block_m, 64) * 64 * 4)
 
 
-def _streaming(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper]:
-    """Few rows: the time is that of reading the weight."""
-    (n, depth), block_m, step = problem.weight.shape, max(rows, 8), 256 if rows < 64 else 128
-    prefetched = step if problem.constant_weight else 2 * step  # a constant weight also fills the ring early
+def _memory_bound(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper]:
+    (n, k), block_m, step = problem.weight.shape, max(rows, 8), 256 if rows < FEW_ROWS else 128
+    prefetched = step if problem.constant_weight else 2 * step  # a constant weight also fills the stages early
 
-    def cut(block_n: int, block_k: int, stages: int, splits: int, clustered: bool = False) -> Hopper:
-        ahead = min(prefetched * 64 // block_n, depth // splits // 128 * 64)
-        return Hopper(block_m, block_n, block_k, block_n // 16, stages, splits, ahead, clustered=clustered)
+    def cut(block_n: int, block_k: int, stages: int, split_k: int, clustered: bool = False) -> Hopper:
+        prefetch = min(prefetched * 64 // block_n, k // split_k // 128 * 64)
+        return Hopper(block_m, block_n, block_k, block_n // 16, stages, split_k, prefetch, clustered=clustered)
 
-    # A deep ring has its SM to itself. Light ones leave room for the next kernel, but may crowd together.
-    deep, light = (64, step, _ring(gpu, block_m, 64, step)), (64, step, 3 if rows < 64 else 4)
+    # A deep pipeline has its SM to itself. Light ones leave room for the next kernel, but may crowd together.
+    light_stages = 3 if rows < FEW_ROWS else 4
+    deep, light = (64, step, _hopper_stages(gpu, block_m, 64, step)), (64, step, light_stages)
     wide = (128, 128, 3)  # reads half as much of x
-    tiles, members = cdiv(n, 64), _members(gpu, rows, problem)
-    splits = 1 if rows <= 16 and depth <= 2048 <= n else _splits(gpu, tiles, depth)
-    clustered = [cut(64, step, 4 if rows < 64 else 5, max(members, 2), True)] * gpu.has_clusters
-    waves = tiles * splits / gpu.sm_count
-    if members > 1:
+    tiles, cluster = cdiv(n, 64), _cluster_size(gpu, rows, problem)
+    split_k = 1 if rows <= MAX_FUSED_NORM_ROWS and k <= MEDIUM_K and n >= _MEDIUM_N else _split_k(gpu, tiles, k)
+    clustered = [cut(64, step, light_stages + 1, max(cluster, 2), clustered=True)] * gpu.has_clusters
+    waves = tiles * split_k / gpu.sm_count
+    has_many_waves, has_nearly_empty_second_wave, leaves_sms_idle = waves > 2, 1 < waves < 1.3, 0.5 < waves <= 0.75
+    if cluster > 1:
         default = clustered[0]
     elif problem.constant_weight:
-        default = cut(*(wide if rows == 64 and waves > 2 else deep), splits)
-    elif 1 < waves < 1.3 and depth >= 4 * _SHORTEST_SPLIT:
-        default = cut(64, 256, 3, 4)  # evens out a second wave that would be nearly empty
+        default = cut(*(wide if rows == FEW_ROWS and has_many_waves else deep), split_k)
+    elif has_nearly_empty_second_wave and k >= 4 * MIN_SPLIT_K:
+        default = cut(64, 256, stages=3, split_k=4)
     else:
-        default = cut(*(light if 0.5 < waves <= 0.75 or waves > 2 else deep), splits)
-    return [default, *(cut(*shape, parts) for shape in (deep, light, wide) for parts in (1, 2, 4)), *clustered]
+        default = cut(*(light if leaves_sms_idle or has_many_waves else deep), split_k)
+    return [default, *(cut(*shape, splits) for shape in (deep, light, wide) for splits in (1, 2, 4)), *clustered]
 
 
-def _members(gpu: Hardware, rows: int, problem: Problem) -> int:
+def _cluster_size(gpu: Hardware, rows: int, problem: Problem) -> int:
     """The splits that a cluster should sum, or 1. Fours are slow on a full card, and cannot hold 64 rows."""
-    tiles, depth = cdiv(problem.weight.shape[0], 64), problem.depth
-    room = gpu.sm_count // tiles
-    if not gpu.has_clusters or problem.norm_weight or depth < 4 * _SHORTEST_SPLIT or room < 2:
+    sms_per_tile = gpu.sm_count // cdiv(problem.n, 64)
+    if not gpu.has_clusters or problem.norm_weight or problem.k < MEDIUM_K or sms_per_tile < 2:
         return 1
-    if room >= 8 and rows < 64:
+    if sms_per_tile >= 8 and rows < FEW_ROWS:
         return 4
-    return 2 if room < 4 or depth < 8 * _SHORTEST_SPLIT else 1
+    return 2 if sms_per_tile < 4 or problem.k < LONG_K else 1
 
 
-def _multiplying(gpu: Hardware, rows: int, n: int, depth: int) -> list[Hopper]:
-    """Many rows, by their estimated time. Smaller tiles waste less of the last wave, but wait longer for operands."""
-    slowness = {(128, 256, 64): 1.0, (128, 128, 64): 1.1, (128, 64, 128): 1.5, (64, 64, 128): 2.3}
+def _compute_bound(gpu: Hardware, rows: int, n: int, k: int) -> list[Hopper]:
+    """By their estimated time. Smaller tiles waste less of the last wave, but wait longer for operands."""
     timed = []
-    for (block_m, block_n, block_k), factor in slowness.items():
+    for (block_m, block_n, block_k), slowness in _TILE_SLOWNESS.items():
         tiles = cdiv(rows, block_m) * cdiv(n, block_n)
         if tiles > gpu.sm_count and block_n < 256:
-            factor *= 1.2  # measured: small tiles run slower after the first wave
-        warps, stages = block_m // 16, _ring(gpu, block_m, block_n, block_k)
-        for splits in {1, _splits(gpu, tiles, depth)}:
-            products = cdiv(tiles * splits, gpu.sm_count) * block_m * block_n * cdiv(depth, splits) * factor
-            summing = 0 if splits == 1 else (1 << 23) + 24 * splits * rows * n
-            config = Hopper(block_m, block_n, block_k, warps, stages, splits, 0, 2 if block_m > FEW_ROWS else 0)
-            timed.append((products + summing, config))
+            slowness *= _LATER_WAVES_SLOWNESS
+        warps, stages = block_m // 16, _hopper_stages(gpu, block_m, block_n, block_k)
+        for split_k in {1, _split_k(gpu, tiles, k)}:
+            products = cdiv(tiles * split_k, gpu.sm_count) * block_m * block_n * cdiv(k, split_k) * slowness
+            reduction = 0 if split_k == 1 else _REDUCTION_LAUNCH_COST + _REDUCTION_ELEMENT_COST * split_k * rows * n
+            config = Hopper(block_m, block_n, block_k, warps, stages, split_k, buffers=2 if block_m > FEW_ROWS else 0)
+            timed.append((products + reduction, config))
     return [config for _, config in sorted(timed)]
 
 
-def _plain(gpu: Hardware, rows: int, n: int, depth: int, itemsize: int) -> list[Tiled]:
+def _tiled(gpu: Hardware, rows: int, n: int, k: int, itemsize: int) -> list[Tiled]:
+    def cut(block_m: int, block_n: int, k_bytes: int, warps: int, split_k: int = 1) -> Tiled:
+        stages = gpu.stages((block_m + block_n) * k_bytes, most=4)
+        return Tiled(block_m, block_n, k_bytes // itemsize, warps, stages, split_k)
+
     if rows <= FEW_ROWS:
-        block_m, splits = max(rows, 16), _splits(gpu, cdiv(n, 32), depth)
-        return [Tiled(block_m, 32, 256 // itemsize, 4, 4, splits), Tiled(block_m, 64, 128 // itemsize, 4, 4)]
-    large, small = Tiled(128, 128, 64 // itemsize, 8, 4), Tiled(64, 64, 128 // itemsize, 4, 4)
+        block_m = max(rows, 16)
+        return [cut(block_m, 32, 256, warps=4, split_k=_split_k(gpu, cdiv(n, 32), k)), cut(block_m, 64, 128, warps=4)]
+    large, small = cut(128, 128, 64, warps=8), cut(64, 64, 128, warps=4)
     return [large, small] if cdiv(rows, 128) * cdiv(n, 128) >= gpu.sm_count else [small, large]
 
 
@@ -186,14 +211,15 @@ def _cublas_wins(problem: Problem, gpu: Hardware, best: Config) -> bool:
 
     In float32 it wins by so much that a second launch for the epilogue pays.
     """
-    if problem.x.dtype == torch.float32 and problem.rows > 1 and problem.rows * problem.weight.numel > _SMALL_WEIGHT:
+    if problem.x.dtype == torch.float32 and problem.rows > 1 and problem.rows * problem.weight.numel > SMALL_WEIGHT:
         return True
-    if problem.norm_weight or problem.rows <= FEW_ROWS:
+    if problem.norm_weight or problem.rows <= FEW_ROWS or not problem.only_adds:
         return False
     # torch first copies a residual, which is slight only beside a long product.
-    if not problem.only_adds or (problem.residual and (problem.rows <= 256 or problem.depth <= 4096)):
+    if problem.residual and (problem.rows <= _MAX_ROWS_TO_FUSE_RESIDUAL or problem.k <= LONG_K):
         return False
     if not isinstance(best, Hopper) or best.block_n < 256:
         return True
-    waves = cdiv(cdiv(problem.rows, best.block_m) * cdiv(problem.width, best.block_n), gpu.sm_count)
-    return problem.out.numel < 0.96 * waves * gpu.sm_count * best.block_m * best.block_n or problem.rows < 1024
+    waves = cdiv(cdiv(problem.rows, best.block_m) * cdiv(problem.n_out, best.block_n), gpu.sm_count)
+    occupancy = problem.out.numel / (waves * gpu.sm_count * best.block_m * best.block_n)
+    return occupancy < _MIN_OCCUPANCY or problem.rows < _MIN_ROWS_TO_BEAT_CUBLAS

@@ -1,4 +1,4 @@
-"""What follows the product: bias, activation, gate and residual. Also the sum over a split depth."""
+"""What follows the product: bias, activation, gate (SwiGLU, GeGLU) and residual. Also the split-K reduction."""
 
 from collections.abc import Callable
 
@@ -21,28 +21,28 @@ def halves(block: Block) -> tuple[Block, Block]:
 
 
 @triton.jit
-def weight_row(block: Block, index: Block, width: Extent, BLOCK_N: Const, GATED: Const) -> tuple[Block, Block]:
+def weight_row(block: Block, index: Block, N_out: Extent, BLOCK_N: Const, GATED: Const) -> tuple[Block, Block]:
     """The `index`-th weight row of a block of columns, and whether it exists. A gate's rows are the first half."""
     columns: Const = BLOCK_N // 2 if GATED else BLOCK_N
     column = block * columns + index % columns
-    return column + index // columns * width, column < width
+    return column + index // columns * N_out, column < N_out
 
 
 @triton.jit
-def weight_rows(block: Block, width: Extent, BLOCK_N: Const, GATED: Const) -> tuple[Block, Block]:
-    return weight_row(block, tl.arange(0, BLOCK_N), width, BLOCK_N, GATED)
+def weight_rows(block: Block, N_out: Extent, BLOCK_N: Const, GATED: Const) -> tuple[Block, Block]:
+    return weight_row(block, tl.arange(0, BLOCK_N), N_out, BLOCK_N, GATED)
 
 
 @triton.jit
 def finish(
-    value: Block, up: Block, bias: Pointer, added: Block, column: Block, width: Extent, ACTIVATION: Const
+    value: Block, up: Block, bias: Pointer, added: Block, column: Block, N_out: Extent, ACTIVATION: Const
 ) -> Block:
     if bias is not None:
-        value += load_float(bias + column, column < width)
+        value += load_float(bias + column, column < N_out)
     value = activate(value, ACTIVATION)
     if up is not None:
         if bias is not None:
-            up += load_float(bias + width + column, column < width)
+            up += load_float(bias + N_out + column, column < N_out)
         value *= up
     if added is not None:
         value += added.to(tl.float32)
@@ -61,11 +61,11 @@ def store_finished(
     ACTIVATION: Const,
 ) -> None:
     split, row, column = place
-    rows, width, strides = sizes
-    inside = (row < rows) & (column < width)
-    added = tl.load(residual + row * strides[1] + column, inside) if residual is not None else None
-    value = finish(value, up, bias, added, column, width, ACTIVATION)
-    tl.store(out + (split * rows + row) * strides[0] + column, value, inside)
+    rows, N_out, out_stride, residual_stride = sizes
+    inside = (row < rows) & (column < N_out)
+    added = tl.load(residual + row * residual_stride + column, inside) if residual is not None else None
+    value = finish(value, up, bias, added, column, N_out, ACTIVATION)
+    tl.store(out + (split * rows + row) * out_stride + column, value, inside)
 
 
 @triton.jit
@@ -75,8 +75,9 @@ def _sum_splits(
     bias: Pointer,
     residual: Pointer,
     rows: Count,
-    width: Extent,
-    output_strides: Extents,
+    N_out: Extent,
+    out_stride: Extent,
+    residual_stride: Extent,
     ACTIVATION: Const,
     GATED: Const,
     SPLITS: Const,
@@ -85,23 +86,23 @@ def _sum_splits(
     PDL: Const,
 ) -> None:
     begin(PDL)
-    row, column, inside = tile(rows, width, ROWS, COLUMNS)
-    added = tl.load(residual + row * output_strides[1] + column, inside) if residual is not None else None
+    row, column, inside = tile(rows, N_out, ROWS, COLUMNS)
+    added = tl.load(residual + row * residual_stride + column, inside) if residual is not None else None
     value, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for split in tl.static_range(SPLITS):
-        source = partial + (split * rows + row) * width * (2 if GATED else 1) + column
+        source = partial + (split * rows + row) * N_out * (2 if GATED else 1) + column
         value += tl.load(source, inside)
         if GATED:
-            up += tl.load(source + width, inside)
-    value = finish(value, up if GATED else None, bias, added, column, width, ACTIVATION)
-    tl.store(out + row * output_strides[0] + column, value, inside)
+            up += tl.load(source + N_out, inside)
+    value = finish(value, up if GATED else None, bias, added, column, N_out, ACTIVATION)
+    tl.store(out + row * out_stride + column, value, inside)
 
 
-def split_depth(problem: Problem, splits: int, plan: Callable[[Problem], Launch]) -> Launch:
+def with_split_k(problem: Problem, splits: int, plan: Callable[[Problem], Launch]) -> Launch:
     """Runs `plan`'s kernel, which writes each split's bare product `rows` further down, then sums in a fixed order."""
     if splits == 1:
         return plan(problem)
-    partial = Spec.dense((splits, problem.rows, problem.weight.shape[0]), torch.float32, problem.out.device)
+    partial = Spec.dense((splits, problem.rows, problem.n), torch.float32, problem.out.device)
     return finish_later(problem, partial, plan)
 
 
@@ -109,9 +110,9 @@ def finish_later(problem: Problem, partial: Spec, plan: Callable[[Problem], Laun
     """Has `plan`'s kernel write bare products to `partial [splits, rows, N]`, and a second kernel finish them."""
     first = Spec.dense(partial.shape[1:], partial.dtype, partial.device)
     product = plan(problem._replace(out=first, bias=None, residual=None, activation="none", gated=False))
-    programs, cut = tiling(problem.rows, problem.width, elements=512)
+    programs, cut = tiling(problem.rows, problem.n_out, elements=512)
     pointers = (problem.out, partial, problem.bias, problem.residual)
-    total = Kernel(_sum_splits, programs, *pointers, SPLITS=partial.shape[0], **{**problem.epilogue, **cut})
+    total = Kernel(_sum_splits, programs, *pointers, SPLITS=partial.shape[0], **(problem.epilogue | cut))
 
     def run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
         product(workspace := partial.empty(), x, weight, None, None)

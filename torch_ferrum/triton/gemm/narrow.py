@@ -1,9 +1,9 @@
-"""gemm for up to 16 rows of 16-bit floats, in Gluon, with the norm folded in.
+"""gemm for up to 16 rows of 16-bit floats, in Gluon, with the norm fused.
 
-A program takes a few weight rows, and its warps share out the depth, so that no second kernel has to sum splits.
+A program takes a few weight rows, and its warps share out K, so that no second kernel has to sum splits.
 
-The tensor core takes eight rows of x. With fewer, each row is folded: its consecutive runs pass for rows of their own,
-and so do the weight's. Of the products, only those of two runs at the same depth count.
+The tensor core takes eight rows of x. With fewer, each row is dealt out in runs to several slices, which pass for rows
+of their own, and so are the weight's. Of the products, only those of two slices of the same number count.
 """
 
 from typing import NamedTuple
@@ -19,12 +19,10 @@ from torch_ferrum.triton.common.language import (
     Const,
     Count,
     Extent,
-    Extents,
     Pointer,
     Real,
     await_earlier_kernels,
     let_next_kernel_start,
-    prefetch_vector,
     program,
     start_loads,
     widened,
@@ -32,9 +30,8 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.common.warps import along, product_layout, threads
 from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
 from torch_ferrum.triton.gemm.epilogue import weight_row
+from torch_ferrum.triton.gemm.prefetch import prefetch_rest
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.gemm.tiled import prefetch_weight
-from torch_ferrum.triton.gemm.vector import FIRST_WAVE
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 RUN = gl.constexpr(32)
@@ -43,7 +40,7 @@ RUN = gl.constexpr(32)
 
 class Narrow(NamedTuple):
     block_n: int
-    folds: int
+    slices: int
     warps: int
     stages: int
     """Steps whose loads start together."""
@@ -55,18 +52,18 @@ class Narrow(NamedTuple):
     def plan(self, problem: Problem) -> Launch:
         return Kernel(
             _gemm,
-            triton.cdiv(problem.weight.shape[0], self.block_n),
-            *problem[:6],
-            depth=problem.depth,
+            triton.cdiv(problem.n, self.block_n),
+            *problem.tensors,
+            K=problem.k,
             x_stride=problem.x.strides[0],
             weight_stride=problem.weight.strides[0],
             eps=problem.eps,
-            per_element=1 / problem.depth,
-            ahead=self.prefetch,
-            BLOCK_M=max(bucket(problem.rows), 8 // self.folds),
+            per_element=1 / problem.k,
+            prefetch_k=self.prefetch,
+            BLOCK_M=max(bucket(problem.rows), 8 // self.slices),
             BLOCK_N=self.block_n,
-            FOLDS=self.folds,
-            STEPS=triton.cdiv(problem.depth, RUN.value * self.folds * self.warps),
+            SLICES=self.slices,
+            STEPS=triton.cdiv(problem.k, RUN.value * self.slices * self.warps),
             STAGES=self.stages,
             EARLY=self.early * problem.constant_weight,
             num_warps=self.warps,
@@ -80,13 +77,13 @@ def _weights(source: Pointer, k: Block, live: Block, length: Count, START: Const
 
 
 @gluon.jit
-def _unfolded(products: Block, FOLDS: Const) -> Block:
+def _sum_slices(products: Block, SLICES: Const) -> Block:
     LAYOUT: Const = product_layout(gl.num_warps())
     warps: Const = products.shape[0]
     down: Const = products.shape[1]
     across: Const = products.shape[2]
-    meets = along(down, 1, LAYOUT) % FOLDS == along(across, 2, LAYOUT) % FOLDS
-    products = gl.where(meets, products, 0.0).reshape(warps, down // FOLDS, FOLDS, across // FOLDS, FOLDS)
+    meets = along(down, 1, LAYOUT) % SLICES == along(across, 2, LAYOUT) % SLICES
+    products = gl.where(meets, products, 0.0).reshape(warps, down // SLICES, SLICES, across // SLICES, SLICES)
     return gl.sum(gl.sum(products, 4), 2)
 
 
@@ -99,19 +96,20 @@ def _gemm(
     residual: Pointer,
     norm_weight: Pointer,
     rows: Count,
-    width: Extent,
-    depth: Extent,
+    N_out: Extent,
+    K: Extent,
     x_stride: Extent,
     weight_stride: Extent,
-    output_strides: Extents,
+    out_stride: Extent,
+    residual_stride: Extent,
     eps: Real,
     per_element: Real,
-    ahead: Count,
+    prefetch_k: Count,
     ACTIVATION: Const,
     GATED: Const,
     BLOCK_M: Const,
     BLOCK_N: Const,
-    FOLDS: Const,
+    SLICES: Const,
     STEPS: Const,
     STAGES: Const,
     EARLY: Const,
@@ -119,31 +117,40 @@ def _gemm(
 ) -> None:
     let_next_kernel_start(PDL and (EARLY > 0 or STEPS == 1))
     WARPS: Const = gl.num_warps()
-    STEP: Const = WARPS * FOLDS * RUN
+    STEP: Const = WARPS * SLICES * RUN
     PRODUCT: Const = product_layout(WARPS)
     LEFT: Const = gl.DotOperandLayout(0, PRODUCT, 8)
     RIGHT: Const = gl.DotOperandLayout(1, PRODUCT, 8)
-    length, thread = gl.cast(depth, gl.int32), threads(32 * WARPS)
+    length, thread = gl.cast(K, gl.int32), threads(32 * WARPS)
 
-    down, across = along(BLOCK_N * FOLDS, 1, LEFT), along(BLOCK_M * FOLDS, 2, RIGHT)
-    n, live = weight_row(program(), down // FOLDS, width, BLOCK_N, GATED)
-    k = (along(WARPS, 0, LEFT) * FOLDS + down % FOLDS) * RUN + along(RUN, 2, LEFT)
-    m, j = across // FOLDS, (along(WARPS, 0, RIGHT) * FOLDS + across % FOLDS) * RUN + along(RUN, 1, RIGHT)
+    down, across = along(BLOCK_N * SLICES, 1, LEFT), along(BLOCK_M * SLICES, 2, RIGHT)
+    n, live = weight_row(program(), down // SLICES, N_out, BLOCK_N, GATED)
+    k = (along(WARPS, 0, LEFT) * SLICES + down % SLICES) * RUN + along(RUN, 2, LEFT)
+    m, j = across // SLICES, (along(WARPS, 0, RIGHT) * SLICES + across % SLICES) * RUN + along(RUN, 1, RIGHT)
     source, x = weight + n * weight_stride + k, x + m * x_stride + j
     tiles = ()
     for step in gl.static_range(min(EARLY, STEPS)):
         tiles += (_weights(source, k, live, length, step * STEP),)
-    if PDL and EARLY < STEPS:
-        rest = gl.minimum(length - EARLY * STEP, ahead) * (program() < FIRST_WAVE)
-        prefetch_weight(weight, weight_stride, thread, program(), EARLY * STEP, rest, width, BLOCK_N, GATED)
-    if PDL and program() == 0:
-        prefetch_vector(norm_weight, length, thread)
+    if PDL:
+        prefetch_rest(
+            weight,
+            weight_stride,
+            norm_weight,
+            thread,
+            N_out,
+            length,
+            prefetch_k,
+            EARLY * STEP,
+            EARLY < STEPS,
+            BLOCK_N,
+            GATED,
+        )
     await_earlier_kernels(PDL)
 
     row, column = output_place(BLOCK_M, BLOCK_N // 2 if GATED else BLOCK_N)
-    inside = (row < rows) & (column < width)
-    added = gl.load(residual + row * output_strides[1] + column, inside) if residual is not None else None
-    products = gl.zeros((WARPS, BLOCK_N * FOLDS, BLOCK_M * FOLDS), gl.float32, PRODUCT)
+    inside = (row < rows) & (column < N_out)
+    added = gl.load(residual + row * residual_stride + column, inside) if residual is not None else None
+    products = gl.zeros((WARPS, BLOCK_N * SLICES, BLOCK_M * SLICES), gl.float32, PRODUCT)
     inputs, gains, squares = (), (), None
     for step in gl.static_range(STEPS):
         for later in gl.static_range(len(inputs), min(step + STAGES, STEPS)):
@@ -156,14 +163,14 @@ def _gemm(
             start_loads(length)
         values = inputs[step]
         if norm_weight is not None:
-            more = gl.sum((widened(values) * widened(values)).reshape(WARPS, RUN // 8, 8, BLOCK_M * FOLDS), 2)
+            more = gl.sum((widened(values) * widened(values)).reshape(WARPS, RUN // 8, 8, BLOCK_M * SLICES), 2)
             squares = squares + more if step else more
             values = (values * gains[step]).to(values.dtype)
         products = mma_v2(tiles[step], values, products)
         let_next_kernel_start(PDL and EARLY == 0 and step == STEPS - 2)  # for the reason given in `hopper._gemm`
 
     if norm_weight is not None:
-        squares = gl.sum(gl.sum(squares, 1).reshape(WARPS, BLOCK_M, FOLDS), 2)
-    products = _unfolded(products, FOLDS)
-    value = finish_parts(products, squares, per_element, eps, bias, added, column, width, ACTIVATION, GATED)
-    gl.store(out + row * output_strides[0] + column, value, inside)
+        squares = gl.sum(gl.sum(squares, 1).reshape(WARPS, BLOCK_M, SLICES), 2)
+    products = _sum_slices(products, SLICES)
+    value = finish_parts(products, squares, per_element, eps, bias, added, column, N_out, ACTIVATION, GATED)
+    gl.store(out + row * out_stride + column, value, inside)

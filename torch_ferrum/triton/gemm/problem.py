@@ -8,7 +8,7 @@ from torch_ferrum.launch import Spec
 
 
 class Problem(NamedTuple):
-    """`out`, `x` and `residual` are matrices. Launches take the six tensors in this order."""
+    """`x [rows, K]` times the transposed `weight [N, K]`. Launches take the six `tensors`."""
 
     out: Spec
     x: Spec
@@ -22,16 +22,24 @@ class Problem(NamedTuple):
     constant_weight: bool
 
     @property
+    def tensors(self) -> tuple[Spec | None, ...]:
+        return self.out, self.x, self.weight, self.bias, self.residual, self.norm_weight
+
+    @property
     def rows(self) -> int:
         return self.out.shape[0]
 
     @property
-    def width(self) -> int:
-        """Output columns: half of the weight's rows when gated."""
+    def n(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def n_out(self) -> int:
+        """The output's columns: N, or half of it when gated, as in SwiGLU."""
         return self.out.shape[1]
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return self.x.shape[1]
 
     @property
@@ -41,12 +49,14 @@ class Problem(NamedTuple):
 
     @property
     def norm_needs_float32(self) -> bool:
-        """To fold the norm in, a kernel scales x before it knows the norm. In 16 bits, only bfloat16 has the range."""
+        """To fuse the norm, a kernel scales x before it knows the norm. In 16 bits, only bfloat16 has the range."""
         return self.norm_weight is not None and self.x.dtype != torch.bfloat16
 
     @property
     def epilogue(self) -> dict[str, Any]:
         """The arguments of every kernel that writes the output."""
-        strides = (self.out.strides[0], self.residual.strides[0] if self.residual else 0)
-        sizes = {"rows": self.rows, "width": self.width, "output_strides": strides}
-        return {**sizes, "ACTIVATION": self.activation, "GATED": self.gated}
+        strides = {
+            "out_stride": self.out.strides[0],
+            "residual_stride": self.residual.strides[0] if self.residual else 0,
+        }
+        return {"rows": self.rows, "N_out": self.n_out, **strides, "ACTIVATION": self.activation, "GATED": self.gated}

@@ -15,13 +15,14 @@ from torch_ferrum.triton.common.language import (
     Pointer,
     await_earlier_kernels,
     let_next_kernel_start,
-    prefetch,
 )
-from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finished, weight_row, weight_rows
+from torch_ferrum.triton.gemm.epilogue import halves, store_finished, weight_rows, with_split_k
+from torch_ferrum.triton.gemm.prefetch import prefetch_weight
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision, in_aligned_rows
 
-BAND = tl.constexpr(16)
+GROUP_M = tl.constexpr(16)
+"""The row blocks of a band. Programs go through one band at a time, which keeps their operands in L2."""
 
 
 class Tiled(NamedTuple):
@@ -30,26 +31,26 @@ class Tiled(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    splits: int = 1
+    split_k: int = 1
     prefetch: int = 0
 
     def plan(self, problem: Problem) -> Launch:
         def product(part: Problem) -> Launch:
             return at_matmul_precision(part.x.dtype, lambda precision: self._kernel(part, precision))
 
-        return split_depth(problem, self.splits, product)
+        return with_split_k(problem, self.split_k, product)
 
     def _kernel(self, problem: Problem, precision: str) -> Launch:
-        tiles = triton.cdiv(problem.rows, self.block_m) * triton.cdiv(problem.weight.shape[0], self.block_n)
+        tiles = triton.cdiv(problem.rows, self.block_m) * triton.cdiv(problem.n, self.block_n)
         return Kernel(
             _gemm,
-            tiles * self.splits,
-            *problem[:5],
-            depth=problem.depth,
-            steps=triton.cdiv(problem.depth, self.block_k * self.splits),
+            tiles * self.split_k,
+            *(problem.out, problem.x, problem.weight, problem.bias, problem.residual),
+            K=problem.k,
+            steps=triton.cdiv(problem.k, self.block_k * self.split_k),
             x_stride=problem.x.strides[0],
             weight_strides=problem.weight.strides,
-            ahead=self.prefetch * in_aligned_rows(problem.weight),
+            prefetch_k=self.prefetch * in_aligned_rows(problem.weight),
             PRECISION=precision,
             BLOCK_M=self.block_m,
             BLOCK_N=self.block_n,
@@ -63,32 +64,15 @@ class Tiled(NamedTuple):
 
 @triton.jit
 def locate(
-    work: Block, rows: Count, width: Extent, BLOCK_M: Const, BLOCK_N: Const, GATED: Const
+    work: Block, rows: Count, N_out: Extent, BLOCK_M: Const, BLOCK_N: Const, GATED: Const
 ) -> tuple[Block, Block, Block]:
-    """The row block, column block and split of a piece of work. Going by bands of rows keeps operands in L2."""
+    """The row block, column block and split of a piece of work."""
     columns: Const = BLOCK_N // 2 if GATED else BLOCK_N
-    down, across = (rows + BLOCK_M - 1) // BLOCK_M, tl.cast((width + columns - 1) // columns, tl.int32)
+    down, across = (rows + BLOCK_M - 1) // BLOCK_M, tl.cast((N_out + columns - 1) // columns, tl.int32)
     split, tile = work // (down * across), work % (down * across)
-    band, place = tile // (BAND * across) * BAND, tile % (BAND * across)
-    height = tl.minimum(down - band, BAND)
+    band, place = tile // (GROUP_M * across) * GROUP_M, tile % (GROUP_M * across)
+    height = tl.minimum(down - band, GROUP_M)
     return band + place % height, place // height, split
-
-
-@triton.jit
-def prefetch_weight(
-    weight: Pointer,
-    stride: Extent,
-    thread: Block,
-    block: Block,
-    start: Block,
-    length: Block,
-    width: Extent,
-    BLOCK_N: Const,
-    GATED: Const,
-) -> None:
-    """Asks for `length` elements from `start` on in each weight row of a block of columns."""
-    row, exists = weight_row(block.to(tl.int64), thread, width, BLOCK_N, GATED)
-    prefetch(weight + row * stride + start, (thread < BLOCK_N) & exists, length)
 
 
 @triton.jit
@@ -99,13 +83,14 @@ def _gemm(
     bias: Pointer,
     residual: Pointer,
     rows: Count,
-    width: Extent,
-    depth: Extent,
+    N_out: Extent,
+    K: Extent,
     steps: Count,
-    ahead: Count,
+    prefetch_k: Count,
     x_stride: Extent,
     weight_strides: Extents,
-    output_strides: Extents,
+    out_stride: Extent,
+    residual_stride: Extent,
     ACTIVATION: Const,
     GATED: Const,
     PRECISION: Const,
@@ -116,14 +101,14 @@ def _gemm(
     PDL: Const,
 ) -> None:
     let_next_kernel_start(PDL)
-    down, across, split = locate(tl.program_id(0), rows, width, BLOCK_M, BLOCK_N, GATED)
+    down, across, split = locate(tl.program_id(0), rows, N_out, BLOCK_M, BLOCK_N, GATED)
     start = split * steps * BLOCK_K
-    length = tl.minimum(tl.cast(depth, tl.int32) - start, steps * BLOCK_K)
+    length = tl.minimum(tl.cast(K, tl.int32) - start, steps * BLOCK_K)
     if PDL:
-        thread, wanted = tl.arange(0, THREADS), tl.minimum(length, ahead)
-        prefetch_weight(weight, weight_strides[0], thread, across, start, wanted, width, BLOCK_N, GATED)
+        thread, wanted = tl.arange(0, THREADS), tl.minimum(length, prefetch_k)
+        prefetch_weight(weight, weight_strides[0], thread, across, start, wanted, N_out, BLOCK_N, GATED)
     row, k = down.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_K)
-    n, live = weight_rows(across.to(tl.int64), width, BLOCK_N, GATED)
+    n, live = weight_rows(across.to(tl.int64), N_out, BLOCK_N, GATED)
     x += row * x_stride + (start + k)[None, :]
     weight += n[None, :] * weight_strides[0] + (start + k).to(tl.int64)[:, None] * weight_strides[1]
     await_earlier_kernels(PDL)
@@ -140,4 +125,6 @@ def _gemm(
     if GATED:
         value, up = halves(value)
     column = across.to(tl.int64) * value.shape[1] + tl.arange(0, value.shape[1])[None, :]
-    store_finished(out, bias, residual, value, up, (split, row, column), (rows, width, output_strides), ACTIVATION)
+    store_finished(
+        out, bias, residual, value, up, (split, row, column), (rows, N_out, out_stride, residual_stride), ACTIVATION
+    )

@@ -1,4 +1,4 @@
-"""gemm for one row: each program streams a few weight rows through registers, with the norm folded in."""
+"""gemm for one row (GEMV): each program streams a few weight rows through registers, with the norm fused."""
 
 from typing import NamedTuple
 
@@ -14,21 +14,18 @@ from torch_ferrum.triton.common.language import (
     Real,
     await_earlier_kernels,
     let_next_kernel_start,
-    prefetch_vector,
     program,
     start_loads,
     sum_eights,
     widened,
 )
 from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
+from torch_ferrum.triton.gemm.prefetch import prefetch_rest
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.gemm.tiled import prefetch_weight
 from torch_ferrum.triton.runtime.launcher import Grid, Kernel, in_aligned_rows
 
-LONGEST_UNROLLED = 32768
-"""The greatest depth for a kernel that unrolls its steps."""
-FIRST_WAVE = tl.constexpr(2048)
-"""Later programs start when the kernel before has ended, and gain nothing by a prefetch."""
+MAX_UNROLLED_K = 32768
+"""The greatest K for a kernel that unrolls its steps."""
 
 
 class Vector(NamedTuple):
@@ -44,24 +41,24 @@ class Vector(NamedTuple):
 
     def plan(self, problem: Problem) -> Launch:
         programs, values = self.cut(problem)
-        return Kernel(gemv, programs, *problem[:6], **values)
+        return Kernel(gemv, programs, *problem.tensors, **values)
 
     def cut(self, problem: Problem) -> Grid:
         values = dict(
-            depth=problem.depth,
+            K=problem.k,
             weight_stride=problem.weight.strides[0],
             eps=problem.eps,
             BLOCK_N=self.block_n,
             BLOCK_K=self.block_k,
-            STEPS=triton.cdiv(problem.depth, self.block_k),
+            STEPS=triton.cdiv(problem.k, self.block_k),
             EARLY=self.early * problem.constant_weight,
             TOGETHER=self.together,
-            ahead=self.prefetch * in_aligned_rows(problem.weight),
+            prefetch_k=self.prefetch * in_aligned_rows(problem.weight),
             THREADS=32 * self.warps,
             num_warps=self.warps,
             **problem.epilogue,
         )
-        return Grid(triton.cdiv(problem.weight.shape[0], self.block_n), values)
+        return Grid(triton.cdiv(problem.n, self.block_n), values)
 
 
 @triton.jit
@@ -72,11 +69,11 @@ def gemv(
     bias: Pointer,
     residual: Pointer,
     norm_weight: Pointer,
-    width: Extent,
-    depth: Extent,
+    N_out: Extent,
+    K: Extent,
     weight_stride: Extent,
     eps: Real,
-    ahead: Count,
+    prefetch_k: Count,
     ACTIVATION: Const,
     GATED: Const,
     BLOCK_N: Const,
@@ -88,24 +85,34 @@ def gemv(
     PDL: Const,
 ) -> None:
     let_next_kernel_start(PDL)
-    n, live = weight_rows(program(), width, BLOCK_N, GATED)
-    k, length = tl.arange(0, BLOCK_K)[None, :], tl.cast(depth, tl.int32)
+    n, live = weight_rows(program(), N_out, BLOCK_N, GATED)
+    k, length = tl.arange(0, BLOCK_K)[None, :], tl.cast(K, tl.int32)
     source, live = weight + n[:, None] * weight_stride + k, live[:, None]
     tiles = ()
     for step in tl.static_range(min(EARLY, STEPS)):
         tiles += (
             tl.load(source + step * BLOCK_K, live & (k < length - step * BLOCK_K), 0.0, eviction_policy="evict_first"),
         )
-    if PDL and EARLY < STEPS:
-        start, rest = EARLY * BLOCK_K, tl.minimum(length - EARLY * BLOCK_K, ahead) * (program() < FIRST_WAVE)
-        prefetch_weight(weight, weight_stride, tl.arange(0, THREADS), program(), start, rest, width, BLOCK_N, GATED)
-    if PDL and tl.program_id(0) == 0:
-        prefetch_vector(norm_weight, length, tl.arange(0, THREADS))
+    if PDL:
+        thread = tl.arange(0, THREADS)
+        prefetch_rest(
+            weight,
+            weight_stride,
+            norm_weight,
+            thread,
+            N_out,
+            length,
+            prefetch_k,
+            EARLY * BLOCK_K,
+            EARLY < STEPS,
+            BLOCK_N,
+            GATED,
+        )
     await_earlier_kernels(PDL)
 
     columns: Const = BLOCK_N // 2 if GATED else BLOCK_N
     column = program() * columns + tl.arange(0, columns)[None, :]
-    added = tl.load(residual + column, column < width) if residual is not None else None
+    added = tl.load(residual + column, column < N_out) if residual is not None else None
     products, squares = tl.zeros((BLOCK_N, BLOCK_K // 8), tl.float32), tl.zeros((1, BLOCK_K // 8), tl.float32)
     inputs, gains = (), ()
     for first in tl.static_range(0, STEPS, TOGETHER):
@@ -129,4 +136,4 @@ def gemv(
         value *= tl.rsqrt(tl.sum(squares) / length + eps)
     if GATED:
         value, up = halves(value)
-    tl.store(out + column, finish(value, up, bias, added, column, width, ACTIVATION), column < width)
+    tl.store(out + column, finish(value, up, bias, added, column, N_out, ACTIVATION), column < N_out)

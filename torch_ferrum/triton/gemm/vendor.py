@@ -20,7 +20,7 @@ def _view(matrix: Spec) -> tuple[tuple[int, ...], tuple[int, ...]]:
 class Cublas(NamedTuple):
     def plan(self, problem: Problem) -> Launch:
         if not problem.only_adds:
-            partial = Spec.dense((1, problem.rows, problem.weight.shape[0]), torch.float32, problem.out.device)
+            partial = Spec.dense((1, problem.rows, problem.n), torch.float32, problem.out.device)
             return finish_later(problem, partial, self.plan)
         views = [_view(spec) for spec in (problem.out, problem.x, problem.residual) if spec]
         widened = {} if problem.out.dtype == problem.x.dtype else {"out_dtype": problem.out.dtype}

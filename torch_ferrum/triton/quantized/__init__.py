@@ -6,21 +6,20 @@ import torch
 
 from torch_ferrum.launch import Candidates, Launch, Spec
 from torch_ferrum.quant.layout import Layout
-from torch_ferrum.triton.gemm import after_norm, candidates
+from torch_ferrum.triton.gemm import after_norm, candidates, without_norm
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.choices import Config, configs
 from torch_ferrum.triton.quantized.lookup import decode_rows
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.quantized.vector import Vector
+from torch_ferrum.triton.quantized.vector import PackedVector
 
 
 def _plan(weight: Packed, config: Config, problem: Problem) -> Launch:
-    if isinstance(config, Vector):
+    if isinstance(config, PackedVector):
         return config.plan(weight, problem)
     if problem.norm_weight:
         return after_norm(functools.partial(_plan, weight, config), problem)
-    product = config.plan(weight, problem)
-    return lambda *tensors: product(*tensors[:5])
+    return without_norm(config.plan(weight, problem))
 
 
 def quantized_gemm(

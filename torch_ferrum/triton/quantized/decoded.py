@@ -13,7 +13,7 @@ from torch_ferrum.triton.quantized.packed import Packed
 
 class Decoded(NamedTuple):
     def plan(self, weight: Packed, problem: Problem) -> Launch:
-        decode = decode_rows(problem.weight, weight, problem.weight.shape[0], None)
+        decode = decode_rows(problem.weight, weight, problem.n, None)
         problem = problem._replace(constant_weight=False)
         product = configs(problem)[0].plan(problem)
 

@@ -1,7 +1,7 @@
 """quantized_gemm for 16-bit floats on Hopper, in Gluon.
 
 Each warp owns a tile of the weight. Asynchronous copies bring its packed bytes to shared memory some steps ahead, and
-it decodes them into the registers that are the tensor core's left operand. Bulk copies bring x.
+it decodes them into the registers that are the tensor core's left operand. TMA brings x.
 """
 
 from typing import NamedTuple
@@ -20,42 +20,42 @@ from torch_ferrum.triton.common.language import (
     Const,
     Count,
     Extent,
-    Extents,
     Pointer,
     await_earlier_kernels,
     let_next_kernel_start,
 )
-from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finished
+from torch_ferrum.triton.gemm.epilogue import halves, store_finished, with_split_k
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.quantized import staging
 from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, TILE, tile_of, weights
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor
+from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor, saved_as
 
 
-class Hopper(NamedTuple):
+@saved_as("hopper")
+class PackedHopper(NamedTuple):
     block_m: int
     block_k: int
     warps: int
     stages: int
-    splits: int = 1
+    split_k: int = 1
 
     def shared_bytes(self, layout: Layout) -> int:
         weights = self.warps * self.block_k // BLOCK.value * staging.block_bytes(layout)
         return self.stages * (2 * self.block_m * self.block_k + weights) + 1024
 
     def plan(self, weight: Packed, problem: Problem) -> Launch:
-        return split_depth(problem, self.splits, lambda part: self._product(weight, part))
+        return with_split_k(problem, self.split_k, lambda part: self._product(weight, part))
 
     def _product(self, weight: Packed, problem: Problem) -> Launch:
         across = triton.cdiv(weight.records.shape[0], self.warps)
         x = TmaDescriptor(problem.x, [self.block_m, self.block_k])
         return Kernel(
             _quantized_gemm,
-            triton.cdiv(problem.rows, self.block_m) * across * self.splits,
+            triton.cdiv(problem.rows, self.block_m) * across * self.split_k,
             *(problem.out, x, weight.words, problem.bias, problem.residual),
-            steps=triton.cdiv(problem.depth, self.block_k * self.splits),
+            steps=triton.cdiv(problem.k, self.block_k * self.split_k),
             CONSTANT=problem.constant_weight,
             SHRUNK=weight.shrinks(problem.x.dtype),
             STAGES=self.stages,
@@ -73,9 +73,9 @@ def _interleave(block: Block, RUN: Const) -> Block:
 
 
 @gluon.jit
-def _fetch_x(x: Pointer, ring: Pointer, arrived: Pointer, row: Block, step: Block, end: Block, stage: Block) -> None:
+def _fetch_x(x: Pointer, stages: Pointer, arrived: Pointer, row: Block, step: Block, end: Block, stage: Block) -> None:
     mbarrier.expect(arrived.index(stage), x.block_type.nbytes, pred=step < end)
-    tma_load(x, [row, step * x.block_shape[1]], arrived.index(stage), ring.index(stage), pred=step < end)
+    tma_load(x, [row, step * x.block_shape[1]], arrived.index(stage), stages.index(stage), pred=step < end)
 
 
 @gluon.jit
@@ -86,12 +86,13 @@ def _quantized_gemm(
     bias: Pointer,
     residual: Pointer,
     rows: Count,
-    width: Extent,
+    N_out: Extent,
     steps: Count,
     tiles: Count,
     blocks: Count,
     tile_words: Extent,
-    output_strides: Extents,
+    out_stride: Extent,
+    residual_stride: Extent,
     LAYOUT: Const,
     ACTIVATION: Const,
     GATED: Const,
@@ -109,23 +110,23 @@ def _quantized_gemm(
     PRODUCT: Const = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BLOCK_M, 16])
     OUTPUT: Const = gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0])
 
-    down, across, split = locate(gl.program_id(0), rows, width, BLOCK_M, BLOCK_N, GATED)
+    down, across, split = locate(gl.program_id(0), rows, N_out, BLOCK_M, BLOCK_N, GATED)
     first, end = split * steps, (split + 1) * steps
     blocks = gl.minimum(blocks, end * BLOCKS)
     source = (weight + tile_of(across, staging.warps(), tiles, WARPS, GATED) * tile_words, blocks)
-    rings = staging.allocate(weight, STAGES, BLOCKS, LAYOUT)
-    x_ring = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_M, BLOCKS * BLOCK], x.layout)
+    buffers = staging.allocate(weight, STAGES, BLOCKS, LAYOUT)
+    x_stages = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_M, BLOCKS * BLOCK], x.layout)
     arrived = barriers(STAGES, 1)
     hopper.fence_async_shared()
 
     if not CONSTANT:
         await_earlier_kernels(PDL)
     for stage in range(STAGES - 1):
-        staging.fetch(rings, stage, source, (first + stage) * BLOCKS, LAYOUT)
+        staging.fetch(buffers, stage, source, (first + stage) * BLOCKS, LAYOUT)
     if CONSTANT:
         await_earlier_kernels(PDL)
     for stage in range(STAGES - 2):
-        _fetch_x(x, x_ring, arrived, down * BLOCK_M, first + stage, end, stage)
+        _fetch_x(x, x_stages, arrived, down * BLOCK_M, first + stage, end, stage)
 
     product = hopper.warpgroup_mma_init(gl.zeros((BLOCK_N, BLOCK_M), gl.float32, PRODUCT))
     older, old, turn, phase = STAGES - 2, STAGES - 1, 0, 0
@@ -135,15 +136,15 @@ def _quantized_gemm(
         async_copy.wait_group(STAGES - 2)
         sync_warps()
         # The last product of the step before may still be reading its x, but its weights are in registers.
-        _fetch_x(x, x_ring, arrived, down * BLOCK_M, step + STAGES - 2, end, older)
-        staging.fetch(rings, old, source, (step + STAGES - 1) * BLOCKS, LAYOUT)
-        piece = staging.read(rings, turn, 0)
+        _fetch_x(x, x_stages, arrived, down * BLOCK_M, step + STAGES - 2, end, older)
+        staging.fetch(buffers, old, source, (step + STAGES - 1) * BLOCKS, LAYOUT)
+        piece = staging.read(buffers, turn, 0)
         for at in gl.static_range(PIECES):
-            decoded = _interleave(weights(piece[0], piece[1], piece[2], LAYOUT, x.dtype, SHRUNK), 2)
+            decoded = _interleave(weights(piece.words, piece.stored, piece.t, LAYOUT, x.dtype, SHRUNK), 2)
             if at + 1 < PIECES:
-                piece = staging.read(rings, turn, at + 1)
+                piece = staging.read(buffers, turn, at + 1)
             decoded = gl.convert_layout(decoded, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
-            values = x_ring.index(turn).slice(at * decoded.shape[1], decoded.shape[1], 1).permute((1, 0))
+            values = x_stages.index(turn).slice(at * decoded.shape[1], decoded.shape[1], 1).permute((1, 0))
             product = hopper.warpgroup_mma(decoded, values, product, is_async=True)
             product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
         older, old, turn, phase = old, turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
@@ -158,4 +159,6 @@ def _quantized_gemm(
     value = gl.convert_layout(value, OUTPUT)
     row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
     column = across.to(gl.int64) * value.shape[1] + gl.arange(0, value.shape[1], gl.SliceLayout(0, OUTPUT))[None, :]
-    store_finished(out, bias, residual, value, up, (split, row, column), (rows, width, output_strides), ACTIVATION)
+    store_finished(
+        out, bias, residual, value, up, (split, row, column), (rows, N_out, out_stride, residual_stride), ACTIVATION
+    )

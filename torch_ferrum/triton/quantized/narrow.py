@@ -1,6 +1,6 @@
 """quantized_gemm for up to 16 rows of 16-bit floats, in Gluon.
 
-A program takes a few tiles, and its warps share out the depth, so that no second kernel has to sum splits. Weights go
+A program takes a few tiles, and its warps share out K, so that no second kernel has to sum splits. Weights go
 from memory straight into registers. A thread decodes whole blocks of four rows, so it prepares each scale only once.
 """
 
@@ -24,24 +24,24 @@ from torch_ferrum.triton.common.language import (
     await_earlier_kernels,
     begin,
     let_next_kernel_start,
-    program,
 )
 from torch_ferrum.triton.common.warps import along, product_layout
-from torch_ferrum.triton.gemm.epilogue import halves, store_finished
+from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, TILE, load_terms, load_words, tile_of, weights
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.runtime.launcher import Kernel
+from torch_ferrum.triton.runtime.launcher import Kernel, saved_as
 
 RUN = gl.constexpr(4)
 """The blocks that a warp takes in a step: one for each thread of a row."""
 _SPAN = gl.constexpr(RUN.value * BLOCK.value)
 
 
-class Narrow(NamedTuple):
+@saved_as("narrow")
+class PackedNarrow(NamedTuple):
     tiles: int
     warps: int
-    ahead: int
+    stages: int
     """Steps for which registers hold weights before their use."""
     arranges: bool = False
     """Whether a launch before copies x into the order in which the threads load it."""
@@ -50,8 +50,8 @@ class Narrow(NamedTuple):
         if not self.arranges:
             return self._product(weight, problem, problem.x)
         x, block_m = problem.x, max(bucket(problem.rows), 8)
-        arranged = Spec.dense((triton.cdiv(problem.depth, _SPAN.value), block_m, _SPAN.value), x.dtype, x.device)
-        sizes = {"rows": problem.rows, "depth": problem.depth, "x_stride": x.strides[0]}
+        arranged = Spec.dense((triton.cdiv(problem.k, _SPAN.value), block_m, _SPAN.value), x.dtype, x.device)
+        sizes = {"rows": problem.rows, "K": problem.k, "x_stride": x.strides[0]}
         arrange = Kernel(_arrange, arranged.shape[0], arranged, x, BLOCK_M=block_m, **sizes)
         product = self._product(weight, problem, arranged)
 
@@ -70,7 +70,7 @@ class Narrow(NamedTuple):
             CONSTANT=problem.constant_weight,
             BLOCK_M=max(bucket(problem.rows), 8),
             TILES=self.tiles,
-            AHEAD=self.ahead,
+            STAGES=self.stages,
             ARRANGED=self.arranges,
             SHRUNK=weight.shrinks(x.dtype),
             BLOCKS=weight.blocks,
@@ -93,13 +93,11 @@ def _arranged(m: Block, j: Block) -> Block:
 
 
 @triton.jit
-def _arrange(
-    out: Pointer, x: Pointer, rows: Count, depth: Extent, x_stride: Extent, BLOCK_M: Const, PDL: Const
-) -> None:
+def _arrange(out: Pointer, x: Pointer, rows: Count, K: Extent, x_stride: Extent, BLOCK_M: Const, PDL: Const) -> None:
     begin(PDL)
     m, j = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, _SPAN)[None, :]
     k = tl.program_id(0) * _SPAN + _column(j)
-    values = tl.load(x + m * x_stride + k, (m < rows) & (k < depth), 0.0)
+    values = tl.load(x + m * x_stride + k, (m < rows) & (k < K), 0.0)
     tl.store(out + tl.program_id(0) * (BLOCK_M * _SPAN) + _arranged(m, j), values)
 
 
@@ -129,17 +127,18 @@ def _quantized_gemm(
     bias: Pointer,
     residual: Pointer,
     rows: Count,
-    width: Extent,
+    N_out: Extent,
     tiles: Count,
     x_stride: Extent,
-    output_strides: Extents,
+    out_stride: Extent,
+    residual_stride: Extent,
     LAYOUT: Const,
     ACTIVATION: Const,
     GATED: Const,
     CONSTANT: Const,
     BLOCK_M: Const,
     TILES: Const,
-    AHEAD: Const,
+    STAGES: Const,
     ARRANGED: Const,
     SHRUNK: Const,
     BLOCKS: Const,
@@ -155,14 +154,13 @@ def _quantized_gemm(
     PRODUCT: Const = product_layout(WARPS)
     LEFT: Const = gl.DotOperandLayout(0, PRODUCT, 2)
     RIGHT: Const = gl.DotOperandLayout(1, PRODUCT, 8)
-    OUTPUT: Const = gl.BlockedLayout([WARPS, 1, 1], [1, 8, 4], [1, 1, WARPS], [1, 2, 0])
 
     n, t = along(WARPS * BLOCK_N, 0, WORDS), along(4, 2, WORDS)
     tile = tile_of(gl.program_id(0), n // TILE % TILES, tiles, TILES, GATED)
     source = (weight + tile * TILE_WORDS, n % TILE, n // BLOCK_N * RUN + along(RUN, 1, WORDS), t)
     await_earlier_kernels(PDL and not CONSTANT)
     queue = ()
-    for step in gl.static_range(min(AHEAD, STEPS)):
+    for step in gl.static_range(min(STAGES, STEPS)):
         queue += (_load_step(source, step, BLOCKS, LAYOUT),)
     await_earlier_kernels(PDL and CONSTANT)
 
@@ -176,9 +174,10 @@ def _quantized_gemm(
     for step in gl.static_range(STEPS):
         inside = k < BLOCKS * BLOCK - step * STEP if (step + 1) * STEP > BLOCKS * BLOCK else k >= 0
         values = gl.load(x + step * STEP * (BLOCK_M if ARRANGED else 1), inside, 0.0)
-        if step + AHEAD < STEPS:
-            queue += (_load_step(source, step + AHEAD, BLOCKS, LAYOUT),)
-        decoded = weights(queue[step][0], queue[step][1], t, LAYOUT, values.dtype, SHRUNK)
+        if step + STAGES < STEPS:
+            queue += (_load_step(source, step + STAGES, BLOCKS, LAYOUT),)
+        words, stored = queue[step]
+        decoded = weights(words, stored, t, LAYOUT, values.dtype, SHRUNK)
         # These only rename registers: a tensor core wants a thread's rows 8 apart, and its pairs of columns too.
         decoded = decoded.reshape(WARPS, TILES // 2, 8, 4, RUN, 16, 2).permute(0, 1, 3, 2, 5, 4, 6)
         decoded = gl.convert_layout(decoded.reshape(WARPS, BLOCK_N, _SPAN), LEFT, assert_trivial=True)
@@ -187,11 +186,9 @@ def _quantized_gemm(
         product = mma_v2(decoded, values, product)
 
     product = product.reshape(WARPS, TILES // 2, 4, 8, BLOCK_M).permute(0, 1, 3, 2, 4).reshape(product.shape)
-    value, up = gl.sum(gl.convert_layout(product, OUTPUT), 0).permute(1, 0), None
-    if SHRUNK:
-        value *= SHRINKAGE
-    if GATED:
-        value, up = halves(value)
-    row = gl.arange(0, BLOCK_M, gl.SliceLayout(1, value.type.layout))[:, None].to(gl.int64)
-    column = program() * value.shape[1] + gl.arange(0, value.shape[1], gl.SliceLayout(0, value.type.layout))[None, :]
-    store_finished(out, bias, residual, value, up, (0, row, column), (rows, width, output_strides), ACTIVATION)
+    row, column = output_place(BLOCK_M, BLOCK_N // 2 if GATED else BLOCK_N)
+    wanted = (row < rows) & (column < N_out)
+    added = gl.load(residual + row * residual_stride + column, wanted) if residual is not None else None
+    FACTOR: Const = SHRINKAGE if SHRUNK else 1.0
+    value = finish_parts(product, None, None, None, bias, added, column, N_out, ACTIVATION, GATED, FACTOR)
+    gl.store(out + row * out_stride + column, value, wanted)

@@ -1,8 +1,10 @@
-"""Passes packed weights through rings in shared memory, in Gluon. Each warp of the program has one tile.
+"""Passes packed weights through pipeline stages in shared memory, in Gluon. Each warp of the program has one tile.
 
-There is a ring for each of `word_pointers` and of `term_pointers`, `[stages, warps, a step's values]`. A thread reads
+There is a buffer for each of `word_pointers` and of `term_pointers`, `[stages, warps, a step's values]`. A thread reads
 what a tensor core wants from it: one t of two neighbouring rows.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -21,8 +23,21 @@ _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _BLOCK_WORDS = gl.constexpr(4 * TILE.value)
 
 
+class Buffers(NamedTuple):
+    words: Extents
+    terms: Extents
+
+
+class Piece(NamedTuple):
+    """As `decode.weights` takes them."""
+
+    words: Extents
+    stored: Extents
+    t: Block
+
+
 def block_bytes(layout: Layout) -> int:
-    """Of one tile, in all rings together."""
+    """Of one tile, in all buffers together."""
     factors = layout.subgroup and BLOCK.value // layout.subgroup
     words = 2 if layout.bits == 8 else len(layout.planes)
     return 4 * words * _BLOCK_WORDS.value + TILE.value * layout.terms * (layout.scale_bits // 8 + factors)
@@ -56,58 +71,57 @@ def warps() -> Block:
 
 
 @gluon.jit
-def _rings(pointers: Extents, STAGES: Const, VALUES: Const) -> tuple[Pointer, ...]:
-    rings = ()
+def _allocate_each(pointers: Extents, STAGES: Const, VALUES: Const) -> tuple[Pointer, ...]:
+    buffers = ()
     for at in gl.static_range(len(pointers)):
-        rings += (gl.allocate_shared_memory(pointers[at].dtype.element_ty, [STAGES, gl.num_warps(), VALUES], _PLAIN),)
-    return rings
+        buffers += (gl.allocate_shared_memory(pointers[at].dtype.element_ty, [STAGES, gl.num_warps(), VALUES], _PLAIN),)
+    return buffers
 
 
 @gluon.jit
-def allocate(weight: Pointer, STAGES: Const, BLOCKS: Const, LAYOUT: Const) -> tuple[Extents, Extents]:
+def allocate(weight: Pointer, STAGES: Const, BLOCKS: Const, LAYOUT: Const) -> Buffers:
     zero = gl.to_tensor(0)
-    words = _rings(word_pointers(weight, zero, zero, zero, LAYOUT), STAGES, BLOCKS * _BLOCK_WORDS)
-    return words, _rings(term_pointers(weight, zero, zero, LAYOUT), STAGES, BLOCKS * TILE)
+    words = _allocate_each(word_pointers(weight, zero, zero, zero, LAYOUT), STAGES, BLOCKS * _BLOCK_WORDS)
+    return Buffers(words, _allocate_each(term_pointers(weight, zero, zero, LAYOUT), STAGES, BLOCKS * TILE))
 
 
 @gluon.jit
-def _places(ring: Pointer, tiles: Pointer) -> tuple[Pointer, Block]:
-    COPY: Const = _copy_layout(ring.shape[1], ring.shape[2], ring.dtype.primitive_bitwidth)
+def _places(buffer: Pointer, tiles: Pointer) -> tuple[Pointer, Block]:
+    COPY: Const = _copy_layout(buffer.shape[1], buffer.shape[2], buffer.dtype.primitive_bitwidth)
     tiles = gl.convert_layout(tiles, gl.SliceLayout(1, COPY), assert_trivial=True)
-    return tiles[:, None], gl.arange(0, ring.shape[2], gl.SliceLayout(0, COPY))[None, :]
+    return tiles[:, None], gl.arange(0, buffer.shape[2], gl.SliceLayout(0, COPY))[None, :]
 
 
 @gluon.jit
-def fetch(rings: Extents, stage: Block, source: Extents, first: Block, LAYOUT: Const) -> None:
+def fetch(buffers: Buffers, stage: Block, source: Extents, first: Block, LAYOUT: Const) -> None:
     """Starts one group of copies, from block `first` on. `source` is each warp's tile, and where zeros begin."""
     tiles, end = source
-    for at in gl.static_range(len(rings[0])):
-        tile, place = _places(rings[0][at], tiles)
+    for at in gl.static_range(len(buffers.words)):
+        tile, place = _places(buffers.words[at], tiles)
         # In this order, the words that half a warp reads lie in different banks.
         block, lane, t = place // _BLOCK_WORDS, place % 8 + place // 32 % 2 * 8, place // 8 % 4
         words = word_pointers(tile, lane, first + block, t, LAYOUT)[at]
-        _copy(rings[0][at].index(stage), words, block < end - first)
-    for at in gl.static_range(len(rings[1])):
-        tile, place = _places(rings[1][at], tiles)
+        _copy(buffers.words[at].index(stage), words, block < end - first)
+    for at in gl.static_range(len(buffers.terms)):
+        tile, place = _places(buffers.terms[at], tiles)
         terms = term_pointers(tile, place % TILE, first + place // TILE, LAYOUT)[at]
-        _copy(rings[1][at].index(stage), terms, place // TILE < end - first)
+        _copy(buffers.terms[at].index(stage), terms, place // TILE < end - first)
     async_copy.commit_group()
 
 
 @gluon.jit
-def read(rings: Extents, stage: Block, AT: Const) -> tuple[Extents, Extents, Block]:
-    """The words, the terms and t of a piece of a stage, as `decode.weights` takes them."""
+def read(buffers: Buffers, stage: Block, AT: Const) -> Piece:
     WARPS: Const = gl.num_warps()
     PIECES: Const = _piece_layout(WARPS)
     words, stored = (), ()
-    for at in gl.static_range(len(rings[0])):
-        piece = rings[0][at].index(stage).slice(AT * PIECE * _BLOCK_WORDS, PIECE * _BLOCK_WORDS, 1)
+    for at in gl.static_range(len(buffers.words)):
+        piece = buffers.words[at].index(stage).slice(AT * PIECE * _BLOCK_WORDS, PIECE * _BLOCK_WORDS, 1)
         values = piece.load(_read_layout(WARPS, (1, 64), (8, 16, 2, 4, 32)))
         values = values.reshape(WARPS, PIECE, 2, 4, 8).permute(0, 2, 4, 1, 3).reshape(WARPS * TILE, PIECE, 4)
         words += (gl.convert_layout(values, PIECES, assert_trivial=True),)
-    for at in gl.static_range(len(rings[1])):
-        piece = rings[1][at].index(stage).slice(AT * PIECE * TILE, PIECE * TILE, 1)
+    for at in gl.static_range(len(buffers.terms)):
+        piece = buffers.terms[at].index(stage).slice(AT * PIECE * TILE, PIECE * TILE, 1)
         values = piece.load(_read_layout(WARPS, (1, 16), (0, 0, 2, 4, 8)))
         values = values.reshape(WARPS, PIECE, TILE).permute(0, 2, 1).reshape(WARPS * TILE, PIECE)
         stored += (gl.convert_layout(values, gl.SliceLayout(2, PIECES), assert_trivial=True)[:, :, None],)
-    return words, stored, along(4, 2, PIECES)
+    return Piece(words, stored, along(4, 2, PIECES))

@@ -7,35 +7,36 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch
 from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer, begin, settled
-from torch_ferrum.triton.gemm.epilogue import halves, split_depth, store_finished, weight_rows
+from torch_ferrum.triton.gemm.epilogue import halves, store_finished, weight_rows, with_split_k
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, weights
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision
+from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision, saved_as
 
 
-class Tiled(NamedTuple):
+@saved_as("tiled")
+class PackedTiled(NamedTuple):
     block_m: int
     block_n: int
     block_k: int
     warps: int
     stages: int
-    splits: int = 1
+    split_k: int = 1
 
     def plan(self, weight: Packed, problem: Problem) -> Launch:
         def product(part: Problem) -> Launch:
             return at_matmul_precision(part.x.dtype, lambda precision: self._kernel(weight, part, precision))
 
-        return split_depth(problem, self.splits, product)
+        return with_split_k(problem, self.split_k, product)
 
     def _kernel(self, weight: Packed, problem: Problem, precision: str) -> Launch:
-        tiles = triton.cdiv(problem.rows, self.block_m) * triton.cdiv(problem.weight.shape[0], self.block_n)
+        tiles = triton.cdiv(problem.rows, self.block_m) * triton.cdiv(problem.n, self.block_n)
         return Kernel(
             _quantized_gemm,
-            tiles * self.splits,
+            tiles * self.split_k,
             *(problem.out, problem.x, weight.words, problem.bias, problem.residual),
-            steps=triton.cdiv(problem.depth, self.block_k * self.splits),
+            steps=triton.cdiv(problem.k, self.block_k * self.split_k),
             x_stride=problem.x.strides[0],
             PRECISION=precision,
             BLOCK_M=self.block_m,
@@ -64,8 +65,9 @@ def packed_product(
     BLOCK_K: Const,
 ) -> Block:
     """A block of the weight's rows times the transposed `rows`, over the steps from `first` to `end`."""
-    width, tiles, blocks, tile_words = sizes
-    n = weight_rows(across.to(tl.int64), width // TILE * TILE, BLOCK_N, GATED)[0][:, None, None]
+    N_out, tiles, blocks, tile_words = sizes
+    n, _ = weight_rows(across.to(tl.int64), N_out // TILE * TILE, BLOCK_N, GATED)
+    n = n[:, None, None]
     tile, lane = weight + tl.minimum(n // TILE, tiles - 1) * tile_words, tl.arange(0, BLOCK_N)[:, None, None] % TILE
     t = tl.arange(0, 4)[None, None, :]
     product = tl.zeros((BLOCK_N, rows.shape[0]), tl.float32)
@@ -88,13 +90,14 @@ def _quantized_gemm(
     bias: Pointer,
     residual: Pointer,
     rows: Count,
-    width: Extent,
+    N_out: Extent,
     steps: Count,
     tiles: Count,
     blocks: Count,
     tile_words: Extent,
     x_stride: Extent,
-    output_strides: Extents,
+    out_stride: Extent,
+    residual_stride: Extent,
     LAYOUT: Const,
     ACTIVATION: Const,
     GATED: Const,
@@ -105,9 +108,9 @@ def _quantized_gemm(
     PDL: Const,
 ) -> None:
     begin(PDL)
-    down, across, split = locate(tl.program_id(0), rows, width, BLOCK_M, BLOCK_N, GATED)
+    down, across, split = locate(tl.program_id(0), rows, N_out, BLOCK_M, BLOCK_N, GATED)
     row = down.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    starts, sizes, first = x + row * x_stride, (width, tiles, blocks, tile_words), split * steps
+    starts, sizes, first = x + row * x_stride, (N_out, tiles, blocks, tile_words), split * steps
     product = packed_product(
         starts, row < rows, weight, across, sizes, first, first + steps, LAYOUT, GATED, PRECISION, BLOCK_N, BLOCK_K
     )
@@ -115,4 +118,6 @@ def _quantized_gemm(
     if GATED:
         value, up = halves(value)
     column = across.to(tl.int64) * value.shape[1] + tl.arange(0, value.shape[1])[None, :]
-    store_finished(out, bias, residual, value, up, (split, row, column), (rows, width, output_strides), ACTIVATION)
+    store_finished(
+        out, bias, residual, value, up, (split, row, column), (rows, N_out, out_stride, residual_stride), ACTIVATION
+    )

@@ -30,30 +30,31 @@ from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, quad, term, tile_of, zero_code
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.runtime.launcher import Grid, Kernel
+from torch_ferrum.triton.runtime.launcher import Grid, Kernel, saved_as
 
 _LARGEST = gl.constexpr(255.0 * 128)
 """The step of a block's largest value. What is exact in the CPU's 256 steps about zero is exact here too."""
 
 
-class Vector(NamedTuple):
+@saved_as("vector")
+class PackedVector(NamedTuple):
     tiles: int
     warps: int
-    ahead: int
+    stages: int
     """Steps for which registers hold weights before their use."""
-    x_ahead: int
+    x_stages: int
 
     def plan(self, weight: Packed, problem: Problem) -> Launch:
         programs, values = self.cut(weight, problem)
-        return Kernel(quantized_gemv, programs, problem.out, problem.x, weight.words, *problem[3:6], **values)
+        return Kernel(quantized_gemv, programs, *problem._replace(weight=weight.words).tensors, **values)
 
     def cut(self, weight: Packed, problem: Problem) -> Grid:
         values = dict(
             eps=problem.eps,
-            X_AHEAD=self.x_ahead,
+            X_STAGES=self.x_stages,
             CONSTANT=problem.constant_weight,
             TILES=self.tiles,
-            AHEAD=self.ahead,
+            STAGES=self.stages,
             BLOCKS=weight.blocks,
             num_warps=self.warps,
             **weight.arguments,
@@ -123,12 +124,9 @@ def _load_step(starts: Extents, lane: Block, block: Block, STEP: Const, BLOCKS: 
 
 
 @gluon.jit
-def _load_inputs(x: Pointer, norm_weight: Pointer, k: Block, STEP: Const, BLOCKS: Const) -> tuple[Block, ...]:
+def _load_span(vector: Pointer, k: Block, STEP: Const, BLOCKS: Const) -> Block:
     START: Const = STEP * k.shape[0] * BLOCK
-    loaded = (gl.load(x + START + k, k < BLOCKS * BLOCK - START, 0.0),)
-    if norm_weight is not None:
-        loaded += (gl.load(norm_weight + START + k, k < BLOCKS * BLOCK - START, 0.0),)
-    return loaded
+    return gl.load(vector + START + k, k < BLOCKS * BLOCK - START, 0.0)
 
 
 @gluon.jit
@@ -167,16 +165,16 @@ def quantized_gemv(
     bias: Pointer,
     residual: Pointer,
     norm_weight: Pointer,
-    width: Extent,
+    N_out: Extent,
     tiles: Count,
     eps: Real,
-    X_AHEAD: Const,
+    X_STAGES: Const,
     LAYOUT: Const,
     ACTIVATION: Const,
     GATED: Const,
     CONSTANT: Const,
     TILES: Const,
-    AHEAD: Const,
+    STAGES: Const,
     BLOCKS: Const,
     PDL: Const,
 ) -> None:
@@ -199,7 +197,7 @@ def quantized_gemv(
     if not CONSTANT:
         await_earlier_kernels(PDL)
     loaded = ()
-    for step in gl.static_range(min(AHEAD, STEPS)):
+    for step in gl.static_range(min(STAGES, STEPS)):
         loaded += (_load_step(starts, lane, block, step, BLOCKS, LAYOUT),)
     if PDL and gl.program_id(0) == 0:
         prefetch_vector(norm_weight, BLOCKS * BLOCK, threads(32 * WARPS))
@@ -207,23 +205,27 @@ def quantized_gemv(
         await_earlier_kernels(PDL)
 
     _, column = output_place(1, TILES * TILE // (2 if GATED else 1))
-    added = gl.load(residual + column, column < width) if residual is not None else None
+    added = gl.load(residual + column, column < N_out) if residual is not None else None
     totals = (gl.zeros((SPAN, 4, 4), gl.float32, WORDS),) * TILES
     squares = gl.zeros((SPAN, 4), gl.float32, gl.SliceLayout(2, VALUES))
-    inputs = ()
-    for step in gl.static_range(min(X_AHEAD, STEPS)):
-        inputs += (_load_inputs(x, norm_weight, k, step, BLOCKS),)
+    inputs, gains = (), ()
+    for step in gl.static_range(min(X_STAGES, STEPS)):
+        inputs += (_load_span(x, k, step, BLOCKS),)
+        if norm_weight is not None:
+            gains += (_load_span(norm_weight, k, step, BLOCKS),)
     if LAYOUT.bits == 8:  # with narrower codes, the registers that this takes cost more than it gains
         start_loads(tiles)
     for step in gl.static_range(STEPS):
-        if step + X_AHEAD < STEPS:
-            inputs += (_load_inputs(x, norm_weight, k, step + X_AHEAD, BLOCKS),)
-        values = widened(inputs[step][0])
+        if step + X_STAGES < STEPS:
+            inputs += (_load_span(x, k, step + X_STAGES, BLOCKS),)
+            if norm_weight is not None:
+                gains += (_load_span(norm_weight, k, step + X_STAGES, BLOCKS),)
+        values = widened(inputs[step])
         if norm_weight is not None:
             squares += gl.sum(values * values, 2)
-            values *= widened(inputs[step][1])
-        if step + AHEAD < STEPS:
-            loaded += (_load_step(starts, lane, block, step + AHEAD, BLOCKS, LAYOUT),)
+            values *= widened(gains[step])
+        if step + STAGES < STEPS:
+            loaded += (_load_step(starts, lane, block, step + STAGES, BLOCKS, LAYOUT),)
         rounded, updated = _round(values, PER_THREAD, LAYOUT.subgroup == 16), ()
         for at in gl.static_range(TILES):
             updated += (_add_block(totals[at], loaded[step][at], rounded, LAYOUT),)
@@ -231,5 +233,5 @@ def quantized_gemv(
 
     products = gl.sum(_stack(totals).reshape(WARPS, 8, TILE, TILES), 1).permute(0, 2, 1).reshape(WARPS, TILES * TILE, 1)
     squares = gl.sum(squares.reshape(WARPS, 32, 1), 1) if norm_weight is not None else None
-    value = finish_parts(products, squares, 1 / (BLOCKS * BLOCK), eps, bias, added, column, width, ACTIVATION, GATED)
-    gl.store(out + column, value, column < width)
+    value = finish_parts(products, squares, 1 / (BLOCKS * BLOCK), eps, bias, added, column, N_out, ACTIVATION, GATED)
+    gl.store(out + column, value, column < N_out)

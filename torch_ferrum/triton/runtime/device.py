@@ -22,6 +22,10 @@ class Hardware(NamedTuple):
     """The most shared memory that one program may use. An SM has a kilobyte more, which it keeps for each program."""
     runs_gluon: bool = True
 
+    def stages(self, stage_bytes: int, most: int, reserved: int = 0) -> int:
+        """How many pipeline stages fit in a program's shared memory beside `reserved` bytes. At least one."""
+        return max(min((self.shared_bytes - reserved) // stage_bytes, most), 1)
+
     @property
     def overlaps_launches(self) -> bool:
         """Whether to use programmatic dependent launch (PDL)."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 import torch
@@ -16,6 +16,8 @@ from torch_ferrum.launch import ALIGNMENT, Launch, Spec, bucket
 from torch_ferrum.triton.common import language
 from torch_ferrum.triton.runtime import compiler
 from torch_ferrum.triton.runtime.device import hardware
+
+Config = TypeVar("Config")
 
 TYPE_NAMES = {
     torch.float32: "fp32",
@@ -179,10 +181,23 @@ def tiling(rows: int, width: int, elements: int = 2048) -> Grid:
     return Grid(programs, {"rows": rows, "width": width, "ROWS": height, "COLUMNS": columns})
 
 
+_saved_names: dict[type, str] = {}
+
+
+def saved_as(name: str) -> Callable[[type[Config]], type[Config]]:
+    """For a class of settings that tuning files know by another name than its own."""
+
+    def register(config: type[Config]) -> type[Config]:
+        _saved_names[config] = name
+        return config
+
+    return register
+
+
 def config_name(config: tuple) -> str:
-    """What the tuner calls a named tuple of settings."""
+    """What tuning files call a named tuple of settings."""
     parts = (config_name(value) if isinstance(value, tuple) else str(value) for value in config)
-    return "-".join([type(config).__name__.lower(), *parts])
+    return "-".join([_saved_names.get(type(config), type(config).__name__.lower()), *parts])
 
 
 def at_matmul_precision(dtype: torch.dtype, plan: Callable[[str], Launch]) -> Launch:
