@@ -1,4 +1,4 @@
-"""Activation functions."""
+"""Activation functions, alone or as gates (SwiGLU, GeGLU)."""
 
 import triton
 import triton.language as tl

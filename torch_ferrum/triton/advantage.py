@@ -6,7 +6,7 @@
 import torch
 
 from torch_ferrum.launch import Spec
-from torch_ferrum.triton.gemm.choices import FEW_ROWS
+from torch_ferrum.triton.gemm.choices import FEW_ROWS, MAX_FUSED_NORM_ROWS, SMALL_WEIGHT
 from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
@@ -14,6 +14,14 @@ _TINY = 2**16
 """Up to this many multiplications, only launches cost time."""
 _OUTLASTS_THE_HOST = 2**34
 """Multiplications that take longer than the host needs for any call."""
+_READ_OUTLASTS_THE_HOST = 2**24
+"""The same for elements that are only read."""
+_ROWS_PER_READ = 256
+"""Reading a weight takes as long as multiplying it by about this many rows."""
+_MAX_MASKED_ATTENTION = 2**28
+"""cuDNN's masked kernel is faster than ours, so we gain only by the launches around it: up to these multiplications."""
+_MAX_CONV_K, _MAX_CONV = 256, 2**23
+"""Beyond this K, or this many multiplications, cuDNN's kernels make up for their extra launches."""
 
 
 def _has_fast_path(*tensors: Spec) -> bool:
@@ -26,35 +34,35 @@ def gemm(x: Spec, weight: Spec, *, fuses: bool, captured: bool) -> bool:
     if rows * weight.numel <= _TINY:
         return True
     if rows == 1 and in_aligned_rows(weight):
-        return captured or fuses or weight.numel >= 2**24
-    # Reading a weight takes as long as multiplying it by about 256 rows.
-    hides_the_host = captured or max(rows, 256) * weight.numel >= _OUTLASTS_THE_HOST
+        return captured or fuses or weight.numel >= _READ_OUTLASTS_THE_HOST
+    hides_the_host = captured or max(rows, _ROWS_PER_READ) * weight.numel >= _OUTLASTS_THE_HOST
     gains = rows <= FEW_ROWS or (fuses and rows * weight.numel >= _OUTLASTS_THE_HOST)
     return _has_fast_path(x, weight) and hides_the_host and gains
 
 
 def norm_in_gemm(x: Spec, weight: Spec, *, captured: bool) -> bool:
     """With more rows, each product would launch the norm again."""
-    is_folded = x.shape[0] == 1 or (x.shape[0] <= 16 and x.dtype == torch.bfloat16 and weight.numel <= 2**23)
-    return is_folded and gemm(x, weight, fuses=True, captured=captured)
+    rows, is_small = x.shape[0], weight.numel <= SMALL_WEIGHT
+    is_fused = rows == 1 or (rows <= MAX_FUSED_NORM_ROWS and x.dtype == torch.bfloat16 and is_small)
+    return is_fused and gemm(x, weight, fuses=True, captured=captured)
 
 
 def norm(x: Spec, *, captured: bool) -> bool:
-    return x.numel >= 2**24 or (captured and x.numel <= FEW_ROWS * x.shape[-1])
+    return x.numel >= _READ_OUTLASTS_THE_HOST or (captured and x.numel <= FEW_ROWS * x.shape[-1])
 
 
 def attention(q: Spec, k: Spec, *, masked: bool, written_out: bool, repeated: bool, captured: bool) -> bool:
-    """`repeated` says that Inductor would copy each KV head for its group."""
+    """`repeated` says that Inductor would copy each KV head for its GQA group."""
     products = 2 * q.numel * k.shape[-2]
     if products <= _TINY or (q.shape[-2] <= 4 and q.dtype != torch.float32):
         return True
     if not _has_fast_path(q, k) or q.shape[-1] > 128:
         return False
-    if masked:  # cuDNN's kernel is faster than ours, so we gain only by the launches around it
-        return (written_out or (repeated and captured)) and products <= 2**28
+    if masked:
+        return (written_out or (repeated and captured)) and products <= _MAX_MASKED_ATTENTION
     return written_out or captured or products >= _OUTLASTS_THE_HOST
 
 
 def conv(out: Spec, weight: Spec, *, groups: int, captured: bool) -> bool:
-    depth = weight.numel // weight.shape[0]
-    return depth <= 256 and out.numel * depth * groups <= 2**23
+    k = weight.numel // weight.shape[0]
+    return k <= _MAX_CONV_K and out.numel * k * groups <= _MAX_CONV

@@ -1,4 +1,4 @@
-"""Convolution as a matrix product of pixels and filters, whose left operand is gathered as it is needed."""
+"""Convolution as an implicit GEMM of pixels and filters, whose left operand is gathered as it is needed."""
 
 import functools
 import math
@@ -19,10 +19,12 @@ _SMALL = 2**27
 """Up to this many multiplications, one launch is quicker than cuDNN's faster kernels in two or more."""
 
 
-class Tile(NamedTuple):
-    pixels: int
-    filters: int
-    depth: int
+class ConvTile(NamedTuple):
+    block_m: int
+    """Pixels."""
+    block_n: int
+    """Filters."""
+    block_k: int
     warps: int
 
 
@@ -67,48 +69,51 @@ def _conv(
     """`FILTERS` and `CHANNELS` count those of one group. `WIDE` is for positions beyond 32 bits."""
     begin(PDL)
     AREA: Const = TAPS[0] * TAPS[1] * TAPS[2]
-    DEPTH: Const = CHANNELS * AREA
+    K: Const = CHANNELS * AREA
     ACROSS: Const = (FILTERS + BLOCK_N - 1) // BLOCK_N
     work = tl.program_id(0).to(tl.int64 if WIDE else tl.int32)
     down = (pixels + BLOCK_M - 1) // BLOCK_M
     group = (work // ACROSS // down).to(tl.int64)
     pixel = work // ACROSS % down * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    member = work % ACROSS * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    at = _unravel(pixel, out_planes, out_rows, out_columns)
-    x += at[0] * x_strides[0] + group * CHANNELS * x_strides[1]
-    weight += (group * FILTERS + member) * DEPTH + tl.arange(0, BLOCK_K)[:, None]
-    sizes = (planes, rows, columns)
+    own_filter = work % ACROSS * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    image, plane, row, column = _unravel(pixel, out_planes, out_rows, out_columns)
+    x += image * x_strides[0] + group * CHANNELS * x_strides[1]
+    weight += (group * FILTERS + own_filter) * K + tl.arange(0, BLOCK_K)[:, None]
+    sizes, corner = (planes, rows, columns), (plane, row, column)
 
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for first in range(0, DEPTH, BLOCK_K):
+    for first in range(0, K, BLOCK_K):
         k = first + tl.arange(0, BLOCK_K)[None, :].to(work.dtype)
-        tap = _unravel(k // CHANNELS if CHANNELS_LAST else k, TAPS[0], TAPS[1], TAPS[2])
-        source = x + (k % CHANNELS if CHANNELS_LAST else tap[0]) * x_strides[1]
-        inside = (pixel < pixels) & (k < DEPTH)
+        slowest, tap_plane, tap_row, tap_column = _unravel(
+            k // CHANNELS if CHANNELS_LAST else k, TAPS[0], TAPS[1], TAPS[2]
+        )
+        tap = (tap_plane, tap_row, tap_column)
+        source = x + (k % CHANNELS if CHANNELS_LAST else slowest) * x_strides[1]
+        inside = (pixel < pixels) & (k < K)
         for axis in tl.static_range(3):
-            position = at[axis + 1] * STRIDE[axis] - PADDING[axis]
+            position = corner[axis] * STRIDE[axis] - PADDING[axis]
             if TAPS[axis] > 1:
-                position += tap[axis + 1] * DILATION[axis]
+                position += tap[axis] * DILATION[axis]
             if PADDING[axis] > 0:
                 inside &= (position >= 0) & (position < sizes[axis])
             source += position * x_strides[axis + 2]
-        filters = tl.load(weight + first, (member < FILTERS) & (first + tl.arange(0, BLOCK_K)[:, None] < DEPTH), 0.0)
+        filters = tl.load(weight + first, (own_filter < FILTERS) & (first + tl.arange(0, BLOCK_K)[:, None] < K), 0.0)
         total = tl.dot(tl.load(source, inside, 0.0), filters, total, input_precision=PRECISION)
 
-    channel = group * FILTERS + member
-    out += at[0] * out_strides[0] + at[1] * out_strides[2] + at[2] * out_strides[3] + at[3] * out_strides[4]
+    channel = group * FILTERS + own_filter
+    out += image * out_strides[0] + plane * out_strides[2] + row * out_strides[3] + column * out_strides[4]
     value = finish(total, None, bias, None, channel, (group + 1) * FILTERS, ACTIVATION)
-    tl.store(out + channel * out_strides[1], value, (pixel < pixels) & (member < FILTERS))
+    tl.store(out + channel * out_strides[1], value, (pixel < pixels) & (own_filter < FILTERS))
 
 
-def _tiles(x: Spec, pixels: int, filters: int, groups: int) -> list[Tile]:
+def _tiles(x: Spec, pixels: int, filters: int, groups: int) -> list[ConvTile]:
     """The default first: the largest that still gives each SM a program."""
-    depth = 128 // x.dtype.itemsize
-    shapes = [Tile(128, 128, depth // 2, 8), Tile(64, 64, depth, 4), Tile(32, 32, depth, 4)]
-    tiles = [tile._replace(filters=min(tile.filters, max(bucket(filters), 16))) for tile in shapes]
+    block_k = 128 // x.dtype.itemsize
+    shapes = [ConvTile(128, 128, block_k // 2, 8), ConvTile(64, 64, block_k, 4), ConvTile(32, 32, block_k, 4)]
+    tiles = [tile._replace(block_n=min(tile.block_n, max(bucket(filters), 16))) for tile in shapes]
 
-    def programs(tile: Tile) -> int:
-        return triton.cdiv(bucket(pixels), tile.pixels) * triton.cdiv(filters, tile.filters) * groups
+    def programs(tile: ConvTile) -> int:
+        return triton.cdiv(bucket(pixels), tile.block_m) * triton.cdiv(filters, tile.block_n) * groups
 
     return [next((tile for tile in tiles if programs(tile) >= hardware(x.device).sm_count), tiles[-1]), *tiles]
 
@@ -126,14 +131,16 @@ def conv(
 ) -> Candidates:
     vendor = functools.partial(through_cudnn, out, bias, (stride, padding, dilation), groups, activation)
     (out, x, weight), steps = in_three_dimensions((out, x, weight), stride, padding, dilation)
+    strides, pads, dilations = steps
     pixels, filters = out.shape[0] * math.prod(out.shape[2:]), weight.shape[0] // groups
-    is_wide = max(pixels, weight.numel, max(x.shape) + 2 * max(steps[1])) >= 2**30
+    is_wide = max(pixels, weight.numel, max(x.shape) + 2 * max(pads)) >= 2**30
+    gpu = hardware(x.device)
     extents = ("out_planes", "out_rows", "out_columns", "planes", "rows", "columns")
 
-    def kernel(tile: Tile, precision: str) -> Launch:
+    def kernel(tile: ConvTile, precision: str) -> Launch:
         return Kernel(
             _conv,
-            triton.cdiv(pixels, tile.pixels) * triton.cdiv(filters, tile.filters) * groups,
+            triton.cdiv(pixels, tile.block_m) * triton.cdiv(filters, tile.block_n) * groups,
             *(out, x, weight, bias),
             pixels=pixels,
             **dict(zip(extents, out.shape[2:] + x.shape[2:], strict=True)),
@@ -142,18 +149,18 @@ def conv(
             FILTERS=filters,
             CHANNELS=weight.shape[1],
             TAPS=weight.shape[2:],
-            STRIDE=steps[0],
-            PADDING=steps[1],
-            DILATION=steps[2],
+            STRIDE=strides,
+            PADDING=pads,
+            DILATION=dilations,
             CHANNELS_LAST=weight.strides[1] == 1,
             ACTIVATION=activation,
             PRECISION=precision,
             WIDE=is_wide,
-            BLOCK_M=tile.pixels,
-            BLOCK_N=tile.filters,
-            BLOCK_K=tile.depth,
+            BLOCK_M=tile.block_m,
+            BLOCK_N=tile.block_n,
+            BLOCK_K=tile.block_k,
             num_warps=tile.warps,
-            num_stages=3,
+            num_stages=gpu.stages((tile.block_m + tile.block_n) * tile.block_k * x.dtype.itemsize, most=3),
         )
 
     tiles = _tiles(x, pixels, filters, groups)

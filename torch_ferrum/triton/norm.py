@@ -11,7 +11,6 @@ from torch_ferrum.triton.common.language import (
     Const,
     Count,
     Extent,
-    Extents,
     Pointer,
     Real,
     await_earlier_kernels,
@@ -123,20 +122,20 @@ def _softmax(
     x, out = x + row * x_stride + column, out + row * width + column
 
     held = tl.load(x, live & (column < width), -INF).to(tl.float32)
-    peaks = held
+    maxima = held
     for start in range(COLUMNS, end, COLUMNS):
-        peaks = tl.maximum(peaks, tl.load(x + start, live & (start + column < width), -INF).to(tl.float32))
-    peak = tl.max(peaks, 1, keep_dims=True)
-    held = tl.exp(held - peak)
+        maxima = tl.maximum(maxima, tl.load(x + start, live & (start + column < width), -INF).to(tl.float32))
+    row_max = tl.max(maxima, 1, keep_dims=True)
+    held = tl.exp(held - row_max)
     sums = held
     for start in range(COLUMNS, end, COLUMNS):
-        sums += tl.exp(tl.load(x + start, live & (start + column < width), -INF).to(tl.float32) - peak)
+        sums += tl.exp(tl.load(x + start, live & (start + column < width), -INF).to(tl.float32) - row_max)
     scale = 1 / tl.sum(sums, 1, keep_dims=True)
 
     tl.store(out, held * scale, live & (column < width))
     for start in range(COLUMNS, end, COLUMNS):
         more = live & (start + column < width)
-        tl.store(out + start, tl.exp(load_float(x + start, more) - peak) * scale, more)
+        tl.store(out + start, tl.exp(load_float(x + start, more) - row_max) * scale, more)
 
 
 @triton.jit
@@ -148,7 +147,8 @@ def _gated_norm(
     rows: Count,
     heads: Count,
     width: Extent,
-    strides: Extents,
+    x_stride: Extent,
+    gate_stride: Extent,
     eps: Real,
     WIDE: Const,
     ROWS: Const,
@@ -162,7 +162,7 @@ def _gated_norm(
     await_earlier_kernels(PDL)
     row, column = program() * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     token, start_in_token, end = row // heads, row % heads * width, width if WIDE else COLUMNS
-    x, gate = x + token * strides[0] + start_in_token, gate + token * strides[1] + start_in_token
+    x, gate = x + token * x_stride + start_in_token, gate + token * gate_stride + start_in_token
     squares = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, end, COLUMNS):
         value = load_float(x + start + column, (row < rows) & (start + column < width))
@@ -205,8 +205,8 @@ def fused_add_rms_norm(out: Spec, total: Spec, x: Spec, residual: Spec, weight: 
 
 def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:
     programs, cut = _by_rows(Spec.dense((out.numel // weight.numel, weight.numel), out.dtype, out.device))
-    heads, strides = out.shape[-1] // weight.numel, (x.matrix().strides[0], gate.matrix().strides[0])
-    return Kernel(_gated_norm, programs, out, x, gate, weight, heads=heads, strides=strides, eps=eps, **cut)
+    cut |= {"x_stride": x.matrix().strides[0], "gate_stride": gate.matrix().strides[0]}
+    return Kernel(_gated_norm, programs, out, x, gate, weight, heads=out.shape[-1] // weight.numel, eps=eps, **cut)
 
 
 def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:

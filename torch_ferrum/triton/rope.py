@@ -29,12 +29,14 @@ def load_turn(cos_sin: Pointer, position: Block, positions: Count, d: Block, R: 
 @triton.jit
 def rotated(pairs: Extents, turn: Extents, d: Block, eps: Real, D: Const, R: Const, INTERLEAVED: Const) -> Block:
     """The heads, normed and turned, in float32. NaN for a bad position."""
-    x, other = pairs[0].to(tl.float32), pairs[1].to(tl.float32)
+    own, partners = pairs[:2]
+    x, other = own.to(tl.float32), partners.to(tl.float32)
     cos, sin, known = turn
     scale = tl.where(known, 1.0, float("nan"))
     if len(pairs) > 2:
         scale *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / D + eps)
-        x, other = x * pairs[2].to(tl.float32), other * pairs[3].to(tl.float32)
+        own_gain, partner_gain = pairs[2:]
+        x, other = x * own_gain.to(tl.float32), other * partner_gain.to(tl.float32)
     leads = d % 2 == 0 if INTERLEAVED else d < R // 2
     return (x * cos + other * tl.where(leads, -sin, sin)) * scale
 

@@ -6,7 +6,7 @@ groups that can matter. It finds the top-k bound by bisection and applies top-p 
 the winner already hold the share p, the winner among those takes its place.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -25,6 +25,14 @@ LAST_INDEX = tl.constexpr(2**31 - 1)
 LOWEST = tl.constexpr(-0x7F800000 << 32)
 """The least rank of a score above -inf."""
 HIGHEST = tl.constexpr(2**63 - 1)
+
+
+class _Draw(NamedTuple):
+    row: Block
+    listing: Pointer
+    seed: Block
+    best: Block
+    heat: Block
 
 
 @triton.jit
@@ -105,13 +113,14 @@ def _setting(values: Pointer, row: Block, DEFAULT: Const) -> Block:
 def _scores(source: Extents, row: Block, index: Block, wanted: Block) -> Block:
     """Penalized logits, with -inf for tokens that may not be drawn."""
     logits, penalties, seen, mask, strides, vocabulary = source
+    logits_stride, seen_stride, mask_stride = strides
     wanted &= index < vocabulary
-    score = tl.load(logits + row * strides[0] + index, wanted, -INF).to(tl.float32)
+    score = tl.load(logits + row * logits_stride + index, wanted, -INF).to(tl.float32)
     if penalties is not None:
-        penalty, repeated = tl.load(penalties + row), tl.load(seen + row * strides[1] + index, wanted, False)
+        penalty, repeated = tl.load(penalties + row), tl.load(seen + row * seen_stride + index, wanted, False)
         score = tl.where(repeated, tl.where(score > 0, tl.div_rn(score, penalty), score * penalty), score)
     if mask is not None:
-        score = tl.where(tl.load(mask + row * strides[2] + index, wanted, False), score, -INF)
+        score = tl.where(tl.load(mask + row * mask_stride + index, wanted, False), score, -INF)
     return tl.where(score > -INF, score, -INF)
 
 
@@ -129,7 +138,9 @@ def _summarize(
     penalties: Pointer,
     seen: Pointer,
     mask: Pointer,
-    strides: Extents,
+    logits_stride: Extent,
+    seen_stride: Extent,
+    mask_stride: Extent,
     vocabulary: Extent,
     GROUP: Const,
     GROUPS: Const,
@@ -140,6 +151,7 @@ def _summarize(
     begin(PDL)
     row, group = program() // (GROUPS // TOGETHER), tl.program_id(0) * TOGETHER % GROUPS + tl.arange(0, TOGETHER)
     index = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    strides = (logits_stride, seen_stride, mask_stride)
     score = _scores((logits, penalties, seen, mask, strides, vocabulary), row, index, index < vocabulary)
     best = tl.max(_rank(score, index), 1)
     log_weight = _log_weight(score, _score_of(best)[:, None], _setting(temperature, row, 1.0))
@@ -162,7 +174,7 @@ def _list_groups(listing: Pointer, bests: Block, floor: Block) -> Block:
 
 @triton.jit
 def _survey(
-    source: Extents, draw: Extents, listed: Block, floor: Block, GROUP: Const, TOGETHER: Const
+    source: Extents, draw: _Draw, listed: Block, floor: Block, GROUP: Const, TOGETHER: Const
 ) -> tuple[Block, ...]:
     """Of the listed tokens ranked `floor` or more: the count, the least rank, the next below, the weight, the winner.
 
@@ -194,7 +206,7 @@ def _midpoint(low: Block, high: Block) -> Block:
 
 
 @triton.jit
-def _top_k_floor(source: Extents, draw: Extents, bests: Block, k: Block, GROUP: Const, TOGETHER: Const) -> Block:
+def _top_k_floor(source: Extents, draw: _Draw, bests: Block, k: Block, GROUP: Const, TOGETHER: Const) -> Block:
     """A rank that exactly k tokens reach, or LOWEST if there are fewer."""
     low, top = tl.full((), LOWEST, tl.int64), tl.max(bests)
     # Any rank that k groups reach is a lower bound, and cheap to find.
@@ -206,7 +218,7 @@ def _top_k_floor(source: Extents, draw: Extents, bests: Block, k: Block, GROUP: 
             low, groups = middle, reached
         else:
             high = middle - 1
-    listed, high = _list_groups(draw[1], bests, low), top
+    listed, high = _list_groups(draw.listing, bests, low), top
     while low < high:
         count, least, below, _, _ = _survey(source, draw, listed, _midpoint(low, high), GROUP, TOGETHER)
         # Moving to ranks that exist skips the empty stretches between them.
@@ -227,7 +239,9 @@ def _draw(
     penalties: Pointer,
     seen: Pointer,
     mask: Pointer,
-    strides: Extents,
+    logits_stride: Extent,
+    seen_stride: Extent,
+    mask_stride: Extent,
     vocabulary: Extent,
     GROUP: Const,
     GROUPS: Const,
@@ -241,8 +255,9 @@ def _draw(
     weights = tl.load(summary + 2 * GROUPS + group).to(tl.int32).to(tl.float32, bitcast=True)
     seed, heat, top = tl.load(seeds + row) + SEED_STEP, _setting(temperature, row, 1.0), tl.max(bests)
     best, token = _score_of(top), tl.where(top >= LOWEST, _index_of(top), -1)
+    strides = (logits_stride, seen_stride, mask_stride)
     source, listing = (logits, penalties, seen, mask, strides, vocabulary), summary + 3 * GROUPS
-    draw = (row, listing, seed, best, heat)
+    draw = _Draw(row, listing, seed, best, heat)
 
     if (heat > 0) & (tl.abs(best) < INF):
         offsets = _log_weight(_score_of(bests), best, heat)
@@ -260,7 +275,7 @@ def _draw(
             fraction = tl.load(min_p + row)
             bound = tl.minimum(_rank(best + heat * tl.log(fraction), LAST_INDEX), top)
             if (fraction > 0) & (bound > floor):
-                token = _survey(source, draw, _list_groups(listing, bests, bound), bound, GROUP, TOGETHER)[4]
+                _, _, _, _, token = _survey(source, draw, _list_groups(listing, bests, bound), bound, GROUP, TOGETHER)
         if top_p is not None:
             share = tl.load(top_p + row)
             undecided = (share < 1) & (token != _index_of(top))
@@ -276,7 +291,7 @@ def _draw(
     tl.store(out + row, token)
     tl.store(seeds + row, seed)
     if seen is not None:
-        tl.store(seen + row * strides[1] + token, True, token >= 0)
+        tl.store(seen + row * seen_stride + token, True, token >= 0)
 
 
 def sample(
@@ -295,15 +310,17 @@ def sample(
     group = max(bucket(vocabulary) // _MAX_GROUPS, 32)
     groups = max(bucket(vocabulary) // group, 2)
     summary = Spec.dense((rows, 4, groups), torch.int64, out.device)
-    strides = tuple(spec.matrix().strides[0] if spec else 0 for spec in (logits, seen, mask))
-    sizes: dict[str, Any] = {"strides": strides, "vocabulary": vocabulary, "GROUP": group, "GROUPS": groups}
+    sizes: dict[str, Any] = {"vocabulary": vocabulary, "GROUP": group, "GROUPS": groups}
+    for name, spec in {"logits_stride": logits, "seen_stride": seen, "mask_stride": mask}.items():
+        sizes[name] = spec.matrix().strides[0] if spec else 0
     sizes["TOGETHER"] = together = min(max(_TOKENS_AT_ONCE // group, 1), groups)
     scoring, drawing = (penalty, seen, mask), (summary, logits, seeds, temperature)
     summarize = Kernel(_summarize, rows * groups // together, *drawing, *scoring, **sizes)
     draw = Kernel(_draw, rows, out, *drawing, top_k, top_p, min_p, *scoring, num_warps=8, **sizes)
 
     def run(out: Tensor, *tensors: Tensor | None) -> None:
-        summarize(workspace := summary.empty(), *tensors[:3], *tensors[6:])
+        logits, seeds, temperature, _, _, _, penalty, seen, mask = tensors
+        summarize(workspace := summary.empty(), logits, seeds, temperature, penalty, seen, mask)
         draw(out, workspace, *tensors)
 
     return run

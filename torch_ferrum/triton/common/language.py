@@ -81,14 +81,21 @@ def prefetch_vector(start: Pointer, length: Count, lane: Block) -> None:
 
 
 @triton.jit
+def opaque(block: Block) -> Block:
+    """The same values, which Triton must have in registers and cannot trace further back."""
+    if COMPILED:
+        PER_REGISTER: Const = 32 // block.dtype.primitive_bitwidth
+        block = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [block], block.dtype, True, PER_REGISTER)
+    return block
+
+
+@triton.jit
 def settled(product: Block) -> Block:
     """For a loop's product whose left operand is in registers: makes each step wait for it.
 
     On Hopper, Triton would let it run on into the next step, and the ptxas of Triton 3.6 then reuses those registers.
     """
-    if COMPILED:
-        product = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], tl.float32, True, 1)
-    return product
+    return opaque(product)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from torch_ferrum.triton.experts.problem import ExpertGemm
 from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.quantized.tiled import packed_product
+from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision, saved_as
 
 
@@ -57,6 +58,7 @@ class Grouped(NamedTuple):
                 groups=table.shape[0],
                 K=problem.k,
                 PRECISION=precision,
+                TCGEN05=hardware(product.x.device).has_tcgen05,
                 BLOCK_M=self.rows,
                 BLOCK_N=tile.block_n,
                 BLOCK_K=tile.block_k,
@@ -135,6 +137,7 @@ def _grouped_gemm(
     ACTIVATION: Const,
     GATED: Const,
     PRECISION: Const,
+    TCGEN05: Const,
     BLOCK_M: Const,
     BLOCK_N: Const,
     BLOCK_K: Const,
@@ -154,7 +157,7 @@ def _grouped_gemm(
         else:
             sizes, steps = (N_out, tiles, blocks, tile_words), tl.cdiv(tl.cast(K, tl.int32), BLOCK_K)
             product = packed_product(
-                rows, pair >= 0, matrix, across, sizes, 0, steps, LAYOUT, GATED, PRECISION, BLOCK_N, BLOCK_K
+                rows, pair >= 0, matrix, across, sizes, 0, steps, LAYOUT, GATED, PRECISION, TCGEN05, BLOCK_N, BLOCK_K
             )
         value, up, column = product.trans(), None, across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         if GATED:

@@ -34,12 +34,12 @@ def _top_k_softmax(
         rank, key = tl.where(is_next, place, rank), tl.where(is_next, _TAKEN, key)
 
     share = tl.exp(value - tl.max(value))
-    total = tl.sum(share)
-    is_sound = total == total
+    row_sum = tl.sum(share)
+    is_sound = row_sum == row_sum
     if RENORMALIZE:
-        total = tl.sum(tl.where(rank >= 0, share, 0.0))
+        row_sum = tl.sum(tl.where(rank >= 0, share, 0.0))
     at = program() * top_k + rank
-    tl.store(weights + at, tl.where(is_sound, share / total, 0.0), rank >= 0)
+    tl.store(weights + at, tl.where(is_sound, share / row_sum, 0.0), rank >= 0)
     tl.store(ids + at, tl.where(is_sound, expert, -1), rank >= 0)
 
 

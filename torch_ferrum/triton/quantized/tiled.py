@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch
-from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer, begin, settled
+from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer, begin, opaque, settled
 from torch_ferrum.triton.gemm.epilogue import halves, store_finished, weight_rows, with_split_k
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, weights
 from torch_ferrum.triton.quantized.packed import Packed
+from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision, saved_as
 
 
@@ -39,6 +40,7 @@ class PackedTiled(NamedTuple):
             steps=triton.cdiv(problem.k, self.block_k * self.split_k),
             x_stride=problem.x.strides[0],
             PRECISION=precision,
+            TCGEN05=hardware(problem.x.device).has_tcgen05,
             BLOCK_M=self.block_m,
             BLOCK_N=self.block_n,
             BLOCK_K=self.block_k,
@@ -61,6 +63,7 @@ def packed_product(
     LAYOUT: Const,
     GATED: Const,
     PRECISION: Const,
+    TCGEN05: Const,
     BLOCK_N: Const,
     BLOCK_K: Const,
 ) -> Block:
@@ -78,6 +81,8 @@ def packed_product(
         stored = load_terms(tile, lane, block, block < blocks, LAYOUT)
         values = tl.load(rows[None, :] + k, has_row[None, :] & (k < blocks * BLOCK), 0.0)
         decoded = weights(words, stored, t, LAYOUT, values.dtype)
+        if TCGEN05:  # Triton would move the decoder's reshapes into shared memory, in a layout that it then refuses
+            decoded = opaque(decoded)
         product = settled(tl.dot(decoded, values, product, input_precision=PRECISION))
     return product
 
@@ -102,6 +107,7 @@ def _quantized_gemm(
     ACTIVATION: Const,
     GATED: Const,
     PRECISION: Const,
+    TCGEN05: Const,
     BLOCK_M: Const,
     BLOCK_N: Const,
     BLOCK_K: Const,
@@ -112,7 +118,19 @@ def _quantized_gemm(
     row = down.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     starts, sizes, first = x + row * x_stride, (N_out, tiles, blocks, tile_words), split * steps
     product = packed_product(
-        starts, row < rows, weight, across, sizes, first, first + steps, LAYOUT, GATED, PRECISION, BLOCK_N, BLOCK_K
+        starts,
+        row < rows,
+        weight,
+        across,
+        sizes,
+        first,
+        first + steps,
+        LAYOUT,
+        GATED,
+        PRECISION,
+        TCGEN05,
+        BLOCK_N,
+        BLOCK_K,
     )
     value, up, row = product.trans(), None, row[:, None]
     if GATED:

@@ -1,13 +1,21 @@
 """Finds a sequence's tokens and its state, and trusts no index."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Spec
-from torch_ferrum.triton.common.language import Block, Const, Count, Extents, Pointer
+from torch_ferrum.triton.common.language import Block, Const, Count, Pointer
 from torch_ferrum.triton.common.sequences import find_sequence
 
 _NAN_BITS = tl.constexpr(0x7FC00000)
+
+
+class Counts(NamedTuple):
+    tokens: Count
+    sequences: Count
+    slots: Count
 
 
 def count_tiles(tokens: int, slots: Spec, height: int) -> int:
@@ -16,15 +24,14 @@ def count_tiles(tokens: int, slots: Spec, height: int) -> int:
 
 
 @triton.jit
-def find_tile(cu_seqlens: Pointer, tile: Block, sizes: Extents, TOKENS: Const) -> tuple[Block, ...]:
-    """A tile's sequence and first token, the sequence's start and end, and whether the boundaries are sound.
-
-    `sizes` counts the tokens, the sequences and the slots.
-    """
+def find_tile(cu_seqlens: Pointer, tile: Block, counts: Counts, TOKENS: Const) -> tuple[Block, ...]:
+    """A tile's sequence and first token, the sequence's start and end, and whether the boundaries are sound."""
     if cu_seqlens is None:
         sequence, first, start, end, sound = tile, tile, tile, tile + 1, tile >= 0
     else:
-        sequence, first, end, sound = find_sequence(cu_seqlens, tl.arange(0, 128), tile, sizes[1], sizes[0], TOKENS)
+        sequence, first, end, sound = find_sequence(
+            cu_seqlens, tl.arange(0, 128), tile, counts.sequences, counts.tokens, TOKENS
+        )
         start = tl.load(cu_seqlens + sequence, sound, 0)
     return sequence, first.to(tl.int64), start.to(tl.int64), end.to(tl.int64), sound
 
@@ -37,11 +44,11 @@ def likely_slot(slots: Pointer, sequence: Block, slot_count: Count) -> Block:
 
 @triton.jit
 def find_state(
-    slots: Pointer, seq_lens: Pointer, sequence: Block, count: Block, sound: Block, sizes: Extents
+    slots: Pointer, seq_lens: Pointer, sequence: Block, count: Block, sound: Block, counts: Counts
 ) -> tuple[Block, ...]:
     """A sequence's slot, whether it runs, whether its state is to be read, and the result if it does not run."""
-    is_real = sound & (sequence < sizes[1])
+    is_real = sound & (sequence < counts.sequences)
     slot, length = tl.load(slots + sequence, is_real, 0).to(tl.int64), tl.load(seq_lens + sequence, is_real, 0)
-    runs = (length > 0) & (count > 0) & (slot >= 0) & (slot < sizes[2])
+    runs = (length > 0) & (count > 0) & (slot >= 0) & (slot < counts.slots)
     filler = tl.where(sound & (length <= 0), 0, _NAN_BITS).to(tl.float32, bitcast=True)
     return slot, runs, runs & (length > count), filler

@@ -19,7 +19,7 @@ from torch_ferrum.triton.common.language import (
     await_earlier_kernels,
     load_float,
 )
-from torch_ferrum.triton.recurrent.batch import find_state, find_tile
+from torch_ferrum.triton.recurrent.batch import Counts, find_state, find_tile
 from torch_ferrum.triton.recurrent.gates import inverse_length, log_decay
 
 MATRICES, FACTORS = tl.constexpr(4), tl.constexpr(4)
@@ -91,12 +91,13 @@ def solve_chunks(
     sequences: Count,
     slot_count: Count,
     heads: Count,
-    sharing: Count,
+    gqa_group: Count,
     key_size: Extent,
     value_size: Extent,
     q_strides: Extents,
     k_strides: Extents,
-    gate_strides: Extents,
+    a_stride: Extent,
+    b_stride: Extent,
     scale: Real,
     CHUNK: Const,
     KEYS: Const,
@@ -105,9 +106,9 @@ def solve_chunks(
     """Also gives padding its zeros, and bad sequences their NaN."""
     await_earlier_kernels(PDL)  # started early, the next kernel's few programs would crowd onto the first idle SMs
     PART: Const = matrices.dtype.element_ty
-    head, sizes = tl.program_id(0) % heads, (tokens, sequences, slot_count)
-    sequence, first, start, end, sound = find_tile(cu_seqlens, tl.program_id(0) // heads, sizes, CHUNK)
-    _, runs, _, filler = find_state(slots, seq_lens, sequence, end - start, sound, sizes)
+    head, counts = tl.program_id(0) % heads, Counts(tokens, sequences, slot_count)
+    sequence, first, start, end, sound = find_tile(cu_seqlens, tl.program_id(0) // heads, counts, CHUNK)
+    _, runs, _, filler = find_state(slots, seq_lens, sequence, end - start, sound, counts)
     i, j, d = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :], tl.arange(0, KEYS)[None, :]
     token = first + tl.arange(0, CHUNK)
     live, row = token < end, token * heads + head
@@ -116,12 +117,12 @@ def solve_chunks(
             tl.store(out + row[:, None] * value_size + column + j, filler, live[:, None] & (column + j < value_size))
     elif (end - start > 1) & (first < end):
         inside = live[:, None] & (d < key_size)
-        queries = tl.load(q + token[:, None] * q_strides[0] + head // sharing * q_strides[1] + d, inside, 0.0)
-        keys = tl.load(k + token[:, None] * k_strides[0] + head // sharing * k_strides[1] + d, inside, 0.0)
+        queries = tl.load(q + token[:, None] * q_strides[0] + head // gqa_group * q_strides[1] + d, inside, 0.0)
+        keys = tl.load(k + token[:, None] * k_strides[0] + head // gqa_group * k_strides[1] + d, inside, 0.0)
         q_scale, k_scale = inverse_length(queries) * scale, inverse_length(keys)
-        beta = activate(load_float(b + token * gate_strides[1] + head, live), "sigmoid")
+        beta = activate(load_float(b + token * b_stride + head, live), "sigmoid")
         # After a token that forgets much, float32 would lose the small steps that follow.
-        steps = log_decay(a + token * gate_strides[0] + head, a_log + head, dt_bias + head, live).to(tl.float64)
+        steps = log_decay(a + token * a_stride + head, a_log + head, dt_bias + head, live).to(tl.float64)
         elapsed = tl.cumsum(steps)
         reach = tl.where(i >= j, tl.exp((elapsed[:, None] - elapsed[None, :]).to(tl.float32)) * k_scale[None, :], 0.0)
 

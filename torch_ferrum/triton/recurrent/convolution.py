@@ -17,7 +17,7 @@ from torch_ferrum.triton.common.language import (
     load_float,
     prefetch_lines,
 )
-from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_tile, likely_slot
+from torch_ferrum.triton.recurrent.batch import Counts, count_tiles, find_state, find_tile, likely_slot
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 
@@ -52,7 +52,7 @@ def _causal_conv1d(
     PDL: Const,
 ) -> None:
     let_next_kernel_start(PDL)
-    across, sizes = tl.cast(tl.cdiv(channels, COLUMNS), tl.int32), (tokens, sequences, slot_count)
+    across, counts = tl.cast(tl.cdiv(channels, COLUMNS), tl.int32), Counts(tokens, sequences, slot_count)
     column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if PDL and cu_seqlens is None:
         early = state + likely_slot(slots, tl.program_id(0) // across, slot_count) * state_strides[0] + column
@@ -61,8 +61,8 @@ def _causal_conv1d(
         for row in tl.static_range(TAPS - 1):
             prefetch_lines(early + row * state_strides[1], starts_line)
     await_earlier_kernels(PDL)
-    sequence, first, start, end, sound = find_tile(cu_seqlens, tl.program_id(0) // across, sizes, TOKENS)
-    slot, runs, has_past, filler = find_state(slots, seq_lens, sequence, end - start, sound, sizes)
+    sequence, first, start, end, sound = find_tile(cu_seqlens, tl.program_id(0) // across, counts, TOKENS)
+    slot, runs, has_past, filler = find_state(slots, seq_lens, sequence, end - start, sound, counts)
     token = first + tl.arange(0, TOKENS)[:, None]
     inside, state = (token < end) & (column < channels), state + slot * state_strides[0] + column
     sources = (x + column, x_stride, state, state_strides[1])

@@ -24,7 +24,7 @@ from torch_ferrum.triton.common.language import (
     prefetch_lines,
     prefetch_vector,
 )
-from torch_ferrum.triton.recurrent.batch import count_tiles, find_state, find_tile, likely_slot
+from torch_ferrum.triton.recurrent.batch import Counts, count_tiles, find_state, find_tile, likely_slot
 from torch_ferrum.triton.recurrent.chunks import FACTORS, MATRICES, run_chunk, solve_chunks
 from torch_ferrum.triton.recurrent.gates import inverse_length, log_decay
 from torch_ferrum.triton.runtime.launcher import Kernel
@@ -63,13 +63,14 @@ def _delta_rule(
     sequences: Count,
     slot_count: Count,
     heads: Count,
-    sharing: Count,
+    gqa_group: Count,
     key_size: Extent,
     value_size: Extent,
     q_strides: Extents,
     k_strides: Extents,
     v_strides: Extents,
-    gate_strides: Extents,
+    a_stride: Extent,
+    b_stride: Extent,
     state_strides: Extents,
     scale: Real,
     CHUNK: Const,
@@ -78,7 +79,7 @@ def _delta_rule(
     PDL: Const,
 ) -> None:
     let_next_kernel_start(PDL)
-    across, sizes = tl.cast(tl.cdiv(value_size, VALUES), tl.int32), (tokens, sequences, slot_count)
+    across, counts = tl.cast(tl.cdiv(value_size, VALUES), tl.int32), Counts(tokens, sequences, slot_count)
     sequence, head = tl.program_id(0) // across // heads, tl.program_id(0) // across % heads
     d, left = tl.arange(0, KEYS), tl.program_id(0) % across * VALUES
     state += head * state_strides[1]
@@ -88,13 +89,13 @@ def _delta_rule(
         prefetch_vector(a_log + head, 1, d)
         prefetch_vector(dt_bias + head, 1, d)
     await_earlier_kernels(PDL)
-    _, _, start, end, sound = find_tile(cu_seqlens, sequence, sizes, 1)
+    _, _, start, end, sound = find_tile(cu_seqlens, sequence, counts, 1)
     if cu_seqlens is not None:
         start, end = tl.load(cu_seqlens + sequence).to(tl.int64), tl.load(cu_seqlens + sequence + 1).to(tl.int64)
-    slot, runs, has_past, filler = find_state(slots, seq_lens, sequence, end - start, sound, sizes)
+    slot, runs, has_past, filler = find_state(slots, seq_lens, sequence, end - start, sound, counts)
     column = left + tl.arange(0, VALUES)
     has_d, has_column = d < key_size, column < value_size
-    q, k = q + head // sharing * q_strides[1] + d, k + head // sharing * k_strides[1] + d
+    q, k = q + head // gqa_group * q_strides[1] + d, k + head // gqa_group * k_strides[1] + d
     v, out = v + head * v_strides[1] + column, out + head * value_size + column
     state += slot * state_strides[0] + d[:, None] * state_strides[2] + column[None, :]
     in_state, out_stride = has_d[:, None] & has_column[None, :], heads * value_size
@@ -102,8 +103,8 @@ def _delta_rule(
     if cu_seqlens is None or runs & (end - start == 1):
         query, key = load_float(q + start * q_strides[0], has_d), load_float(k + start * k_strides[0], has_d)
         value = load_float(v + start * v_strides[0], has_column)
-        decay = log_decay(a + start * gate_strides[0] + head, a_log + head, dt_bias + head, sound)
-        gate = load_float(b + start * gate_strides[1] + head, sound)
+        decay = log_decay(a + start * a_stride + head, a_log + head, dt_bias + head, sound)
+        gate = load_float(b + start * b_stride + head, sound)
         after, result = _run_token(tl.load(state, in_state & has_past, 0.0), query, key, value, decay, gate)
         tl.store(state, after, in_state & runs)
         tl.store(out + start * out_stride, tl.where(runs, result * scale, filler), has_column)
@@ -141,9 +142,9 @@ def gated_delta_rule(
     chunk, columns = _CHUNK if keys <= 128 else _CHUNK // 2, 16 if cu_seqlens else 32
     settings: dict[str, Any] = {
         **{"tokens": tokens, "sequences": slots.numel, "slot_count": state.shape[0]},
-        **{"heads": heads, "sharing": heads // key_heads, "key_size": key_size, "value_size": value_size},
+        **{"heads": heads, "gqa_group": heads // key_heads, "key_size": key_size, "value_size": value_size},
         **{"q_strides": q.strides[:2], "k_strides": k.strides[:2], "v_strides": v.strides[:2]},
-        **{"gate_strides": (a.strides[0], b.strides[0]), "state_strides": state.strides[:3]},
+        **{"a_stride": a.strides[0], "b_stride": b.strides[0], "state_strides": state.strides[:3]},
         **{"scale": key_size**-0.5, "CHUNK": chunk, "KEYS": keys, "VALUES": columns},
     }
     programs, batch = slots.numel * heads * triton.cdiv(value_size, columns), (slots, seq_lens, cu_seqlens)
@@ -152,18 +153,19 @@ def gated_delta_rule(
         step = Kernel(_delta_rule, programs, out, None, None, *inputs, **settings)
         return lambda out, *tensors: step(out, None, None, *tensors)
 
-    splits = q.dtype != torch.float32 and COMPILED.value  # the interpreter multiplies bfloat16 wrongly
-    part = torch.bfloat16 if splits else torch.float32
+    in_two_parts = q.dtype != torch.float32 and COMPILED.value  # the interpreter multiplies bfloat16 wrongly
+    part = torch.bfloat16 if in_two_parts else torch.float32
     matrices = Spec.dense((tokens, heads, MATRICES.value, chunk), part, q.device)
     factors = Spec.dense((heads, FACTORS.value, tokens), torch.float32, q.device)
     chunks = count_tiles(tokens, slots, chunk) * heads
     solved = (out, matrices, factors, q, k, a, b, a_log, dt_bias, *batch)
     solve = Kernel(solve_chunks, chunks, *solved, num_warps=1 if q.dtype == torch.bfloat16 else 4, **settings)
-    scan = Kernel(_delta_rule, programs, out, matrices, factors, *inputs, num_stages=1 + splits, **settings)
+    scan = Kernel(_delta_rule, programs, out, matrices, factors, *inputs, num_stages=1 + in_two_parts, **settings)
 
     def run(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> None:
         workspaces = (matrices.empty(), factors.empty())
-        solve(out, *workspaces, q, k, *rest[:4], *rest[5:])
+        a, b, a_log, dt_bias, _, *batch = rest
+        solve(out, *workspaces, q, k, a, b, a_log, dt_bias, *batch)
         scan(out, *workspaces, q, k, v, *rest)
 
     return run

@@ -32,6 +32,11 @@ class Hardware(NamedTuple):
         return self.capability >= 90 and os.environ.get("FERRUM_PDL") != "0"
 
     @property
+    def has_tcgen05(self) -> bool:
+        """Whether the tensor cores are those of the B200, which read no operand from registers."""
+        return 100 <= self.capability < 120
+
+    @property
     def has_clusters(self) -> bool:
         """They need an edit of the PTX, which two of Triton's settings rule out."""
         settings = triton.knobs.compilation
