@@ -7,6 +7,7 @@ feature that needs the name raises when it is used, and the import still succeed
 import contextlib
 import functools
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -70,6 +71,11 @@ def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
 
 
+def version_of(tensor: Tensor) -> int:
+    """How often autograd has seen it written."""
+    return tensor._version
+
+
 _has_kernel = find("torch:_C._dispatch_has_kernel_for_dispatch_key", False)
 
 
@@ -128,6 +134,7 @@ def allocator(
     return lambda: dispatched() if modes() or current() != index else direct(shape, strides, dtype)
 
 
+stop_allocating_to_pool = find("torch.cuda.memory:_cuda_endAllocateToPool", lambda device, pool: None)
 InferenceMode = find("torch:_C._InferenceMode", torch.inference_mode)
 """Enters and leaves in C++, where no interrupt can land."""
 function_modes = find("torch:_C._len_torch_function_stack")
@@ -136,6 +143,12 @@ _pop_dispatch_mode = find("torch:_C._pop_torch_dispatch_stack")
 _mode_flags = vars(find("torch.utils._python_dispatch:"))
 _tell_dynamo = find("torch:_C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals", lambda flag: None)
 _FLAG_NAMES = [name for name in _mode_flags if name.startswith("_is_in_")]
+
+
+def eager_stance() -> tuple[object, str, object] | None:
+    """The assignment by which `torch.compiler.set_stance` turns compiled functions off, if there can be any."""
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    return (eval_frame, "_stance", eval_frame.DynamoStance("force_eager")) if eval_frame else None
 
 
 def function_mode_restorer() -> Callable[[], None]:

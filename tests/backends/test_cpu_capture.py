@@ -1,8 +1,12 @@
-"""The CPU's launch list."""
+"""The launch list of the CPU and Metal."""
 
+import copy
 import gc
+import multiprocessing.reduction
+import pickle
 import threading
 
+import numpy as np
 import pytest
 import torch
 from proving import run_python
@@ -81,6 +85,10 @@ def test_an_intermediate_that_the_function_keeps_is_not_reused():
         lambda x: x[0].item(),
         lambda x: bool(x[0]),
         lambda x: x[x > 0],
+        lambda x: torch.Tensor([x[0], x[1]]),
+        lambda x: x.tensor_split(x.long()),
+        lambda x: x.apply_(abs),
+        torch.Tensor.share_memory_,
     ],
 )
 def test_reading_values_is_refused(read):
@@ -124,3 +132,91 @@ torch_ferrum.capture(lambda x: torch.clamp(x, min=0, out=y).add_(x[0], alpha=2),
 print(y.tolist(), "torch._dynamo" in sys.modules)
 """
     assert run_python(code).strip() == "[[-2, 6]] False"
+
+
+@pytest.fixture(params=["cpp", "metal_emulator"])
+def recorded_back_end(request):
+    if request.param == "metal_emulator":
+        request.getfixturevalue("emulated_metal")
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda x: x.untyped_storage().resize_(1 << 20)])
+def test_a_replay_follows_memory_that_has_moved(move, recorded_back_end):
+    x, weight, total = torch.randn(4, 64), torch.randn(64, 64), torch.zeros(4, 64)
+    step = ferrum.capture(lambda x: ferrum.add_inplace(total, ferrum.gemm(x, weight)), x)
+    move(weight), move(total)
+    bystanders = [torch.full(shape, 7.0) for shape in [weight.shape, total.shape] * 20]
+    weight.neg_()
+    step(x)
+    assert torch.equal(total, ferrum.gemm(x, weight))
+    assert all((bystander == 7).all() for bystander in bystanders)
+
+
+def test_an_output_can_go_to_another_process(recorded_back_end):
+    step = ferrum.capture(lambda x: ferrum.gelu(ferrum.gelu(x))[1:], torch.zeros(4, 64))
+    address = step.replay().untyped_storage().data_ptr()
+    pickle.loads(multiprocessing.reduction.ForkingPickler.dumps(step.outputs))  # as a queue does
+    bystanders = [torch.full((4, 64), 7.0) for _ in range(100)]
+    # A queue's thread may move the output in the middle of a replay, which goes on writing to the old address.
+    assert step.outputs.is_shared() and address not in [bystander.data_ptr() for bystander in bystanders]
+    x = torch.randn(4, 64)
+    assert torch.equal(step(x), ferrum.gelu(ferrum.gelu(x))[1:])
+    assert all((bystander == 7).all() for bystander in bystanders)
+
+
+def accumulated(x):
+    total = torch.tensor(0.0)
+    total += ferrum.gemm(x, x).sum()
+    return total
+
+
+def scaled_by_a_kernel(x):
+    ferrum.add_inplace(offsets := x.new_tensor([1, 2, 3]), x[0])
+    return x + offsets
+
+
+def picked(x):
+    first, last = ferrum.argmax(x[:2])
+    y = x.clone()
+    y[:, [last]] = 0
+    return x[:, [first, 0, last]], x[[first] * 32], y
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "function",
+    [
+        accumulated,
+        scaled_by_a_kernel,
+        picked,
+        lambda x: torch.Tensor([1, 2, 3])[1:].add_(x[0, 1:]),
+        lambda x: torch.tensor([x[0, 0], x[0, 1]]),
+        lambda x: torch.tensor(data=[[1, ferrum.argmax(x[0])], [x[1, :1], 2]], dtype=torch.float64),
+        lambda x: torch.as_tensor((ferrum.argmax(x[0]), 3)) + x.new_tensor([x.sum(), 1]),
+        lambda x: (torch.tensor([1.0, 2.0]), x.neg()),
+        lambda x: torch.from_numpy(np.arange(3.0)) + x,
+        lambda x: copy.deepcopy(ferrum.gelu(x)).add_(1),
+    ],
+)
+def test_tensors_made_from_python_data_are_made_afresh(function, mode, recorded_back_end):
+    with mode():
+        step = ferrum.capture(function, torch.zeros(3, 3))
+        for seed in range(3):
+            x = torch.randn(3, 3, generator=torch.Generator().manual_seed(seed))
+            outputs = step(x)
+            torch.testing.assert_close(outputs, function(x), rtol=0, atol=0)
+            outputs[0].zero_() if isinstance(outputs, tuple) else outputs.zero_()
+
+
+def test_a_write_to_a_numpy_array_is_refused():
+    """It might be new in each call, or kept between them."""
+    with pytest.raises(RuntimeError, match="must not write to a NumPy array"):
+        ferrum.capture(lambda x: torch.from_numpy(np.zeros(3)).add_(x), torch.ones(3))
+
+
+def test_a_compiled_function_is_recorded_as_its_ops(fresh_compiler):
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: lambda x: (x * 0,), fullgraph=True)
+    for _ in range(2):  # before and after it is compiled
+        assert ferrum.capture(compiled, torch.ones(3)).replay().tolist() == [2] * 3
+        with torch.no_grad():
+            assert compiled(torch.ones(3)).tolist() == [0] * 3

@@ -2,6 +2,8 @@ import gc
 
 import pytest
 import torch
+import torch.nn.functional as F
+from interrupting import interrupt_at_random
 from proving import SAMPLES, WITH_WORKSPACES, assert_same_bits, on, run, run_python, tensors_of
 
 import torch_ferrum as ferrum
@@ -29,6 +31,8 @@ def test_a_replay_equals_an_eager_call(case, device):
 def test_the_very_first_call_can_be_captured(device):
     code = f"""
 import torch
+import torch.nn.functional as F
+from interrupting import interrupt_at_random
 from proving import SAMPLES, named
 from test_capture import assert_replays_follow_the_inputs
 for case in [*SAMPLES.values(), named("gemm", "512 x 256 x 512")]:
@@ -112,3 +116,140 @@ def test_compiling_ahead_runs_nothing(device):
         ferrum.scale_inplace(x, 3.0)
     ferrum.scale_inplace(x, 3.0)
     assert x.tolist() == [3] * 5
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_call_leaves_the_first_inputs_alone(mode, device):
+    with mode():
+        first, second = random_inputs(device, 0), random_inputs(device, 1)
+        step = ferrum.capture(layer, *first)
+        for inputs in (second, first, second):
+            assert_equal(step(*inputs), layer(*inputs))
+        assert_equal(first, random_inputs(device, 0))
+        assert_equal(step.replay(), layer(*first))
+        first[0].neg_()
+        assert_equal(step.replay(), layer(*first))
+
+
+def test_inputs_that_shared_memory_at_first_need_not_later(device):
+    x, y = random_inputs(device, 0)
+    assert_equal(ferrum.capture(torch.sub, x, x)(x, y), x - y)
+    assert_equal(ferrum.capture(ferrum.gelu, x[:1].expand(16, 16))(y), ferrum.gelu(y))
+    assert_equal(ferrum.capture(lambda given: given - x, x)(y), y - x)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "double",
+    [
+        lambda x: ferrum.scale_inplace(x, 2.0),
+        lambda x: x.T.mul_(2),
+        lambda x: x.data.mul_(2),
+        lambda x: torch.add(x, x, out=x),
+        lambda x: x.unsqueeze_(0).mul_(2),
+    ],
+)
+def test_a_write_to_an_input_reaches_the_tensor_that_was_given(double, mode, device):
+    with mode():
+        first, second = torch.ones(2, 3, device=device), torch.full((2, 3), 5.0, device=device)
+        step = ferrum.capture(double, first)
+        step(second), step(second), step(first)
+    assert first.unique().tolist() == [2] and second.unique().tolist() == [20]
+
+
+def test_a_written_input_must_not_overlap_another(device):
+    x = torch.ones(4, 2, device=device)
+    step = ferrum.capture(ferrum.add_inplace, x[:, 0], x[:, 1])
+    step.replay()
+    with pytest.raises(ValueError, match="writes to input 0, so input 1 must not overlap it"):
+        step(x.view(-1)[:4], x.view(-1)[3:7])
+    assert x.tolist() == [[2, 1]] * 4
+
+
+def test_outputs_can_be_the_next_inputs(device):
+    def advance(x, y):
+        return y, x.add_(y) * 2
+
+    expected = outputs = random_inputs(device, 0)
+    step, expected = ferrum.capture(advance, *outputs), [each.clone() for each in expected]
+    for _ in range(3):
+        outputs, expected = step(*outputs), advance(*expected)
+        assert_equal(outputs, expected)
+
+
+def test_borrowed_inputs_are_used_where_they_lie(device):
+    x = torch.ones(3, device=device)
+    step = ferrum.capture(lambda x: x.add_(1), x, borrow=True)
+    assert step.replay().data_ptr() == x.data_ptr()
+    assert step(torch.full_like(x, 7)).tolist() == x.tolist() == [8] * 3
+
+
+def test_a_capture_keeps_the_tensors_that_it_uses(device):
+    def make():
+        weight = random_inputs(device, 0)[1].clone()
+        return ferrum.capture(lambda x: layer(x, weight), torch.zeros(16, 16, device=device))
+
+    step, (x, weight) = make(), random_inputs(device, 0)
+    bystanders = [torch.full((16, 16), 7.0, device=device) for _ in range(50)]
+    assert_equal(step(x), layer(x, weight))
+    assert all((bystander == 7).all() for bystander in bystanders)
+
+
+def test_freed_memory_is_refused(device):
+    x, weight = (each.clone() for each in random_inputs(device, 0))
+    step = ferrum.capture(lambda x: ferrum.gemm(x, weight), x)
+    weight.untyped_storage().resize_(0)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"that the captured function uses has (shrunk|moved)"):
+            step(x)
+
+
+def test_autocast_caches_no_cast_of_a_weight(device):
+    x, weight = random_inputs(device, 0)
+    weight.requires_grad_()
+    with torch.autocast(device.type, torch.bfloat16):
+        step = ferrum.capture(lambda x: F.linear(x, weight), x)
+        after_recording = F.linear(x, weight)
+        again = ferrum.capture(lambda x: F.linear(x, weight), x)
+    assert_equal(after_recording, F.linear(x.bfloat16(), weight.bfloat16()))
+    weight.detach().neg_()
+    assert_equal((step(x), again(x)), (-after_recording, -after_recording))
+
+
+@pytest.mark.parametrize("read", [lambda x: x[0].item(), torch.Tensor.tolist, torch.nonzero])
+def test_all_works_after_a_read_on_the_host(read, device):
+    x, weight = random_inputs(device, 0)
+    first = ferrum.capture(layer, x, weight)
+    with pytest.raises(RuntimeError, match=r"must not read a tensor's values on the host|during CUDA graph capture"):
+        ferrum.capture(lambda x: read(x[0] + 1), x, share_memory_with=first)
+    assert torch.rand(8, device=device).unique().numel() > 1
+    assert_equal(ferrum.capture(layer, x, weight, share_memory_with=first).replay(), layer(x, weight))
+
+
+def test_bad_captures_are_refused(device):
+    x = torch.ones(3, device=device)
+    with pytest.raises(TypeError, match="input 1 must be a tensor, got float"):
+        ferrum.capture(torch.mul, x, 2.0)
+    with pytest.raises(TypeError, match="input 0 must be a tensor, got NoneType"):
+        ferrum.capture(torch.neg, x)(None)
+    with pytest.raises(ValueError, match="input 1 must be on"):
+        ferrum.capture(torch.mul, x, x.to("meta"))
+    with pytest.raises(RuntimeError, match="while another is being captured"):
+        ferrum.capture(lambda x: ferrum.capture(torch.neg, x + 1), x)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("work", ["record", "replay"])
+def test_interrupts_leave_nothing_behind(work, device):
+    def function(x):
+        return F.relu(ferrum.gelu(x)).mul_(2).reshape(-1)
+
+    x = torch.randn(2, 2, device=device).T
+    step, expected = ferrum.capture(function, x), function(x)
+    run = step.replay if work == "replay" else lambda: ferrum.capture(function, x)
+    interrupt_at_random(run, 1000, lambda: assert_equal(ferrum.gelu(x).relu().reshape(-1) * 2, expected))
+    assert_equal((step(x), ferrum.capture(function, x)(x)), (expected, expected))

@@ -20,10 +20,19 @@ class Buffer:
     offset: int = 0
     size: int = 0
     steps: range = range(0)
+    _owner: UntypedStorage | None = None
 
     def use(self, step: int, size: int) -> None:
         self.size = max(self.size, -(-size // _ALIGNMENT) * _ALIGNMENT)
         self.steps = range(self.steps.start if self.steps else step, step + 1)
+
+    def allocate(self, device: torch.device) -> None:
+        """Gives an output memory of its own, which stays valid even if the output leaves it.
+
+        A multiprocessing queue moves a tensor to shared memory from another thread, perhaps in the middle of a replay.
+        """
+        self._owner = UntypedStorage(self.size, device=device)
+        self.storage = self._owner[:] if device.type == "cpu" and self.size else self._owner
 
 
 @dataclass(frozen=True)

@@ -1,84 +1,25 @@
-"""Notes a function's launches and torch ops in place of running them, and replays them."""
+"""Notes a function's launches and torch ops in place of running them."""
 
-import itertools
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.overrides import TorchFunctionMode
 
-from torch_ferrum.recording import arena
+from torch_ferrum import interrupts
+from torch_ferrum.recording import arena, host_reads
 from torch_ferrum.recording.arena import Buffer, View
 from torch_ferrum.recording.diversion import Diversion
-from torch_ferrum.torch_internals import (
-    EagerDispatchMode,
-    decompose,
-    schema,
-    tree_leaves,
-    tree_map_only,
-    without_autocast,
-)
+from torch_ferrum.recording.memory import Addresses, Storages, written_arguments
+from torch_ferrum.recording.replay import Binder, KernelStep, Recording, Step, TorchStep
+from torch_ferrum.torch_internals import EagerDispatchMode, decompose, eager_stance, schema, tree_leaves, tree_map_only
 
 Result = TypeVar("Result")
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
-_HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__format__, Tensor.__dlpack__}
-
-
-class KernelStep(NamedTuple):
-    kernel: Any
-    views: list[View | None]
-
-
-class TorchStep(NamedTuple):
-    op: Any
-    arguments: tuple[Any, Any]
-    results: list[View | None]
-
-
-Binder = Callable[[Sequence[KernelStep]], Callable[[], None]]
-"""A back end's way to replay consecutive launches."""
-
-
-class Recording:
-    def __init__(
-        self, steps: Sequence[KernelStep | TorchStep], memory: UntypedStorage, diversion: Diversion, bind: Binder
-    ) -> None:
-        self.memory = memory
-        """Holds the intermediates."""
-        self._steps = steps  # owns the plans and storages that the lists point to
-        self._diversion = diversion
-        self._runs: list[Callable[[], None]] = []
-        for kind, group in itertools.groupby(steps, type):
-            run: list[Any] = list(group)
-            self._runs += [bind(run)] if kind is KernelStep else map(_torch_run, run)
-
-    def replay(self) -> None:
-        if self._diversion.sink is not None:
-            raise RuntimeError("a captured function cannot be replayed while another is being captured")
-        for run in self._runs:
-            run()
-
-
-def _torch_run(step: TorchStep) -> Callable[[], None]:
-    (args, kwargs), targets = tree_map_only(View, View.tensor, (step.arguments, step.results))
-
-    @torch.inference_mode()
-    def run() -> None:
-        with without_autocast():  # any casts are steps of their own
-            results = tree_leaves(step.op(*args, **kwargs))
-        for target, result in zip(targets, results, strict=True):
-            if target is not None:
-                target.copy_(result)
-
-    return run
-
-
-def _refuse(name: object) -> NoReturn:
-    raise RuntimeError(f"a captured function must not read a tensor's values on the host, as {name} does")
 
 
 def _updated_elementwise(func: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -96,15 +37,6 @@ def _updated_elementwise(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     return target if all(shape == target.shape[-len(shape) :] for shape in shapes) else None
 
 
-class _NoHostReads(TorchFunctionMode):
-    """Catches the reads that bypass the dispatcher."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _HOST_READS:
-            _refuse(f"Tensor.{func.__name__}")
-        return func(*args, **(kwargs or {}))
-
-
 class _Recorder(EagerDispatchMode):
     """Notes each step in place of running it. It holds no intermediate, so it can tell which ones outlive the run."""
 
@@ -112,15 +44,41 @@ class _Recorder(EagerDispatchMode):
         super().__init__()
         self._device = device
         self._keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device.type.upper()))
-        self.steps: list[KernelStep | TorchStep] = []
+        self.steps: list[Step] = []
         self.buffers: weakref.WeakKeyDictionary[UntypedStorage, Buffer] = weakref.WeakKeyDictionary()
         self.intermediates: list[Buffer] = []
+        self.used: set[Buffer] = set()
+        self.returned: set[Buffer] = set()
+        self.written = Storages()
+        self._literals: dict[UntypedStorage, Tensor] = {}
 
     def launch(self, kernel: Any, tensors: Sequence[Tensor | None]) -> None:
         self.steps.append(KernelStep(kernel, [None if tensor is None else self._view(tensor) for tensor in tensors]))
 
+    def let_go(self, output: Tensor) -> Tensor | View:
+        """Stands in for an output that the function allocated, to find out whether anyone else holds its memory."""
+        storage = output.untyped_storage()
+        if storage in self._literals and storage.resizable():
+            self.written.add(storage)  # the caller may change it
+        if storage not in self.buffers or type(output) is not Tensor:
+            return output
+        view = self._view(output)
+        self.returned.add(view.buffer)
+        return view
+
+    def resets(self) -> list[TorchStep]:
+        """Steps that give each tensor made from Python data its first values again, if the function changes them."""
+        changed = [literal for storage, literal in self._literals.items() if storage in self.written]
+        if not all(literal.untyped_storage().resizable() for literal in changed):
+            raise RuntimeError("a captured function must not write to a NumPy array: make its tensor beforehand")
+        return [TorchStep(aten.copy_.default, ((self._view(each), each.clone()), {}), [None]) for each in changed]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is aten.lift_fresh.default:  # from `torch.tensor` and its like
+            self._literals[args[0].untyped_storage()] = args[0].detach()
+        if torch.Tag.inplace_view not in func.tags:
+            self.written.update(tensor.untyped_storage() for tensor in written_arguments(func, args, kwargs))
         with self:
             if func.namespace == "ferrum":
                 return func.redispatch(self._keys, *args, **kwargs)
@@ -132,7 +90,7 @@ class _Recorder(EagerDispatchMode):
         if func.overloadpacket in _ALLOCATIONS:
             return self._adopt(func(*args, **kwargs))
         if torch.Tag.data_dependent_output in func.tags:
-            _refuse(func)
+            host_reads.refuse(func)
         if (target := _updated_elementwise(func, args, kwargs)) is not None:
             self.steps.append(TorchStep(func, tree_map_only(Tensor, self._view, (args, kwargs)), [None]))
             return target
@@ -159,7 +117,7 @@ class _Recorder(EagerDispatchMode):
             results = tree_map_only(Tensor, from_meta, func(*meta_args, **meta_kwargs))
         except (NotImplementedError, RuntimeError):
             if torch.Tag.dynamic_output_shape in func.tags:
-                _refuse(func)
+                host_reads.refuse(func)
             raise
         given = set(map(id, originals.values()))
         fresh = [
@@ -179,17 +137,38 @@ class _Recorder(EagerDispatchMode):
         storage = tensor.untyped_storage()
         buffer = self.buffers.get(storage) or Buffer(storage)
         buffer.use(len(self.steps), storage.nbytes())
+        self.used.add(buffer)
         return View.of(tensor, buffer)
 
 
+def _uncompiled(function: Callable[[], Result]) -> Result:
+    """Inductor's kernels would run at once, unrecorded, and Dynamo would try to compile the recorder."""
+    stance = eager_stance()
+    with interrupts.assigned(*stance) if stance else contextlib.nullcontext():
+        return function()
+
+
 def record(
-    diversion: Diversion, bind: Binder, function: Callable[[], Result], device: torch.device, shared: Recording | None
+    diversion: Diversion,
+    bind: Binder,
+    function: Callable[[], Result],
+    device: torch.device,
+    shared: Recording | None,
+    borrow: bool,
 ) -> tuple[Recording, Result]:
+    """`borrow` changes nothing here: following the caller's memory costs little."""
     recorder = _Recorder(device)
-    with diversion.to(recorder.launch), _NoHostReads(), recorder:
-        result = function()
+    with diversion.to(recorder.launch), interrupts.under(host_reads.NoHostReads()), interrupts.dispatching_to(recorder):
+        result = _uncompiled(function)
+    result = tree_map_only(Tensor, recorder.let_go, result)
+    steps = [*recorder.resets(), *recorder.steps]
     for storage, buffer in recorder.buffers.items():
         buffer.storage = storage  # someone still holds it, so it stays where it is
+    for buffer in recorder.returned:
+        if buffer.storage is None:
+            buffer.allocate(device)
+    addresses = Addresses(buffer.storage for buffer in recorder.used if buffer.storage is not None)
     dead = [buffer for buffer in recorder.intermediates if buffer.storage is None]
     memory = arena.place(dead, shared.memory if shared else None, device)
-    return Recording(recorder.steps, memory, diversion, bind), result
+    recording = Recording(steps, memory, addresses, recorder.written, diversion, bind)
+    return recording, tree_map_only(View, View.tensor, result)

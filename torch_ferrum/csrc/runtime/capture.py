@@ -11,9 +11,10 @@ from torch import Tensor
 
 from torch_ferrum.csrc.runtime import native
 from torch_ferrum.recording import recorder
+from torch_ferrum.recording.replay import KernelStep
 
 
-def _native_run(steps: Sequence[recorder.KernelStep]) -> Callable[[], None]:
+def _native_run(steps: Sequence[KernelStep]) -> Callable[[], None]:
     words: list[Any] = []
     for plan, views in steps:
         words += [len(views), ctypes.cast(ctypes.c_char_p(plan.encoded), ctypes.c_void_p).value]

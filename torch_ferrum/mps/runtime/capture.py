@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torch_ferrum.mps.runtime.launcher import Kernel, diversion
 from torch_ferrum.recording import recorder
+from torch_ferrum.recording.replay import KernelStep
 
 
-def _bind(steps: Sequence[recorder.KernelStep]) -> Callable[[], None]:
+def _bind(steps: Sequence[KernelStep]) -> Callable[[], None]:
     launches = [kernel.bound([view and view.tensor() for view in views]) for kernel, views in steps]
 
     def run() -> None:

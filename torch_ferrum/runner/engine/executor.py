@@ -133,7 +133,7 @@ class Executor:
         key = (shape, self._sampler.mode)
         if key not in self._captured:
             other = next(iter(self._captured.values()), None)
-            self._captured[key] = ops.capture(function, device=self._model.device, share_memory_with=other)
+            self._captured[key] = ops.capture(function, device=self._model.device, share_memory_with=other, borrow=True)
         return self._captured[key].replay()
 
     def _decode(self, passes: int, table: Tensor, slots: Tensor, lengths: Tensor, growth: Tensor) -> Tensor:
