@@ -7,6 +7,11 @@ PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 CPP := $(shell find torch_ferrum/csrc tests/sanitizers -name "*.cpp" -o -name "*.h")
 METAL := $(wildcard torch_ferrum/mps/*.metal torch_ferrum/mps/*.h tests/support/metal_emulator/native/*)
+OLDEST_PYTHON := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
+
+# Fails, with the advice $(2), unless $(1) is a Python that is new enough.
+require-python = @$(1) -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(OLDEST_PYTHON)".split("."))))' \
+	|| { echo "torch_ferrum needs Python $(OLDEST_PYTHON) or later, and $(1) is not. $(2)" >&2; exit 1; }
 
 .PHONY: run test oldest-triton sanitize lint kernels
 
@@ -36,10 +41,14 @@ kernels: .venv/installed-tools
 	$(BIN)/python -m pip install --quiet --no-deps --target .venv/oldest "triton==3.6.*"
 
 .venv/installed-tools:
-	$(PYTHON) -m venv .venv
+	$(call require-python,$(PYTHON),Name another as in: make PYTHON=python$(OLDEST_PYTHON))
+	test -d .venv || $(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(call require-python,$(BIN)/python,Remove .venv and try again.)
 	$(BIN)/python -m pip install --quiet "setuptools>=77" ninja
 	touch $@
 
 .venv/installed-models .venv/installed-dev: .venv/installed-%: .venv/installed-tools pyproject.toml
+	$(call require-python,$(BIN)/python,Remove .venv and try again.)
 	$(BIN)/python -m pip install --no-build-isolation "$(TORCH)" --editable ".[$*]"
 	touch $@

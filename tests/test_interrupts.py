@@ -30,7 +30,7 @@ def ops_run(device):
     "block",
     [
         lambda: interrupts.under(torch.device("meta")),
-        lambda: interrupts.under(torch.no_grad()),
+        interrupts.no_grad,
         lambda: interrupts.dispatching_to(Passing()),
         interrupts.inference_mode,
     ],

@@ -79,9 +79,8 @@ def assigned(owner: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def under(mode: AbstractContextManager[Any]) -> Iterator[None]:
-    """Enters a function mode, such as a `torch.device`, or `no_grad` or `enable_grad`."""
-    restore_grad = functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())
-    with finishing(torch_internals.function_mode_restorer()), finishing(restore_grad):
+    """Enters a function mode, such as a `torch.device`."""
+    with finishing(torch_internals.function_mode_restorer()):
         mode.__enter__()
         depth = torch_internals.function_modes()
         try:
@@ -102,6 +101,10 @@ def dispatching_to(mode: AbstractContextManager[Any]) -> Iterator[None]:
     with _dispatch_turn, finishing(torch_internals.dispatch_mode_restorer()):
         mode.__enter__()
         yield
+
+
+def no_grad() -> AbstractContextManager[None]:
+    return _Block(torch.no_grad(), functools.partial(torch.set_grad_enabled, torch.is_grad_enabled()))
 
 
 def inference_mode() -> AbstractContextManager[Any]:

@@ -5,7 +5,7 @@
 
 import torch
 
-from torch_ferrum.ops.backends import PACKAGES, best_device
+from torch_ferrum.ops.backends import PACKAGES
 
 Device = torch.device | str | None
 
@@ -57,7 +57,7 @@ def _switch(device: Device, *, on: bool) -> bool:
 
 
 def _resolve(device: Device) -> torch.device:
-    device = best_device() if device is None else torch.device(device)
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     if device.type not in PACKAGES:
         raise ValueError(f"device must be {' or '.join(PACKAGES)}, got {device}")
     if not torch.get_device_module(device).is_available():

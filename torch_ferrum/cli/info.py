@@ -37,6 +37,8 @@ def _version(package: str) -> str:
 
 
 def _describe(device: torch.device) -> str:
+    if reason := backends.objection(device):
+        return f"not usable: {reason}"
     backend = backends.module(device, "runtime.device")
     facts = backend.describe(device) | {"free memory": f"{backend.free_bytes(device) / 2**30:.1f} GiB"}
     return f"\n{'':<16}".join(f"{name}: {value}" for name, value in facts.items())

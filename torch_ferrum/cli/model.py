@@ -18,7 +18,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--model", default=DEFAULT_MODEL, help="a Hub name, a folder or a .gguf file (default: %(default)s)"
     )
-    group.add_argument("--device", help="such as cpu, cuda, cuda:1 or mps (default: cuda if present, else cpu)")
+    group.add_argument("--device", help="such as cpu, cuda, cuda:1 or mps (default: cuda if it has kernels, else cpu)")
     group.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
     group.add_argument("--quantize", choices=SCHEMES, help="pack a float checkpoint's weights while it loads")
     group.add_argument("--kv-cache-dtype", choices=["int8"], help="default: the model's dtype")

@@ -22,7 +22,7 @@ def can_take(*nodes: Node) -> bool:
     if not all(map(is_float, nodes)) or any(free_unbacked_symbols(value(node)) for node in nodes):
         return False
     (_, device), *others = {(value(node).dtype, value(node).device) for node in nodes}
-    return not others and device.type in backends.PACKAGES and all(spec(node).numel for node in nodes)
+    return not others and not backends.objection(device) and all(spec(node).numel for node in nodes)
 
 
 class Judge(NamedTuple):

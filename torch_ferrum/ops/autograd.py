@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from torch_ferrum import interrupts
 from torch_ferrum.ops.op import Op
 
 _library = torch.library.Library("ferrum_autograd", "DEF")
@@ -78,7 +79,7 @@ def track(op: Op, differentiable: bool, kernel: Callable[[], Any], args: tuple) 
         if args[at] is not None and args[at].is_floating_point():
             # Before the write, so that torch's refusal to overwrite a leaf leaves it intact.
             _NoBackward.apply(args[at], op.name, *(source for source in sources if source is not args[at]))
-    with torch.no_grad():
+    with interrupts.no_grad():
         result = kernel()
 
     def marked(output: Tensor | None) -> Tensor | None:

@@ -113,7 +113,7 @@ def capture(
     record = backends.module(device, "runtime.capture").record
     shared = share_memory_with._recording if share_memory_with else None
     restore_cache = functools.partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-    with interrupts.under(torch.no_grad()), interrupts.finishing(restore_cache):
+    with interrupts.no_grad(), interrupts.finishing(restore_cache):
         # A cached cast of a weight would be stale in a replay, and one cached here would have no values.
         torch.set_autocast_cache_enabled(False)
         aliases = [buffer.detach() for buffer in buffers]  # whose shapes the function may change

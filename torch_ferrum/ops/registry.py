@@ -1,13 +1,12 @@
 """Registers ops with torch's dispatcher."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from torch_ferrum import tuning
+from torch_ferrum import interrupts, tuning
 from torch_ferrum.launch import Launch
 from torch_ferrum.ops import autograd, backends, inductor
 from torch_ferrum.ops.layout import Layout
@@ -88,16 +87,17 @@ def _autograd_kernel(op: Op, overload: Any, differentiable: bool) -> Callable[..
     return kernel
 
 
-@contextlib.contextmanager
+@interrupts.contextmanager
 def serving_cpu(device_type: str) -> Iterator[None]:
     """Sends CPU tensors to another device's back end, in all threads. For tests in an interpreter or an emulator."""
-    native, backends.PACKAGES["cpu"] = backends.PACKAGES["cpu"], backends.PACKAGES[device_type]
-    tuning.forget_choices()
-    try:
-        yield
-    finally:
-        backends.PACKAGES["cpu"] = native
+
+    def serve(package: str) -> None:
+        backends.PACKAGES["cpu"] = package
         tuning.forget_choices()
+
+    with interrupts.finishing(functools.partial(serve, backends.PACKAGES["cpu"])):
+        serve(backends.PACKAGES[device_type])
+        yield
 
 
 triton_on_cpu = functools.partial(serving_cpu, "cuda")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_ferrum.ops import backends
 from torch_ferrum.ops.registry import triton_on_cpu
 from torch_ferrum.testing.case import Arguments
 
@@ -36,6 +37,8 @@ def _interpreting() -> bool:
 def _cuda_absence() -> str | None:
     if not torch.cuda.is_available():
         return "torch sees no CUDA device"
+    if reason := backends.objection(torch.device("cuda")):
+        return reason
     return "TRITON_INTERPRET=1 keeps Triton's kernels off the GPU" if _interpreting() else None
 
 

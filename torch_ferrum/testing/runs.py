@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torch_ferrum import tuning
+from torch_ferrum import interrupts, tuning
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.testing.accuracy import Accuracy, differing, measure
 from torch_ferrum.testing.backend import BACKENDS, DEVICES, Backend
@@ -137,7 +137,7 @@ def outcome(case: Case, returned: Any, arguments: Arguments) -> dict[str, Tensor
 
 def _run(case: Case, backend: Backend, arguments: Arguments, poison: int) -> tuple[dict[str, Tensor], list[str]]:
     guarded = GuardedArguments(arguments, backend.device, poison)
-    with GuardedAllocations(poison) as allocations:
+    with interrupts.dispatching_to(allocations := GuardedAllocations(poison)):
         returned = case.function(**guarded.values)
     results = outcome(case, returned, guarded.values)
     return results, [*guarded.damage([name for name in case.mutates if name in results]), *allocations.damage()]

@@ -1,6 +1,5 @@
 """Compiles each variant of a kernel once, on demand or side by side ahead of time."""
 
-import contextlib
 import hashlib
 import threading
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 from triton.runtime.cache import get_cache_manager
 
+from torch_ferrum import interrupts
 from torch_ferrum.triton.runtime.cluster import with_cluster
 from torch_ferrum.triton.runtime.eviction import with_hints
 from torch_ferrum.triton.runtime.workers import in_processes
@@ -97,14 +97,11 @@ class _Ahead(threading.local):
 ahead = _Ahead()
 
 
-@contextlib.contextmanager
+@interrupts.contextmanager
 def compile_ahead() -> Iterator[None]:
-    outer, wanted = ahead.wanted, dict[tuple[Variant, torch.device], None]()
-    ahead.wanted = wanted
-    try:
+    wanted: dict[tuple[Variant, torch.device], None] = {}
+    with interrupts.assigned(ahead, "wanted", wanted):
         yield
-    finally:
-        ahead.wanted = outer
     threads, new = torch.get_num_threads(), [each for each in wanted if each not in _loaded]
     if threads > 2 and len(new) >= _WORTH_PROCESSES:
         missing = [variant for variant, _ in new if not variant.is_cached()]

@@ -53,10 +53,6 @@ def hardware(device: torch.device) -> Hardware:
     if device.type == "cpu":
         return STAND_IN
     gpu = _properties(device)
-    if gpu.major < 8:
-        raise RuntimeError(
-            f"torch_ferrum needs compute capability 8.0 or later, {gpu.name} has {gpu.major}.{gpu.minor}"
-        )
     return Hardware(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
