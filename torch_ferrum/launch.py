@@ -7,7 +7,7 @@ A back end has one *planner* per op, named after it. The planner gets the op's o
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -105,6 +105,18 @@ def in_three_dimensions(
 def score_scale(q: Spec, scale: float | None) -> float:
     """The factor on attention's scores."""
     return float(q.shape[-1] ** -0.5 if scale is None else scale)
+
+
+def key_reach(causal: bool, window: int | None, lookahead: int, most: int) -> tuple[int, int]:
+    """The window and lookahead that say the same as attention's options. `most` exceeds every length."""
+    return min(window or most, most), min(lookahead, most) if causal else most
+
+
+def token_major(out: Spec, *others: Spec | None) -> list[Any]:
+    """Attention's tensors as `[batch, tokens, heads, ...]`. If `out` is packed, they become a batch of one."""
+    if len(out.shape) == 4:
+        return [spec and spec.transposed(1, 2) for spec in (out, *others)]
+    return [spec and spec._replace(shape=(1, *spec.shape), strides=(0, *spec.strides)) for spec in (out, *others)]
 
 
 def in_memory_order(target: Spec, source: Spec) -> tuple[Spec, Spec]:

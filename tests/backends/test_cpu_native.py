@@ -132,6 +132,9 @@ x, heads = torch.randn(300, 600), torch.randn(1, 2, 200, 512)
 def calls():
     torch_ferrum.gemm(x, x), torch_ferrum.gemm(x[:3], x.T.contiguous().T)
     torch_ferrum.flash_attention(heads, heads, heads)
+    k, v = torch.zeros(1, 99, 1, 580, dtype=torch.int8), torch.zeros(1, 99, 1, 516, dtype=torch.int8)
+    starts = torch.tensor([0, 99])
+    torch_ferrum.paged_attention(x[:99, None, :576], k, v, starts[None, :1], starts, starts[1:])
     torch_ferrum.mixture_of_experts(x, torch.zeros(300, 1).int(), x[:, :1], x[None], x.T[None, :, :150])
 calls()
 threading.stack_size(512 * 1024)  # the default for a thread on macOS

@@ -52,6 +52,14 @@ def test_interleaving_is_exact_for_views_of_one_layout():
                 assert overlap.interleave(spec, spec, distance) == own.isdisjoint(touched_bytes(spec, distance))
 
 
+def test_interleaving_is_exact_for_views_that_differ_in_width():
+    for widths in itertools.product(range(2, 6), repeat=2):
+        first, second = (Spec((3, 2, width), (20, 7, 1), torch.float16, CPU) for width in widths)
+        for distance in range(-120, 121, 2):
+            apart = touched_bytes(first).isdisjoint(touched_bytes(second, distance))
+            assert overlap.interleave(first, second, distance) == apart
+
+
 def test_views_that_share_a_byte_never_count_as_interleaved():
     for first, second in itertools.pairwise(random_specs(1000)):
         for other, distance in itertools.product((second, first._replace(dtype=torch.float32)), range(-8, 9, 2)):

@@ -11,51 +11,37 @@ Tensor<const T> read_only(Tensor<Element> tensor) {
 }
 
 template <class T, class Entry>
-Attention<T> over_caches(Tensor<T> out, Tensor<const T> q, Tensor<Entry> k, Tensor<Entry> v, Indices block_table,
-                         float scale, Int window) {
-  return {out,
-          q,
-          read_only<T>(k),
-          read_only<T>(v),
-          block_table,
-          scale,
-          true,
-          window,
-          {},
-          {},
-          sizeof(Entry) == sizeof(Code)};
+Attention<T> over_caches(Tensor<T> out, Tensor<float> lse, Tensor<const T> q, Tensor<Entry> k, Tensor<Entry> v,
+                         Indices block_table, Scoring scoring) {
+  return {out, lse, q, read_only<T>(k), read_only<T>(v), scoring, block_table, sizeof(Entry) == sizeof(Code)};
 }
 
-// Adds a sequence, after checking its length and every block that its queries can see.
+// Checks the sequence's length, and every block that its queries can see.
 template <class T>
-void add_checked(const char* op, Attention<T>& attention, Int sequence, Int first_token, Int queries, Int keys) {
+Sequence checked(const char* op, const Attention<T>& attention, Int table_row, Int first_token, Int queries, Int keys) {
   const Int block_size = attention.k.shape[1];
   check_index(op, "seq_lens", keys, 0, attention.block_table.shape[1] * block_size);
-  for (Int index = attention.oldest(0, queries, keys) / block_size; queries > 0 && index * block_size < keys; ++index) {
-    check_index(op, "block_table", attention.block_table(sequence, index), 0, attention.k.shape[0] - 1);
+  const Sequence sequence{0, first_token, queries, 0, keys, table_row};
+  const Int oldest = attention.scoring.oldest(sequence, 0);
+  for (Int index = oldest / block_size; queries > 0 && index * block_size < keys; ++index) {
+    check_index(op, "block_table", attention.block_table(table_row, index), 0, attention.k.shape[0] - 1);
   }
-  attention.add(sequence, first_token, queries, keys);
+  return sequence;
 }
 
-// `out` and `q` are [1, tokens, heads, D].
+// `out`, `lse` and `q` are [1, tokens, heads, ...].
 template <class T, class Entry = T>
-void paged_attention(Tensor<T> out, Tensor<const T> q, Tensor<const Entry> k_cache, Tensor<const Entry> v_cache,
-                     Indices block_table, Indices cu_seqlens_q, Indices seq_lens, float scale, Int window,
-                     Workspace& workspace) {
+void paged_attention(Tensor<T> out, Tensor<float> lse, Tensor<const T> q, Tensor<const Entry> k_cache,
+                     Tensor<const Entry> v_cache, Indices block_table, Indices cu_seqlens_q, Indices seq_lens,
+                     Untyped sinks, float scale, float softcap, Int window, Int lookahead, Workspace& workspace) {
   constexpr const char* OP = "paged_attention";
-  const Int sequences = seq_lens.shape[0], tokens = q.shape[1];
-  Attention<T> attention = over_caches(out, q, k_cache, v_cache, block_table, scale, window);
-  attention.reserve(workspace, sequences);
+  const Scoring scoring{scale, softcap, window, lookahead, sinks};
+  Attention<T> attention = over_caches(out, lse, q, k_cache, v_cache, block_table, scoring);
+  attention.reserve(workspace, cu_seqlens_q.shape[0], false);
   if (workspace.measuring) return;
-
-  check_index(OP, "cu_seqlens_q", cu_seqlens_q(0), 0, 0);
-  for (Int sequence = 0; sequence < sequences; ++sequence) {
-    const Int start = cu_seqlens_q(sequence), end = cu_seqlens_q(sequence + 1);
-    check_index(OP, "cu_seqlens_q", end, start, tokens);
-    add_checked(OP, attention, sequence, start, end - start, seq_lens(sequence));
-  }
-  const Int token_size = q.shape[2] * q.shape[3];
-  std::fill(out.data + cu_seqlens_q(sequences) * token_size, out.data + tokens * token_size, T{});
+  attention.add_packed(OP, cu_seqlens_q, [&](Int index, Int first_token, Int queries) {
+    return checked(OP, attention, index, first_token, queries, seq_lens(index));
+  });
   attention.run();
 }
 
@@ -63,19 +49,21 @@ void paged_attention(Tensor<T> out, Tensor<const T> q, Tensor<const Entry> k_cac
 template <class T, class Entry = T>
 void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> cos_sin, Tensor<Entry> k_cache,
                       Tensor<Entry> v_cache, Indices block_table, Indices seq_lens, Untyped q_norm, Untyped k_norm,
-                      float eps, bool interleaved, float scale, Int window, Workspace& workspace) {
+                      Untyped sinks, float eps, bool interleaved, float scale, float softcap, Int window, Int lookahead,
+                      Workspace& workspace) {
   constexpr const char* OP = "decode_attention";
   const Int sequences = out.shape[1], heads = out.shape[2], size = out.shape[3];
   const Int block_size = k_cache.shape[1], kv_heads = k_cache.shape[2];
   Tensor<T> q = out;
   q.data = workspace.take<T>(sequences * heads * size);
-  Attention<T> attention = over_caches(out, read_only<T>(q), k_cache, v_cache, block_table, scale, window);
-  attention.reserve(workspace, sequences);
+  const Scoring scoring{scale, softcap, window, lookahead, sinks};
+  Attention<T> attention = over_caches(out, {}, read_only<T>(q), k_cache, v_cache, block_table, scoring);
+  attention.reserve(workspace, sequences, false);
   if (workspace.measuring) return;
 
   seq_lens.check(OP, "seq_lens", 0, std::min(cos_sin.shape[0], block_table.shape[1] * block_size));
   for (Int sequence = 0; sequence < sequences; ++sequence) {
-    add_checked(OP, attention, sequence, sequence, 1, seq_lens(sequence));
+    attention.add(checked(OP, attention, sequence, sequence, 1, seq_lens(sequence)));
   }
 
   const Rope rope{cos_sin, size, eps, interleaved};

@@ -1,12 +1,9 @@
 """Causal attention over a paged KV cache."""
 
+from torch_ferrum.csrc.attention import scoring
 from torch_ferrum.csrc.kv_cache import kernel_for
 from torch_ferrum.csrc.runtime import native
-from torch_ferrum.launch import Launch, Spec, score_scale
-
-
-def _one_batch(spec: Spec) -> Spec:
-    return spec.broadcast_to((1, *spec.shape))
+from torch_ferrum.launch import Launch, Spec, token_major
 
 
 def paged_attention(
@@ -24,11 +21,9 @@ def paged_attention(
     softcap: float | None,
     lookahead: int,
 ) -> Launch:
-    if lse or sinks or softcap or lookahead or v_cache.shape != k_cache.shape:
-        raise NotImplementedError("these options of attention are not in this back end yet")
-    tensors = (_one_batch(out), _one_batch(q), k_cache, v_cache, block_table, cu_seqlens_q, seq_lens)
-    launch = native.launch(kernel_for(k_cache, "paged_attention"), *tensors, score_scale(out, scale), window or 0)
-    return lambda out, lse, *given: launch(out, *given[:-1])
+    tensors = (*token_major(out, lse, q), k_cache, v_cache, block_table, cu_seqlens_q, seq_lens, sinks)
+    kernel = kernel_for(k_cache, "paged_attention")
+    return native.launch(kernel, *tensors, *scoring(q, scale, softcap, window, lookahead))
 
 
 def decode_attention(
@@ -48,9 +43,6 @@ def decode_attention(
     sinks: Spec | None,
     softcap: float | None,
 ) -> Launch:
-    if sinks or softcap:
-        raise NotImplementedError("these options of attention are not in this back end yet")
-    tensors = (_one_batch(out), qkv, cos_sin, k_cache, v_cache, block_table, seq_lens, q_norm, k_norm)
+    tensors = (*token_major(out), qkv, cos_sin, k_cache, v_cache, block_table, seq_lens, q_norm, k_norm, sinks)
     kernel = kernel_for(k_cache, "decode_attention")
-    launch = native.launch(kernel, *tensors, float(eps), interleaved, score_scale(out, scale), window or 0)
-    return lambda *given: launch(*given[:-1])
+    return native.launch(kernel, *tensors, float(eps), interleaved, *scoring(qkv, scale, softcap, window))

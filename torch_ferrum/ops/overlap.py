@@ -3,13 +3,13 @@
 from torch_ferrum.launch import Spec
 
 
-def _reaches(distance: int, axes: list[tuple[int, int]]) -> bool:
-    """Whether two elements lie `distance` apart, given (stride, size) pairs with the largest stride last."""
+def _reaches(distance: int, axes: list[tuple[int, int, int]]) -> bool:
+    """Whether steps can add up to `distance`. An axis is (stride, fewest, most steps), and the largest stride is last."""
     if not axes:
         return distance == 0
-    *inner, (stride, size) = axes
-    slack = sum(step * (count - 1) for step, count in inner)
-    first, last = max(-((slack - distance) // stride), 1 - size), min((distance + slack) // stride, size - 1)
+    *inner, (stride, fewest, most) = axes
+    least, greatest = sum(step * low for step, low, _ in inner), sum(step * high for step, _, high in inner)
+    first, last = max(-((greatest - distance) // stride), fewest), min((distance - least) // stride, most)
     return any(_reaches(distance - steps * stride, inner) for steps in range(first, last + 1))
 
 
@@ -30,5 +30,8 @@ def repeats_elements(spec: Spec) -> bool:
 
 def interleave(first: Spec, second: Spec, distance: int) -> bool:
     """Whether two views, `distance` bytes apart, are sure to share no element, like `kv[:, 0]` and `kv[:, 1]`."""
-    alike = first.dtype == second.dtype and _axes(first) == _axes(second) and not repeats_elements(first)
-    return alike and not _reaches(distance, _axes(first))
+    own, other = _axes(first), _axes(second)
+    if first.dtype != second.dtype or [stride for stride, _ in own] != [stride for stride, _ in other]:
+        return False
+    axes = [(stride, 1 - size, own_size - 1) for (stride, own_size), (_, size) in zip(own, other, strict=True)]
+    return not (repeats_elements(first) or repeats_elements(second) or _reaches(distance, axes))

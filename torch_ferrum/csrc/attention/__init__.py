@@ -1,9 +1,14 @@
-"""Attention over dense keys and values."""
-
-import torch
+"""Attention over dense or packed keys and values, and the merge of two results."""
 
 from torch_ferrum.csrc.runtime import native
-from torch_ferrum.launch import Launch, Spec, score_scale
+from torch_ferrum.launch import Launch, Spec, key_reach, score_scale, token_major
+
+
+def scoring(
+    q: Spec, scale: float | None, softcap: float | None, window: int | None, lookahead: int = 0, causal: bool = True
+) -> tuple[float, float, int, int]:
+    """The scalars of `Scoring`."""
+    return score_scale(q, scale), float(softcap or 0), *key_reach(causal, window, lookahead, 2**60)
 
 
 def flash_attention(
@@ -19,14 +24,9 @@ def flash_attention(
     sinks: Spec | None,
     softcap: float | None,
 ) -> Launch:
-    if lse or sinks or softcap or v.shape != k.shape:
-        raise NotImplementedError("these options of attention are not in this back end yet")
-    tensors = (spec.transposed(1, 2) for spec in (out, q, k, v))
-    whole = mask and mask.broadcast_to((*q.shape[:3], k.shape[2])).transposed(1, 2)
-    hides = mask is not None and mask.dtype == torch.bool
-    masks = (whole, None) if hides else (None, whole)
-    launch = native.launch("flash_attention", *tensors, *masks, score_scale(out, scale), causal, window or 0)
-    return lambda out, lse, q, k, v, mask, sinks: launch(out, q, k, v, mask, mask)
+    whole_mask = mask and mask.broadcast_to((*q.shape[:3], k.shape[2]))
+    tensors = token_major(out, lse, q, k, v, whole_mask)
+    return native.launch("flash_attention", *tensors, sinks, *scoring(q, scale, softcap, window, causal=causal))
 
 
 def varlen_attention(
@@ -44,8 +44,9 @@ def varlen_attention(
     softcap: float | None,
     lookahead: int,
 ) -> Launch:
-    raise NotImplementedError("varlen_attention is not in this back end yet")
+    tensors = (*token_major(out, lse, q, k, v), cu_seqlens_q, cu_seqlens_k, sinks)
+    return native.launch("varlen_attention", *tensors, *scoring(q, scale, softcap, window, lookahead, causal))
 
 
 def merge_attention(out: Spec, lse: Spec, out_a: Spec, lse_a: Spec, out_b: Spec, lse_b: Spec) -> Launch:
-    raise NotImplementedError("merge_attention is not in this back end yet")
+    return native.launch("merge_attention", *token_major(out, lse, out_a, lse_a, out_b, lse_b))

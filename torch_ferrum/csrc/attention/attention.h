@@ -1,50 +1,83 @@
-// Flash-style attention, for dense and for paged keys and values.
+// Flash-style attention, for dense, packed and paged keys and values.
 #pragma once
 
+#include "attention/softmax.h"
 #include "gemm/product.h"
 #include "rope.h"
 
 namespace ferrum::FERRUM_ISA {
 
-// The rows of a sequence are its queries times the heads that share a KV head. A tile is a run of them.
-struct Tile {
-  Int sequence;
-  Int first_token;  // the sequence's first query, in q
-  Int queries, keys;
-  Int first_row, rows;
+constexpr int MAX_KEY_SIZE = 576;  // values have at most MAX_HEAD_SIZE
+
+// A sequence's rows are its queries times the heads of a GQA group. A tile is a run of them.
+struct Sequence {
+  Int batch;  // in q and out; also in k and v, unless they are paged
+  Int first_token, queries;
+  Int first_key, keys;
+  Int table_row = 0;
+
+  // Set by `Attention::run`. A task is one split of the keys, for one tile and one KV head.
+  Int tiles = 0, splits = 1;
+  Int first_task = 0, first_partial = 0;
+};
+
+// How the product of a query and a key becomes a logit.
+struct Scoring {
+  float scale;
+  float softcap;          // 0 for none
+  Int window, lookahead;  // a query at position p sees the keys above p - window, up to p + lookahead
+  Untyped sinks;          // [heads], of float or T
+  Untyped mask{};         // [batch, tokens, heads, keys], of bool or T
+
+  // The sequence's query with this index sees the keys from `oldest` up to but not including `newest`.
+  Int oldest(const Sequence& sequence, Int query) const {
+    return std::max<Int>(sequence.keys - sequence.queries + query + 1 - window, 0);
+  }
+  Int newest(const Sequence& sequence, Int query) const {
+    return std::min(std::max<Int>(sequence.keys - sequence.queries + query + 1 + lookahead, 0), sequence.keys);
+  }
+
+  FERRUM_INLINE F32 capped(F32 scaled) const { return softcap * tanh(scaled * (1 / softcap)); }
 };
 
 template <class T>
 struct Attention {
-  Tensor<T> out;         // [batch, tokens, heads, D]; paged sequences all lie in batch 0
-  Tensor<const T> q;     // likewise
-  Tensor<const T> k, v;  // [blocks, block_size, kv_heads, D]
-  Indices block_table;   // if absent, sequence s is block s and batch s
-  float scale;
-  bool causal;
-  Int window;                    // 0 for none
-  Tensor<const bool> visible{};  // a mask [batch, tokens, heads, keys], of one kind or the other
-  Tensor<const T> offsets{};
+  Tensor<T> out;         // [batch, tokens, heads, Dv]
+  Tensor<float> lse;     // [batch, tokens, heads], if wanted
+  Tensor<const T> q;     // [batch, tokens, heads, D]
+  Tensor<const T> k, v;  // [blocks or batch, block_size or keys, kv_heads, D or Dv]
+  Scoring scoring;
+  Indices block_table{};
   bool has_int8_caches = false;  // then k and v describe bytes, not T
 
   // Set by `reserve` and `add`.
-  Tile* tiles = nullptr;
-  Int tile_count = 0, max_splits = 1;
-  float* partials = nullptr;
+  Sequence* sequences = nullptr;
+  Int sequence_count = 0;
+  float* partials = nullptr;  // the results of splits, if there is room for any
 
   Int group() const { return q.shape[2] / k.shape[2]; }
+  Int key_size() const { return q.shape[3]; }
+  Int value_size() const { return out.shape[3]; }
 
-  // The keys from `oldest` up to but not including `newest` are visible to the sequence's query with this index.
-  Int newest(Int query, Int queries, Int keys) const {
-    return causal ? std::max<Int>(keys - queries + query + 1, 0) : keys;
-  }
-  Int oldest(Int query, Int queries, Int keys) const {
-    return window ? std::max<Int>(newest(query, queries, keys) - window, 0) : 0;
+  // Takes the memory for this many sequences. `alike` says that all have the same lengths.
+  void reserve(Workspace& workspace, Int count, bool alike);
+  void add(const Sequence& sequence) {
+    if (sequence.queries > 0) sequences[sequence_count++] = sequence;
   }
 
-  // Takes the memory for this many sequences, which hold at most all of q's tokens between them.
-  void reserve(Workspace& workspace, Int sequences);
-  void add(Int sequence, Int first_token, Int queries, Int keys);
+  // Adds `sequence(index, first token, queries)` for each span of `cu_seqlens_q`, and the padding as one with no keys.
+  template <class Make>
+  void add_packed(const char* op, Indices cu_seqlens_q, const Make& sequence) {
+    const Int count = cu_seqlens_q.shape[0] - 1, tokens = q.shape[1];
+    check_index(op, "cu_seqlens_q", cu_seqlens_q(0), 0, 0);
+    for (Int index = 0; index < count; ++index) {
+      const Int start = cu_seqlens_q(index), end = cu_seqlens_q(index + 1);
+      check_index(op, "cu_seqlens_q", end, start, tokens);
+      add(sequence(index, start, end - start));
+    }
+    add({0, cu_seqlens_q(count), tokens - cu_seqlens_q(count), 0, 0});
+  }
+
   void run() const;
 };
 

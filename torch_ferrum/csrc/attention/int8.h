@@ -11,7 +11,7 @@ void widen_heads(T* to, const Tensor<const T>& cache, const TileTask<T>& task, I
   const Tensor<const Code> codes{reinterpret_cast<const Code*>(cache.data), cache.rank, cache.shape, cache.strides};
   const Int block_size = codes.shape[1], size = codes.shape[3] - SCALE_BYTES;
   const auto head = [&](Int index, Int offset) {
-    return codes.at(task.attention.block_table(task.tile.sequence, index), offset, task.kv_head);
+    return codes.at(task.attention.block_table(task.sequence.table_row, index), offset, task.kv_head);
   };
   for (Int index = first / block_size, offset = first % block_size; count > 0; ++index, offset = 0) {
     const Code* from = head(index, offset);
@@ -26,21 +26,22 @@ void widen_heads(T* to, const Tensor<const T>& cache, const TileTask<T>& task, I
 // Calls `body(dense task)` for each run of the task's keys.
 template <class T, class Body>
 FERRUM_NOINLINE void each_widened_run(const TileTask<T>& task, const Body& body) {
-  constexpr Int ROOM = 32768 / sizeof(T);
+  constexpr Int ROOM = std::max<Int>(32768 / sizeof(T), 16 * MAX_KEY_SIZE);
   alignas(CACHE_LINE) T keys[ROOM], values[ROOM];
   const Attention<T>& paged = task.attention;
-  const Int size = paged.q.shape[3], run = ROOM / size / 16 * 16;
-  const Int shape[] = {1, run, paged.k.shape[2], size}, strides[] = {0, size, 0, 1};
+  const Int run = ROOM / paged.key_size() / 16 * 16;
+  const Int shape[] = {1, run, paged.k.shape[2]};
+  const Int key_strides[] = {0, paged.key_size(), 0, 1}, value_strides[] = {0, paged.value_size(), 0, 1};
   Attention<T> dense = paged;
-  dense.k = {keys, 4, shape, strides}, dense.v = {values, 4, shape, strides}, dense.block_table = {};
+  dense.k = {keys, 4, shape, key_strides}, dense.v = {values, 4, shape, value_strides}, dense.block_table = {};
   dense.has_int8_caches = false;
   for (Int start = task.begin; start < task.end; start += run) {
     const Int count = std::min(run, task.end - start);
     widen_heads(keys, paged.k, task, start, count);
     widen_heads(values, paged.v, task, start, count);
-    Tile tile = task.tile;
-    tile.sequence = 0, tile.keys -= start;  // so that the run starts at key 0
-    body(TileTask<T>{dense, tile, task.kv_head, 0, count});
+    Sequence shifted = task.sequence;
+    shifted.keys -= start;  // so that the run starts at key 0
+    body(TileTask<T>{dense, shifted, task.kv_head, task.first_row, task.rows, 0, count});
   }
 }
 

@@ -10,25 +10,27 @@ constexpr Int NARROW_ROWS = LANES > 8 ? 12 : 8;
 template <class T>
 struct NarrowAttention {
   using Format = FormatFor<T>;
-  static constexpr Int KEYS = 64;  // per step of the running softmax
+  static constexpr Int KEYS = 64;  // per step of the online softmax
   static constexpr int RUN_ROWS = REGISTERS == 32 ? 6 : 2;
   using Block = KeyBlock<T, KEYS>;
 
   const TileTask<T>& task;
   const TileTask<T>& following;  // what this thread is likely to run next
-  const Int rows = task.tile.rows, size = task.attention.q.shape[3], stride = round_up(size, Format::STEP);
+  const Scoring& scoring = task.attention.scoring;
+  const Int rows = task.rows, key_size = task.attention.key_size(), value_size = task.attention.value_size();
+  const Int stride = round_up(key_size, Format::STEP);
 
   // Calls `finish(row, softmax, weighted values)` for each row.
   template <class Finish>
   FERRUM_NOINLINE void run(const Finish& finish) const {
-    alignas(F32) float queries[NARROW_ROWS * MAX_HEAD_SIZE], weighted[NARROW_ROWS * MAX_HEAD_SIZE];
+    alignas(F32) float queries[NARROW_ROWS * MAX_KEY_SIZE], weighted[NARROW_ROWS * MAX_KEY_SIZE];
     alignas(F32) float scores[NARROW_ROWS][KEYS];
     Softmax state[NARROW_ROWS];
     Int oldest[NARROW_ROWS], newest[NARROW_ROWS];
     Block blocks[2];  // while one is in use, the next is prefetched
-    if (task.begin < task.end) blocks[0].locate(task, task.begin), prefetch_block(blocks[0]);
+    blocks[0].locate(task, task.begin), prefetch_block(blocks[0]);
     for (Int row = 0; row < rows; ++row) {
-      stage<Format>(queries + row * stride, task.row_of(task.attention.q, row), 1, size);
+      stage<Format>(queries + row * stride, task.row_of(task.attention.q, row), 1, key_size);
       std::fill_n(weighted + row * stride, stride, 0.f);
       oldest[row] = task.oldest(row), newest[row] = task.newest(row);
     }
@@ -49,17 +51,17 @@ struct NarrowAttention {
       for (Int row = 0; row < rows; ++row) {
         const float shrink =
             weigh(scores[row], row, block, block.place_of(oldest[row]), block.place_of(newest[row]), state[row]);
-        for (Int at = row * stride; at < (row + 1) * stride; at += LANES) {
+        for (Int at = row * stride; at < row * stride + value_size; at += LANES) {
           store(weighted + at, load(weighted + at) * shrink);
         }
       }
       each_even_run<RUN_ROWS>(rows, [&](Int row, auto count) FERRUM_LAMBDA {
         Int at = 0;
-        for (; at + 4 * LANES <= size; at += 4 * LANES) {
+        for (; at + 4 * LANES <= value_size; at += 4 * LANES) {
           add_values<count, 4>(weighted + row * stride, scores[row], block, next, at, LANES);
         }
-        for (; at < size; at += LANES) {
-          add_values<count, 1>(weighted + row * stride, scores[row], block, next, at, size - at);
+        for (; at < value_size; at += LANES) {
+          add_values<count, 1>(weighted + row * stride, scores[row], block, next, at, value_size - at);
         }
       });
     }
@@ -68,9 +70,7 @@ struct NarrowAttention {
 
   void prefetch_block(const Block& block) const {
     for (Int key = 0; key < block.count; ++key) {
-      for (Int at = 0; at < size; at += CACHE_LINE / sizeof(T)) {
-        prefetch_later(block.keys[key] + at), prefetch_later(block.values[key] + at);
-      }
+      prefetch_head(block.keys[key], key_size), prefetch_head(block.values[key], value_size);
     }
   }
 
@@ -78,7 +78,7 @@ struct NarrowAttention {
   void score(float* scores, const float* queries, const Block& block, const Block& next) const {
     for (Int key = 0; key < block.count; key += 4) {
       F32 totals[ROWS][4] = {};
-      each_vector<Format::STEP>(size, [&](Int at, Int count) FERRUM_LAMBDA {
+      each_vector<Format::STEP>(key_size, [&](Int at, Int count) FERRUM_LAMBDA {
         F32 words[4];
         unrolled_for (int index = 0; index < 4; ++index) {
           prefetch_later(next.keys[key + index] + at);
@@ -100,21 +100,22 @@ struct NarrowAttention {
   // Turns a row's scores from `low` to `high` into weights, and the others into zeros. Returns the factor by which
   // the weights of earlier keys shrink.
   float weigh(float* scores, Int row, const Block& block, int low, int high, Softmax& state) const {
-    F32 top = splat(state.top), total{}, scaled[KEYS / LANES];
+    F32 row_max = splat(state.row_max), row_sum{}, logits[KEYS / LANES];
     unrolled_for (int at = 0; at < KEYS; at += LANES) {
       const I32 visible = (iota() + at >= low) & (iota() + at < high);
-      scaled[at / LANES] = visible ? load(scores + at) * task.attention.scale : splat(-INF);
-      if (task.has_mask() && at < block.count) scaled[at / LANES] += task.mask(row, block.start + at, block.count - at);
-      top = max(scaled[at / LANES], top);
+      const F32 scaled = load(scores + at) * scoring.scale;
+      logits[at / LANES] = visible ? (scoring.softcap ? scoring.capped(scaled) : scaled) : splat(-INF);
+      if (scoring.mask && at < block.count) logits[at / LANES] += task.mask(row, block.start + at, block.count - at);
+      row_max = max(logits[at / LANES], row_max);
     }
-    top = fold(top, larger);
+    row_max = fold(row_max, larger);
     for (int at = 0; at < KEYS; at += LANES) {
-      const F32 weight = exp_of_negative(scaled[at / LANES] - top);
+      const F32 weight = exp_of_negative(logits[at / LANES] - row_max);
       store(scores + at, weight);
-      total += weight;
+      row_sum += weight;
     }
-    const float shrink = exp_of_negative(state.top - top)[0];
-    state = {top[0], state.total * shrink + sum(total)};
+    const float shrink = exp_of_negative(state.row_max - row_max)[0];
+    state = {row_max[0], state.row_sum * shrink + sum(row_sum)};
     return shrink;
   }
 

@@ -10,61 +10,62 @@ namespace ferrum::FERRUM_ISA {
 template <class T, int VECTORS>
 struct WideAttention {
   using Format = FormatFor<T>;
-  static constexpr Int KEYS = 128;  // per step of the running softmax
+  static constexpr Int KEYS = 128;  // per step of the online softmax
   static constexpr Int ROWS = VECTORS * LANES, STRIP = 16;
   using Block = KeyBlock<T, KEYS>;
 
   const TileTask<T>& task;
   const Attention<T>& attention = task.attention;
-  const Int rows = task.tile.rows, size = attention.q.shape[3];
+  const Int rows = task.rows, key_size = attention.key_size(), value_size = attention.value_size();
 
   // Calls `finish(row, softmax, weighted values)` for each row.
   template <class Finish>
   FERRUM_NOINLINE void run(const Finish& finish) const {
-    alignas(CACHE_LINE) float queries[MAX_HEAD_SIZE * ROWS], weighted[MAX_HEAD_SIZE * ROWS], scores[KEYS * ROWS];
+    alignas(CACHE_LINE) float queries[MAX_KEY_SIZE * ROWS], weighted[MAX_HEAD_SIZE * ROWS], scores[KEYS * ROWS];
     const T* query_rows[ROWS];
     Int oldest[ROWS] = {}, newest[ROWS] = {};
     for (Int row = 0; row < rows; ++row) {
       query_rows[row] = task.row_of(attention.q, row);
       oldest[row] = task.oldest(row), newest[row] = task.newest(row);
     }
-    F32 top[VECTORS], total[VECTORS] = {}, shrink[VECTORS];
+    F32 row_max[VECTORS], row_sum[VECTORS] = {}, shrink[VECTORS];
     for (int vector = 0; vector < VECTORS; ++vector) {
-      top[vector] = splat(Softmax{}.top);
-      pack_rows<Format>(queries + vector * LANES, ROWS, rows - vector * LANES, size,
+      row_max[vector] = splat(Softmax{}.row_max);
+      pack_rows<Format>(queries + vector * LANES, ROWS, rows - vector * LANES, key_size,
                         [&](int row, Int at, Int count)
                             FERRUM_LAMBDA {
                           return Format::words(query_rows[vector * LANES + row] + at, count);
                         });
     }
-    std::fill_n(weighted, round_up(size, STRIP) * ROWS, 0.f);
+    std::fill_n(weighted, round_up(value_size, STRIP) * ROWS, 0.f);
 
     for (Int start = task.begin; start < task.end; start += KEYS) {
       const Block block(task, start);
       score(scores, queries, block);
-      if (task.has_mask()) add_mask(scores, block);
+      if (attention.scoring.softcap) cap(scores, block);
+      if (attention.scoring.mask) add_mask(scores, block);
       if (start < oldest[rows - 1] || start + block.count > newest[0]) hide(scores, block, oldest, newest);
-      weigh(scores, block.count, top, total, shrink);
+      weigh(scores, block.count, row_max, row_sum, shrink);
       add_values(weighted, shrink, scores, block);
     }
 
     for (Int first = 0; first < rows; first += LANES) {
       float* unpacked = queries;  // no longer needed
-      for (Int at = 0; at < size; at += LANES) {
+      for (Int at = 0; at < value_size; at += LANES) {
         unpack_rows(unpacked + at, MAX_HEAD_SIZE, weighted + at * ROWS + first, ROWS);
       }
       for (Int lane = 0; lane < std::min<Int>(LANES, rows - first); ++lane) {
-        finish(first + lane, Softmax{top[first / LANES][lane], total[first / LANES][lane]},
+        finish(first + lane, Softmax{row_max[first / LANES][lane], row_sum[first / LANES][lane]},
                unpacked + lane * MAX_HEAD_SIZE);
       }
     }
   }
 
   FERRUM_NOINLINE void score(float* scores, const float* queries, const Block& block) const {
-    constexpr Int STRIDE = MAX_HEAD_SIZE + 16;
+    constexpr Int STRIDE = MAX_KEY_SIZE + 16;
     alignas(CACHE_LINE) float panel[OUTER_COLUMNS * STRIDE];
-    const float scale = attention.scale;
-    const Int step = attention.k.strides[3], length = size;
+    const float scale = attention.scoring.scale;
+    const Int step = attention.k.strides[3], length = key_size;
     for (Int key = 0; key < block.count; key += OUTER_COLUMNS, scores += OUTER_COLUMNS * ROWS) {
       for (int at = 0; at < OUTER_COLUMNS; ++at) stage<Format>(panel + at * STRIDE, block.keys[key + at], step, length);
       outer_tile<Format, VECTORS, STRIDE, 1>(queries, panel, ceil_div(length, Format::PER_WORD), no_prefetch,
@@ -72,6 +73,11 @@ struct WideAttention {
                                                store(scores + column * ROWS + vector * LANES, sum * scale);
                                              });
     }
+  }
+
+  FERRUM_NOINLINE void cap(float* scores, const Block& block) const {
+    const Scoring scoring = attention.scoring;
+    for (Int at = 0; at < block.count * ROWS; at += LANES) store(scores + at, scoring.capped(load(scores + at)));
   }
 
   FERRUM_NOINLINE void add_mask(float* scores, const Block& block) const {
@@ -99,11 +105,11 @@ struct WideAttention {
   }
 
   // Turns scores into words of weights, in place.
-  FERRUM_NOINLINE static void weigh(float* scores, Int count, F32* top, F32* total, F32* shrink) {
+  FERRUM_NOINLINE static void weigh(float* scores, Int count, F32* row_max, F32* row_sum, F32* shrink) {
     const auto at = [&](Int key, int vector) { return scores + (key * VECTORS + vector) * LANES; };
     F32 highest[VECTORS], added[VECTORS] = {};
     unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
-      highest[vector] = top[vector];
+      highest[vector] = row_max[vector];
       if (count % Format::PER_WORD) store(at(count, vector), splat(-INF));
     }
     for (Int key = 0; key < count; ++key) {
@@ -120,15 +126,15 @@ struct WideAttention {
       }
     }
     unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
-      shrink[vector] = exp_of_negative(top[vector] - highest[vector]);
-      top[vector] = highest[vector];
-      total[vector] = total[vector] * shrink[vector] + added[vector];
+      shrink[vector] = exp_of_negative(row_max[vector] - highest[vector]);
+      row_max[vector] = highest[vector];
+      row_sum[vector] = row_sum[vector] * shrink[vector] + added[vector];
     }
   }
 
   FERRUM_NOINLINE void add_values(float* weighted, const F32* shrink, const float* weights, const Block& block) const {
     alignas(CACHE_LINE) float panel[KEYS * STRIP];
-    const Int words = ceil_div(block.count, Format::PER_WORD), step = attention.v.strides[3];
+    const Int words = ceil_div(block.count, Format::PER_WORD), step = attention.v.strides[3], size = value_size;
     const auto stage_values = [&](float* to, Int start, Int stride, Int count)
                                   FERRUM_LAMBDA {
       for (Int word = 0; word < words; ++word) {
