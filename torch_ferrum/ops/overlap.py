@@ -4,7 +4,7 @@ from torch_ferrum.launch import Spec
 
 
 def _reaches(distance: int, axes: list[tuple[int, int, int]]) -> bool:
-    """Whether steps can add up to `distance`. An axis is (stride, fewest, most steps), and the largest stride is last."""
+    """Whether steps can add up to `distance`, given axes (stride, fewest, most steps) in order of stride."""
     if not axes:
         return distance == 0
     *inner, (stride, fewest, most) = axes

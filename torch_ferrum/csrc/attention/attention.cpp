@@ -113,7 +113,13 @@ struct Schedule {
     const Sequence& sequence =
         std::partition_point(attention.sequences, attention.sequences + attention.sequence_count, begun)[-1];
     const Int own = index - sequence.*first, pairs = sequence.tiles * kv_heads;
-    return {sequence, own / pairs, own % pairs};
+    return sequence.splits == 1 ? Place{sequence, 0, own} : Place{sequence, own / pairs, own % pairs};
+  }
+
+  Place after(const Place& place) const {
+    const auto& [sequence, split, pair] = place;
+    if (pair + 1 < sequence.tiles * kv_heads) return {sequence, split, pair + 1};
+    return split + 1 < sequence.splits ? Place{sequence, split + 1, 0} : Place{(&sequence)[1], 0, 0};
   }
 
   // The last queries see the most keys, so they go first.
@@ -175,7 +181,7 @@ void Attention<T>::run() const {
       std::copy_n(weighted, size, to + STATE_WORDS);
     };
     const bool is_last = index + 1 == schedule.tasks;
-    run_tile(task, is_last ? task.without_keys() : schedule.task(schedule.place(index + 1)), std::ref(finish));
+    run_tile(task, is_last ? task.without_keys() : schedule.task(schedule.after(place)), std::ref(finish));
   });
   // The first split of each pair gathers the others.
   parallel(schedule.split_tasks, schedule.partial_rows * size, [&](Int index) {

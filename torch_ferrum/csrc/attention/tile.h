@@ -48,9 +48,6 @@ struct KeyBlock {
   Int start, count;
   const T *keys[SIZE], *values[SIZE];
 
-  KeyBlock() = default;
-  KeyBlock(const TileTask<T>& task, Int start) { locate(task, start); }
-
   void locate(const TileTask<T>& task, Int first) {
     const auto& [k, v, table] = std::tie(task.attention.k, task.attention.v, task.attention.block_table);
     const Int block_size = k.shape[1], key_step = k.strides[1], value_step = v.strides[1];

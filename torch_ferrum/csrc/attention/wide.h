@@ -17,6 +17,8 @@ struct WideAttention {
   const TileTask<T>& task;
   const Attention<T>& attention = task.attention;
   const Int rows = task.rows, key_size = attention.key_size(), value_size = attention.value_size();
+  // Pages lie scattered, and a lone tile finds nothing cached. Values are asked for while scoring, the next keys after.
+  const bool prefetches = attention.block_table || task.sequence.tiles == 1;
 
   // Calls `finish(row, softmax, weighted values)` for each row.
   template <class Finish>
@@ -39,14 +41,19 @@ struct WideAttention {
     }
     std::fill_n(weighted, round_up(value_size, STRIP) * ROWS, 0.f);
 
-    for (Int start = task.begin; start < task.end; start += KEYS) {
-      const Block block(task, start);
+    Block blocks[2];
+    blocks[0].locate(task, task.begin);
+    for (Int start = task.begin, turn = 0; start < task.end; start += KEYS, turn ^= 1) {
+      const Block& block = blocks[turn];
+      Block& next = blocks[!turn];
+      const bool is_last = start + KEYS >= task.end;
+      if (!is_last) next.locate(task, start + KEYS);
       score(scores, queries, block);
       if (attention.scoring.softcap) cap(scores, block);
       if (attention.scoring.mask) add_mask(scores, block);
       if (start < oldest[rows - 1] || start + block.count > newest[0]) hide(scores, block, oldest, newest);
       weigh(scores, block.count, row_max, row_sum, shrink);
-      add_values(weighted, shrink, scores, block);
+      add_values(weighted, shrink, scores, block, is_last ? block : next);
     }
 
     for (Int first = 0; first < rows; first += LANES) {
@@ -68,7 +75,12 @@ struct WideAttention {
     const Int step = attention.k.strides[3], length = key_size;
     for (Int key = 0; key < block.count; key += OUTER_COLUMNS, scores += OUTER_COLUMNS * ROWS) {
       for (int at = 0; at < OUTER_COLUMNS; ++at) stage<Format>(panel + at * STRIDE, block.keys[key + at], step, length);
-      outer_tile<Format, VECTORS, STRIDE, 1>(queries, panel, ceil_div(length, Format::PER_WORD), no_prefetch,
+      const auto fetch_values = [&](Int word) FERRUM_LAMBDA {
+        unrolled_for (int at = 0; at < OUTER_COLUMNS; ++at) {
+          if (prefetches) prefetch_later(block.values[key + at] + word * Format::PER_WORD);
+        }
+      };
+      outer_tile<Format, VECTORS, STRIDE, 1>(queries, panel, ceil_div(length, Format::PER_WORD), fetch_values,
                                              [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
                                                store(scores + column * ROWS + vector * LANES, sum * scale);
                                              });
@@ -132,7 +144,8 @@ struct WideAttention {
     }
   }
 
-  FERRUM_NOINLINE void add_values(float* weighted, const F32* shrink, const float* weights, const Block& block) const {
+  FERRUM_NOINLINE void add_values(float* weighted, const F32* shrink, const float* weights, const Block& block,
+                         const Block& next) const {
     alignas(CACHE_LINE) float panel[KEYS * STRIP];
     const Int words = ceil_div(block.count, Format::PER_WORD), step = attention.v.strides[3], size = value_size;
     const auto stage_values = [&](float* to, Int start, Int stride, Int count)
@@ -143,6 +156,14 @@ struct WideAttention {
               Format::stack([&](int part) FERRUM_LAMBDA { return gather(values[part] + start * stride, stride, count); }));
       }
     };
+    // The prefetches are spread evenly over the products.
+    const Int calls = ceil_div(size, OUTER_COLUMNS) * ceil_div(words, CACHE_LINE / sizeof(float));
+    const Int each_call = ceil_div(KEYS, calls), length = key_size;
+    Int fetched = prefetches && &next != &block ? 0 : KEYS;
+    const auto fetch_keys = [&](Int) FERRUM_LAMBDA {
+      for (const Int end = std::min(fetched + each_call, KEYS); fetched < end; ++fetched)
+        prefetch_head(next.keys[fetched], length);
+    };
     for (Int start = 0; start < size; start += STRIP) {
       for (Int at = start; at < std::min(start + STRIP, round_up(size, OUTER_COLUMNS)); at += LANES) {
         if (step == 1 && at + LANES <= size) {
@@ -152,7 +173,7 @@ struct WideAttention {
         }
       }
       for (Int at = start; at < std::min(start + STRIP, size); at += OUTER_COLUMNS) {
-        outer_tile<Format, VECTORS, 1, STRIP>(weights, panel + at - start, words, no_prefetch,
+        outer_tile<Format, VECTORS, 1, STRIP>(weights, panel + at - start, words, fetch_keys,
                                               [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
                                                 float* to = weighted + (at + column) * ROWS + vector * LANES;
                                                 store(to, load(to) * shrink[vector] + sum);
