@@ -1,8 +1,10 @@
 import shutil
 
+import huggingface_hub
 import pytest
 import tiny_models
 import torch
+from fake_hub import FakeHub
 
 from torch_ferrum import LLM
 from torch_ferrum.runner.engine.executor import Pace
@@ -30,3 +32,9 @@ def load(request, monkeypatch):
     if request.param == "cpu-ahead":
         monkeypatch.setattr(Pace, "of", lambda model: Pace(lead=1, decode_steps=4, captured_tokens=16, row_bits=1))
     return lambda folder, **settings: LLM(folder, request.param.partition("-")[0], **tiny_models.LIMITS | settings)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fake := FakeHub(tmp_path / "hub"))
+    return fake

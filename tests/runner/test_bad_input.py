@@ -27,6 +27,9 @@ def llm(llama):
         ({"rope_parameters": {"rope_type": "spiral"}}, "unsupported RoPE type 'spiral'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "unsupported RoPE type 'dynamic'"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "config.json .* is not valid: .*factor"),
+        ({"is_causal": False}, "is_causal is off"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "unsupported option for llama: per_layer_config"),
+        ({"model_type": "qwen3", "layer_types": ["chunked_attention"] * 3}, "unsupported layer type"),
         ({"hidden_act": "mish"}, "unsupported activation 'mish'"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method must be one of .*bitsandbytes"),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be positive"),
@@ -165,6 +168,7 @@ BAD_OPTIONS = {
     "repetition_penalty": [0, -1, math.inf],
     "seed": [0.5, [1, 2]],
     "stop": ["", [""], [3], 3],
+    "skip_special_tokens": ["no"],
     "stop_token_ids": [[VOCABULARY], [-1], ["a"], 3],
     "temprature": [1],
 }

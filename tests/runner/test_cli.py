@@ -11,6 +11,7 @@ import torch
 
 from torch_ferrum import LLM
 from torch_ferrum.cli import main, terminal
+from torch_ferrum.cli.prompts import read_prompts
 
 
 @pytest.fixture
@@ -73,6 +74,43 @@ def test_a_file_of_prompts(suffix, data, numbers, generate, llama, tmp_path, mon
     assert answers(out) == [{"line": n, "input": p, "text": r.text, "finish_reason": "length"} for n, p, r in expected]
 
 
+TWO = ['Say "hi", twice', "é;\nb"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "numbers"),
+    [
+        ("a.csv", 'prompt\n"Say ""hi"", twice"\n"é;\nb"\n', [2, 3]),
+        ("a.csv", 'prompt\nSay "hi", twice\n"é;\nb"', [2, 3]),
+        ("a.CSV", '\ufeffid,Prompt \r\n1, "Say ""hi"", twice"\r\n,\r\n2,"é;\r\nb",,\r\n', [2, 4]),
+        ("a.csv", 'My prompts;\n\nprompt;id\n"Say ""hi"", twice";1\n"é;\nb";2\n', [4, 5]),
+        ("a.tsv", 'id\tprompt\n1\tSay "hi", twice\n2\t"é;\nb"\n', [2, 3]),
+        ("a.json", json.dumps(TWO), [1, 2]),
+        ("a.json", "\ufeff" + json.dumps([{"prompt": each} for each in TWO], indent=2).replace("\n", "\r\n"), [1, 2]),
+        ("a.json", "\n\n".join(map(json.dumps, TWO)), [1, 3]),
+    ],
+    ids=range(8),
+)
+def test_csv_and_json_as_people_save_them(name, data, numbers, tmp_path):
+    (tmp_path / name).write_bytes(data.encode())
+    lines = read_prompts(str(tmp_path / name), None)
+    assert [(line.number, line.prompt) for line in lines] == list(zip(numbers, TWO, strict=True))
+
+
+def test_a_csv_row_keeps_its_cells(generate, tmp_path):
+    (path := tmp_path / "questions").write_text("id,question\n007,hi\n")
+    (result,) = answers(generate("--prompts", str(path), "--column", "question")[1])
+    assert (result["input"], result["text"] + "\n") == ({"id": "007", "question": "hi"}, generate("hi")[1])
+
+
+def test_brackets_alone_make_no_json_and_a_list_of_messages_is_one_chat(tmp_path):
+    (tmp_path / "a.txt").write_text("[INST] hi\n[1] ho")
+    assert [line.prompt for line in read_prompts(str(tmp_path / "a.txt"), None)] == ["[INST] hi", "[1] ho"]
+    chat = [{"role": "system", "content": "be"}, {"role": "user", "content": [{"type": "text", "text": "hi"}]}]
+    (tmp_path / "a.json").write_text(json.dumps(chat, indent=1))
+    assert [line.prompt for line in read_prompts(str(tmp_path / "a.json"), None)] == [chat]
+
+
 def test_json_lines_keep_their_fields(generate, tmp_path):
     records = ["hi", {"prompt": "hi", "id": "007", "text": "\ud83d"}, {"messages": [{"role": "user", "content": "hi"}]}]
     (path := tmp_path / "prompts").write_text("\n".join(map(json.dumps, records)))
@@ -90,6 +128,19 @@ def test_json_lines_keep_their_fields(generate, tmp_path):
         ("a.jsonl", b'{"prompt": "a", "messages": []}', "line 1 of .* has both"),
         ("a.jsonl", b'{"prompt": ""}', "line 1 of .* has an empty prompt"),
         ("a.txt", b'{"prompt": "hi"}', "line 1 of .* may be JSON or text"),
+        ("a.txt", b'[\n "hi"\n]', "line 1 of .* may be JSON or text"),
+        ("a.txt", b'["hi", "ho"]', "line 1 of .* may be JSON or text"),
+        ("a.txt", b"id,prompt\n1,hi", "line 1 of .* may be a CSV header or text"),
+        ("a.json", b'[\n "hi",\n "ho",,\n]', "line 3 of .* is not one JSON value"),
+        ("a.json", b'["hi", 3]', "item 2 of .* must be a string"),
+        ("a.json", b"[]", ".* holds no prompt"),
+        ("a.csv", b"hi\nho", ".* has no header with a column 'prompt'.*--column.*--format text"),
+        ("a.csv", b"question,kind\nhi,prompt\nho,prompt", ".* has no header"),
+        ("a.csv", b"id,prompt\n1,hi, you", "line 2 of .* has more cells than the header"),
+        ("a.csv", b"id,prompt\n1,hi\n2", "line 3 of .* has an empty prompt"),
+        ("a.csv", b'prompt\nhi\n"ho\nhum', "line 3 of .* is not valid CSV"),
+        ("a.csv", b"prompt,prompt\nhi,ho", "line 1 of .* has two columns named 'prompt'"),
+        ("a.csv", b"prompt\n", ".* holds no prompt"),
         ("a.txt", b"hi\ncaf\xe9", "line 2 of .* is not UTF-8"),
         ("a.txt", "hi".encode("utf-16-le"), "line 1 of .* holds a zero byte"),
         ("a.txt", b"hi\n\n" + b"x" * 700, "line 3 of .* has 711 tokens"),

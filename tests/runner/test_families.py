@@ -109,3 +109,18 @@ def test_from_config_is_repeatable_and_needs_no_tokenizer(device):
     assert first.logits(prompt + result.token_ids)[8:-1].argmax(-1).tolist() == result.token_ids
     with pytest.raises(ValueError, match="no tokenizer"):
         _ = result.text
+
+
+@pytest.mark.parametrize(
+    ("family", "stray"),
+    [
+        ("llama", {"hidden_activation": "relu"}),
+        ("gemma3_text", {"hidden_act": "relu"}),
+        ("mixtral", {"sliding_window": 8, "layer_types": ["full_attention"] * 3}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}),
+    ],
+    ids=["llama", "gemma3_text", "mixtral", "mistral"],
+)
+def test_keys_of_other_families_count_as_in_transformers(family, stray, tmp_path):
+    edit_config(save(tmp_path, family), **stray)
+    assert_same_logits(LLM(tmp_path, "cpu", **LIMITS), oracle(tmp_path), random_prompts(40)[0])

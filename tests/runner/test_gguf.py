@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import struct
 from pathlib import Path
@@ -125,12 +126,22 @@ def test_rope_scaling(kind, tmp_path, path):
     assert_same_logits(LLM(path, "cpu"), model, random_prompts(300)[0])
 
 
+@pytest.mark.parametrize(("name", "gain"), [("yarn_attn_factor", 1), ("attn_factor", 0.5)])
+def test_yarn_amplitudes_count_as_in_llama_cpp(name, gain, tmp_path, path):
+    rope = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 160}
+    rope["attention_factor"] = gain * (1 + 0.1 * math.log(4))
+    model = oracle(folder := tiny_models.save(tmp_path, rope_parameters=rope))
+    scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 160, name: 0.5}
+    write(folder, path, fields={f"llama.rope.scaling.{name}": value for name, value in scaling.items()})
+    assert_same_logits(LLM(path, "cpu", **LIMITS), model, random_prompts(30)[0])
+
+
 def test_split_files_on_disk_and_on_the_hub(llama, path, monkeypatch):
     model = oracle_with(llama, write(llama, path, "Q8_0", split_max_tensors=12))
     first, second, last = sorted(path.parent.glob("*.gguf"))
     assert_runs_like(LLM(second, "cpu", "float32", **LIMITS), model)
     files = {("owner/name", f"q8/{file.name}"): file for file in (first, second, last)}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *place: files[place])
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *place, revision: files[place])
     assert_runs_like(LLM(f"owner/name/q8/{first.name}", "cpu", "float32", **LIMITS), model)
     last.unlink()
     with pytest.raises(FileNotFoundError, match=last.name):
@@ -179,6 +190,31 @@ def test_a_sentencepiece_tokenizer(llama, path):
     ids = tokenizer.encode("abc abé</s>")
     assert [tokens[id] for id in ids] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>", "</s>"]
     assert tokenizer.decode(ids, skip_special_tokens=True) == "abc abé"
+
+
+@pytest.mark.parametrize(("role", "stops"), [(3, True), (1, False)])
+def test_an_end_token_that_the_file_does_not_name_stops_unless_it_is_text(role, stops, llama, path):
+    usual = tiny_models.tokens(LLM(llama, "cpu", **LIMITS), [[1]], 4)[0]
+    tokens, roles = [f"t{id}" for id in range(320)], [1] * 320
+    tokens[usual[1]], roles[usual[1]] = "</s>", role
+    write(llama, path, fields=tokenizer_fields(model="gpt2", tokens=tokens, token_type=roles, eos_token_id=0))
+    assert tiny_models.tokens(LLM(path, "cpu", **LIMITS), [[1]], 4) == [usual[:2] if stops else usual]
+
+
+@pytest.mark.parametrize(
+    ("pre", "words", "starts"),
+    [
+        ("smaug-bpe", ["IronOre", " ", "123", "4", " +", "b"], False),
+        ("pixtral", ["Iron", "Ore", " ", "1", "2", "3", "4", " +", "b"], True),
+        (None, ["IronOre", " ", "123", "4", " ", "+", "b"], False),
+    ],
+)
+def test_pre_tokenizers(pre, words, starts, llama, path):
+    fields = tokenizer_fields(model="gpt2", pre=pre, tokens=["<s>", "a", "aa"], merges=["a a"], bos_token_id=0)
+    write(llama, path, fields=fields)
+    tokenizer, text = LLM(path, "cpu", **LIMITS).tokenizer, "IronOre 1234 +b"
+    assert [text[slice(*span)] for _, span in tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)] == words
+    assert tokenizer.encode("aa") == [0] * starts + [2]
 
 
 @pytest.mark.parametrize(

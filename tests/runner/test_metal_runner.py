@@ -11,6 +11,7 @@ from tiny_models import FAMILIES, LIMITS, assert_greedy, assert_same_logits, ora
 from torch_ferrum import LLM
 from torch_ferrum.runner.loader import parameters, weights
 from torch_ferrum.runner.loader.checkpoint import Checkpoint
+from torch_ferrum.runner.loader.files import Files
 
 
 def assert_same_tokens(folder, **settings):
@@ -63,7 +64,7 @@ def test_metal_emulator_gets_no_weight_while_the_caller_uses_the_device(llama, e
     expected = [weight.clone() for _, weight in parameters.stored_weights(model)]
     for _, weight in parameters.stored_weights(model):
         weight.zero_()
-    with weights.reading(model, Checkpoint(llama).tensors(), progress=False):
+    with weights.reading(model, Checkpoint(Files(llama)).tensors(), progress=False):
         time.sleep(0.2)
         assert not any(weight.any() for _, weight in parameters.stored_weights(model))
     assert all(map(torch.equal, (weight for _, weight in parameters.stored_weights(model)), expected))

@@ -114,6 +114,15 @@ def test_format(name, folder, llama, device):
     assert_runs_like(LLM(folder, device, **LIMITS), model)
 
 
+@pytest.mark.parametrize(("written", "label"), [("gptq_v2", "gptq"), ("gptq", "gptq_v2")])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_symmetric_gptq_labelled_with_the_other_version(bits, written, label, folder, monkeypatch):
+    settings, pack = gptq(bits, 32, written, symmetric=True)
+    monkeypatch.setitem(FORMATS, "mislabelled", (settings | {"sym": True, "checkpoint_format": label}, pack))
+    weights = convert(folder, "mislabelled")
+    torch.testing.assert_close(held_weights(LLM(folder, "cpu", **LIMITS)), weights, rtol=0, atol=0)
+
+
 def test_modules_that_stay_float(folder, llama, load):
     model = oracle_with(llama, convert(folder, "awq", skip=("0.self_attn.k_proj", "1.mlp.up_proj", "layers.2.")))
     assert_runs_like(load(folder), model)

@@ -5,7 +5,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from torch_ferrum.cli.model import add_model_arguments, load_model
+from torch_ferrum.cli.model import add_model_arguments, can_chat, load_model
 from torch_ferrum.cli.sampling import add_sampling_arguments, sampling_options
 from torch_ferrum.cli.terminal import show
 
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("chat cannot use --tensor-parallel, since only one rank would read what you type")
     options = sampling_options(args)
     llm = load_model(args)
-    if not llm.tokenizer.chat_template:
+    if not can_chat(llm):
         raise ValueError(f"{args.model} has no chat template; continue a text with `ferrum generate`")
     opening = [{"role": "system", "content": args.system}] if args.system else []
     history = opening
@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
         show("\n")
         if stream.finish_reason == "length":
             print("[cut short by --max-new-tokens or by the model's context]", file=sys.stderr)
-        history = [*asked, {"role": "assistant", "content": answer}]
+        # A SentencePiece model's first word comes with a space, which the template puts there itself.
+        history = [*asked, {"role": "assistant", "content": answer.removeprefix(" ")}]
     return 0
 
 

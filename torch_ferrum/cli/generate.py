@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from torch_ferrum.cli.model import add_model_arguments, is_first_rank, load_model
+from torch_ferrum.cli.model import add_model_arguments, can_chat, is_first_rank, load_model
 from torch_ferrum.cli.prompts import FORMATS, read_prompts
 from torch_ferrum.cli.sampling import add_sampling_arguments, sampling_options
 from torch_ferrum.cli.terminal import show
@@ -21,9 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("prompt", nargs="?", help="the text, or - to read it from standard input")
     source.add_argument(
-        "--prompts", metavar="FILE", help="a prompt on each line (- is standard input); writes JSON Lines"
+        "--prompts", metavar="FILE", help="text, JSON or CSV with many prompts (- is standard input); writes JSON Lines"
     )
     parser.add_argument("--format", choices=FORMATS, help="of --prompts (default: by the file's suffix, else text)")
+    parser.add_argument("--column", metavar="NAME", help="the CSV column that holds the prompts (default: prompt)")
     parser.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
     add_model_arguments(parser)
     add_sampling_arguments(parser)
@@ -61,7 +62,7 @@ def _answer_one(args: argparse.Namespace, options: dict[str, Any]) -> None:
 
 def _answer_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
     """Every line is checked before the first runs. Each answer is written once those before it are."""
-    lines = read_prompts(args.prompts, args.format)
+    lines = read_prompts(args.prompts, args.format, args.column)
     llm = load_model(args)
     results = llm.completions([llm.encode(_as_asked(line.prompt, llm, args), line.name) for line in lines], **options)
     if not is_first_rank(args):
@@ -81,5 +82,5 @@ def _answer_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
 
 
 def _as_asked(prompt: Any, llm: "LLM", args: argparse.Namespace) -> Any:
-    is_question = isinstance(prompt, str) and llm.tokenizer.chat_template and not args.raw
+    is_question = isinstance(prompt, str) and can_chat(llm) and not args.raw
     return [{"role": "user", "content": prompt}] if is_question else prompt

@@ -18,12 +18,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--model", default=DEFAULT_MODEL, help="a Hub name, a folder or a .gguf file (default: %(default)s)"
     )
+    group.add_argument("--revision", help="a branch, tag or commit of a model on the Hub")
+    group.add_argument("--adapter", metavar="LORA", help="merge this PEFT adapter: a folder or a Hub name")
     group.add_argument("--device", help="such as cpu, cuda, cuda:1 or mps (default: cuda if it has kernels, else cpu)")
     group.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
     group.add_argument("--quantize", choices=SCHEMES, help="pack a float checkpoint's weights while it loads")
     group.add_argument("--kv-cache-dtype", choices=["int8"], help="default: the model's dtype")
-    group.add_argument("--speculate", action="store_true", help="guess tokens from earlier text; speeds up rewriting")
-    group.add_argument("--draft-model", metavar="MODEL", help="guess tokens with this smaller model")
+    group.add_argument("--speculate", action="store_true", help="draft tokens from earlier text; speeds up rewriting")
+    group.add_argument("--draft-model", metavar="MODEL", help="draft tokens with this smaller model")
     group.add_argument("--tensor-parallel", action="store_true", help="split the model among the processes of torchrun")
 
 
@@ -35,6 +37,13 @@ def is_first_rank(args: argparse.Namespace) -> bool:
 def load_model(args: argparse.Namespace) -> "LLM":
     from torch_ferrum.runner import LLM  # takes seconds, and needs the models extra
 
-    options = {name: getattr(args, name) for name in ("kv_cache_dtype", "speculate", "draft_model", "tensor_parallel")}
+    names = ("revision", "adapter", "kv_cache_dtype", "speculate", "draft_model", "tensor_parallel")
+    options = {name: getattr(args, name) for name in names}
     options["progress"] = sys.stderr.isatty() and is_first_rank(args)
     return LLM(args.model, args.device, args.dtype, args.quantize, **options)
+
+
+def can_chat(llm: "LLM") -> bool:
+    from torch_ferrum.runner.chat import has_template
+
+    return has_template(llm.tokenizer)

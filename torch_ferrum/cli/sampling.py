@@ -20,11 +20,18 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=description)
     group.add_argument("--stop", action="append", default=[], metavar="TEXT", help="stop at this text; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end-of-text token")
+    group.add_argument(
+        "--keep-special-tokens",
+        dest="skip_special_tokens",
+        action="store_false",
+        help="show special tokens, such as some models' thinking tags",
+    )
 
 
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
     from torch_ferrum.runner import SamplingParams  # takes seconds, and needs the models extra
 
-    options = {name: value for name in (*_NUMBERS, "stop", "ignore_eos") if (value := getattr(args, name)) is not None}
+    names = (*_NUMBERS, "stop", "ignore_eos", "skip_special_tokens")
+    options = {name: value for name in names if (value := getattr(args, name)) is not None}
     SamplingParams(**options)  # a bad value should not wait for the model to load
     return options

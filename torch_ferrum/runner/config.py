@@ -40,6 +40,8 @@ class SamplingParams:
     stop: str | Collection[str] = ()
     stop_token_ids: Collection[int] = ()
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    """Whether the new text leaves out the tokens that the tokenizer marks special."""
 
     def __post_init__(self) -> None:
         _check_integer("max_new_tokens", self.max_new_tokens, 0)
@@ -54,6 +56,8 @@ class SamplingParams:
         require(texts, "stop", "be a string or a list of strings, none of them empty", self.stop)
         ids = self.stop_token_ids
         require(isinstance(ids, Collection) and all(map(is_integer, ids)), "stop_token_ids", "be a list of ids", ids)
+        skips = self.skip_special_tokens
+        require(isinstance(skips, bool), "skip_special_tokens", "be True or False", skips)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -19,8 +19,9 @@ from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, pages_for
 from torch_ferrum.runner.engine.loop import Engine
 from torch_ferrum.runner.engine.request import Request
-from torch_ferrum.runner.loader.checkpoint import as_set
-from torch_ferrum.runner.loader.loading import DType, Plan, random_decoder
+from torch_ferrum.runner.loader.loading import DType, LoadPlan, random_decoder
+from torch_ferrum.runner.loader.sources import Sources
+from torch_ferrum.runner.loader.tokenizer import as_set
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.results import Completion, Stream, check_finite
 from torch_ferrum.runner.text import Prompt
@@ -40,6 +41,7 @@ class LLM:
     checkpoint's. `quantize` packs float weights as `int4`, `int8` or `fp8`. `draft_model` names a smaller model that
     guesses the next tokens. With `tensor_parallel`, each process that torchrun started holds a part of the model, and
     all must make the same calls. `progress` shows a bar while loading. `limits` are the fields of `EngineConfig`.
+    `revision` is a branch, tag or commit on the Hub. `adapter` names a PEFT LoRA to merge in, before any quantizing.
     """
 
     _ranks: "Ranks | None" = None
@@ -51,6 +53,8 @@ class LLM:
         dtype: DType = None,
         quantize: str | None = None,
         *,
+        revision: str | None = None,
+        adapter: str | os.PathLike | None = None,
         draft_model: str | os.PathLike | None = None,
         tensor_parallel: bool = False,
         progress: bool = False,
@@ -63,15 +67,16 @@ class LLM:
             from torch_ferrum.runner.parallel.ranks import Ranks  # torch.distributed is missing from some builds
 
             self._ranks = Ranks(device)
-        plan, draft = Plan(model, device, dtype, quantize, bounds, self._ranks), None
+        sources = Sources.find(model, revision, adapter)
+        plan, draft = LoadPlan(sources, device, dtype, quantize, bounds, self._ranks), None
         _check_speculation(plan.decoder, bounds.speculate or draft_model is not None)
         if draft_model is not None:
-            small = Plan(draft_model, device, dtype, quantize, bounds, self._ranks)
+            small = LoadPlan(Sources.find(draft_model), device, dtype, quantize, bounds, self._ranks)
             _check_speculation(small.decoder, True)
             size, got = plan.config.vocab_size, small.config.vocab_size
             checks.require(got == size, "draft_model", f"have the model's vocabulary of {size} tokens", got)
             draft = small.load(progress)
-        self._start(plan.config, plan.load(progress), bounds, plan.eos_tokens, plan.checkpoint.tokenizer, draft)
+        self._start(plan.config, plan.load(progress), bounds, plan.eos_tokens, plan.tokenizer, draft)
 
     @classmethod
     def from_config(cls, config: Any, device: Device = None, dtype: DType = None, **limits: Any) -> "LLM":
@@ -206,7 +211,7 @@ class LLM:
         if options.temperature:
             request.seed = int(torch.randint(2**63 - 1, (), device="cpu") if options.seed is None else options.seed)
         if streams or options.stop_strings:
-            request.text = text.TextStream(self.tokenizer, options.stop_strings)
+            request.text = text.TextStream(self.tokenizer, options.stop_strings, ids, options.skip_special_tokens)
         return request
 
     def _check_vocabulary(self, name: str, ids: list[int]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from torch_ferrum.runner import text
 from torch_ferrum.runner.engine.request import Request
@@ -16,9 +16,49 @@ def check_finite(request: Request) -> None:
         )
 
 
-class _Result:
-    def __init__(self, request: Request) -> None:
-        self._request = request
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+class Completion:
+    """The continuation of one prompt. It can be pickled and copied, and takes no model or tokenizer along."""
+
+    def __init__(self, request: Request, tokenizer: Callable[[], Any]) -> None:
+        self.prompt_token_ids = request.tokens[: request.prompt_length]
+        self.token_ids = request.tokens[request.prompt_length :]
+        """The new tokens, with the one that stopped them."""
+        self.finish_reason = request.finish_reason
+        """`stop` for a stop token or string, and `length` for `max_new_tokens` or a full context."""
+        self._text: str | Callable[[], str]
+        if request.text:
+            self._text = "".join(request.text.pieces)
+        else:  # decoded on first use, so token ids need no tokenizer
+            prompt, end = request.prompt_length, -1 if self.finish_reason == "stop" else None
+            tokens, skips = request.tokens, request.params.skip_special_tokens
+            self._text = lambda: text.continuation(tokenizer(), tokens[:prompt], tokens[prompt:end], skips)
+
+    @property
+    def text(self) -> str:
+        """What the new tokens add to the prompt's text, without the stop token or string."""
+        if callable(self._text):
+            self._text = self._text()
+        return self._text
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            return vars(self) | {"_text": self.text}
+        except (FileNotFoundError, ValueError) as error:
+            return vars(self) | {"_text": functools.partial(_raise, error)}
+
+    def __repr__(self) -> str:
+        return f"Completion(token_ids={self.token_ids}, finish_reason={self.finish_reason!r})"
+
+
+class Stream(Iterator[str]):
+    """Yields the text of a continuation. Closing or dropping it ends the work and frees its pages."""
+
+    def __init__(self, request: Request, pieces: Generator[str, None, None]) -> None:
+        self._request, self._pieces = request, pieces
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -26,39 +66,12 @@ class _Result:
 
     @property
     def token_ids(self) -> list[int]:
-        """The new tokens, with the one that stopped them."""
+        """The new tokens so far."""
         return self._request.tokens[self._request.prompt_length :]
 
     @property
     def finish_reason(self) -> str | None:
-        """`stop` for a stop token or string, and `length` for `max_new_tokens` or a full context."""
         return self._request.finish_reason
-
-
-class Completion(_Result):
-    """The continuation of one prompt."""
-
-    def __init__(self, request: Request, tokenizer: Callable[[], Any]) -> None:
-        super().__init__(request)
-        self._tokenizer = tokenizer
-
-    @functools.cached_property
-    def text(self) -> str:
-        """The new text, without special tokens and without the stop token or string."""
-        if self._request.text:
-            return "".join(self._request.text.pieces)
-        return text.decode(self._tokenizer(), self.token_ids[: -1 if self.finish_reason == "stop" else None])
-
-    def __repr__(self) -> str:
-        return f"Completion(token_ids={self.token_ids}, finish_reason={self.finish_reason!r})"
-
-
-class Stream(_Result, Iterator[str]):
-    """Yields the text of a continuation. Closing or dropping it ends the work and frees its pages."""
-
-    def __init__(self, request: Request, pieces: Generator[str, None, None]) -> None:
-        super().__init__(request)
-        self._pieces = pieces
 
     def __next__(self) -> str:
         return next(self._pieces)

@@ -1,7 +1,6 @@
 """From a model's name to a decoder with its weights, whose kernels are ready."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +10,10 @@ from torch_ferrum.ops import checks
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.warm_up import compile_steps
 from torch_ferrum.runner.loader import packed, parameters, weights
-from torch_ferrum.runner.loader.checkpoint import Checkpoint, as_set
+from torch_ferrum.runner.loader.sources import Sources
 from torch_ferrum.runner.loader.stored import Converted, Stored
-from torch_ferrum.runner.loader.weight_names import respelled
+from torch_ferrum.runner.loader.tokenizer import as_set
+from torch_ferrum.runner.loader.weight_names import EMBEDDING, HEAD, with_separate_gates, with_single_experts
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.families import architecture_of
 from torch_ferrum.runner.models.layers import OffsetNorm
@@ -26,26 +26,30 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.FLOATS}
 DType = torch.dtype | str | None
 
 
-class Plan:
+class LoadPlan:
     """A checkpoint that has passed every check. Its weights have no memory until `load`."""
 
     def __init__(
         self,
-        model: str | os.PathLike,
+        sources: Sources,
         device: torch.device,
         dtype: DType,
         quantize: str | None,
         limits: EngineConfig,
         ranks: "Ranks | None",
     ) -> None:
-        self.checkpoint, self._limits = _checkpoint(model), limits
-        self.config = self.checkpoint.config()
+        self.config, self.tokenizer, self._limits = sources.checkpoint.config(), sources.tokenizer, limits
         shape, dtype = architecture_of(self.config), _dtype(dtype, self.config)
-        self.eos_tokens = as_set(self.config.eos_token_id) | self.checkpoint.end_tokens()
-        stored = respelled(self.checkpoint.tensors(), shape)
-        if shape.tied and weights.HEAD in stored and weights.EMBEDDING not in stored:
-            stored[weights.EMBEDDING] = stored.pop(weights.HEAD)
-        shape = dataclasses.replace(shape, tied=shape.tied and weights.HEAD not in stored)
+        self.eos_tokens = as_set(self.config.eos_token_id) | sources.end_tokens()
+        stored = with_single_experts(sources.checkpoint.tensors())
+        if shape.tied and HEAD in stored and EMBEDDING not in stored:
+            stored[EMBEDDING] = stored.pop(HEAD)
+        if sources.adapter:
+            stored = sources.adapter.merged(stored, shape.tied)
+            self.config.vocab_size = sources.adapter.vocab_size() or self.config.vocab_size
+        stored = with_separate_gates(stored, shape)
+        self.config.tie_word_embeddings = tied = shape.tied and HEAD not in stored
+        shape = dataclasses.replace(shape, tied=tied, vocabulary=self.config.vocab_size)
         self.decoder = Decoder(shape, device, dtype, limits.kv_cache_dtype)
         weights.check(self.decoder, stored)
         stored |= _offset_norms(self.decoder, stored)
@@ -83,14 +87,6 @@ def random_decoder(config: Any, device: torch.device, dtype: DType, limits: Engi
     compile_steps(decoder, limits)
     _synchronize(device)
     return decoder
-
-
-def _checkpoint(model: str | os.PathLike) -> Any:
-    if not os.fspath(model).lower().endswith(".gguf") or os.path.isdir(model):
-        return Checkpoint(model)
-    from torch_ferrum.runner.loader.gguf.checkpoint import GgufCheckpoint  # only these files need the gguf package
-
-    return GgufCheckpoint(model)
 
 
 def _offset_norms(model: Decoder, stored: Mapping[str, Stored]) -> dict[str, Stored]:

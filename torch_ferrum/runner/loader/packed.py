@@ -13,7 +13,7 @@ from torch_ferrum.quant import rounding
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.loader import parameters
 from torch_ferrum.runner.loader.stored import Converted, Stored, StoredTensor
-from torch_ferrum.runner.loader.weights import EMBEDDING, HEAD
+from torch_ferrum.runner.loader.weight_names import EMBEDDING, HEAD
 from torch_ferrum.runner.models.decoder import Decoder
 
 _GATES = re.compile(r"\.(gate|shared_expert_gate|in_proj_a|in_proj_b)\.weight")

@@ -139,7 +139,11 @@ def _gptq(module: _Module, settings: dict[str, Any]) -> Converted:
         return (_turned(piece) for piece in words.read().split(step, 1))
 
     def zeros() -> Tensor:
-        return (split_words(points.read(), bits) + shift & (1 << bits) - 1).T
+        stored, middle = split_words(points.read(), bits).T, 1 << bits - 1
+        # A symmetric zero point is the middle code, whichever version the file claims to be.
+        if settings.get("sym") is not False and any((stored == code).all() for code in (middle - 1, middle)):
+            return torch.full_like(stored, middle)
+        return stored + shift & (1 << bits) - 1
 
     return _weight(rows, groups, "int", bits, codes, scales, torch.t, zeros)
 

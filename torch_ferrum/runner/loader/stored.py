@@ -63,6 +63,11 @@ class Converted(NamedTuple):
 Stored = StoredTensor | Converted
 
 
+def check_floats(name: str, source: Stored) -> None:
+    if isinstance(source, StoredTensor) and source.dtype not in FLOATS:
+        raise ValueError(f"weight {name} must have dtype {' or '.join(FLOATS)}, got {source.dtype}")
+
+
 def matrices_of(name: str, stack: StoredTensor, path: str, projections: str) -> dict[str, StoredTensor]:
     """The weights of the experts at `path`, by name. Each stacks its `projections`, like `gate_up` or `down`."""
     (count, rows, columns), parts = stack.shape, projections.split("_")
@@ -78,8 +83,7 @@ def matrices_of(name: str, stack: StoredTensor, path: str, projections: str) -> 
 def rows_of(name: str, source: Stored, runs: Sequence[range]) -> Stored:
     """Some ascending runs of a weight's rows."""
     shape, height = [sum(map(len, runs)), *source.shape[1:]], TILE if source.layout else 1
-    if isinstance(source, StoredTensor) and source.dtype not in FLOATS:
-        raise ValueError(f"weight {name} must have dtype {' or '.join(FLOATS)}, got {source.dtype}")
+    check_floats(name, source)
     if isinstance(source, StoredTensor) and len(runs) == 1:
         row_bytes = math.prod(source.shape[1:]) * FLOATS[source.dtype].itemsize
         return source._replace(offset=source.offset + runs[0].start * row_bytes, shape=shape)

@@ -5,33 +5,58 @@ In it, each expert has matrices of its own, and gated attention's gates are apar
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from torch_ferrum.ops.checks import require
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.loader.stored import Stored, StoredTensor, matrices_of, rows_of
 from torch_ferrum.runner.models.architecture import Architecture
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_OTHER_PREFIX = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
 _MIXTRAL = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 _QUERIES = re.compile(r".*\.self_attn\.q_proj\.(weight|bias)")
 
-
-def respelled(stored: Mapping[str, Stored], shape: Architecture) -> dict[str, Stored]:
-    return dict(part for name, source in stored.items() for part in _parts(_renamed(name), source, shape))
+Weight = TypeVar("Weight")
 
 
-def _renamed(name: str) -> str:
+def is_text(name: str) -> bool:
+    """False for the parts that see images, or that predict further tokens."""
+    return not _OTHER_PREFIX.match(name)
+
+
+def decoder_name(name: str) -> str:
     for old, new in _MIXTRAL.items() if ".block_sparse_moe." in name else ():
         name = name.replace(old, new)
-    return name
+    return _TEXT_PREFIX.sub("" if "lm_head" in name else "model.", name)
 
 
-def _parts(name: str, source: Stored, shape: Architecture) -> Iterator[tuple[str, Stored]]:
+def text_part(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    return {decoder_name(name): weight for name, weight in weights.items() if is_text(name)}
+
+
+def with_single_experts(stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    return dict(part for name, source in stored.items() for part in _experts(name, source))
+
+
+def with_separate_gates(stored: Mapping[str, Stored], shape: Architecture) -> dict[str, Stored]:
+    return dict(part for name, source in stored.items() for part in _queries_and_gates(name, source, shape))
+
+
+def _experts(name: str, source: Stored) -> Iterator[tuple[str, Stored]]:
     if stack := _STACK.fullmatch(name):
         if not isinstance(source, StoredTensor) or len(source.shape) != 3:
             raise ValueError(f"weight {name} must be a stack of float matrices, got {source.shape}")
         yield from matrices_of(name, source, stack[1], stack[2]).items()
-    elif shape.gated_attention and _QUERIES.fullmatch(name):
+    else:
+        yield name, source
+
+
+def _queries_and_gates(name: str, source: Stored, shape: Architecture) -> Iterator[tuple[str, Stored]]:
+    if shape.gated_attention and _QUERIES.fullmatch(name):
         size, rows = shape.head_size, 2 * shape.heads * shape.head_size
         require(source.shape[:1] == [rows], f"weight {name}", f"have {rows} rows to match the config", source.shape)
         require(size % TILE == 0, "the head size of gated attention", f"be a multiple of {TILE}", size)

@@ -15,10 +15,9 @@ from torch_ferrum.ops import backends
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.engine.transfer import host_buffer, is_asynchronous
 from torch_ferrum.runner.loader import parameters
-from torch_ferrum.runner.loader.stored import FLOATS, HOST, Converted, Stored, StoredTensor
+from torch_ferrum.runner.loader.stored import FLOATS, HOST, Converted, Stored, StoredTensor, check_floats
 from torch_ferrum.runner.models.decoder import Decoder
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _CONVERTED_PIECES = 2  # times as large as plain ones, as each takes dozens of ops
 _READERS = 8  # one thread copies from the page cache far slower than a GPU's bus takes data
 
@@ -31,8 +30,7 @@ def check(model: Decoder, stored: Mapping[str, Stored]) -> None:
         source, shape = stored[name], stored[name].shape
         if shape != list(weight.shape):
             raise ValueError(f"weight {name} must have shape {list(weight.shape)} to match the config, got {shape}")
-        if isinstance(source, StoredTensor) and source.dtype not in FLOATS:
-            raise ValueError(f"weight {name} must have dtype {' or '.join(FLOATS)}, got {source.dtype}")
+        check_floats(name, source)
     if unused := [name for name in stored if name not in weights and not _is_idle(name, stored[name])]:
         warnings.warn(f"the config has no place for {len(unused)} stored weights, such as {unused[0]}", stacklevel=3)
 

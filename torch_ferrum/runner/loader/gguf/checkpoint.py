@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_ferrum.csrc.repack import repack
 from torch_ferrum.quant import ggml
 from torch_ferrum.runner.engine.transfer import is_asynchronous
+from torch_ferrum.runner.loader.files import Source, refuse_revision
 from torch_ferrum.runner.loader.gguf.config import ROPE_DIVISORS, config_of
 from torch_ferrum.runner.loader.gguf.header import Entry, field, read_header
 from torch_ferrum.runner.loader.gguf.tokenizer import end_tokens, tokenizer_of
@@ -36,9 +37,12 @@ _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
 class GgufCheckpoint:
     """`source` is a path, or `owner/repository/file.gguf` on the Hub. Any file of a split model will do."""
 
-    def __init__(self, source: str | os.PathLike) -> None:
-        source = os.fspath(source)
+    def __init__(self, source: Source, revision: str | None = None) -> None:
+        self.name = source = os.fspath(source)
+        self._revision = revision
         self._is_local, split = Path(source).expanduser().exists(), _SPLIT.search(source)
+        if self._is_local:
+            refuse_revision(source, revision)
         count = max(int(split[1]), 1) if split else 1
         self._header = read_header(self._fetch(_SPLIT.sub(f"-00001-of-{count:05}", source)))
         if (declared := field(self._header.fields, "split.count", int, 1) or 1) != count:
@@ -50,6 +54,9 @@ class GgufCheckpoint:
                 read_header(self._fetch(_SPLIT.sub(f"-{index:05}-of-{count:05}", source))).tensors
             )
         self._config = config_of(self._header)
+
+    def stored_config(self) -> dict[str, Any]:
+        return self._config.to_dict()
 
     def config(self) -> Any:
         return self._config
@@ -80,7 +87,8 @@ class GgufCheckpoint:
         if self._is_local or len(parts) < 3 or path.is_absolute() or path.parent.is_dir():
             raise FileNotFoundError(f"there is no file {source}")
         try:
-            return Path(huggingface_hub.hf_hub_download("/".join(parts[:2]), "/".join(parts[2:])))
+            repository, file = "/".join(parts[:2]), "/".join(parts[2:])
+            return Path(huggingface_hub.hf_hub_download(repository, file, revision=self._revision))
         except (OSError, ValueError) as error:
             raise FileNotFoundError(f"{source} is neither a file nor available on the Hub: {error}") from error
 

@@ -1,5 +1,6 @@
 """The transformers config that a GGUF file's fields and tensors describe."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,17 @@ ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe
 """With transformers' `model_type` for each. Mistral's and Mixtral's files say `llama`."""
 _EXPERT_COUNTS = {"mixtral": "num_local_experts", "qwen3_moe": "num_experts"}
 ROPE_DIVISORS = "rope_freqs.weight"
-_ROPE_SCALING = ("type", "factor", "original_context_length", "finetuned", "yarn_beta_fast", "yarn_beta_slow")
+_ROPE_SCALING = (
+    "type",
+    "factor",
+    "original_context_length",
+    "finetuned",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+    "attn_factor",
+)
+_UNREAD_ROPE_SCALING = ("yarn_attn_factor", "yarn_ext_factor")
+"""llama.cpp's converter copies them from a config, but for these architectures llama.cpp derives its own."""
 
 
 def config_of(header: Header) -> Any:
@@ -82,7 +93,7 @@ def config_of(header: Header) -> Any:
 def _rope(fields: dict[str, Any], family: str, context: int) -> dict[str, Any]:
     prefix = f"{family}.rope.scaling."
     for name in fields:
-        if name.startswith(prefix) and name.removeprefix(prefix) not in _ROPE_SCALING:
+        if name.startswith(prefix) and name.removeprefix(prefix) not in _ROPE_SCALING + _UNREAD_ROPE_SCALING:
             raise ValueError(f"unsupported RoPE option: the GGUF field {name}")
     parameters = {"rope_type": "default", "rope_theta": field(fields, f"{family}.rope.freq_base", float, 10000.0)}
     factor = field(fields, f"{prefix}factor", float, field(fields, f"{family}.rope.scale_linear", float, 0.0))
@@ -94,4 +105,9 @@ def _rope(fields: dict[str, Any], family: str, context: int) -> dict[str, Any]:
         parameters["original_max_position_embeddings"] = field(fields, f"{prefix}original_context_length", int, context)
         for name, default in (("beta_fast", 32.0), ("beta_slow", 1.0)):
             parameters[name] = field(fields, f"{prefix}yarn_{name}", float, default)
+    if (amplitude := field(fields, f"{prefix}attn_factor", float, 1.0)) != 1:
+        require(
+            parameters["rope_type"] == "yarn", f"the GGUF field {prefix}attn_factor", "be 1 without YaRN", amplitude
+        )
+        parameters["attention_factor"] = amplitude * (1 + 0.1 * math.log(max(factor, 1)))
     return parameters

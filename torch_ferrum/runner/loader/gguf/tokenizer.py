@@ -1,5 +1,7 @@
 """The tokenizer and chat template that a GGUF file's fields describe."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import transformers
@@ -10,7 +12,16 @@ from torch_ferrum.ops.checks import require
 from torch_ferrum.runner.loader.gguf.header import field
 
 _PREFIX = "tokenizer.ggml."
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|end_of_text|>", "<|endoftext|>")
+_END_FIELDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_END_MARKS = {
+    *("<|im_end|>", "<|eot_id|>", "<|eot|>", "<|eom_id|>", "<|end|>", "<|end_of_text|>", "<|endoftext|>"),
+    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<end_of_turn>", "<end_of_utterance>"),
+    "<\N{FULLWIDTH VERTICAL LINE}end▁of▁sentence\N{FULLWIDTH VERTICAL LINE}>",
+}
+"""They end a text whatever type the file gives them, since converters have often got that wrong."""
+_END_CONTROLS = {"</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]"}
+"""These are ordinary text in some vocabularies."""
+_SENTENCE_PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
@@ -31,19 +42,37 @@ _LLAMA3 = _Splitting((rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_BLANKS}",), w
 _QWEN2 = _Splitting((rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_BLANKS}",), composes=True)
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_BLANKS}"
 _SPLITTINGS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"), _LLAMA3),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), _LLAMA3._replace(whole_words=False)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-    "smollm": _Splitting((r"\p{N}", _GPT2)),
-    "gpt-2": _Splitting((_GPT2,)),
-    "tekken": _Splitting((_TEKKEN,), whole_words=True),
+    **dict.fromkeys(("megrez", "stablelm2"), _QWEN2._replace(composes=False)),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r", "minerva-7b"), _Splitting((r"\p{N}", _GPT2))),
+    **dict.fromkeys(("gpt-2", "mpt", "olmo", "trillion"), _Splitting((_GPT2,))),
+    **dict.fromkeys(("tekken", "pixtral"), _Splitting((_TEKKEN,), whole_words=True)),
+    "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
 
 
 def end_tokens(fields: dict[str, Any]) -> list[int]:
-    """A file names one end token, but chat models have several."""
-    named = (field(fields, f"{_PREFIX}{name}_token_id", int, None) for name in ("eos", "eot", "eom"))
-    tokens = field(fields, f"{_PREFIX}tokens", list, [])
-    return [id for id in named if id is not None] + [tokens.index(token) for token in _TURN_ENDS if token in tokens]
+    """A file names one end token, but chat models have several. As in llama.cpp, they are known by their text."""
+    named = (_named_id(fields, name) for name in _END_FIELDS)
+    known = (
+        id
+        for id, (token, role) in enumerate(_typed_tokens(fields))
+        if token in _END_MARKS or (token in _END_CONTROLS and role != TokenType.NORMAL)
+    )
+    return [*(id for id in named if id >= 0), *known]
+
+
+def _named_id(fields: dict[str, Any], name: str) -> int:
+    """-1 if there is none."""
+    defaults = _SENTENCE_PIECE_IDS if fields.get(f"{_PREFIX}model") == "llama" else {}
+    return field(fields, f"{_PREFIX}{name}_token_id", int, defaults.get(name, -1))
+
+
+def _typed_tokens(fields: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    roles = itertools.chain(field(fields, f"{_PREFIX}token_type", list, []), itertools.repeat(TokenType.NORMAL))
+    return zip(field(fields, f"{_PREFIX}tokens", list, []), roles, strict=False)
 
 
 def tokenizer_of(fields: dict[str, Any]) -> Any:
@@ -54,11 +83,13 @@ def tokenizer_of(fields: dict[str, Any]) -> Any:
     tokens = field(fields, f"{_PREFIX}tokens", list)
     special = {}
     for name, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
-        if 0 <= (id := field(fields, f"{_PREFIX}{key}_token_id", int, -1)) < len(tokens):
+        if 0 <= (id := _named_id(fields, key)) < len(tokens):
             special[f"{name}_token"] = tokens[id]
     try:
         core, adds_bos = _byte_level(fields, tokens) if kind == "gpt2" else _sentence_piece(fields, tokens)
-        for token, role in zip(tokens, field(fields, f"{_PREFIX}token_type", list, []), strict=False):
+        for token, role in _typed_tokens(fields):
+            if token in _END_MARKS:
+                role = TokenType.CONTROL
             if role in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED):
                 core.add_tokens([AddedToken(token, normalized=False, special=role != TokenType.USER_DEFINED)])
         ends = [
@@ -80,7 +111,7 @@ def _ids(tokens: list[str]) -> dict[str, int]:
 
 
 def _byte_level(fields: dict[str, Any], tokens: list[str]) -> tuple[Any, bool]:
-    name = field(fields, f"{_PREFIX}pre", str)
+    name = field(fields, f"{_PREFIX}pre", str, "") or "default"
     require(name in _SPLITTINGS, f"the field {_PREFIX}pre", f"be one of {', '.join(_SPLITTINGS)}", name)
     splitting, merges = _SPLITTINGS[name], [tuple(pair.split(" ")) for pair in field(fields, f"{_PREFIX}merges", list)]
     core = Tokenizer(models.BPE(_ids(tokens), merges, ignore_merges=splitting.whole_words))
@@ -98,7 +129,7 @@ def _sentence_piece(fields: dict[str, Any], tokens: list[str]) -> tuple[Any, boo
     best_first = (tokens[id] for id in sorted(range(len(tokens)), key=lambda id: -scores[id]))
     cuts = ((token[:at], token[at:]) for token in best_first for at in range(1, len(token)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
-    unknown = tokens[field(fields, f"{_PREFIX}unknown_token_id", int, 0)]
+    unknown = tokens[_named_id(fields, "unknown")]
     core = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     leads = field(fields, f"{_PREFIX}add_space_prefix", bool, True)
     core.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE)] * leads + [normalizers.Replace(" ", _SPACE)])

@@ -16,9 +16,11 @@ def sizes(config: Any, *names: str) -> list[int]:
     return [getattr(config, name) for name in names]
 
 
-def decoder(config: Any, *, partial_rope: bool = False, **own: Any) -> Architecture:
+def decoder(config: Any, *, activation: str | None = None, partial_rope: bool = False, **own: Any) -> Architecture:
     """`own` holds the fields of `Architecture` in which the family differs from a plain one."""
-    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if not getattr(config, "is_causal", True):
+        raise ValueError(f"unsupported option for {config.model_type}: is_causal is off, so it cannot generate text")
+    activation = activation or config.hidden_act
     if activation not in _ACTIVATIONS:
         raise ValueError(f"unsupported activation {activation!r}; supported: {', '.join(_ACTIVATIONS)}")
     vocabulary, width, layers, _ = sizes(
@@ -48,8 +50,17 @@ def decoder(config: Any, *, partial_rope: bool = False, **own: Any) -> Architect
     )
 
 
-def windows(config: Any) -> tuple[int | None, ...]:
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+def layer_types(config: Any, *known: str) -> list[str]:
+    if unknown := set(config.layer_types) - {*known}:
+        raise ValueError(f"unsupported layer type for {config.model_type}: {min(unknown)}")
+    return config.layer_types
+
+
+def windows(config: Any, by_layer: bool) -> tuple[int | None, ...]:
+    """`by_layer` says whether the family heeds `layer_types`."""
+    if not by_layer or not getattr(config, "layer_types", None):
+        return (config.sliding_window,) * config.num_hidden_layers
+    kinds = layer_types(config, "sliding_attention", "full_attention")
     return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in kinds)
 
 

@@ -43,4 +43,5 @@ def gemma3(config: Any) -> Architecture:
             raise ValueError(f"unsupported option for {config.model_type}: {name}")
     if config.query_pre_attn_scalar <= 0:
         raise ValueError(f"the config's query_pre_attn_scalar must be positive, got {config.query_pre_attn_scalar}")
-    return qwen3(config, layer=SandwichLayer, attention_scale=config.query_pre_attn_scalar**-0.5)
+    scale = config.query_pre_attn_scalar**-0.5
+    return qwen3(config, layer=SandwichLayer, activation=config.hidden_activation, attention_scale=scale)

@@ -10,8 +10,8 @@ def llama(config: Any) -> Architecture:
     return decoder(config, mlp_bias=config.mlp_bias, **attention_bias(config))
 
 
-def mistral(config: Any, **own: Any) -> Architecture:
-    return decoder(config, windows=windows(config), **own)
+def mistral(config: Any, windows_by_layer: bool = True, **own: Any) -> Architecture:
+    return decoder(config, windows=windows(config, windows_by_layer), **own)
 
 
 def qwen2(config: Any) -> Architecture:

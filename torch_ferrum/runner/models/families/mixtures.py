@@ -18,11 +18,12 @@ def mixture(config: Any, layers: Iterable[int], count: str, width: str, **option
 
 def mixtral(config: Any) -> Architecture:
     layers = range(config.num_hidden_layers)
-    return mistral(config, mixture=mixture(config, layers, "num_local_experts", "intermediate_size"))
+    experts = mixture(config, layers, "num_local_experts", "intermediate_size")
+    return mistral(config, windows_by_layer=False, mixture=experts)
 
 
 def qwen3_moe(config: Any) -> Architecture:
     (step,) = sizes(config, "decoder_sparse_step")
     layers = set(range(step - 1, config.num_hidden_layers, step)) - set(config.mlp_only_layers)
     experts = mixture(config, layers, "num_experts", "moe_intermediate_size", renormalize=config.norm_topk_prob)
-    return qwen3(config, mixture=experts)
+    return qwen3(config, windows_by_layer=False, mixture=experts)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_ferrum.runner.models.architecture import Architecture, Recurrence
-from torch_ferrum.runner.models.families.common import attention_bias, decoder, sizes
+from torch_ferrum.runner.models.families.common import attention_bias, decoder, layer_types, sizes
 from torch_ferrum.runner.models.families.mixtures import mixture
 from torch_ferrum.runner.models.layers import Layer, OffsetNorm
 
@@ -15,9 +15,8 @@ class OffsetLayer(Layer):
 
 
 def dense(config: Any, **own: Any) -> Architecture:
-    if unknown := set(config.layer_types) - {"linear_attention", "full_attention"}:
-        raise ValueError(f"unsupported layer type for {config.model_type}: {min(unknown)}")
-    layers = frozenset(index for index, kind in enumerate(config.layer_types) if kind == "linear_attention")
+    kinds = layer_types(config, "linear_attention", "full_attention")
+    layers = frozenset(index for index, kind in enumerate(kinds) if kind == "linear_attention")
     recurrence = Recurrence(layers, *sizes(config, *(f"linear_{name}" for name in _SIZES)))
     if recurrence.heads % recurrence.key_heads:
         raise ValueError(f"the config's linear_num_key_heads must divide the {recurrence.heads} value heads")
