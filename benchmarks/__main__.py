@@ -1,6 +1,7 @@
 """Times torch_ferrum beside its peers and the machine's ceilings, and says which targets are met."""
 
 import argparse
+import json
 import math
 import os
 import random
@@ -16,6 +17,7 @@ from benchmarks import (
     ceilings,
     chart,
     compiled,
+    engines,
     growth,
     host,
     isolation,
@@ -29,6 +31,7 @@ from benchmarks import (
     sweep,
 )
 from benchmarks.cases import gemm
+from benchmarks.engines.fleet import Fleet
 from benchmarks.isolation import Job
 from benchmarks.options import Options
 from benchmarks.peers.llama_cpp import LlamaBench
@@ -46,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", nargs="+", default=[], type=re.compile, metavar="REGEX", help="the rows whose names have a match")
     add("--skip", nargs="+", default=[], type=re.compile, metavar="REGEX", help="the rows to leave out")
     add("--peers", nargs="*", type=re.compile, metavar="REGEX", help="full matches of PEER or PEER@ROW (default: all)")
-    add("--rounds", type=int, help="the most timings of each contender (default: 7; 3 for models and scaling)")
+    add("--rounds", type=int, help="the most timings of each contender (default: 7; 3 for whole models and scaling)")
     add("--prepare", action="store_true", help="only fill the compilers' caches on disk and save checkpoints")
     add("--tuned", action="store_true", help="use saved tuning results (default: the built-in choices)")
     add("--timeout", type=float, default=900, help="seconds after which a row is given up (default: 900)")
@@ -56,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    for module in (ceilings, kernels, models, quantized, shortcuts, compiled, startup, scaling, growth, sweep):
+    for module in (ceilings, kernels, models, quantized, engines, shortcuts, compiled, startup, scaling, growth, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
     commands.add_parser("chart", help=chart.__doc__, description=chart.__doc__)
@@ -68,15 +71,23 @@ def _parser() -> argparse.ArgumentParser:
         add("--llama-bench", type=Path, help="llama.cpp's program; its other programs must lie beside it")
     parsers["models"].add_argument("--gguf", type=Path, help="the same model with 16-bit weights, for llama.cpp")
     parsers["quantized"].add_argument("--text", type=Path, help="2,048 tokens or more, on which to measure divergence")
+    add = parsers["engines"].add_argument
+    add(
+        "--model",
+        nargs="+",
+        default=[],
+        help=f"SHAPE, SHAPE:GPTQ or SHAPE:FP8 (default: {' '.join(engines.GPU_MODELS)})",
+    )
+    add("--settings", type=json.loads, default={}, metavar="JSON", help="further arguments of ferrum's LLM")
     add = parsers["shortcuts"].add_argument
     add("--model", default=shortcuts.MODEL, help="a trained chat model (default: %(default)s)")
-    add("--draft-model", help="guess with this model (default: from earlier text)")
+    add("--draft-model", help="draft with this model (default: by prompt lookup)")
     add = parsers["compiled"].add_argument
     add("--dtype", choices=ceilings.DTYPES, default="bfloat16", help="default: bfloat16")
     add("--batch", type=int, default=1, help="default: 1")
-    add = parsers["startup"].add_argument
-    add("--model", help=_MODEL_HELP)
-    add("--checkpoints", type=Path, help="a folder in which to keep the random checkpoint (default: a temporary one)")
+    parsers["startup"].add_argument("--model", help=_MODEL_HELP)
+    for name in ("engines", "startup"):
+        parsers[name].add_argument("--checkpoints", type=Path, help="a folder that keeps the random checkpoints")
     add = parsers["sweep"].add_argument
     add(
         "--seed",
@@ -94,6 +105,9 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
     if args.command == "kernels":
         found = kernels.jobs(options, args.candidates)  # it applies the filters itself, to compile only what is wanted
         return found + [job for job in host.jobs(options) if options.wants(job.name) and not options.prepare]
+    if args.command == "engines":  # an engine that hangs is given up before the row is, which spares the others
+        fleet = Fleet(options.device, args.checkpoints or scratch, args.settings, args.timeout / 2)
+        return engines.jobs(options, args.model, fleet)
     every: Iterable[Job]
     if args.command == "models":
         every = models.jobs(options, args.model, args.tokens, args.gguf and LlamaBench(args.llama_bench, args.gguf))
@@ -130,15 +144,20 @@ def main() -> int:
         parser.error("scaling is for the CPU")
     if args.command == "sweep" and (device.type == "mps" or args.prepare or args.peers is not None):
         parser.error("sweep is for the CPU and CUDA, and takes neither --prepare nor --peers")
+    if args.command == "engines" and device.type == "mps":
+        parser.error("engines is for the CPU and CUDA")
     device = torch.device("cuda", device.index or 0) if device.type == "cuda" else device
-    rounds = args.rounds or (3 if args.command in ("models", "quantized", "scaling") else 7)
+    rounds = args.rounds or (3 if args.command in ("models", "quantized", "engines", "scaling") else 7)
     options = Options(device, rounds, args.only, args.skip, args.peers, args.prepare)
 
     with tempfile.TemporaryDirectory() as scratch:
         if not args.tuned:
             os.environ["FERRUM_CACHE_DIR"] = scratch
         entries = sweep.entries(options, args.seed, args.full, Path(scratch)) if args.command == "sweep" else None
-        jobs = list(_jobs(args, options, Path(scratch)) if entries is None else (entry.job for entry in entries))
+        try:
+            jobs = list(_jobs(args, options, Path(scratch)) if entries is None else (entry.job for entry in entries))
+        except ValueError as error:
+            parser.error(str(error))
         if not jobs:
             parser.error("no row matches; --list without filters shows them all")
         if args.list:

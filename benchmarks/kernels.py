@@ -1,7 +1,7 @@
 """Checks, then times, each kernel beside its peers.
 
 A timed run calls the op once on each of several copies of the inputs, after the cache was flushed, so that every call
-reads from memory. On a GPU the run is a CUDA graph.
+reads from memory; paged attention alone runs warm. On a GPU the run is a CUDA graph.
 """
 
 import contextlib
@@ -50,13 +50,14 @@ class Trial:
         if device.type == "cpu" and case.operations:
             count = min(count, -(-ENOUGH_CPU_OPERATIONS // case.operations))
         self._check = case.checker(*self._inputs)
-        self.copies = [_copy(self._inputs) for _ in range(count)]
+        self.copies = [_copy(self._inputs) for _ in range(1 if case.warm else count)]
         self.clocks: dict[str, Callable[[], float]] = {}
 
     def enter(self, who: str, contender: Contender, captured: bool) -> None:
         with attempt(self._row, who):
             self._check(contender(*_copy(self._inputs))())
-            self.clocks[who] = _clock([contender(*copy) for copy in self.copies], self._device, captured)
+            calls = [contender(*copy) for copy in self.copies]
+            self.clocks[who] = _clock(calls, self._device, captured, self._case.warm)
 
     def share_of_ceiling(self, seconds: float) -> str:
         case, device = self._case, self._device
@@ -69,7 +70,7 @@ class Trial:
 def measure(case: Case, options: Options, row: Row, candidates: bool = False) -> None:
     trial, peers = Trial(case, options.device, row), options.chosen(case.peers, case.name)
     for who, contender in {OURS: case.ours, **case.variants, **peers}.items():
-        trial.enter(who, contender, captured=options.device.type == "cuda" and who not in case.eager)
+        trial.enter(who, contender, captured=options.device.type == "cuda")
     if candidates and OURS in trial.clocks:
         for name in _candidate_names(case.ours(*trial.copies[0]), row):
             with _forcing(name):  # only a capture keeps the choice beyond this block
@@ -91,7 +92,7 @@ def _copy(inputs: Inputs) -> Inputs:
     return tuple(x.clone() for x in inputs)
 
 
-def _clock(calls: Sequence[timing.Run], device: torch.device, captured: bool) -> Callable[[], float]:
+def _clock(calls: Sequence[timing.Run], device: torch.device, captured: bool, warm: bool) -> Callable[[], float]:
     """Reads seconds per call."""
     count = max(len(calls), MIN_GRAPH_CALLS) if device.type == "cuda" else len(calls)
 
@@ -106,7 +107,8 @@ def _clock(calls: Sequence[timing.Run], device: torch.device, captured: bool) ->
         graph.replay() if graph else call_all()
 
     run()
-    return lambda: timing.cold_seconds(run, device) / count
+    seconds = timing.warm_seconds if warm else timing.cold_seconds
+    return lambda: seconds(run, device) / count
 
 
 def _forcing(name: str) -> contextlib.AbstractContextManager[None]:

@@ -6,6 +6,7 @@ sampling is included. Prefill speed is the prompt's length over the time for the
 
 import functools
 import gc
+import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -72,7 +73,7 @@ def jobs(
             yield Job(work.name, functools.partial(_measure, work, options, bench))
 
 
-def limits(device: torch.device) -> dict[str, Any]:
+def engine_config(device: torch.device) -> dict[str, Any]:
     """Each round repeats the prompts, which must be computed every time."""
     return {"max_batch": max(BATCHES[device.type]), "reuse_prefixes": False}
 
@@ -87,7 +88,7 @@ def _load(model: str, device: torch.device) -> LLM:
         torch.compiler.reset()
         gc.collect()
         load, source = (LLM.from_config, SHAPES[model].config()) if model in SHAPES else (LLM, model)
-        _loaded[model] = load(source, device, DTYPE, **limits(device))
+        _loaded[model] = load(source, device, DTYPE, **engine_config(device))
     return _loaded[model]
 
 
@@ -116,17 +117,16 @@ def _measure(work: Work, options: Options, bench: llama_cpp.LlamaBench | None, r
                 for count in (1, work.new):
                     generate(prompts, count)
             generators[who] = generate
+    if shape.recurrent_heads and not importlib.util.find_spec("fla"):
+        row.notes.append("transformers lacks flash-linear-attention")
     if options.prepare:
         row.notes.append(f"compiled {', '.join(generators)}")
         return
 
     time_generators(generators, prompts, work, functools.partial(_ceiling, work, shape, device), options, row)
-    binding = ceilings.read_rate(device) if work.new > 1 else ceilings.matrix_rate(device, DTYPE)
     if bench:
         with attempt(row, llama_cpp.NAME):
             row.figures[llama_cpp.NAME] = bench.tokens_per_second(device, work.batch, work.prompt, work.new)
-    elif estimate := llama_cpp.estimate(device, f"{_known_as(shape)}/{work.kind}", binding):
-        row.figures[llama_cpp.ESTIMATE] = estimate
     on_gpu = _GPU_TARGETS.get(f"{_known_as(shape)}/{work.kind}", {})
     row.ratios = ratios(row.figures, on_gpu if device.type == "cuda" else _CPU_TARGETS[work.kind])
 
@@ -180,9 +180,6 @@ def _ceiling(work: Work, shape: Shape, device: torch.device) -> float:
 
 def ratios(figures: Mapping[str, float], targets: Mapping[str, float]) -> list[Ratio]:
     others = {who: figure for who, figure in figures.items() if who != OURS}
-    targets = dict(targets)
-    if llama_cpp.ESTIMATE in others and llama_cpp.NAME in targets:
-        targets[llama_cpp.ESTIMATE] = targets.pop(llama_cpp.NAME)
     if BEST_PEER in targets:
         others[BEST_PEER] = max((figure for who, figure in others.items() if who != CEILING), default=0)
     found = {

@@ -77,7 +77,7 @@ def _load(file: Path, device: torch.device) -> LLM:
     """Keeps one model at a time."""
     if file not in _loaded:
         _unload()
-        _loaded[file] = LLM(file, device, **models.limits(device))
+        _loaded[file] = LLM(file, device, **models.engine_config(device))
     return _loaded[file]
 
 
@@ -108,15 +108,10 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
         with attempt(row, PEER):
             peer = llama_cpp.LlamaBench(bench, file)
             row.figures[PEER] = peer.tokens_per_second(device, work.batch, work.prompt, work.new)
-    elif device.type == "cuda":
-        binding = ceilings.read_rate(device) if work.new > 1 else ceilings.matrix_rate(device, torch.bfloat16)
-        if estimate := llama_cpp.estimate(device, work.name, binding):
-            row.figures[llama_cpp.ESTIMATE] = estimate
     targets = _TARGETS.get(device.type, {}).get(work.kind, {})
-    has_peer = {PEER, llama_cpp.ESTIMATE} & row.figures.keys()
     if device.type == "cuda" and "Q8_0" in work.model:
         targets = {CEILING: 0.85} if work.kind == "decode-1" else {}
-    elif device.type == "cuda" and (not has_peer or (shape.experts[0] > 1 and work.kind != "decode-1")):
+    elif device.type == "cuda" and shape.experts[0] > 1 and work.kind != "decode-1":
         targets = {}
     row.ratios = models.ratios(row.figures, targets)
 

@@ -47,16 +47,19 @@ class Shape(NamedTuple):
     def cached_per_token(self) -> int:
         return 2 * self.attention_layers * self.kv_heads * self.head_size
 
-    def config(self) -> Any:
-        from transformers import AutoConfig
-
-        sizes = dict(zip(_CONFIG_KEYS, self[1:], strict=False))
+    def config_fields(self) -> dict[str, Any]:
+        sizes: dict[str, Any] = dict(zip(_CONFIG_KEYS, self[1:], strict=False))
         if self.experts[0] > 1:
             sizes |= {"num_experts": self.experts[0], "num_experts_per_tok": self.experts[1]}
             sizes |= {"moe_intermediate_size": self.intermediate, "norm_topk_prob": True}
         if self.recurrent_heads:
             sizes["linear_num_value_heads"] = self.recurrent_heads
-        return AutoConfig.for_model(self.family, **sizes, max_position_embeddings=8192)
+        return sizes
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.for_model(self.family, **self.config_fields(), max_position_embeddings=8192)
 
     @classmethod
     def of(cls, config: Any) -> "Shape":
@@ -81,6 +84,7 @@ _CONFIG_KEYS = (
 
 SHAPES = {
     "tiny": Shape("qwen3", 64, 128, 2, 4, 2, 16, 512, False),
+    "tiny-moe": Shape("qwen3_moe", 128, 128, 2, 4, 2, 32, 512, False, experts=(4, 2)),
     "smollm2-135m": Shape("llama", 576, 1536, 30, 9, 3, 64, 49152, True),
     "smollm2-360m": Shape("llama", 960, 2560, 32, 15, 5, 64, 49152, True),
     "qwen2.5-0.5b": Shape("qwen2", 896, 4864, 24, 14, 2, 64, 151936, True),

@@ -1,4 +1,4 @@
-"""Speculation and the reuse of prefixes, against plain decoding of the same trained model in bf16."""
+"""Speculative decoding and prefix caching, against plain decoding of the same trained model in bf16."""
 
 import functools
 from collections.abc import Iterator

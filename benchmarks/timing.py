@@ -15,7 +15,7 @@ Run = Callable[[], object]
 Name = TypeVar("Name")
 
 PATIENCE = 2.0
-"""After this many seconds on one row, three rounds are enough."""
+"""After this many seconds on one row, the least number of rounds is enough."""
 
 
 def synchronize(device: torch.device) -> None:
@@ -46,6 +46,16 @@ def cold_seconds(run: Run, device: torch.device) -> float:
     """The device's time, starting from a cold cache."""
     # Reading leaves no dirty lines to write back. It also keeps a GPU busy while the host queues `run`.
     _ballast(device).sum()
+    return _device_seconds(run, device)
+
+
+def warm_seconds(run: Run, device: torch.device) -> float:
+    """The device's time for the second of two runs."""
+    run()
+    return _device_seconds(run, device)
+
+
+def _device_seconds(run: Run, device: torch.device) -> float:
     if device.type != "cuda":
         return wall_seconds(run, device)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -61,12 +71,13 @@ def in_turn(
     rounds: int,
     patience: float = PATIENCE,
     summary: Callable[[list[float]], float] = statistics.median,
+    least: int = 3,
 ) -> dict[Name, float]:
     """The summary of each clock's readings."""
     readings: dict[Name, list[float]] = {who: [] for who in clocks}
     start = time.perf_counter()
     for done in range(rounds):
-        if done >= 3 and time.perf_counter() - start > patience:
+        if done >= least and time.perf_counter() - start > patience:
             break
         for who, clock in clocks.items():
             readings[who].append(clock())

@@ -1,19 +1,22 @@
 """The harness runs, refuses wrong outputs, and survives failures. Nothing here judges a time."""
 
 import dataclasses
+import importlib.machinery
 import json
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
+import torch_ferrum
 from benchmarks import kernels, models
-from benchmarks.cases import all_cases, attention, gemm, rowwise, sampling
+from benchmarks.cases import all_cases, attention, gemm, paged, rowwise, sampling
 from benchmarks.cases.case import WrongOutput, calling
 from benchmarks.options import Options
-from benchmarks.peers import lean, transformers
+from benchmarks.peers import flash_attention, lean, transformers
 from benchmarks.report import OURS, Ratio, Report, Row
 from benchmarks.shapes import SHAPES
 from torch_ferrum.runner import LLM
@@ -42,6 +45,7 @@ def test_every_kind_of_case_runs(device, quick):
         *(gemm.product(gemm.FEW, device, torch.bfloat16, 3, 64, 128, 1, form) for form in ("", *gemm._FORMS)),
         attention.prefill("prefill", device, 40, (4, 2, 64)),
         attention.decode("decode", device, 2, 40, (4, 2, 64)),
+        paged.batch("paged", device, [paged.Span(1, 40), paged.Span(20, 33)], (4, 2, 64), window=9),
         *rowwise.streaming(device, 3, 4096),
         *sampling.selection(device, 2),
     ]
@@ -49,6 +53,34 @@ def test_every_kind_of_case_runs(device, quick):
         peers = {who: peer for who, peer in case.peers.items() if not who.startswith("flashinfer")}  # minutes of nvcc
         row = measured(dataclasses.replace(case, peers=peers), device)
         assert (row.errors, set(row.figures)) == ({}, {OURS, *peers, *case.variants}), case.name
+
+
+def stand_in_for_flash_attention(q, k, v, table, lengths, cu_seqlens_q, max_seqlen_q, causal, window_size):
+    """Its window counts the keys to the left and right of the query's own."""
+    assert (max_seqlen_q, causal, table.dtype, lengths.dtype) == (20, True, torch.int32, torch.int32)
+    window = None if window_size == (-1, -1) else window_size[0] + window_size[1] + 1
+    return torch_ferrum.paged_attention(q, k, v, table, cu_seqlens_q, lengths, window=window)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+@pytest.mark.parametrize("package", ["flash_attn_interface", "vllm"])
+def test_flash_attention_is_given_the_same_work(package, window, quick, monkeypatch):
+    def with_kvcache(*qkv, page_table, cache_seqlens, **rest):
+        return stand_in_for_flash_attention(*qkv, page_table, cache_seqlens, **rest)
+
+    def varlen(*qkv, block_table, seqused_k, max_seqlen_k, fa_version, **rest):
+        assert (max_seqlen_k, fa_version) == (40, 3)
+        return stand_in_for_flash_attention(*qkv, block_table, seqused_k, **rest)
+
+    spec = importlib.machinery.ModuleSpec(package, None)
+    module = types.SimpleNamespace(__spec__=spec, flash_attn_with_kvcache=with_kvcache, flash_attn_varlen_func=varlen)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
+    for name in (package, "vllm.vllm_flash_attn"):
+        monkeypatch.setitem(sys.modules, name, module)
+    cpu, spans = torch.device("cpu"), [paged.Span(1, 40), paged.Span(20, 33)]
+    peers = paged.batch("paged", torch.device("cuda"), spans, window=window).peers
+    row = measured(dataclasses.replace(paged.batch("paged", cpu, spans, (4, 2, 64), window=window), peers=peers), cpu)
+    assert (row.errors, set(row.figures)) == ({}, {OURS, flash_attention.NAME})
 
 
 def test_a_wrong_output_is_never_timed(device, quick):

@@ -57,10 +57,10 @@ def test_a_wrong_output_is_never_timed():
         calls._build(dataclasses.replace(gelu, ours=calling(torch.relu)), variant, captured=True)
 
 
-def test_the_ratio_sets_the_overhead_apart_and_takes_the_best_times():
+def test_the_ratio_is_that_of_the_best_times_and_the_overhead_raises_its_bound():
     entry = next(calls.entries(Options(CPU), 0, False))
     row = entry.judge(Row("", figures={OURS: 30, "torch": 40}), earlier=Row("", figures={OURS: 90, "torch": 10}))
-    assert row.ratios[0].value == 2
+    assert (row.ratios[0].value, row.ratios[0].target) == (3, 1.5)
 
 
 def test_the_command_with_several_workers(tmp_path):

@@ -36,10 +36,10 @@ class Case:
     """The speed-up over the best peer."""
     against: Collection[str] = ()
     """The peers that the target speaks of, if not all."""
-    eager: Collection[str] = ()
-    """The peers to time outside a CUDA graph."""
     variants: Mapping[str, Contender] = field(default_factory=dict)
     """Other ways to call our op. They are shown but not judged."""
+    warm: bool = False
+    """Whether every call gets the same inputs, which may then stay in the cache."""
 
 
 def calling(function: Callable[..., Any], **options: Any) -> Contender:

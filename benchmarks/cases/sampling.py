@@ -57,14 +57,9 @@ def selection(
     )
 
     sample = functools.partial(flashinfer.sample, top_k=TOP_K, top_p=TOP_P)
-    eager = f"{flashinfer.NAME}-eager"
-    peers = {
-        "torch": calling(_torch_sample),
-        **flashinfer.offer(device, sample, eager),
-        **flashinfer.offer(device, functools.partial(sample, seed=1, offset=0)),
-    }
-    target, against = (4, [eager]) if judged else (None, [])
-    yield Case(f"sample/{shape}", make, _ours, peers, _in_nucleus, moved, 0, target, against, [eager])
+    peers = {"torch": calling(_torch_sample), **flashinfer.offer(device, sample)}
+    target, against = (4, [flashinfer.NAME]) if judged else (None, [])
+    yield Case(f"sample/{shape}", make, _ours, peers, _in_nucleus, moved, 0, target, against)
 
 
 def cases(device: torch.device) -> Iterator[Case]:

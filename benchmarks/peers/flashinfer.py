@@ -14,9 +14,9 @@ HEAD_SIZE = 128
 """Each further head size would be another minute of compiling."""
 
 
-def offer(device: torch.device, contender: Callable[..., Any], name: str = NAME) -> dict[str, Callable[..., Any]]:
+def offer(device: torch.device, contender: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     """The contender under its name, or nothing where FlashInfer cannot run."""
-    return {name: contender} if device.type == "cuda" and importlib.util.find_spec(NAME) else {}
+    return {NAME: contender} if device.type == "cuda" and importlib.util.find_spec(NAME) else {}
 
 
 def library() -> Any:
@@ -55,6 +55,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Callable[[], tu
     return run
 
 
-def sample(logits: Tensor, top_k: int, top_p: float, **randomness: int) -> Callable[[], Tensor]:
+def sample(logits: Tensor, top_k: int, top_p: float) -> Callable[[], Tensor]:
     """It can be captured only with a fixed `seed` and `offset`."""
-    return functools.partial(library().sampling.top_k_top_p_sampling_from_logits, logits, top_k, top_p, **randomness)
+    draw = library().sampling.top_k_top_p_sampling_from_logits
+    return functools.partial(draw, logits, top_k, top_p, seed=1, offset=0)

@@ -1,4 +1,4 @@
-"""llama.cpp's own benchmark programs, or an estimate where they are not at hand. They do not show their outputs."""
+"""llama.cpp's own benchmark programs. They do not show their outputs, so those go unchecked."""
 
 import json
 import re
@@ -10,33 +10,6 @@ import numpy
 import torch
 
 NAME = "llama.cpp"
-ESTIMATE = "llama.cpp (estimate)"
-
-# Tokens per second over the ceiling that binds them: bytes per second for decode, FLOP/s for prefill. Without a type,
-# weights have 16 bits.
-# Measured on an H100 (3.17e12), an H200 and two cores of an AMD EPYC, with the llama.cpp in llama-cpp-python 0.3.36.
-_PER_CEILING = {
-    ("cuda", "llama-1b/decode-1"): 784 / 4.65e12,
-    ("cuda", "llama-8b/decode-1"): 168 / 3.17e12,
-    ("cuda", "llama-8b/decode-16"): 1779 / 3.17e12,
-    ("cuda", "llama-8b/decode-64"): 5275 / 3.17e12,
-    ("cuda", "llama-8b/prefill-2048"): 23206 / 809e12,
-    ("cuda", "llama-1b:Q4_0/decode-1"): 981 / 3.17e12,
-    ("cuda", "llama-8b:Q4_0/decode-1"): 328 / 3.17e12,
-    ("cuda", "llama-8b:Q4_K/decode-1"): 290 / 3.17e12,
-    ("cuda", "llama-8b:Q8_0/decode-1"): 253 / 4.65e12,
-    ("cuda", "llama-8b:Q4_0/decode-16"): 2139 / 3.17e12,
-    ("cuda", "llama-8b:Q4_0/decode-64"): 4871 / 3.17e12,
-    ("cuda", "llama-8b:Q4_0/prefill-2048"): 11201 / 809e12,
-    ("cpu", "smollm2-360m/decode-1"): 35 / 29e9,
-    ("cpu", "smollm2-360m/prefill-512"): 356 / 713e9,
-}
-
-
-def estimate(device: torch.device, row: str, ceiling: float) -> float | None:
-    """The speed at which llama.cpp would reach the same share of this machine's ceiling as it did elsewhere."""
-    share = _PER_CEILING.get((device.type, row))
-    return share and share * ceiling
 
 
 class LlamaBench(NamedTuple):

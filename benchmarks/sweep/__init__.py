@@ -1,6 +1,12 @@
 """Every op and feature through each interface, in each dtype, size and layout, ranked by its time over PyTorch's.
 
 A row's name is INTERFACE/WORK/DTYPE-SIZE-LAYOUT. The interfaces are ops, capture, nn, compile, accelerate, llm and cli.
+The peer is torch's own op or module, in a CUDA graph for capture on a GPU; Inductor for compile; else transformers.
+
+The seed picks the values, moves the row counts by up to a fifth, and picks the combinations: an op gets every pair of
+dtype, size and layout. Both outputs are checked. The two are then timed in turn from a warm cache, by the host's clock,
+and the best time counts. The rows furthest beyond their bound are timed again, so in the JSON file a name's last line
+counts.
 """
 
 import contextlib
@@ -44,8 +50,9 @@ def run(entries: list[Entry], report: Report, workers: int | None, seconds: floa
             report.add(row)
 
     def worst() -> list[Entry]:
-        ratios = {entry: row.ratios[0].value or 0 for entry, row in rows.items() if row.ratios}
-        return sorted(ratios, key=lambda entry: -ratios[entry])[:WORST]
+        """By ratio over bound, or the known cost of a tiny eager call would hide everything else."""
+        excess = {entry: (r.value or 0) / (r.target or 1) for entry, row in rows.items() for r in row.ratios}
+        return sorted(excess, key=lambda entry: -excess[entry])[:WORST]
 
     with contextlib.closing(Crew(entries, device, workers)) as crew:
         if workers > 1:

@@ -13,7 +13,7 @@ from benchmarks.report import OURS, Ratio, Row
 from benchmarks.sweep.variants import Variant
 
 CALL_OVERHEAD = {"cpu": 5, "cuda": 7}
-"""The microseconds that an eager op is stated to cost on top of torch's own."""
+"""The microseconds that an eager op is stated to cost on top of torch's own. They raise the bound, not the ratio."""
 READING_SECONDS = 1e-3
 
 Calls = dict[str, timing.Run]
@@ -61,7 +61,9 @@ class Entry:
             row.figures = {who: min(us, (earlier or row).figures[who]) for who, us in row.figures.items()}
             (peer,) = row.figures.keys() - {OURS}
             allowed = row.figures[peer] + self.eager_ops * CALL_OVERHEAD[self.variant.device.type]
-            row.ratios = [Ratio("ratio", row.figures[OURS] / allowed, 1, at_most=True)]
+            row.ratios = [
+                Ratio("ratio", row.figures[OURS] / row.figures[peer], allowed / row.figures[peer], at_most=True)
+            ]
         return row
 
 

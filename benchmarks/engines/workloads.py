@@ -1,0 +1,53 @@
+"""What the engines are asked to do. Each workload is one call of `generate`."""
+
+import random
+from typing import NamedTuple
+
+_TOKENS = range(10, 2000)
+
+
+class Requests(NamedTuple):
+    prompts: list[list[int]]
+    counts: list[int]
+    """The new tokens of each prompt."""
+    temperature: float
+
+    def first_tokens(self) -> "Requests":
+        return self._replace(counts=[1] * len(self.counts))
+
+
+class Workload(NamedTuple):
+    lengths: list[int]
+    """Of each prompt, after the prefix that all share."""
+    counts: list[int]
+    prefix: int = 0
+    temperature: float = 0
+    without_prefill: bool = False
+    """Whether the time for the first tokens is subtracted."""
+
+    @property
+    def counted_tokens(self) -> int:
+        """The new tokens, or for a prefill those of the prompts."""
+        if max(self.counts) == 1:
+            return sum(self.lengths)
+        return sum(self.counts) - self.without_prefill * len(self.counts)
+
+    def requests(self, vocabulary: int, seed: str) -> Requests:
+        draw, tokens = random.Random(seed).choices, range(_TOKENS.start, min(_TOKENS.stop, vocabulary))
+        prefix = draw(tokens, k=self.prefix)
+        return Requests([prefix + draw(tokens, k=length) for length in self.lengths], self.counts, self.temperature)
+
+
+def _mixed(requests: int) -> Workload:
+    """Log-normal lengths, as in chat traffic."""
+    draw = random.Random(1).lognormvariate
+    lengths = [min(int(draw(5.8, 0.9)) + 4, 4000) for _ in range(requests)]
+    return Workload(lengths, [min(int(draw(4.9, 0.7)) + 2, 600) for _ in range(requests)])
+
+
+WORKLOADS = {
+    "mixed": _mixed(400),
+    "shared-prefix": Workload([16] * 128, [128] * 128, prefix=4000, temperature=1),
+    **{f"prefill-{length}": Workload([length], [1]) for length in (2048, 16384)},
+    **{f"decode-{batch}": Workload([128] * batch, [128] * batch, without_prefill=True) for batch in (1, 16, 64, 256)},
+}

@@ -1,0 +1,42 @@
+"""vLLM as one of the engines. It keeps its defaults, but gets ferrum's KV cache size and batch limit."""
+
+import importlib
+import importlib.util
+import os
+from pathlib import Path
+
+import torch
+
+NAME = "vllm"
+_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+
+
+class Engine:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def import_library(self) -> None:
+        os.environ.update(_ENVIRONMENT)
+        if index := self._device.index:  # vLLM takes the first GPU that it sees
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+        library = importlib.import_module(NAME)
+        self._make, self._params = library.LLM, library.SamplingParams
+
+    def load(self, folder: Path, cache_tokens: int, cache_bytes: int) -> None:
+        # With a cache of a given size, the share of memory is only what must be free at the start.
+        memory = {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": 0.05}
+        self._llm = self._make(str(folder), skip_tokenizer_init=True, dtype="bfloat16", max_num_seqs=256, **memory)
+
+    def generate(self, prompts: list[list[int]], counts: list[int], temperature: float) -> list[list[int]]:
+        params = [
+            self._params(max_tokens=count, temperature=temperature, ignore_eos=True, detokenize=False)
+            for count in counts
+        ]
+        results = self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        return [list(result.outputs[0].token_ids) for result in results]
+
+
+def offer(device: torch.device) -> dict[str, Engine]:
+    """The engine under its name, or nothing where vLLM cannot run."""
+    return {NAME: Engine(device)} if device.type == "cuda" and importlib.util.find_spec(NAME) else {}

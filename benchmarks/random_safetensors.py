@@ -1,0 +1,167 @@
+"""Writes a transformers checkpoint of random weights, float or quantized, which ferrum and vLLM both load."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks.shapes import SHAPES, Shape
+
+DTYPE = torch.bfloat16
+DEVIATION = 0.02
+CONTEXT = 20480
+GROUP = 128
+_CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
+
+Tensors = dict[str, Tensor]
+
+
+def _floats(outputs: int, inputs: int) -> Tensors:
+    return {"weight": (torch.randn(outputs, inputs) * DEVIATION).to(DTYPE)}
+
+
+def _gptq(outputs: int, inputs: int) -> Tensors:
+    """Codes from 1 to 15 around a zero point of 8, which is stored less one."""
+    codes, shifts = torch.randint(1, 16, (8, inputs // 8, outputs)), 4 * torch.arange(8)[:, None, None]
+    return {
+        "qweight": (codes << shifts).sum(0).int(),
+        "qzeros": torch.full((inputs // GROUP, outputs // 8), 0x77777777, dtype=torch.int32),
+        "scales": (DEVIATION * (0.2 + 0.05 * torch.rand(inputs // GROUP, outputs))).half(),
+        "g_idx": (torch.arange(inputs) // GROUP).int(),
+    }
+
+
+def _fp8(outputs: int, inputs: int) -> Tensors:
+    weight = torch.randn(outputs, inputs) * DEVIATION
+    scale = (weight.abs().amax(1, keepdim=True) / 440).to(DTYPE)  # short of 448, as the scale is rounded
+    return {"weight": (weight / scale).to(torch.float8_e4m3fn), "weight_scale": scale}
+
+
+class Format(NamedTuple):
+    projection: Callable[[int, int], Tensors]
+    bits: float
+    config: dict[str, Any] | None = None
+
+
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_FP8_GROUP = {
+    "targets": ["Linear"],
+    "weights": {**_FP8, "strategy": "channel", "dynamic": False},
+    "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
+}
+FORMATS = {
+    "": Format(_floats, 16),
+    "GPTQ": Format(
+        _gptq, 4 + 20 / GROUP, {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "desc_act": False}
+    ),
+    "FP8": Format(
+        _fp8,
+        8,
+        {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "quantization_status": "compressed",
+            "ignore": ["lm_head"],
+            "config_groups": {"group_0": _FP8_GROUP},
+        },
+    ),
+}
+"""By the suffix of a model's name."""
+
+
+class Checkpoint(NamedTuple):
+    name: str
+    shape: Shape
+    format: str
+
+    @classmethod
+    def named(cls, name: str) -> "Checkpoint":
+        """From a name like `llama-8b` or `llama-8b:GPTQ`."""
+        model, _, format = name.partition(":")
+        known = [each for each, shape in SHAPES.items() if shape.family in _CLASSES]
+        if model not in known or format not in FORMATS:
+            raise ValueError(f"{name} is not SHAPE, SHAPE:GPTQ or SHAPE:FP8, with a shape among {', '.join(known)}")
+        if format == "GPTQ" and any(inputs % GROUP for _, inputs in SHAPES[model].projections):
+            raise ValueError(f"{name}: GPTQ needs widths that are multiples of {GROUP}")
+        return cls(name, SHAPES[model], format)
+
+    @property
+    def stem(self) -> str:
+        """For the names of files."""
+        return self.name.replace(":", "-")
+
+    @property
+    def weight_bytes(self) -> int:
+        shape = self.shape
+        packed = shape.layers * sum(outputs * inputs for _, outputs, inputs in self._projections())
+        return int(packed * FORMATS[self.format].bits / 8) + (2 - shape.tied) * shape.head_weights * DTYPE.itemsize
+
+    def write(self, folder: Path, device: torch.device) -> None:
+        """The config comes last, so a folder that has one is complete, and is kept."""
+        from safetensors.torch import save_file
+
+        if (folder / "config.json").exists():
+            return
+        folder.mkdir(exist_ok=True)
+        torch.manual_seed(0)
+        files: dict[str, str] = {}
+        with device:
+            for index, tensors in enumerate(self._shards()):
+                file = f"model-{index:05}.safetensors"
+                save_file({name: tensor.cpu() for name, tensor in tensors.items()}, folder / file, {"format": "pt"})
+                files |= dict.fromkeys(tensors, file)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+        (folder / "config.json").write_text(json.dumps(self._config()))
+
+    def _config(self) -> dict[str, Any]:
+        family, quantization = self.shape.family, FORMATS[self.format].config
+        return {
+            "model_type": family,
+            "architectures": [_CLASSES[family]],
+            **self.shape.config_fields(),
+            "max_position_embeddings": CONTEXT,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 5e5,
+            "hidden_act": "silu",
+            "torch_dtype": "bfloat16",
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+            **({"quantization_config": quantization} if quantization else {}),
+        }
+
+    def _projections(self) -> Iterator[tuple[str, int, int]]:
+        """The name, outputs and inputs of each in a layer."""
+        shape, (experts, _) = self.shape, self.shape.experts
+        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        for part, outputs in (("q", queries), ("k", keys), ("v", keys)):
+            yield f"self_attn.{part}_proj", outputs, shape.hidden
+        yield "self_attn.o_proj", shape.hidden, queries
+        for mlp in [f"mlp.experts.{index}" for index in range(experts)] if experts > 1 else ["mlp"]:
+            yield from ((f"{mlp}.{part}_proj", shape.intermediate, shape.hidden) for part in ("gate", "up"))
+            yield f"{mlp}.down_proj", shape.hidden, shape.intermediate
+
+    def _shards(self) -> Iterator[Tensors]:
+        shape, (experts, _) = self.shape, self.shape.experts
+        # Small embeddings would drown in the first layers' output, and all tokens would pick the same experts.
+        embeddings = torch.randn(shape.vocabulary, shape.hidden) * (1 if experts > 1 else DEVIATION)
+        yield {
+            "model.embed_tokens.weight": embeddings.to(DTYPE),
+            "model.norm.weight": torch.ones(shape.hidden, dtype=DTYPE),
+            **({} if shape.tied else {"lm_head.weight": _floats(shape.vocabulary, shape.hidden)["weight"]}),
+        }
+        norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), shape.hidden)
+        if shape.family != "llama":
+            norms |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), shape.head_size)
+        for layer in range(shape.layers):
+            modules = {name: {"weight": torch.ones(width, dtype=DTYPE)} for name, width in norms.items()}
+            modules |= {name: FORMATS[self.format].projection(*sizes) for name, *sizes in self._projections()}
+            if experts > 1:
+                modules["mlp.gate"] = _floats(experts, shape.hidden)
+            yield {
+                f"model.layers.{layer}.{name}.{field}": tensor
+                for name, fields in modules.items()
+                for field, tensor in fields.items()
+            }

@@ -1,0 +1,110 @@
+"""Whole engines get the same files and work, and one that fails costs only its own figures."""
+
+import multiprocessing
+import os
+import re
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks import engines
+from benchmarks.engines.fleet import Fleet
+from benchmarks.engines.remote import Remote
+from benchmarks.engines.workloads import WORKLOADS
+from benchmarks.options import Options
+from benchmarks.peers import vllm
+from benchmarks.random_safetensors import DEVIATION, Checkpoint
+from benchmarks.report import OURS, Row
+from torch_ferrum import LLM
+from torch_ferrum.runner.loader import parameters
+
+CPU = torch.device("cpu")
+STAND_IN_FOR_VLLM = '''
+"""Right for one prompt, wrong for 16, and dead for 64."""
+import os
+from types import SimpleNamespace as SamplingParams
+
+import torch_ferrum
+
+class LLM:
+    def __init__(self, model, **settings):
+        self.llm = torch_ferrum.LLM(model, "cpu")
+
+    def generate(self, prompts, params, use_tqdm):
+        if len(prompts) == 64:
+            os._exit(1)
+        prompts, counts = [each["prompt_token_ids"] for each in prompts], [each.max_tokens for each in params]
+        answers = [result.token_ids for result in self.llm.generate(prompts, counts, ignore_eos=True)]
+        answers = [[token ^ (len(prompts) == 16) for token in answer] for answer in answers]
+        return [SamplingParams(outputs=[SamplingParams(token_ids=answer)]) for answer in answers]
+'''
+
+
+@pytest.mark.parametrize("name", ["tiny", "tiny:FP8", "tiny-moe:GPTQ"])
+def test_each_format_holds_weights_of_the_same_size(name, tmp_path):
+    checkpoint = Checkpoint.named(name)
+    checkpoint.write(tmp_path, CPU)
+    weights = dict(parameters.float_weights(LLM(tmp_path, CPU).model))
+    matrices = [weight.float() for key, weight in weights.items() if key.endswith("_proj.weight")]
+    assert [float(each.std()) for each in matrices] == pytest.approx([DEVIATION] * len(matrices), rel=0.1)
+    assert max(abs(float(each.mean())) for each in matrices) < DEVIATION / 10
+    assert checkpoint.weight_bytes == pytest.approx(sum(file.stat().st_size for file in tmp_path.iterdir()), rel=0.1)
+
+
+@pytest.mark.parametrize("name", ["llama-9b", "tiny:AWQ", "tiny:GPTQ", "qwen3.5-9b"])
+def test_a_model_that_cannot_be_written_is_refused(name):
+    with pytest.raises(ValueError, match=name):
+        Checkpoint.named(name)
+
+
+def test_the_workloads_count_the_right_tokens():
+    assert sum(WORKLOADS["mixed"].lengths) == 200_042
+    counted = [WORKLOADS[name].counted_tokens for name in ("mixed", "shared-prefix", "prefill-2048", "decode-16")]
+    assert counted == [62_602, 128 * 128, 2048, 16 * 127]
+    first, second = (WORKLOADS["shared-prefix"].requests(512, seed).prompts for seed in "ab")
+    assert first[0][:4000] == first[1][:4000] != second[0][:4000]
+    assert len(set(map(tuple, first))) == 128
+
+
+@pytest.mark.parametrize(("gigabytes", "waves"), [(150, [2, 3]), (85, [1] * 5), (24, [1] * 5)])
+def test_as_many_models_load_at_once_as_fit(gigabytes, waves, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, gigabytes * 10**9))
+    fleet, waiting = Fleet(torch.device("cuda"), tmp_path, {}, 1), list(map(Checkpoint.named, engines.GPU_MODELS))
+    for checkpoint in waiting:
+        fleet.add(checkpoint, {vllm.NAME: None})
+    for count in waves:
+        assert fleet._as_many_as_fit(waiting) == waiting[:count]
+        del waiting[:count]
+    assert not waiting
+
+
+def test_a_process_that_hangs_is_ended(tmp_path):
+    remote = Remote(SimpleNamespace(getpid=os.getpid, sleep=time.sleep), tmp_path / "log", timeout=60)
+    process, _ = remote.call("getpid")
+    remote._timeout = 0.1
+    with pytest.raises(RuntimeError, match="no result within"):
+        remote.call("sleep", 60)
+    assert process not in [child.pid for child in multiprocessing.active_children()]
+
+
+def test_a_peer_is_timed_checked_and_survived(tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text(STAND_IN_FOR_VLLM)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(vllm, "offer", lambda device: {vllm.NAME: vllm.Engine(device)})
+    options, fleet = Options(CPU, 1, [re.compile("decode-(1|16|64)$")]), Fleet(CPU, tmp_path, {}, 120)
+    rows = []
+    try:
+        for job in engines.jobs(options, ["tiny"], fleet):
+            rows.append(Row(job.name))
+            job.run(rows[-1])
+    finally:
+        for engine in fleet.engines(Checkpoint.named("tiny")).values():
+            engine.close()
+    load, right, wrong, dead = rows
+    assert (load.errors, set(load.figures)) == ({}, {OURS, vllm.NAME})
+    assert (right.errors, len([note for note in right.notes if "of 128 tokens best" in note])) == ({}, 2)
+    assert list(wrong.errors) == ["vllm's tokens"]
+    assert list(dead.errors) == [vllm.NAME] and "died" in dead.errors[vllm.NAME]
+    assert vllm.NAME not in dead.figures and "tokens best" in dead.notes[0]
