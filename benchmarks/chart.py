@@ -1,5 +1,6 @@
-"""Draws the README's chart from the rows of its table of speeds that have peers."""
+"""Draws the README's chart from its table of speeds."""
 
+import math
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from benchmarks.report import OURS
 
 _ROOT = Path(__file__).parent.parent
 PICTURE = _ROOT / "docs" / "speed.svg"
+COLUMNS = 2
 _FIGURE = r"\d[\d,]*(?:\.\d+)?"
 
 
@@ -26,17 +28,16 @@ def draw() -> None:
     from matplotlib.figure import Figure
 
     found = headlines()
-    heights = [len(figures) for figures in found.values()]
-    figure = Figure(figsize=(7, 0.25 * sum(heights) + 0.35 * len(heights) + 0.3), layout="constrained")
-    panels = figure.subplots(len(found), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (title, figures) in zip(panels, found.items(), strict=True):
+    rows, most = math.ceil(len(found) / COLUMNS), max(map(len, found.values()))
+    figure = Figure(figsize=(5.25 * COLUMNS, rows * (0.2 * most + 0.3) + 0.3), layout="constrained")
+    for place, (title, figures) in enumerate(found.items(), 1):
+        axes = figure.add_subplot(rows, COLUMNS, place)
         colours = ["#c8501e" if who == OURS else "#a8adb3" for who in figures]
         bars = axes.barh(list(figures), [float(text.replace(",", "")) for text in figures.values()], color=colours)
         axes.bar_label(bars, list(figures.values()), padding=3)
-        axes.set_title(title, loc="left", size=10, weight="bold")
-        axes.set(frame_on=False, xticks=[], xmargin=0.1)
+        axes.set_title(title, loc="left", size=9, weight="bold")
+        axes.set(frame_on=False, xticks=[], xmargin=0.15, ylim=(most - 0.5, -0.5))
         axes.tick_params(left=False)
-        axes.invert_yaxis()
     figure.supxlabel("Tokens per second. Each panel has its own scale.", size=9)
     # Text stays text, and the same figures give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):

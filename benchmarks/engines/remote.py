@@ -34,6 +34,7 @@ class Remote:
 
     def receive(self) -> tuple[Any, float]:
         """The result of the oldest call, and the seconds that it took."""
+        result: Any
         try:
             answered = self._pipe.poll(max(self._deadline - time.monotonic(), 0))
             failure, result = self._pipe.recv() if answered else (f"no result within {self._timeout:.3g} s", None)
