@@ -9,14 +9,14 @@ from torch_ferrum.ops import *  # noqa: F403
 
 if TYPE_CHECKING:
     from torch_ferrum.compile import explain as explain
-    from torch_ferrum.nn.transformers import accelerate as accelerate
+    from torch_ferrum.nn.acceleration import accelerate as accelerate
     from torch_ferrum.runner import LLM as LLM
 
 __version__ = "0.1.0"
 
 
 # These import transformers or Inductor, which takes seconds.
-_ON_FIRST_USE = {"LLM": "runner", "accelerate": "nn.transformers", "explain": "compile"}
+_ON_FIRST_USE = {"LLM": "runner", "accelerate": "nn.acceleration", "explain": "compile"}
 
 
 def __getattr__(name: str) -> Any:

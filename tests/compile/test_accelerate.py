@@ -1,6 +1,12 @@
 import copy
+import gc
+import pickle
+import subprocess
+import sys
+import weakref
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -164,3 +170,177 @@ def test_what_is_not_recognized_is_left_alone():
     assert report.replaced == {"0.first": "Projection", "0.last": "Projection"}
     assert report.left == {"1": "PReLU", "2": "GroupNorm"}
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def assert_same_logits(actual, expected):
+    with torch.no_grad():
+        ids = padded_batch(expected.device)["input_ids"]
+        torch.testing.assert_close(actual(ids).logits, expected(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def tiny(family, **options):
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **SIZES, **options)).eval()
+    for weight in model.parameters():
+        weight.data += torch.randn_like(weight) * 0.1
+    return model
+
+
+T5 = {"d_ff": 96, "d_kv": 16, "num_decoder_layers": 2}
+WHISPER = {"decoder_layers": 1, "decoder_attention_heads": 4, "max_source_positions": 6, "num_mel_bins": 4}
+WHISPER |= {"encoder_ffn_dim": 96, "decoder_ffn_dim": 96}
+OTHERS = {
+    "t5": (T5, {"Projection": 32, "Norm": 12, "MLP": 4}),
+    "mt5": (T5, {"Projection": 36, "Norm": 12, "MLP": 4}),
+    "distilbert": ({"hidden_dim": 96}, {"Projection": 12, "Norm": 5, "MLP": 2}),
+    "cohere": (GATED, {"Projection": 14, "Norm": 3, "MLP": 2}),
+    "olmo2": (GATED, {"Projection": 14, "Norm": 9, "MLP": 2}),
+    "vit": ({"image_size": 32, "intermediate_size": 96}, {"Projection": 13, "Norm": 5}),
+    "whisper": (WHISPER, {"Projection": 22, "Norm": 9}),
+}
+
+
+@pytest.mark.parametrize("family", OTHERS)
+@torch.no_grad()
+def test_other_architectures_keep_their_results(family):
+    options, counts = OTHERS[family]
+    model, ids = tiny(family, **options), padded_batch()["input_ids"]
+    first = {"vit": torch.randn(2, 3, 32, 32), "whisper": torch.randn(3, 4, 12)}.get(family, ids)
+    more = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    expected = model(first, **more).last_hidden_state
+    kinds = list(ferrum.accelerate(model).replaced.values())
+    assert {kind: kinds.count(kind) for kind in counts} == counts
+    with Ops() as seen:
+        torch.testing.assert_close(model(first, **more).last_hidden_state, expected, rtol=1e-4, atol=1e-4)
+    assert not {"aten.mm", "aten.addmm", "aten.linear", "aten.rsqrt", "aten.native_layer_norm"} & set(seen.names)
+
+
+@torch.no_grad()
+def test_a_projection_may_stay_in_float32():
+    plain, fast = (tiny("t5", **T5).encoder.block[0].layer[1].DenseReluDense.bfloat16() for _ in range(2))
+    plain.wo.float(), fast.wo.float()
+    ferrum.accelerate(fast)
+    x = torch.randn(3, 64, dtype=torch.bfloat16)
+    torch.testing.assert_close(fast(x), plain(x), rtol=2e-2, atol=2e-2)
+
+
+def test_models_that_test_for_sdpa_keep_their_course():
+    sizes = {"head_dim": 16, "vocab_size_per_layer_input": 99, "hidden_size_per_layer_input": 8}
+    layers = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+    layers["layer_types"] = ["sliding_attention", "full_attention"] * 2
+    config = transformers.AutoConfig.for_model("gemma4_text", **SIZES | GATED | sizes | layers, global_head_dim=16)
+    model, ids = transformers.AutoModelForCausalLM.from_config(config).eval(), padded_batch()["input_ids"][:1]
+    with torch.no_grad():
+        expected = model(ids, logits_to_keep=3).logits
+        assert "attention implementation" in ferrum.accelerate(model).replaced.values()
+        torch.testing.assert_close(model(ids, logits_to_keep=3).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_other_models_keep_their_attention():
+    model = build("llama")
+    other = type(model)(model.config)
+    ferrum.accelerate(model)
+    with torch.no_grad(), Ops() as seen:
+        other(**padded_batch())
+    assert not any("ferrum" in name for name in seen.names)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
+def test_a_later_change_to_the_experts_takes_effect(implementation):
+    plain, fast = build("mixtral"), build("mixtral")
+    fast.set_experts_implementation(implementation)
+    ferrum.accelerate(fast)
+    for model in (plain, fast):
+        first, second = (layer.mlp.experts for layer in model.model.layers)
+        first.act_fn = torch.nn.Tanh()
+        second.act_fn.register_forward_hook(lambda module, inputs, output: -output)
+    assert_same_logits(fast, plain)
+
+
+def test_compiled_experts_stay_one_op_until_they_change(fresh_compiler):
+    def backend(graph, inputs):
+        counts.append(sum(str(node.target) == "ferrum.mixture_of_experts.default" for node in graph.graph.nodes))
+        return graph
+
+    model, counts, x = build("mixtral"), [], torch.randn(2, 3, 64)
+    model.set_experts_implementation("batched_mm")
+    block = model.model.layers[0].mlp
+    block.experts.act_fn = transformers.activations.ACT2FN["gelu_pytorch_tanh"]
+    ferrum.accelerate(model)
+    compiled = torch.compile(block, backend=backend, fullgraph=True, dynamic=True)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), block(x))
+        block.experts.act_fn = torch.nn.Tanh()
+        torch.testing.assert_close(compiled(x), block(x))
+    assert counts == [1, 0]
+
+
+UNPICKLE = """
+import pickle, sys, torch
+models, ids = pickle.load(sys.stdin.buffer)
+with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    logits = [model(ids).logits for model in models]
+pickle.dump((logits, {each.name for each in profile.events()}), sys.stdout.buffer)
+"""
+
+
+def test_a_pickled_model_runs_in_a_new_process():
+    models, ids = [build("llama"), build("mixtral")], padded_batch()["input_ids"]
+    with torch.no_grad():
+        expected = [model(ids).logits for model in models]
+    for model in models:
+        ferrum.accelerate(model)
+    sent = pickle.dumps((models, ids))
+    child = subprocess.run([sys.executable, "-c", UNPICKLE], input=sent, stdout=subprocess.PIPE, check=True)
+    actual, names = pickle.loads(child.stdout)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    assert {f"ferrum::{op}" for op in ("gemm", "rms_norm", "flash_attention", "mixture_of_experts")} <= names
+
+
+def test_safetensors_saves_and_loads_the_model(tmp_path, device):
+    plain, fast, other = (build("llama", device) for _ in range(3))
+    for model in (fast, reload(other)):
+        ferrum.accelerate(model)
+    safetensors.torch.save_model(fast, tmp_path / "saved")
+    safetensors.torch.load_model(other, tmp_path / "saved")
+    torch.testing.assert_close(other.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert_same_logits(other, plain)
+
+
+@pytest.mark.parametrize(("family", "strict"), [("llama", False), ("llama", True), ("mixtral", False)])
+def test_export(family, strict, tmp_path, fresh_compiler):
+    model, ids = build(family), padded_batch()["input_ids"]
+    if family == "mixtral":
+        model.set_experts_implementation("batched_mm")
+    with torch.no_grad():
+        expected = model(ids).logits
+        ferrum.accelerate(model)
+        program = torch.export.export(model, (ids,), {"use_cache": False, "return_dict": False}, strict=strict)
+        torch.export.save(program, tmp_path / "saved.pt2")
+        actual = torch.export.load(tmp_path / "saved.pt2").module()(ids, use_cache=False, return_dict=False)
+    torch.testing.assert_close(actual[0], expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_replaced_module_exports_on_its_own(strict, fresh_compiler):
+    mlp, x = build("llama").model.layers[0].mlp, torch.randn(3, 64)
+    expected = mlp(x)
+    ferrum.accelerate(mlp)
+    program = torch.export.export(mlp, (x,), dynamic_shapes={"x": {0: torch.export.Dim("rows")}}, strict=strict)
+    torch.testing.assert_close(program.module()(x[:2]), expected[:2])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_del_frees_the_model_without_the_cycle_collector(family):
+    model = build(family)
+    gc.collect()
+    gc.disable()
+    try:
+        ferrum.accelerate(model)
+        with torch.no_grad():
+            model(**padded_batch())
+        parts = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
+        del model
+        assert [type(each()) for each in parts if each() is not None] == []
+    finally:
+        gc.enable()

@@ -1,0 +1,44 @@
+"""Moves a loaded model onto ferrum ops, in place."""
+
+import collections
+from dataclasses import dataclass, field
+
+import torch
+
+from torch_ferrum.nn.acceleration import stacking, stand_ins, transformers
+
+
+@dataclass(repr=False)
+class Report:
+    replaced: dict[str, str] = field(default_factory=dict)
+    """What each module was recognized as, by its name."""
+    left: dict[str, str] = field(default_factory=dict)
+    """The class of each other module that has parameters of its own."""
+
+    def __repr__(self) -> str:
+        counts = {title: collections.Counter(kinds.values()) for title, kinds in vars(self).items()}
+        lists = {
+            title: ", ".join(f"{count} {kind}" for kind, count in found.items()) for title, found in counts.items()
+        }
+        return "\n".join(f"{title}: {text or 'nothing'}" for title, text in lists.items())
+
+
+def accelerate(model: torch.nn.Module) -> Report:
+    """Puts the model's norms, projections, MLPs, experts and attention on ferrum ops, and says which.
+
+    A module is replaced only if its code proves the match, and only for as long as what that code reads stays the same.
+    Parameters, their names and their values stay as they are.
+    """
+    report, users = Report(), stacking.addresses(model)
+    for name, module in model.named_modules():
+        if kind := stand_ins.install(module, users):
+            report.replaced[name] = kind
+        elif next(module.parameters(recurse=False), None) is not None:
+            report.left[name] = type(module).__name__
+    for name, module in model.named_modules():
+        if hasattr(module, "set_attn_implementation") and transformers.switch_attention(module):
+            report.replaced[f"{name}.config".lstrip(".")] = "attention implementation"
+        for part in transformers.switch_experts(module, name) if hasattr(module, "set_experts_implementation") else ():
+            report.replaced[part] = "experts"
+            report.left.pop(part, None)
+    return report

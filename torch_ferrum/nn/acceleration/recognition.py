@@ -1,0 +1,119 @@
+"""Proves from a module's code that it is a projection, a norm or an MLP. Its class and names do not matter."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from torch_ferrum.nn.acceleration import terms
+from torch_ferrum.nn.acceleration.kernels import MLP, Kernel, Norm, Projection
+from torch_ferrum.nn.acceleration.premises import Premises
+from torch_ferrum.nn.acceleration.symbols import Setting
+from torch_ferrum.nn.acceleration.terms import INPUT, Linear, Term, Weight
+from torch_ferrum.nn.acceleration.tracing import Tracer
+from torch_ferrum.ops import checks
+
+
+@dataclass(eq=False)
+class Proof:
+    """While the premises hold, `matches[dtype]` computes what the module does, if input and weights have that dtype."""
+
+    premises: Premises = field(default_factory=Premises)
+    weights: tuple[Weight, ...] = ()
+    matches: dict[torch.dtype, Any] = field(default_factory=dict)
+    rank: int | None = None
+    """That of the input, if it matters."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module has other parts, so it starts with premises that never hold."""
+        return Proof, ()
+
+
+def prove(module: Module, own_class: type[Module], assume_eval: bool = False) -> Proof:
+    """Matches the forward of `own_class` with a kernel."""
+    tracer = Tracer(module, assume_eval)
+
+    def match(dtype: torch.dtype) -> Kernel | None:
+        # Code may ask for its input's width. If it is a match, that is one of the sizes of a weight.
+        for width in dict.fromkeys(size for each in module.parameters() for size in each.shape):
+            setting = Setting(dtype, width)
+            term = tracer.trace(lambda: tracer.attribute(own_class, "forward").__get__(module), setting)
+            kernel = None if term is None else _projection(term) or _norm(term) or _mlp(term)
+            if not setting.uses_widths or (kernel and kernel.width == width):
+                return kernel
+        return None
+
+    return _for_each_dtype(tracer, match)
+
+
+def prove_gate(experts: Any) -> Proof:
+    """Matches one of transformers' experts modules with the activation for `mixture_of_experts`.
+
+    Their interface describes the module by its flags and `_apply_gate`.
+    """
+    tracer = Tracer(experts)
+    usual = {"has_gate": True, "is_concatenated": True}
+    usual |= dict.fromkeys(("has_bias", "is_transposed", "has_post_expert_norm"), False)
+    flags = {name: tracer.attribute(experts, name) for name in usual if hasattr(experts, name)}
+    names = {name for name, _ in experts.named_parameters()}
+
+    def match(dtype: torch.dtype) -> str | None:
+        if any(usual[name] != value for name, value in flags.items()) or names != {"gate_up_proj", "down_proj"}:
+            return None
+        term = tracer.trace(
+            lambda: tracer.attribute(experts, "_apply_gate"), Setting(dtype, experts.gate_up_proj.shape[1])
+        )
+        return None if term is None else terms.activation_of(term, terms.half(INPUT, 0), terms.half(INPUT, 1))
+
+    return _for_each_dtype(tracer, match)
+
+
+def _for_each_dtype(tracer: Tracer, match: Callable[[torch.dtype], Any]) -> Proof:
+    matches = {dtype: found for dtype in checks.FLOATS if (found := match(dtype))}
+    return Proof(tracer.premises, tuple(tracer.weights.values()), matches, tracer.rank)
+
+
+def _is_vector(weight: Weight | None) -> bool:
+    return weight is None or weight.get().dim() == 1
+
+
+def _kernel_of(product: Linear) -> Projection:
+    return Projection(product.weight, product.transposed, product.bias)
+
+
+def _projection(term: Term) -> Projection | None:
+    return _kernel_of(term) if isinstance(term, Linear) and term.x == INPUT and _is_vector(term.bias) else None
+
+
+def _norm(term: Term) -> Norm | None:
+    weights = {each for each in terms.walk(term) if isinstance(each, Weight)}
+    if len(weights) not in (1, 2) or not all(map(_is_vector, weights)):
+        return None
+    constants = {each for each in terms.walk(term) if isinstance(each, float) and each >= 0}
+    for (weight, *rest), eps in itertools.product(itertools.permutations(weights), constants):
+        bias = rest[0] if rest else None
+        if term == terms.normalize(terms.center(INPUT), eps, weight, bias):
+            return Norm(weight, bias, eps, centered=True)
+        if term == terms.normalize(INPUT, eps, weight, None):
+            return Norm(weight, None, eps, centered=False)
+    return None
+
+
+def _mlp(term: Term) -> MLP | None:
+    if not isinstance(term, Linear) or not _is_vector(term.bias):
+        return None
+    hidden, last = term.x, _kernel_of(term)
+    products = {each for each in terms.walk(hidden) if _projection(each)}
+    for first in products:
+        if activation := terms.activation_of(hidden, first):
+            return MLP(_kernel_of(first), None, activation, False, last)
+        if activation := terms.activation_of(hidden, terms.half(first, 0), terms.half(first, 1)):
+            return MLP(_kernel_of(first), None, activation, True, last)
+    stackable = [each for each in products if each.bias is None and not each.transposed]
+    for gate, up in itertools.permutations(sorted(stackable, key=lambda each: each.weight.get().data_ptr()), 2):
+        if activation := terms.activation_of(hidden, gate, up):
+            return MLP(_kernel_of(gate), up.weight, activation, True, last)
+    return None

@@ -1,0 +1,52 @@
+"""Keeps a gate and an up weight in one allocation, so that one product does for both."""
+
+import collections
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils import dlpack
+
+
+def stacked(gate: Tensor, up: Tensor) -> Tensor | None:
+    """Both as one matrix, if one still lies right after the other: moving or casting the model parts them."""
+    shape = gate.shape
+    if gate.untyped_storage() is not up.untyped_storage() or up.data_ptr() != gate.data_ptr() + gate.nbytes:
+        return None
+    if len(shape) != 2 or up.shape != shape or not (gate.is_contiguous() and up.is_contiguous()):
+        return None
+    return gate.as_strided((2 * shape[0], shape[1]), (shape[1], 1))
+
+
+def addresses(model: Module) -> collections.Counter[int]:
+    """How many of the model's tensors start at each address."""
+    tensors = (*model.parameters(), *model.buffers())
+    is_dense = (type(each) in (Tensor, torch.nn.Parameter) and each.layout is torch.strided for each in tensors)
+    return collections.Counter(each.data_ptr() for each, dense in zip(tensors, is_dense, strict=True) if dense)
+
+
+def stack(mlp: Module, gate: Tensor, up: Tensor, users: collections.Counter[int]) -> bool:
+    """Moves the two weights together, unless that would untie one from another tensor at its address."""
+    if stacked(gate, up) is not None:
+        return True
+    if gate is up or (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
+        return False
+    if not gate.is_meta and any(users[each.data_ptr()] > 1 for each in (gate, up)):
+        return False
+    users.subtract([gate.data_ptr(), up.data_ptr()])
+    with torch.inference_mode(gate.is_inference()), torch.no_grad():
+        gate.data, up.data = torch.cat([gate, up]).chunk(2)
+    for owner in mlp.modules():
+        if any(each is gate or each is up for each in owner.parameters(recurse=False)):
+            owner.register_state_dict_post_hook(_split_storage)
+    return True
+
+
+def _split_storage(module: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Gives each half a storage of its own over the same memory. safetensors refuses a part of a storage."""
+    for name, _ in module.named_parameters(recurse=False):
+        half = state.get(prefix + name)
+        if type(half) is Tensor and not half.is_meta and half.untyped_storage().nbytes() == 2 * half.nbytes:
+            alias = dlpack.from_dlpack(dlpack.to_dlpack(half))
+            state[prefix + name] = alias if alias.data_ptr() == half.data_ptr() else half

@@ -1,0 +1,116 @@
+"""Gives a module a forward that runs a kernel whenever a proof allows it, and the module's own code otherwise.
+
+The module moves to a subclass of its class, as under torch's parametrizations. A forward stored on the instance would
+have to refer to it: it would keep the module alive, and a shallow copy or a replica would run the original.
+"""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torch_ferrum import ops
+from torch_ferrum.nn.acceleration import recognition, stacking
+from torch_ferrum.nn.acceleration.kernels import MLP
+from torch_ferrum.nn.acceleration.recognition import Proof
+from torch_ferrum.nn.acceleration.tracing import STANDS_IN_FOR
+from torch_ferrum.ops import backends, checks
+from torch_ferrum.torch_internals import forward_ad_level
+
+PROOF = "_ferrum_proof"
+_PLAIN = (Tensor, torch.nn.Parameter)
+_MAX_WEIGHTS = 6
+_LINEAR_FORWARD = torch.nn.Linear.forward
+
+
+def can_run(x: Any, *others: Any) -> bool:
+    """Otherwise the module's own code runs: for derivatives, autocast, and tensors that our ops do not take."""
+    if type(x) not in _PLAIN:
+        return False
+    kind, dtype, is_tracked = "cpu" if x.is_cpu else x.device.type, x.dtype, torch.is_grad_enabled()
+    for each in (x, *others):
+        if type(each) not in _PLAIN or each.dtype is not dtype or (is_tracked and each.requires_grad):
+            return False
+    is_supported = dtype in checks.FLOATS and kind in backends.PACKAGES
+    return is_supported and not torch.is_autocast_enabled(kind) and forward_ad_level() < 0
+
+
+def unless_refused(kernel: Callable[..., Tensor | None], *args: Any) -> Tensor | None:
+    """None if an op refuses its arguments. Torch may take them, by broadcasting or as sparse tensors, say."""
+    try:
+        return kernel(*args)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        if "ferrum" not in str(error):
+            raise
+    return None
+
+
+def install(module: Module, users: collections.Counter[int]) -> str | None:
+    """Gives the module a stand-in if one fits, and returns its kind. `users` is from `stacking.addresses`."""
+    own_class = STANDS_IN_FOR.get(type(module).forward, type(module))
+    weights = list(module.parameters())
+    if len(weights) > _MAX_WEIGHTS or any(type(each) is not torch.nn.Parameter for each in weights):
+        return None
+    if not weights or "forward" in vars(module) or not _can_subclass(own_class):
+        return None
+    kernel = recognition.prove(module, own_class, assume_eval=True).matches.get(weights[0].dtype)
+    if isinstance(kernel, MLP):
+        if kernel.up and not stacking.stack(module, kernel.first.weight.get(), kernel.up.get(), users):
+            return None
+    elif kernel is None or not any(True for _ in module.parameters(recurse=False)):  # its child does the work
+        return None
+    if type(module) is own_class:
+        module.__class__ = _subclass(own_class)
+    vars(module)[PROOF] = Proof()
+    return type(kernel).__name__
+
+
+def _can_subclass(kind: type[Module]) -> bool:
+    """Not if the class has its own way of being called, pickled or inherited from."""
+    special = ("__call__", "__reduce__", "__reduce_ex__", "__init_subclass__")
+    return not any(name in vars(each) for each in kind.__mro__ if each not in Module.__mro__ for name in special)
+
+
+@functools.cache
+def _subclass(own_class: type[Module]) -> type[Module]:
+    @functools.wraps(own_class.forward)
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        result = _run(self, own_class, args[0]) if len(args) == 1 and not kwargs else None
+        return own_class.forward(self, *args, **kwargs) if result is None else result
+
+    def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (own_class,), self.__getstate__()
+
+    STANDS_IN_FOR[forward] = own_class
+    members = {name: getattr(own_class, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"forward": forward, "__reduce_ex__": reduce, PROOF: Proof()}
+    return type(own_class.__name__, (own_class,), members)
+
+
+def _blank(own_class: type[Module]) -> Module:
+    """Pickles name this function."""
+    return object.__new__(_subclass(own_class))
+
+
+def _run(module: Any, own_class: type[Module], x: Any) -> Tensor | None:
+    if torch.compiler.is_compiling():
+        return _run_compiled(module, x) if own_class.forward is _LINEAR_FORWARD else None
+    proof = module._ferrum_proof
+    if not proof.premises.hold(module):
+        proof = vars(module)[PROOF] = recognition.prove(module, own_class)
+    if not proof.matches or not can_run(x, *[each.table.get(each.name) for each in proof.weights]):
+        return None
+    kernel = proof.matches.get(x.dtype)
+    return None if kernel is None or (proof.rank and x.dim() != proof.rank) else unless_refused(kernel.run, x)
+
+
+def _run_compiled(linear: Any, x: Any) -> Tensor | None:
+    """The compiler traces and guards the code itself, and fuses the steps between the products."""
+    weight, bias = linear.weight, linear.bias
+    if not can_run(x, weight, *([] if bias is None else [bias])) or weight.dim() != 2:
+        return None
+    return ops.gemm(x, weight, bias) if bias is None or bias.shape == weight.shape[:1] else None

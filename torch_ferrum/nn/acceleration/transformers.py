@@ -1,0 +1,136 @@
+"""Attention and experts, which transformers looks up in its interfaces."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import ops
+from torch_ferrum.nn.acceleration import recognition
+from torch_ferrum.nn.acceleration.stand_ins import PROOF, can_run, unless_refused
+from torch_ferrum.ops.rope import MAX_HEAD_SIZE
+
+IMPLEMENTATION = "ferrum"
+
+
+class _Registration:
+    """Registers a function with transformers: now, and in each process that unpickles the module that holds this."""
+
+    def __init__(self, register: Any) -> None:
+        self._register = register
+        register()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Registration, (self._register,)
+
+
+def _users_of_config(model: Any, name: str = "") -> dict[str, Any]:
+    return {path: each for path, each in model.named_modules(prefix=name) if vars(each).get("config") is model.config}
+
+
+def switch_experts(model: Any, name: str) -> list[str]:
+    """Returns the names of the modules. Those of one config share an implementation, so all must fit."""
+    experts = {path: each for path, each in _users_of_config(model, name).items() if hasattr(each, "has_gate")}
+    proofs = {each: recognition.prove_gate(each) for each in experts.values()}
+    if not proofs or not all(proof.matches for proof in proofs.values()):
+        return []
+    before = model.config._experts_implementation
+    for each, proof in proofs.items():
+        vars(each).update({PROOF: proof, "_ferrum_experts": _Registration(_register_experts)})
+        if before != IMPLEMENTATION:
+            each._ferrum_fallback = before
+    model.set_experts_implementation({"": IMPLEMENTATION})
+    return list(experts) if model.config._experts_implementation == IMPLEMENTATION else []
+
+
+def _register_experts() -> None:
+    from transformers.integrations.moe import ExpertsInterface
+
+    ExpertsInterface.register(IMPLEMENTATION, _experts)
+
+
+def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    routed, activation = (hidden_states, top_k_index, top_k_weights), _activation(module, hidden_states.dtype)
+    if activation and not (torch.is_grad_enabled() and top_k_weights.requires_grad):
+        stacks = (module.gate_up_proj, module.down_proj)
+        if can_run(hidden_states, *stacks):
+            result = unless_refused(ops.mixture_of_experts, *routed, *stacks, activation)
+            if result is not None:
+                return result
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    forward = ALL_EXPERTS_FUNCTIONS.get(getattr(module, "_ferrum_fallback", "eager"))
+    if forward is None:
+        decorated = next(kind for kind in type(module).__mro__ if hasattr(kind.forward, "__wrapped__"))
+        forward = decorated.forward.__wrapped__
+    return forward(module, *routed)
+
+
+def _activation(experts: Any, dtype: torch.dtype) -> str | None:
+    proof = getattr(experts, PROOF, None)
+    if proof is None:  # another model shares the config
+        return None
+    if not proof.premises.hold(experts):
+        if torch.compiler.is_compiling():
+            return None
+        proof = vars(experts)[PROOF] = recognition.prove_gate(experts)
+    return proof.matches.get(dtype)
+
+
+def switch_attention(model: Any) -> bool:
+    """Only from SDPA, whose arguments we mirror: a model on another implementation may need more."""
+    if model.config._attn_implementation != "sdpa" or not model._can_set_attn_implementation():
+        return False
+    if not _register_attention():
+        return False
+    for each in _users_of_config(model).values():
+        each._ferrum_attention = _Registration(_register_attention)
+    return True
+
+
+def _register_attention() -> bool:
+    """Takes the name of transformers' own function, but of nobody else's, and passes other models' calls on to it.
+
+    Under a new name, models would change course: Gemma 4 stays causal by testing for "sdpa".
+    """
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward:
+        AttentionInterface.register("sdpa", _attention)
+    return ALL_ATTENTION_FUNCTIONS["sdpa"] is _attention
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, *more: Any, **options: Any
+) -> tuple[Tensor, None]:
+    if not more and getattr(module, "_ferrum_attention", None) is not None and can_run(query, key, value):
+        attended = unless_refused(_attend, module, query, key, value, attention_mask, options)
+        if attended is not None:
+            return attended, None
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    return sdpa_attention_forward(module, query, key, value, attention_mask, *more, **options)
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> Tensor | None:
+    queries, is_causal = query.shape[2], options.get("is_causal")
+    causal = bool(
+        queries > 1 and mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    )
+    is_plain = not options.get("dropout") and all(
+        options.get(name) is None for name in ("position_bias", "softcap", "cache")
+    )
+    fits = key.shape == value.shape and len(key) == len(query) and key.shape[3] <= MAX_HEAD_SIZE
+    fits = fits and (not causal or queries <= key.shape[2])
+    if mask is not None:
+        fits = fits and mask.dim() == 4 and mask.dtype in (torch.bool, query.dtype) and mask.shape[3] == key.shape[2]
+        fits = fits and not (mask.requires_grad and torch.is_grad_enabled())
+    if not (is_plain and fits):
+        return None
+    if causal:  # SDPA aligns the first query with the first key; the keys after are a static cache's unused ones
+        key, value = key[:, :, :queries], value[:, :, :queries]
+    return ops.flash_attention(query, key, value, causal, options.get("scaling"), None, mask).transpose(1, 2)
