@@ -14,8 +14,9 @@ from torch_ferrum.ops.registry import triton_on_cpu
 # These are about torch's compiler, autograd, file formats, the test tools or CUDA's streams. On the Metal emulator
 # they would cost minutes and show nothing new.
 _UNEMULATED = re.compile(
-    r"test_(accelerate\w*|adapters|autograd|benchmarks|compile|families|gguf|kit|nn|quantized_checkpoints|real_models|rewrites"
-    r"|schedules|streams)\.py|::test_(arguments_from_the_kernel_just_before|the_very_first_call|the_module_moves)"
+    r"test_(accelerate\w*|adapters|autograd|benchmarks|compile|families|gguf|kit|nn|quantized_checkpoints|real_models"
+    r"|rewrites|schedules|streams)\.py"
+    r"|::test_(arguments_from_the_kernel_just_before|the_very_first_call|the_module_moves)"
 )
 _TOO_SLOW_FOR_CI = re.compile(
     r"::test_(many_heads|many_sequences|the_command_tunes|rounding_x)"

@@ -344,3 +344,16 @@ def test_del_frees_the_model_without_the_cycle_collector(family):
         assert [type(each()) for each in parts if each() is not None] == []
     finally:
         gc.enable()
+
+
+def test_somebody_elses_implementations_stay(monkeypatch):
+    from transformers.integrations.moe import ExpertsInterface
+    from transformers.modeling_utils import AttentionInterface
+
+    monkeypatch.setitem(ExpertsInterface._global_mapping, "idle", lambda module, x, *routing: x)
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", lambda module, q, *_, **__: (q.mT, None))
+    plain, fast = build("mixtral"), build("mixtral")
+    for model in (plain, fast):
+        model.set_experts_implementation("idle")
+    assert set(ferrum.accelerate(fast).replaced.values()) == {"Projection", "Norm"}
+    assert_same_logits(fast, plain)

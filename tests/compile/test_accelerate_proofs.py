@@ -1,9 +1,12 @@
 """`accelerate` on small modules: it replaces what is a match, nothing else, and only while it stays one."""
 
+import collections
 import copy
+import functools
 import gc
 import math
 import random
+import re
 import types
 import weakref
 
@@ -405,3 +408,70 @@ def test_replaced_weights_and_children_are_freed_at_once():
         assert [each() for each in old] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_patch_does_not_pass_for_the_function_that_it_wraps(monkeypatch):
+    monkeypatch.setattr(F, "relu", functools.wraps(F.relu)(lambda x: x.tanh()))
+    fast, found, slow = twins(lambda: mlp(plain))
+    assert found is None
+    assert_alike(fast, slow)
+
+
+def test_a_class_derived_from_a_replaced_one_keeps_its_forward():
+    fast, _, slow = twins(block)
+    for module in (fast, slow):
+        module.a.__class__ = type("Negated", (base := type(module.a),), {})
+        type(module.a).forward = lambda s, x, base=base: -base.forward(s, x)
+    assert_alike(fast, slow)
+    assert_alike(copy.deepcopy(fast), slow)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.jit.script(nn.Linear(WIDTH, 3)),
+        lambda: torch.fx.symbolic_trace(mlp(plain)),
+        lambda: nn.LazyLinear(3),
+        lambda: nn.DataParallel(gated().to(torch.accelerator.current_accelerator(True) or "cpu")),
+        lambda: nn.TransformerEncoderLayer(WIDTH, 2, 16).eval(),
+        lambda: parametrizations.spectral_norm(nn.Linear(WIDTH, 3)).eval(),
+    ],
+)
+def test_torchs_unusual_modules(make):
+    fast, _, slow = twins(make)
+    x = torch.randn(2, WIDTH)
+    torch.testing.assert_close(outcome(fast, x), outcome(slow, x))
+
+
+STEPS = [
+    *("{}", "{}.float()", "{}.contiguous()", "(1 * {})", "({} / 1)", "{}.mul_(1)", "({} ** 1)", "F.dropout({}, 0)"),
+    *("({} + 1)", "({} * 2)", "(1 - {})", "(1 / {})", "{}.square()", "{}.sqrt()", "{}.relu()", "{}.relu_()"),
+    *("{}.sigmoid()", "F.silu({})", "{}.mean(-1, True)", "{}.sum(-1, True)", "{}.view(-1, 8)", "({} * x)", "({} - x)"),
+    *("({} + s.shift)", "({} * s.weight)", "s.a({})", "({} @ s.a.weight)", "{}.chunk(2, -1)[0]"),
+]
+FORMULAS = [
+    "<<<x> * <<<<x>.pow(2)>.mean(-1, True)> + 0.1>.rsqrt()> * <s.weight>>",
+    "<<F.layer_norm(<x>, (8,)) * <s.weight>> + <s.shift>>",
+    "<s.b(<F.gelu(<s.a(<x>)>)>)>",
+    "<s.b(<<<s.a(<x>)>.sigmoid()> * <s.c(<x>)>>)>",
+]
+
+
+def test_random_variations_are_right_whether_or_not_they_match():
+    def vary(found):
+        return (draw.choice(STEPS) if draw.random() < 0.15 else "{}").format(f"({found[1]})")
+
+    def make():
+        vectors = {name: nn.Parameter(torch.randn(WIDTH)) for name in ("weight", "shift")}
+        parts = {name: nn.Linear(WIDTH, WIDTH, bias=False) for name in "abc"}
+        return module_with(eval(f"lambda s, x: {source}"), **vectors, **parts)
+
+    draw, kinds = random.Random(0), collections.Counter()
+    for source in FORMULAS * 50:
+        while "<" in source:
+            source = re.sub("<([^<>]*)>", vary, source)
+        fast, found, slow = twins(make)
+        kinds[found] += 1
+        if found:
+            assert_alike(fast, slow)
+    assert min(kinds[kind] for kind in ("Norm", "MLP", None)) > 20

@@ -10,11 +10,19 @@ from torch.nn import Module
 
 from torch_ferrum.nn.acceleration import terms
 from torch_ferrum.nn.acceleration.kernels import MLP, Kernel, Norm, Projection
-from torch_ferrum.nn.acceleration.premises import Premises
-from torch_ferrum.nn.acceleration.symbols import Setting
+from torch_ferrum.nn.acceleration.premises import ABSENT, Premises
+from torch_ferrum.nn.acceleration.symbols import Setting, require
 from torch_ferrum.nn.acceleration.terms import INPUT, Linear, Term, Weight
 from torch_ferrum.nn.acceleration.tracing import Tracer
 from torch_ferrum.ops import checks
+
+_EXPERTS_FLAGS = {
+    "has_gate": True,
+    "is_concatenated": True,
+    "has_bias": False,
+    "is_transposed": False,
+    "has_post_expert_norm": False,
+}
 
 
 @dataclass(eq=False)
@@ -55,20 +63,18 @@ def prove_gate(experts: Any) -> Proof:
     Their interface describes the module by its flags and `_apply_gate`.
     """
     tracer = Tracer(experts)
-    usual = {"has_gate": True, "is_concatenated": True}
-    usual |= dict.fromkeys(("has_bias", "is_transposed", "has_post_expert_norm"), False)
-    flags = {name: tracer.attribute(experts, name) for name in usual if hasattr(experts, name)}
-    names = {name for name, _ in experts.named_parameters()}
+
+    def gate() -> Any:
+        for name, usual in _EXPERTS_FLAGS.items():
+            require(tracer.attribute(experts, name) in (usual, ABSENT))
+        return tracer.attribute(experts, "_apply_gate")
 
     def match(dtype: torch.dtype) -> str | None:
-        if any(usual[name] != value for name, value in flags.items()) or names != {"gate_up_proj", "down_proj"}:
-            return None
-        term = tracer.trace(
-            lambda: tracer.attribute(experts, "_apply_gate"), Setting(dtype, experts.gate_up_proj.shape[1])
-        )
+        term = tracer.trace(gate, Setting(dtype, experts.gate_up_proj.shape[1]))
         return None if term is None else terms.activation_of(term, terms.half(INPUT, 0), terms.half(INPUT, 1))
 
-    return _for_each_dtype(tracer, match)
+    is_plain = {name for name, _ in experts.named_parameters()} == {"gate_up_proj", "down_proj"}
+    return _for_each_dtype(tracer, match) if is_plain else Proof(tracer.premises)
 
 
 def _for_each_dtype(tracer: Tracer, match: Callable[[torch.dtype], Any]) -> Proof:

@@ -6,10 +6,12 @@ have to refer to it: it would keep the module alive, and a shallow copy or a rep
 
 import collections
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
@@ -17,6 +19,7 @@ from torch_ferrum import ops
 from torch_ferrum.nn.acceleration import recognition, stacking
 from torch_ferrum.nn.acceleration.kernels import MLP
 from torch_ferrum.nn.acceleration.recognition import Proof
+from torch_ferrum.nn.acceleration.symbols import true_name
 from torch_ferrum.nn.acceleration.tracing import STANDS_IN_FOR
 from torch_ferrum.ops import backends, checks
 from torch_ferrum.torch_internals import forward_ad_level
@@ -24,7 +27,13 @@ from torch_ferrum.torch_internals import forward_ad_level
 PROOF = "_ferrum_proof"
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MAX_WEIGHTS = 6
-_LINEAR_FORWARD = torch.nn.Linear.forward
+_LINEAR_FORWARD, _LINEAR = (
+    function if true_name(function) == name else None
+    for function, name in (
+        (torch.nn.Linear.forward, "torch.nn.modules.linear.Linear.forward"),
+        (F.linear, "torch.linear"),
+    )
+)
 
 
 def can_run(x: Any, *others: Any) -> bool:
@@ -51,7 +60,7 @@ def unless_refused(kernel: Callable[..., Tensor | None], *args: Any) -> Tensor |
 
 def install(module: Module, users: collections.Counter[int]) -> str | None:
     """Gives the module a stand-in if one fits, and returns its kind. `users` is from `stacking.addresses`."""
-    own_class = STANDS_IN_FOR.get(type(module).forward, type(module))
+    own_class = STANDS_IN_FOR.get(inspect.getattr_static(type(module), "forward"), type(module))
     weights = list(module.parameters())
     if len(weights) > _MAX_WEIGHTS or any(type(each) is not torch.nn.Parameter for each in weights):
         return None
@@ -82,7 +91,9 @@ def _subclass(own_class: type[Module]) -> type[Module]:
         result = _run(self, own_class, args[0]) if len(args) == 1 and not kwargs else None
         return own_class.forward(self, *args, **kwargs) if result is None else result
 
-    def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Module, protocol: int) -> Any:
+        if type(self) is not _subclass(own_class):  # somebody has derived another class from ours
+            return own_class.__reduce_ex__(self, protocol)
         return _blank, (own_class,), self.__getstate__()
 
     STANDS_IN_FOR[forward] = own_class
@@ -98,7 +109,7 @@ def _blank(own_class: type[Module]) -> Module:
 
 def _run(module: Any, own_class: type[Module], x: Any) -> Tensor | None:
     if torch.compiler.is_compiling():
-        return _run_compiled(module, x) if own_class.forward is _LINEAR_FORWARD else None
+        return _run_compiled(module, x) if own_class.forward is _LINEAR_FORWARD and F.linear is _LINEAR else None
     proof = module._ferrum_proof
     if not proof.premises.hold(module):
         proof = vars(module)[PROOF] = recognition.prove(module, own_class)

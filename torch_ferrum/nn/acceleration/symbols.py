@@ -5,12 +5,12 @@ and so does any function that is not in `FUNCTIONS`.
 """
 
 import functools
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-import torch.nn.functional as F
 
 from torch_ferrum.nn.acceleration import terms
 from torch_ferrum.nn.acceleration.terms import Linear, Node, Term, Weight
@@ -318,15 +318,25 @@ _OPERATORS["ipow"], _OPERATORS["imatmul"] = _in_place(_pow), refuse
 for _name, _function in _OPERATORS.items():
     setattr(Symbol, f"__{_name}__", _function)
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{getattr(torch, name): function for name, function in _IN_TORCH.items()},
-    **{getattr(F, name): _activation(name) for name in ("relu", "sigmoid", "silu")},
-    F.gelu: _gelu,
-    F.dropout: _dropout,
-    F.linear: _linear,
-    F.layer_norm: _layer_norm,
-    F.rms_norm: _rms_norm,
-    torch.addmm: lambda bias, x, weight: _linear(x, _transpose(weight), bias),
+FUNCTIONS: dict[str | None, Callable[..., Any]] = {
+    **{f"torch.{name}": function for name, function in _IN_TORCH.items()},
+    "torch.gelu": _gelu,
+    "torch.linear": _linear,
+    "torch.addmm": lambda bias, x, weight: _linear(x, _transpose(weight), bias),
+    "torch.functional.split": _split,
+    **{f"torch.nn.functional.{name}": _activation(name) for name in ("relu", "sigmoid", "silu")},
+    "torch.nn.functional.dropout": _dropout,
+    "torch.nn.functional.layer_norm": _layer_norm,
+    "torch.nn.functional.rms_norm": _rms_norm,
     "transformers.pytorch_utils.apply_chunking_to_forward": _transformers_chunking,
 }
-"""What each function does to symbols. One of a package that may not be installed goes by its name."""
+"""What each function does to symbols, by its `true_name`."""
+
+
+def true_name(function: Any) -> str | None:
+    """Where a function was defined. Neither patching it into a module nor `functools.wraps` changes that."""
+    if type(function) is types.FunctionType:
+        return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
+    if type(function) is types.BuiltinFunctionType and function.__module__:
+        return f"{function.__module__.partition('.')[0]}.{function.__name__}"
+    return None

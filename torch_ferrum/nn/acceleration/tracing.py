@@ -154,7 +154,7 @@ class Tracer:
             return function(*args, **kwargs)
         if function in (getattr, hasattr, isinstance):
             return getattr(self, f"_builtin_{function.__name__}")(*args)
-        rule = symbols.FUNCTIONS.get(function) or symbols.FUNCTIONS.get(_full_name(function))
+        rule = symbols.FUNCTIONS.get(symbols.true_name(function))
         return (rule or self._confined(function, args))(*args, **kwargs)
 
     def _builtin_getattr(self, owner: Any, name: str, default: Any = ABSENT) -> Any:
@@ -254,11 +254,6 @@ def _target(handle: Any) -> Any:
 
 def _shape_of(weight: Weight) -> torch.Size | None:
     return getattr(weight.table.get(weight.name), "shape", None)
-
-
-def _full_name(function: Any) -> str | None:
-    is_python = type(function) is types.FunctionType
-    return f"{function.__globals__.get('__name__')}.{function.__code__.co_name}" if is_python else None
 
 
 @functools.lru_cache(maxsize=1024)

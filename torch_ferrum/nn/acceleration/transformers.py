@@ -1,5 +1,6 @@
 """Attention and experts, which transformers looks up in its interfaces."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ IMPLEMENTATION = "ferrum"
 class _Registration:
     """Registers a function with transformers: now, and in each process that unpickles the module that holds this."""
 
-    def __init__(self, register: Any) -> None:
+    def __init__(self, register: Callable[[], Any]) -> None:
         self._register = register
         register()
 
@@ -35,10 +36,14 @@ def switch_experts(model: Any, name: str) -> list[str]:
     if not proofs or not all(proof.matches for proof in proofs.values()):
         return []
     before = model.config._experts_implementation
+    if before != IMPLEMENTATION:
+        # Only transformers' own code is known to do what the flags and the gate say.
+        if not all(_implementation(each, before).__module__.startswith("transformers.") for each in proofs):
+            return []
+        for each in proofs:
+            vars(each).update(_ferrum_fallback=before, _ferrum_experts=_Registration(_register_experts))
     for each, proof in proofs.items():
-        vars(each).update({PROOF: proof, "_ferrum_experts": _Registration(_register_experts)})
-        if before != IMPLEMENTATION:
-            each._ferrum_fallback = before
+        vars(each)[PROOF] = proof
     model.set_experts_implementation({"": IMPLEMENTATION})
     return list(experts) if model.config._experts_implementation == IMPLEMENTATION else []
 
@@ -57,13 +62,15 @@ def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
             result = unless_refused(ops.mixture_of_experts, *routed, *stacks, activation)
             if result is not None:
                 return result
+    return _implementation(module, getattr(module, "_ferrum_fallback", "eager"))(module, *routed)
+
+
+def _implementation(experts: Any, name: str) -> Callable[..., Tensor]:
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    forward = ALL_EXPERTS_FUNCTIONS.get(getattr(module, "_ferrum_fallback", "eager"))
-    if forward is None:
-        decorated = next(kind for kind in type(module).__mro__ if hasattr(kind.forward, "__wrapped__"))
-        forward = decorated.forward.__wrapped__
-    return forward(module, *routed)
+    if name in ALL_EXPERTS_FUNCTIONS:
+        return ALL_EXPERTS_FUNCTIONS[name]
+    return next(kind for kind in type(experts).__mro__ if hasattr(kind.forward, "__wrapped__")).forward.__wrapped__
 
 
 def _activation(experts: Any, dtype: torch.dtype) -> str | None:
