@@ -5,7 +5,7 @@ A back end has one *planner* per op, named after it. The planner gets the op's o
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -88,9 +88,17 @@ def coalesce(shape: Sequence[int], *strides: Sequence[int]) -> tuple[tuple[int, 
     return tuple(sizes), tuple(zip(*steps, strict=True))
 
 
+class ConvSteps(NamedTuple):
+    """A value for each spatial axis."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+
 def in_three_dimensions(
     specs: Sequence[Spec], stride: list[int], padding: list[int], dilation: list[int]
-) -> tuple[list[Spec], list[tuple[int, ...]]]:
+) -> tuple[list[Spec], ConvSteps]:
     """A convolution's tensors and steps, with axes of size 1 in front of fewer than three spatial ones."""
     rank = len(specs[0].shape) - 2
 
@@ -99,7 +107,7 @@ def in_three_dimensions(
 
     tensors = [spec._replace(shape=widened(spec.shape, 1), strides=widened(spec.strides, 0)) for spec in specs]
     steps = zip((stride, padding, dilation), (1, 0, 1), strict=True)
-    return tensors, [widened(tuple(values) * (rank // len(values)), filler) for values, filler in steps]
+    return tensors, ConvSteps(*(widened(tuple(values) * (rank // len(values)), filler) for values, filler in steps))
 
 
 def score_scale(q: Spec, scale: float | None) -> float:
@@ -152,6 +160,39 @@ def share_addresses(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def skip(*tensors: torch.Tensor | None) -> None:
     """The launch for an empty problem."""
+
+
+class Staging(NamedTuple):
+    """A tensor as the caller has it, and as a kernel needs it."""
+
+    given: Spec
+    needed: Spec
+
+
+def through_copies(
+    launch: Launch,
+    plan_copy: Callable[[Spec, Spec], Callable[..., object]],
+    staged: Mapping[int, Staging],
+    *,
+    read: Collection[int],
+    written: Collection[int],
+) -> Launch:
+    """Runs `launch` on copies of the tensors at the positions `staged`. A copy takes its target, then its source."""
+    allocators = [(at, each.needed.allocator()) for at, each in staged.items()]
+    inward = [(at, plan_copy(each.needed, each.given)) for at, each in staged.items() if at in read]
+    outward = [(at, plan_copy(each.given, each.needed)) for at, each in staged.items() if at in written]
+
+    def run(*tensors: torch.Tensor | None) -> None:
+        copies = list(tensors)
+        for at, allocate in allocators:
+            copies[at] = allocate()
+        for at, copy in inward:
+            copy(copies[at], tensors[at])
+        launch(*copies)
+        for at, copy in outward:
+            copy(tensors[at], copies[at])
+
+    return run
 
 
 def moving_safely(

@@ -17,7 +17,7 @@ from torch_ferrum.csrc import build
 from torch_ferrum.launch import Spec, share_addresses
 from torch_ferrum.mps import gemm, norm, settings
 from torch_ferrum.mps.runtime import capture, shaders
-from torch_ferrum.mps.runtime.launcher import Grid, Kernel
+from torch_ferrum.mps.runtime.launcher import Grid, Shader
 from torch_ferrum.ops import backends
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.ops.registry import OPS
@@ -74,7 +74,7 @@ def test_settings_are_laid_out_as_in_the_shader():
 
 def test_sizes_beyond_a_kernels_reach_are_refused():
     with pytest.raises(ValueError, match=r"size must be below 2 \*\* 31, got 2147483648"):
-        Kernel("attention.merge_splits", (torch.float32,), Grid.of_threads(1), size=2**31, splits=1)
+        Shader("attention.merge_splits", (torch.float32,), Grid.of_threads(1), size=2**31, splits=1)
     tall = Spec.dense((2**32, 1), torch.float16, MPS)
     with pytest.raises(ValueError, match=r"softmax_rows must have under 2 \*\* 32 threads"):
         norm.softmax(tall, tall)

@@ -16,10 +16,11 @@ FERRUM_INLINE F32 polynomial(F32 x, float highest, Coefficients... others) {
 // For x <= 0 or NaN. Within about one unit in the last place; results below float32's normal range are zero.
 FERRUM_INLINE F32 exp_of_negative(F32 x) {
   constexpr float ROUNDER = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the low bits
+  constexpr float LOWEST = -87;               // about the logarithm of the least normal number
   const F32 rounded = x * 1.44269504f + ROUNDER, power = rounded - ROUNDER;
   const F32 rest = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts, the first product exact
   const F32 near_one = polynomial(rest, 0.00137514085f, 0.00836892182f, 0.0416695337f, 0.166665184f, 0.5f, 1.f, 1.f);
-  return x < -87.f ? F32{} : near_one * F32(U32(rounded) << 23);
+  return x < LOWEST ? F32{} : near_one * F32(U32(rounded) << 23);
 }
 
 // x * sigmoid(gate)

@@ -1,5 +1,5 @@
 // Convolution as a matrix product of pixels and filters. A task gathers its pixels' inputs into the first-level cache,
-// a slice of the depth at a time, so no buffer of patches exists.
+// a slice of K at a time, so no buffer of patches exists.
 #include "activation.h"
 #include "gemm/product.h"
 #include "runtime/strided.h"
@@ -20,7 +20,8 @@ struct Run {
 template <class T>
 struct Convolution {
   using Format = FormatFor<T>;
-  static constexpr Int WORDS = 128, DEPTH = WORDS * Format::PER_WORD, FILTERS = 256;
+  static constexpr Int WORDS = 128, SLICE_K = WORDS * Format::PER_WORD, FILTERS = 256;
+  static constexpr int MIN_FILTERS = 32, TASKS_PER_THREAD = 4;
 
   Tensor<T> out;
   Tensor<const T> x, weight, bias;  // three spatial axes each
@@ -28,19 +29,19 @@ struct Convolution {
   Activation activation;
 
   const Int channels = weight.shape[1], groups = x.shape[1] / channels, filters = weight.shape[0] / groups;
-  const Int depth = channels * weight.shape[2] * weight.shape[3] * weight.shape[4];
+  const Int K = channels * weight.shape[2] * weight.shape[3] * weight.shape[4];
   const Int pixels = out.shape[0] * out.shape[2] * out.shape[3] * out.shape[4];
 
   void run() const {
     const Int vectors = ceil_div(pixels, LANES), tiles = ceil_div(vectors, OUTER_VECTORS);
-    Int width = FILTERS;  // changes no sum, so it may depend on the number of threads
-    while (width > 32 && groups * tiles * ceil_div(filters, width) < 4 * thread_count()) width /= 2;
-    const Int blocks = ceil_div(filters, width);
-    parallel(groups * blocks * tiles, depth * (LANES + std::min(width, filters)), [&](Int task) {
-      const Int tile = task % tiles, first = task / tiles % blocks * width, group = task / tiles / blocks;
+    Int n = FILTERS;  // changes no sum, so it may depend on the number of threads
+    while (n > MIN_FILTERS && groups * tiles * ceil_div(filters, n) < TASKS_PER_THREAD * thread_count()) n /= 2;
+    const Int blocks = ceil_div(filters, n);
+    parallel(groups * blocks * tiles, K * (LANES + std::min(n, filters)), [&](Int task) {
+      const Int tile = task % tiles, first = task / tiles % blocks * n, group = task / tiles / blocks;
       const Int start = tile * vectors / tiles, end = (tile + 1) * vectors / tiles;
       with_constant<OUTER_VECTORS>(end - start, [&](auto count) {
-        multiply<count>(start * LANES, group, group * filters + first, std::min(width, filters - first));
+        multiply<count>(start * LANES, group, group * filters + first, std::min(n, filters - first));
       });
     });
   }
@@ -94,14 +95,14 @@ struct Convolution {
   }
 
   template <int VECTORS>
-  FERRUM_NOINLINE void multiply(Int first_pixel, Int group, Int first_filter, Int width) const {
+  FERRUM_NOINLINE void multiply(Int first_pixel, Int group, Int first_filter, Int n) const {
     constexpr Int ROWS = VECTORS * LANES;
     alignas(CACHE_LINE) float inputs[WORDS * ROWS], panel[OUTER_COLUMNS * WORDS], sums[FILTERS * ROWS + LANES];
     Run runs[ROWS];
     const Int count = find_runs(runs, first_pixel, std::min(ROWS, pixels - first_pixel));
     Int place[4] = {};
-    for (Int start = 0; start < depth; start += DEPTH) {
-      const Int size = std::min(DEPTH, depth - start), words = ceil_div(size, Format::PER_WORD);
+    for (Int start = 0; start < K; start += SLICE_K) {
+      const Int size = std::min(SLICE_K, K - start), words = ceil_div(size, Format::PER_WORD);
       // Reading a row only after several more were written lets its partial stores drain.
       for (Int first = 0; first < size; first += LANES) {
         alignas(F32) float rows[LANES][ROWS + LANES] = {};
@@ -114,12 +115,12 @@ struct Convolution {
           }
         }
       }
-      for (Int filter = 0; filter < width; filter += OUTER_COLUMNS) {
+      for (Int filter = 0; filter < n; filter += OUTER_COLUMNS) {
         for (int at = 0; at < OUTER_COLUMNS; ++at) {
-          const T* from = weight.at(first_filter + std::min(filter + at, width - 1)) + start;
+          const T* from = weight.at(first_filter + std::min(filter + at, n - 1)) + start;
           stage<Format>(panel + at * WORDS, from, 1, size);
         }
-        const T* next = weight.at(first_filter + std::min(filter + OUTER_COLUMNS, width - 1)) + start;
+        const T* next = weight.at(first_filter + std::min(filter + OUTER_COLUMNS, n - 1)) + start;
         const auto prefetch_next = [&](Int word) FERRUM_LAMBDA {
           unrolled_for (int row = 0; row < OUTER_COLUMNS; ++row) {
             prefetch(next, (row * weight.strides[0] + word * Format::PER_WORD) * sizeof(T));
@@ -132,8 +133,7 @@ struct Convolution {
                                               });
       }
     }
-    for (Int filter = 0; filter < width; ++filter)
-      finish(sums + filter * ROWS, ROWS, runs, count, first_filter + filter);
+    for (Int filter = 0; filter < n; ++filter) finish(sums + filter * ROWS, ROWS, runs, count, first_filter + filter);
   }
 
   FERRUM_NOINLINE void finish(float* sums, Int size, const Run* runs, Int count, Int filter) const {

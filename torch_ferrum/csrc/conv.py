@@ -8,8 +8,11 @@ from torch import Tensor
 from torch_ferrum.csrc import advantage, movement
 from torch_ferrum.csrc.activation import ACTIVATIONS
 from torch_ferrum.csrc.runtime import native
-from torch_ferrum.launch import Candidates, Launch, Spec, bucket, in_three_dimensions
+from torch_ferrum.launch import Candidates, Launch, Spec, Staging, bucket, in_three_dimensions, through_copies
 from torch_ferrum.torch_internals import without_autocast
+
+_VECTOR_CHANNELS, _MANY_CHANNELS = 8, 64
+"""A partly filled vector of channels is slow to load, which only many whole ones make up for."""
 
 
 def conv(
@@ -24,7 +27,7 @@ def conv(
     activation: str,
 ) -> Candidates:
     tensors, steps = in_three_dimensions((out, x, weight), stride, padding, dilation)
-    settings = (*steps[0], *steps[1], *steps[2], ACTIVATIONS.index(activation))
+    settings = (*steps.stride, *steps.padding, *steps.dilation, ACTIVATIONS.index(activation))
     rank = len(x.shape) - 2
     through_torch = functools.partial(_through_torch, out, [each[-rank:] for each in steps], groups, activation)
     options = {
@@ -38,11 +41,12 @@ def conv(
         if default != "tiles" and activation in ("none", "relu"):  # the others would round twice
             default = "torch"
     if 1 < groups == x.shape[1] == out.shape[1]:
-        options["depthwise"] = functools.partial(_depthwise, tensors, bias, settings)
-        if groups % 8 == 0 or groups > 64:  # a partly filled vector is slow to load
+        options["depthwise"] = functools.partial(_depthwise, *tensors, bias, settings)
+        if groups % _VECTOR_CHANNELS == 0 or groups > _MANY_CHANNELS:
             default = "depthwise"
 
-    sizes = f"{bucket(out.numel // out.shape[1])} pixels, filters {list(weight.shape)}, {groups} groups, steps {steps}"
+    pixels = bucket(out.numel // out.shape[1])
+    sizes = f"{pixels} pixels, filters {list(weight.shape)}, {groups} groups, steps {list(steps)}"
     problem = f"{str(x.dtype).removeprefix('torch.')} {sizes}, channels {'last' if x.strides[1] == 1 else 'first'}"
     return Candidates(problem, options, default, fallback="tiles")
 
@@ -51,29 +55,18 @@ def _with_innermost(spec: Spec, axis: int) -> Spec:
     """`spec` if that axis is contiguous, or else a new tensor in which it is."""
     if spec.strides[axis] == 1:
         return spec
-    *others, _ = Spec.dense((*spec.shape[:axis], *spec.shape[axis + 1 :], spec.shape[axis]), *spec[2:4]).strides
+    *others, _ = Spec.dense(
+        (*spec.shape[:axis], *spec.shape[axis + 1 :], spec.shape[axis]), spec.dtype, spec.device
+    ).strides
     return spec._replace(strides=(*others[:axis], 1, *others[axis:]), misalignment=0)
 
 
-def _depthwise(given: list[Spec], bias: Spec | None, settings: tuple[int, ...]) -> Launch:
-    """Turning the tensors, so that the channels are innermost, takes less time than it saves."""
-    turned = [_with_innermost(spec, axis) for spec, axis in zip(given, (1, 1, 0), strict=True)]
-    launch = native.launch("conv_depthwise", *turned, bias, *settings)
-    allocators = {at: spec.allocator() for at, spec in enumerate(turned) if spec is not given[at]}
-    inward = {at: movement.relayout(turned[at], given[at]) for at in allocators if at > 0}
-    outward = movement.relayout(given[0], turned[0]) if 0 in allocators else None
-
-    def run(*tensors: Tensor | None) -> None:
-        staged = list(tensors)
-        for at, allocate in allocators.items():
-            staged[at] = allocate()
-        for at, copy in inward.items():
-            copy(staged[at], tensors[at])
-        launch(*staged)
-        if outward:
-            outward(tensors[0], staged[0])
-
-    return run
+def _depthwise(out: Spec, x: Spec, weight: Spec, bias: Spec | None, settings: tuple[int, ...]) -> Launch:
+    """Transposing the tensors, so that the channels are innermost, takes less time than it saves."""
+    tensors = [Staging(spec, _with_innermost(spec, axis)) for spec, axis in ((out, 1), (x, 1), (weight, 0))]
+    launch = native.launch("conv_depthwise", *(each.needed for each in tensors), bias, *settings)
+    staged = {at: each for at, each in enumerate(tensors) if each.needed is not each.given}
+    return through_copies(launch, movement.relayout, staged, read=(1, 2), written=(0,))
 
 
 def _through_torch(out: Spec, steps: list[tuple[int, ...]], groups: int, activation: str, dtype: torch.dtype) -> Launch:

@@ -36,8 +36,8 @@ struct Tiling {
 };
 
 // No product packs x in more than float32, whole vectors of rows and whole vectors in a row.
-inline Int most_packed_bytes(Int rows, Int groups, Int depth) {
-  return (rows + groups * (LANES - 1)) * padded_words<Singles>(depth) * sizeof(float) + groups * CACHE_LINE;
+inline Int most_packed_bytes(Int rows, Int groups, Int K) {
+  return (rows + groups * (LANES - 1)) * padded_words<Singles>(K) * sizeof(float) + groups * CACHE_LINE;
 }
 
 template <class T, class Out>

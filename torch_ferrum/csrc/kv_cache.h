@@ -20,12 +20,12 @@ void write_head(const Tensor<Code>& cache, Int block, Int offset, Int head, cons
   constexpr float LARGEST = 127, ROUNDER = 0x1.8p23f;  // adding it rounds, and leaves the integer in the low bits
   Code* to = cache.at(block, offset, head);
   const Int size = cache.shape[3] - SCALE_BYTES;
-  F32 peak{}, poison{};
+  F32 amax{}, poison{};
   each_vector(size, [&](Int at, Int count) {
     const F32 value = load(values + at, count);
-    peak = max(abs(value), peak), poison += value * 0.f;
+    amax = max(abs(value), amax), poison += value * 0.f;
   });
-  const float scale = max(peak) / LARGEST + sum(poison);
+  const float scale = max(amax) / LARGEST + sum(poison);
   each_vector(size, [&](Int at, Int count) {
     const F32 steps = scale > 0 ? load(values + at, count) / scale : F32{};
     write(to + at, __builtin_convertvector(I32(max(min(steps, splat(LARGEST)), splat(-LARGEST)) + ROUNDER), U8), count);

@@ -26,5 +26,5 @@ def relayout(target: Spec, source: Spec) -> Launch:
     target, source = (spec.broadcast_to((1, *spec.shape)) if len(spec.shape) < 2 else spec for spec in specs)
     rows = len(source.shape) - 2
     nearest = min(range(rows + 1), key=source.strides.__getitem__) if source.strides[-1] > 1 else rows
-    turned = (spec.transposed(nearest, rows) for spec in (target, source))
-    return native.launch("relayout", *turned, dtype=_WORDS[target.dtype.itemsize])
+    transposed = (spec.transposed(nearest, rows) for spec in (target, source))
+    return native.launch("relayout", *transposed, dtype=_WORDS[target.dtype.itemsize])

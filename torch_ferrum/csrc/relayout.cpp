@@ -5,7 +5,7 @@
 namespace ferrum::FERRUM_ISA {
 namespace {
 
-// A square with 16 bytes to a side, which every instruction set turns with plain interleaves.
+// A square with 16 bytes to a side, which every instruction set transposes with plain interleaves.
 template <class T>
 struct Square {
   static constexpr int SIDE = 16 / sizeof(T);
@@ -16,7 +16,7 @@ struct Square {
     return __builtin_shufflevector(a, b, (HALF * SIDE / 2 + lane / 2 + lane % 2 * SIDE)...);
   }
 
-  static FERRUM_INLINE void turn(T* to, Int to_stride, const T* from, Int from_stride) {
+  static FERRUM_INLINE void transpose(T* to, Int to_stride, const T* from, Int from_stride) {
     constexpr auto lanes = std::make_integer_sequence<int, SIDE>{};
     Row rows[SIDE], mixed[SIDE];
     unrolled_for (int at = 0; at < SIDE; ++at) std::memcpy(&rows[at], from + at * from_stride, sizeof(Row));
@@ -36,19 +36,19 @@ template <class T>
 void copy_tile(T* to, const Int* to_steps, const T* from, const Int* from_steps, Int rows, Int columns) {
   constexpr int SIDE = Square<T>::SIDE;
   const Int to_row = to_steps[0], to_column = to_steps[1], from_row = from_steps[0], from_column = from_steps[1];
-  const bool turns = to_column == 1 && from_row == 1 && from_column != 1;
-  const Int turned_rows = turns ? rows / SIDE * SIDE : 0, turned_columns = columns / SIDE * SIDE;
+  const bool transposes = to_column == 1 && from_row == 1 && from_column != 1;
+  const Int transposed_rows = transposes ? rows / SIDE * SIDE : 0, transposed_columns = columns / SIDE * SIDE;
   // Each line of the target is finished at once: rows that are a power of two apart push each other out of the cache.
   constexpr Int LINE = CACHE_LINE / sizeof(T);
-  for (Int start = 0; start < turned_columns; start += LINE) {
-    for (Int row = 0; row < turned_rows; row += SIDE) {
-      for (Int column = start; column < std::min(start + LINE, turned_columns); column += SIDE) {
-        Square<T>::turn(to + row * to_row + column, to_row, from + row + column * from_column, from_column);
+  for (Int start = 0; start < transposed_columns; start += LINE) {
+    for (Int row = 0; row < transposed_rows; row += SIDE) {
+      for (Int column = start; column < std::min(start + LINE, transposed_columns); column += SIDE) {
+        Square<T>::transpose(to + row * to_row + column, to_row, from + row + column * from_column, from_column);
       }
     }
   }
   for (Int row = 0; row < rows; ++row) {
-    const Int done = row < turned_rows ? turned_columns : 0;
+    const Int done = row < transposed_rows ? transposed_columns : 0;
     if (done == columns) continue;
     copy(to + row * to_row + done * to_column, to_column, from + row * from_row + done * from_column, from_column,
          columns - done);
@@ -58,9 +58,9 @@ void copy_tile(T* to, const Int* to_steps, const T* from, const Int* from_steps,
 // The target's smallest stride is the last, and the source's is one of the last two.
 template <class T>
 void relayout(Tensor<T> target, Tensor<const T> source) {
-  constexpr Int HEIGHT = 2 * CACHE_LINE / sizeof(T);
+  constexpr Int HEIGHT = 2 * CACHE_LINE / sizeof(T), TRANSPOSED_WIDTH = 256;
   const Int outer = target.rank - 2, rows = target.shape[outer], columns = target.shape[outer + 1];
-  const Int width = source.strides[outer + 1] == 1 ? TASK_ELEMENTS : 256;
+  const Int width = source.strides[outer + 1] == 1 ? TASK_ELEMENTS : TRANSPOSED_WIDTH;
   const Int down = ceil_div(rows, HEIGHT), across = ceil_div(columns, width);
   Int tiles = down * across;
   for (Int axis = 0; axis < outer; ++axis) tiles *= target.shape[axis];

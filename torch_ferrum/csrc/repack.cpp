@@ -6,6 +6,14 @@ namespace {
 
 constexpr Int MAX_BLOCK_BYTES = 320;
 
+// The rows of a recipe's two tables.
+struct Value {
+  Int offset, size, addend, moves;
+};
+struct Move {
+  Int word, rotation, mask;
+};
+
 // Word i of each of the strip's rows, in `words[i]`. Rows past the last repeat it.
 void read_strip(U32* words, const Tensor<const char>& blocks, Int first_row, Int group) {
   const Int last = blocks.shape[0] - 1;
@@ -29,18 +37,19 @@ void repack(Tensor<char> records, Tensor<const char> blocks, Tensor<const Int> v
     for (Int group = 0; group < records.shape[1]; ++group) {
       read_strip(words, blocks, row, group);
       char* record = records.at(row / TILE, group);
-      const Int* move = moves.data;
-      for (const Int *value = values.data, *end = values.at(values.shape[0]); value < end; value += 4) {
+      const auto* move = reinterpret_cast<const Move*>(moves.data);
+      const auto* value = reinterpret_cast<const Value*>(values.data);
+      for (const auto* end = reinterpret_cast<const Value*>(values.at(values.shape[0])); value < end; ++value) {
         U32 bits{};
-        for (const Int* last = move + 3 * value[3]; move < last; move += 3) {
-          const U32 word = words[move[0]], turn = U32{} + std::uint32_t(move[1]);
-          bits |= (word << turn | word >> (-turn & 31)) & std::uint32_t(move[2]);
+        for (const Move* last = move + value->moves; move < last; ++move) {
+          const U32 word = words[move->word], left = U32{} + std::uint32_t(move->rotation);
+          bits |= (word << left | word >> (-left & 31)) & std::uint32_t(move->mask);
         }
-        bits = U32(Octets(bits) + Octets(U32{} + std::uint32_t(value[2]))) & exists;
-        char* to = record + value[0] + row % TILE * value[1];
-        if (value[1] == 4) write(to, bits);
-        if (value[1] == 2) write(to, __builtin_convertvector(bits, U16));
-        if (value[1] == 1) write(to, __builtin_convertvector(bits, U8));
+        bits = U32(Octets(bits) + Octets(U32{} + std::uint32_t(value->addend))) & exists;
+        char* to = record + value->offset + row % TILE * value->size;
+        if (value->size == 4) write(to, bits);
+        if (value->size == 2) write(to, __builtin_convertvector(bits, U16));
+        if (value->size == 1) write(to, __builtin_convertvector(bits, U8));
       }
     }
   }

@@ -13,6 +13,7 @@ def repack(kind: BlockType, data: Tensor, pinned: bool = False) -> Tensor:
     """`kind.read(data).pack()`, on the calling thread."""
     blocks = data.contiguous().unflatten(1, (-1, kind.block_bytes))
     shape = kind.layout.shape(len(blocks), blocks.shape[1] * kind.layout.group)
-    tensors = (torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned), blocks, *recipe_for(kind))
+    records = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    tensors = (records, blocks, *recipe_for(kind))
     native.launch("repack", *map(Spec.of, tensors))(*tensors)
-    return tensors[0]
+    return records

@@ -1,4 +1,4 @@
-// Splits a QKV projection and turns its queries and keys.
+// Splits a QKV projection and rotates its queries and keys.
 #include "rope.h"
 
 namespace ferrum::FERRUM_ISA {

@@ -14,14 +14,14 @@ struct Rope {
   float eps;
   bool interleaved;
 
-  // Norms `head` if there is a `norm` weight, and turns it to `position`.
+  // Norms `head` if there is a `norm` weight, and rotates it to `position`.
   template <class T>
   void apply(T* out, const T* head, const Untyped& norm, Int position) const {
     const NormedRow<T> x(head, norm, head_size, eps);
-    const Int turned = cos_sin.shape[1], pairs = turned / 2;
+    const Int rotary_dim = cos_sin.shape[1], pairs = rotary_dim / 2;
     const float *cosines = cos_sin.at(position), *sines = cosines + pairs;
     if (interleaved) {
-      each_vector(turned, [&](Int at, Int count) FERRUM_LAMBDA {
+      each_vector(rotary_dim, [&](Int at, Int count) FERRUM_LAMBDA {
         const F32 value = x(at, count), cos = load(cosines + at / 2, count / 2), sin = load(sines + at / 2, count / 2);
         const F32 partner = shuffle(value, value, [](int lane) { return lane ^ 1; });
         store(out + at, value * zip<0>(cos, cos) + partner * zip<0>(-sin, sin), count);
@@ -34,7 +34,7 @@ struct Rope {
         store(out + pairs + at, b * cos + a * sin, count);
       });
     }
-    for (Int at = turned; at < head_size; at += LANES) store(out + at, x(at, head_size - at), head_size - at);
+    for (Int at = rotary_dim; at < head_size; at += LANES) store(out + at, x(at, head_size - at), head_size - at);
   }
 };
 

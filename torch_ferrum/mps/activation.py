@@ -1,14 +1,14 @@
 """Activation functions."""
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Kernel, divide_up, in_quads, row_stride
+from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Shader, divide_up, in_quads, row_stride
 
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 
 
 def _plan(out: Spec, x: Spec, activation: str, up: Spec | None, gated: bool) -> Launch:
     rows, width = out.matrix().shape
-    return Kernel(
+    return Shader(
         "activation.activate_rows",
         (x.dtype,),
         Grid.of_threads(divide_up(width, QUAD), rows),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket, score_scale
 from torch_ferrum.mps.kv_cache import cache_settings
-from torch_ferrum.mps.runtime.launcher import Grid, Kernel, divide_up, in_quads, is_wide
+from torch_ferrum.mps.runtime.launcher import Grid, Shader, divide_up, in_quads, is_wide
 
 _THREADS, _TILE_ROWS, _HEADS_PER_TOKEN_GROUP = 128, 32, 4
 _BUSY_GROUPS = 256
@@ -107,9 +107,9 @@ def _plan(work: Work, shader: _Shader, splits: int) -> Launch:
     out, size = work.out, work.out.shape[3]
     grid = Grid.of_groups(_THREADS, shader.head_groups, splits, shader.tiles)
     template = (out.dtype, work.tensors["k_cache"].dtype, shader.size)
-    attend = Kernel(shader.path, template, grid, splits=splits, **work.settings())
+    attend = Shader(shader.path, template, grid, splits=splits, **work.settings())
     partial = Spec.dense((out.numel // size, splits, size + 2), torch.float32, out.device)
-    merge = Kernel(
+    merge = Shader(
         "attention.merge_splits", (out.dtype,), Grid.of_threads(size, partial.shape[0]), size=size, splits=splits
     )
 

@@ -1,4 +1,4 @@
-// Convolution in three dimensions. A filter's elements, in the order of its memory, are the depth of a product.
+// Convolution in three dimensions. A filter's elements, in the order of its memory, are the K of a product.
 #include "activation.h"
 #include "tiles.h"
 
@@ -6,7 +6,7 @@ struct Convolution {
   long x_strides[5], out_strides[5], filter_stride;  // batch, channel, then the three axes
   int x_sizes[3], out_sizes[3], stride[3], padding[3], dilation[3];
   int filter_sizes[4], filter_strides[4];  // channel, then the three axes
-  int pixels, depth;
+  int pixels, K;
   int filters;  // in a group
   int activation;
   bool has_bias, weight_aligned;
@@ -84,7 +84,7 @@ kernel void convolve_tiles(constant Convolution& s, device T* out, const device 
                            uint index [[thread_index_in_threadgroup]]) {
   threadgroup vec<T, 4> windows[kTilePixels * kLineQuads];
   threadgroup vec<T, 4> filters[kFilters * kLineQuads];
-  threadgroup int4 taps[kTileDepth];  // found once for all pixels, since division is slow
+  threadgroup int4 taps[kTileK];  // found once for all pixels, since division is slow
   const int first_pixel = group.y * kTilePixels, first_filter = group.x * kFilters, line = index % kTilePixels;
   const Pixel gathered = find_pixel(s, min(first_pixel + line, s.pixels - 1), group.z);
   weight += long(group.z) * s.filters * s.filter_stride;
@@ -94,16 +94,16 @@ kernel void convolve_tiles(constant Convolution& s, device T* out, const device 
   long filter_starts[kFilters / kStepLines];  // past the edge the last filter repeats
   UNROLLED for (int step = 0; step < kFilters / kStepLines; ++step)
     filter_starts[step] = min(first_filter + staged_line(step, index), s.filters - 1) * s.filter_stride;
-  for (int k = 0; k < s.depth; k += kTileDepth) {
-    if (index < kTileDepth) taps[index] = find_tap(s, k + index);
+  for (int k = 0; k < s.K; k += kTileK) {
+    if (index < kTileK) taps[index] = find_tap(s, k + index);
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    for (int quad = index / kTilePixels; quad < kDepthQuads; quad += kTileThreads / kTilePixels) {
+    for (int quad = index / kTilePixels; quad < kQuadsInK; quad += kTileThreads / kTilePixels) {
       vec<T, 4> values;
       UNROLLED for (int i = 0; i < 4; ++i)
-        values[i] = k + 4 * quad + i < s.depth ? under_tap(s, x, gathered, taps[4 * quad + i]) : T(0);
+        values[i] = k + 4 * quad + i < s.K ? under_tap(s, x, gathered, taps[4 * quad + i]) : T(0);
       windows[line * kLineQuads + quad] = values;
     }
-    stage_rows<kFilters>(filters, weight + k, filter_starts, s.depth - k, s.weight_aligned, index);
+    stage_rows<kFilters>(filters, weight + k, filter_starts, s.K - k, s.weight_aligned, index);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     add_products(sums, windows, filters, index);
   }

@@ -7,16 +7,18 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.mps.product import TILES, Product, expert_tiles
-from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Kernel, divide_up, in_quads, is_wide, row_stride, team_size
+from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Shader, divide_up, in_quads, is_wide, row_stride, team_size
 from torch_ferrum.quant.layout import gated_width
 
 _SIMDGROUPS = 4
 _SLOTS_PER_THREAD = 16
+_WORDS_PER_TILE = 3
+"""The size of `TileRows` in gemm.h."""
 
 
 def top_k_softmax(weights: Spec, ids: Spec, logits: Spec, top_k: int, renormalize: bool) -> Launch:
     tokens, experts = logits.shape
-    return Kernel(
+    return Shader(
         "experts.choose_experts",
         (logits.dtype,),
         Grid.of_simdgroups(1, tokens, together=1),
@@ -27,15 +29,15 @@ def top_k_softmax(weights: Spec, ids: Spec, logits: Spec, top_k: int, renormaliz
     )
 
 
-def _sorter(ids: Spec, experts: int, height: int) -> Callable[[Tensor], Tensor]:
+def _sorter(ids: Spec, experts: int, tile_m: int) -> Callable[[Tensor], Tensor]:
     """Makes the routes for tiles from the ids."""
-    tiles = expert_tiles(ids.numel, experts, height)
-    routes = Spec.dense((3 * tiles + ids.numel,), torch.int32, ids.device)
-    if routes.numel + height >= 2**31:
+    tiles = expert_tiles(ids.numel, experts, tile_m)
+    routes = Spec.dense((_WORDS_PER_TILE * tiles + ids.numel,), torch.int32, ids.device)
+    if routes.numel + tile_m >= 2**31:
         raise ValueError(f"on Metal, ids must have well under 2 ** 31 elements, got {list(ids.shape)}")
     grid = Grid.of_groups(team_size(divide_up(ids.numel, _SLOTS_PER_THREAD)), experts)
     settings = {"slots": ids.numel, "experts": experts, "tiles": tiles, "wide_ids": is_wide(ids)}
-    kernel = Kernel("experts.sort_slots", (height,), grid, **settings)
+    kernel = Shader("experts.sort_slots", (tile_m,), grid, **settings)
 
     def sort(ids: Tensor) -> Tensor:
         kernel(result := routes.empty(), ids)
@@ -69,9 +71,9 @@ def mixture_of_experts(
     if (tokens == 1 or slots <= experts) and all(product.can_stream() for product in products):
         sort, (expand, contract) = None, (product.by_vectors(1, _SIMDGROUPS) for product in products)
     else:
-        tile = next((tile for tile in TILES if slots <= tile[0] * experts), TILES[-1])
-        sort, (expand, contract) = _sorter(ids, experts, tile[0]), (product.by_tiles(*tile) for product in products)
-    combine = Kernel(
+        tile = next((tile for tile in TILES if slots <= tile.m * experts), TILES[-1])
+        sort, (expand, contract) = _sorter(ids, experts, tile.m), (product.by_tiles(tile) for product in products)
+    combine = Shader(
         "experts.combine_slots",
         (x.dtype, weights.dtype),
         Grid.of_threads(divide_up(width, QUAD), tokens),

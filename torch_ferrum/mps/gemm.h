@@ -6,7 +6,7 @@
 // `routes` tells which matrix it meets.
 struct Product {
   long out_stride, x_stride, residual_stride, weight_strides[2], expert_stride;
-  int rows, depth;
+  int rows, K;
   int columns;                 // of the output; when gated, the weight has twice as many rows
   int experts, slots_per_row;  // 0 and 1 for a single weight
   int activation;
@@ -60,7 +60,7 @@ inline float4 load_activations(constant Product& s, const device T* x, const dev
 }
 
 inline float norm_scale(constant Product& s, float squares) {
-  return s.has_norm ? rsqrt(squares / float(s.depth) + s.eps) : 1.0f;
+  return s.has_norm ? rsqrt(squares / float(s.K) + s.eps) : 1.0f;
 }
 
 // The weight's row for a line of a tile. When gated, 8 gate rows and their 8 up rows take turns, so that one lane gets
@@ -88,9 +88,9 @@ kernel void multiply_tiles(constant Product& s, device Out* out, const device T*
 
   TileSums<kRows, kColumns> sums;
   clear_sums(sums);
-  for (int k = 0; k < s.depth; k += kTileDepth) {
+  for (int k = 0; k < s.K; k += kTileK) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    stage_rows<kRows>(left, x + k, x_starts, s.depth - k, s.x_aligned, index);
+    stage_rows<kRows>(left, x + k, x_starts, s.K - k, s.x_aligned, index);
     Weights::template stage<T, kColumns>(s, right, weight, first_column, k, index);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     add_products(sums, left, right, index);

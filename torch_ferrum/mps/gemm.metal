@@ -9,12 +9,12 @@ struct DenseWeights {
   static void stage(constant Product& s, threadgroup vec<T, 4>* tile, const device T* weight, int first_column, int k,
                     int index) {
     const bool transposed = s.weight_strides[0] == 1;  // neighbouring threads should read neighbouring elements
-    UNROLLED for (int step = 0; step < kColumns * kDepthQuads; step += kTileThreads) {
-      const int item = step + index, line = transposed ? item % kColumns : item / kDepthQuads;
-      const int quad = transposed ? item / kColumns : item % kDepthQuads, at = k + 4 * quad;
+    UNROLLED for (int step = 0; step < kColumns * kQuadsInK; step += kTileThreads) {
+      const int item = step + index, line = transposed ? item % kColumns : item / kQuadsInK;
+      const int quad = transposed ? item / kColumns : item % kQuadsInK, at = k + 4 * quad;
       const device T* from =
           weight + weight_row(s, first_column, line) * s.weight_strides[0] + at * s.weight_strides[1];
-      tile[line * kLineQuads + quad] = load_quad(from, s.depth - at, s.weight_aligned, s.weight_strides[1]);
+      tile[line * kLineQuads + quad] = load_quad(from, s.K - at, s.weight_aligned, s.weight_strides[1]);
     }
   }
 };
@@ -37,7 +37,7 @@ kernel void multiply_vectors(constant Product& s, device Out* out, const device 
 
   float4 sums[kRows] = {};
   float squares[kRows] = {};
-  for (int k = 4 * lane; k < s.depth; k += 4 * kLanes) {
+  for (int k = 4 * lane; k < s.K; k += 4 * kLanes) {
     float4 weights[4];
     UNROLLED for (int i = 0; i < 4; ++i)
       weights[i] = float4(load_aligned(streams[i] + k));

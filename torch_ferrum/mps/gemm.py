@@ -8,7 +8,10 @@ from torch_ferrum.mps.product import TILES, Product
 from torch_ferrum.mps.runtime.launcher import in_quads
 
 _VECTOR_ROWS = 4
-_SIMDGROUPS = (4, 2, 8)
+"""The rows of x that share one pass over the weight."""
+_MAX_STREAMED_ROWS = 4 * _VECTOR_ROWS
+_DEFAULT_SIMDGROUPS = 4
+_SIMDGROUPS = (_DEFAULT_SIMDGROUPS, 2, 8)
 
 
 def _name(product: Product) -> str:
@@ -24,15 +27,15 @@ def _name(product: Product) -> str:
 def candidates(product: Product) -> Candidates:
     rows = product.out.matrix().shape[0]
     options = {
-        f"tile-{height}x{width}": functools.partial(product.by_tiles, height, width)
-        for height, width in TILES
-        if height <= max(bucket(rows), TILES[0][0])
+        f"tile-{tile.m}x{tile.n}": functools.partial(product.by_tiles, tile)
+        for tile in TILES
+        if tile.m <= max(bucket(rows), min(TILES).m)
     }
     default = fallback = list(options)[-1]
-    if rows <= 4 * _VECTOR_ROWS and product.can_stream():
+    if rows <= _MAX_STREAMED_ROWS and product.can_stream():
         together = min(bucket(rows), _VECTOR_ROWS)
         options |= {f"vector-{count}": functools.partial(product.by_vectors, together, count) for count in _SIMDGROUPS}
-        default = f"vector-{_SIMDGROUPS[0]}" if rows <= _VECTOR_ROWS else default
+        default = f"vector-{_DEFAULT_SIMDGROUPS}" if rows <= _VECTOR_ROWS else default
     return Candidates(_name(product), options, default, fallback)
 
 

@@ -3,12 +3,12 @@
 import math
 
 from torch_ferrum.launch import Launch, Spec, in_memory_order
-from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Kernel, divide_up, in_quads
+from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Shader, divide_up, in_quads
 
 
 def add_inplace(x: Spec, y: Spec | None, alpha: float) -> Launch:
     target, source = in_memory_order(x, y or x)
-    return Kernel(
+    return Shader(
         "inplace.update_elements",
         (x.dtype,),
         Grid.of_threads(divide_up(target.shape[-1], QUAD), math.prod(target.shape[:-1])),

@@ -45,14 +45,15 @@ inline float lifted(float x) {
 
 template <typename T, int kCount>
 inline void store_head(constant Cache&, device char* head, thread const T (&values)[kCount], int size, int lane) {
-  uint peak_bits = 0;  // as bits, so that a NaN wins
+  uint amax_bits = 0;  // as bits, so that a NaN wins
   UNROLLED for (int i = 0; i < kCount; ++i)
-    peak_bits = max(peak_bits, as_type<uint>(float(values[i])) & 0x7fffffff);
-  const float peak = as_type<float>(simd_max(peak_bits));
-  const bool tiny = peak < 1e-30f;
-  float scale = peak < INFINITY ? peak / kLargestCode : NAN;
-  if (tiny && lifted(peak) < float(kLargestCode << 23))
-    scale = as_type<float>((uint(lifted(peak)) + kLargestCode / 2) / kLargestCode);
+    amax_bits = max(amax_bits, as_type<uint>(float(values[i])) & 0x7fffffff);
+  const float amax = as_type<float>(simd_max(amax_bits));
+  constexpr float kTiny = 1e-30f;  // below this, the scale or a value that matters may be subnormal
+  const bool tiny = amax < kTiny;
+  float scale = amax < INFINITY ? amax / kLargestCode : NAN;
+  if (tiny && lifted(amax) < float(kLargestCode << 23))
+    scale = as_type<float>((uint(lifted(amax)) + kLargestCode / 2) / kLargestCode);
   UNROLLED for (int i = 0; i < kCount; ++i) {
     const float steps = tiny ? lifted(float(values[i])) / lifted(scale) : float(values[i]) / scale;
     const int code = abs(steps) < INFINITY ? clamp(int(rint(steps)), -kLargestCode, kLargestCode) : 0;

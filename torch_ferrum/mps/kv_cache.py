@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.runtime.launcher import Grid, Kernel, is_wide
+from torch_ferrum.mps.runtime.launcher import Grid, Shader, is_wide
 
 
 def cache_settings(k_cache: Spec, v_cache: Spec, size: int) -> dict[str, Any]:
@@ -15,7 +15,7 @@ def cache_settings(k_cache: Spec, v_cache: Spec, size: int) -> dict[str, Any]:
 
 def kv_cache_append(k: Spec, v: Spec, k_cache: Spec, v_cache: Spec, slots: Spec) -> Launch:
     tokens, heads, size = k.shape
-    return Kernel(
+    return Shader(
         "kv_cache.append_tokens",
         (k.dtype, k_cache.dtype),
         Grid.of_simdgroups(heads, tokens),

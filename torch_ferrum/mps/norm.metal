@@ -101,14 +101,15 @@ kernel void softmax_rows(constant Softmax& s, device T* out, const device T* x,
   x += group.y * s.x_stride;
   out += group.y * s.width;
 
-  float peak = -FLT_MAX, total = 0;  // finite, so that a run of -inf adds zeros and not NaN
+  float thread_max = -FLT_MAX, thread_sum = 0;  // finite, so that a run of -inf adds zeros and not NaN
   for (long at = first; at < s.width; at += stride) {
     const float4 values = padded(load_floats(x + at, s.width - at, s.aligned), s.width - at, -INFINITY);
-    const float higher = max(max(peak, max(values.x, values.y)), max(values.z, values.w));
-    total = total * exp(peak - higher) + sum_of(exp(values - higher));
-    peak = higher;
+    const float new_max = max(max(thread_max, max(values.x, values.y)), max(values.z, values.w));
+    thread_sum = thread_sum * exp(thread_max - new_max) + sum_of(exp(values - new_max));
+    thread_max = new_max;
   }
-  const float top = team_max(team, peak), scale = 1 / team_sum(team, total * exp(peak - top));
+  const float row_max = team_max(team, thread_max), scale = 1 / team_sum(team, thread_sum * exp(thread_max - row_max));
   for (long at = first; at < s.width; at += stride)
-    store_floats(out + at, exp(load_floats(x + at, s.width - at, s.aligned) - top) * scale, s.width - at, s.aligned);
+    store_floats(out + at, exp(load_floats(x + at, s.width - at, s.aligned) - row_max) * scale, s.width - at,
+                 s.aligned);
 }

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.runtime.launcher import Grid, Kernel, divide_up, in_quads, is_float32, row_stride, team_size
+from torch_ferrum.mps.runtime.launcher import Grid, Shader, divide_up, in_quads, is_float32, row_stride, team_size
 
 _ELEMENTS_PER_THREAD = 16
 
@@ -11,7 +11,7 @@ _ELEMENTS_PER_THREAD = 16
 def _by_rows(name: str, x: Spec, **values: Any) -> Launch:
     rows, width = x.matrix().shape
     grid = Grid.of_groups(team_size(divide_up(width, _ELEMENTS_PER_THREAD)), y=rows)
-    return Kernel(f"norm.{name}", (x.dtype,), grid, width=width, x_stride=row_stride(x), **values)
+    return Shader(f"norm.{name}", (x.dtype,), grid, width=width, x_stride=row_stride(x), **values)
 
 
 def _norm(x: Spec, residual: Spec | None, weight: Spec | None, bias: Spec | None, eps: float, centered: bool) -> Launch:
@@ -41,7 +41,7 @@ def fused_add_rms_norm(out: Spec, total: Spec, x: Spec, residual: Spec, weight: 
 
 def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:
     (rows, width), size = x.matrix().shape, weight.numel
-    return Kernel(
+    return Shader(
         "norm.normalize_gated_heads",
         (x.dtype,),
         Grid.of_groups(team_size(divide_up(size, _ELEMENTS_PER_THREAD)), width // size, rows),

@@ -42,7 +42,7 @@ kernel void attend_token(constant Attention& s, device T* out, device float* par
   const device T* query = q + query_offset(s.q_strides, tile, token, first_head + min(simdgroup, heads - 1));
   const Head<T> head = open_head(s.rope, query, q_norm, s.rope.norms_q, lane);
   for (int d = lane; d < kSize; d += kLanes) {
-    const T value = d >= s.size ? T(0) : appends ? turned_element(s.rope, head, cos_sin, newest, d) : query[d];
+    const T value = d >= s.size ? T(0) : appends ? rotated_element(s.rope, head, cos_sin, newest, d) : query[d];
     shared[simdgroup * kSize + d] = float(value);
   }
   // Each threadgroup that reads the new entry writes it itself, with the same bits as any other.
@@ -53,7 +53,7 @@ kernel void attend_token(constant Attention& s, device T* out, device float* par
     T new_key[kSize / kLanes], new_value[kSize / kLanes];
     UNROLLED for (int i = 0; i < kSize / kLanes; ++i) {
       const int d = lane + i * kLanes;
-      new_key[i] = d < s.size ? turned_element(s.rope, key_head, cos_sin, newest, d) : T(0);
+      new_key[i] = d < s.size ? rotated_element(s.rope, key_head, cos_sin, newest, d) : T(0);
       new_value[i] = d < s.size ? key[kv_heads * s.q_strides[2] + d] : T(0);
     }
     if (slot.exists) {

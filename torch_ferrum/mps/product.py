@@ -11,7 +11,7 @@ from torch_ferrum.mps.runtime.launcher import (
     LANES,
     TYPE_NAMES,
     Grid,
-    Kernel,
+    Shader,
     divide_up,
     in_quads,
     is_float32,
@@ -21,8 +21,18 @@ from torch_ferrum.mps.runtime.launcher import (
 from torch_ferrum.quant.layout import TILE, Layout
 
 TILE_THREADS = 128
-TILES = ((16, 32), (32, 64), (64, 64))
-"""Heights and widths."""
+
+
+class TileShape(NamedTuple):
+    """The rows and columns of the output that one threadgroup computes."""
+
+    m: int
+    n: int
+
+
+TILES = (TileShape(16, 32), TileShape(32, 64), TileShape(64, 64))
+_STREAMS = 4
+"""The weight's rows that one simdgroup multiplies, as in gemm.metal."""
 
 
 def packed_type(name: str) -> str:
@@ -32,9 +42,9 @@ def packed_type(name: str) -> str:
     return f"Packed<Kind::is_{layout.kind}, {layout.bits}, {layout.group}, {scale}, {layout.subgroup}>"
 
 
-def expert_tiles(slots: int, experts: int, height: int) -> int:
+def expert_tiles(slots: int, experts: int, tile_m: int) -> int:
     """Enough tiles for the rows of every expert, as `sort_slots` numbers them."""
-    return slots // height + experts
+    return slots // tile_m + experts
 
 
 class Product(NamedTuple):
@@ -63,15 +73,17 @@ class Product(NamedTuple):
             grid = Grid.of_groups(simdgroups * LANES, divide_up(columns, TILE), divide_up(rows, together))
             kernel = self._kernel("quantized.multiply_records", grid, packed_type(self.layout), together)
         else:
-            grid = Grid.of_simdgroups(divide_up(columns, 2 if self.gated else 4), divide_up(rows, together), simdgroups)
+            grid = Grid.of_simdgroups(
+                divide_up(columns, _STREAMS // (1 + self.gated)), divide_up(rows, together), simdgroups
+            )
             kernel = self._kernel("gemm.multiply_vectors", grid, together)
         return kernel if self.ids else lambda *tensors: kernel(*tensors, None)
 
-    def by_tiles(self, height: int, width: int) -> Launch:
+    def by_tiles(self, tile: TileShape) -> Launch:
         # Every tile in a row of tiles would repeat the norm, so it gets its own kernel.
         normed = Spec.dense(self.x.shape, self.x.dtype, self.x.device)
         norm = rms_norm(normed, self.x, self.norm_weight, self.eps) if self.norm_weight and normed.numel else None
-        product = self._replace(x=normed if norm else self.x, norm_weight=None)._tile_kernel(height, width)
+        product = self._replace(x=normed if norm else self.x, norm_weight=None)._tile_kernel(tile)
 
         def run(
             out: Tensor,
@@ -89,18 +101,18 @@ class Product(NamedTuple):
 
         return run
 
-    def _tile_kernel(self, height: int, width: int) -> Kernel:
+    def _tile_kernel(self, tile: TileShape) -> Shader:
         rows, columns = self.out.matrix().shape
-        tiles = expert_tiles(rows, self.weight.shape[0], height) if self.ids else divide_up(rows, height)
-        grid = Grid.of_groups(TILE_THREADS, divide_up(columns * (1 + self.gated), width), tiles)
+        tiles = expert_tiles(rows, self.weight.shape[0], tile.m) if self.ids else divide_up(rows, tile.m)
+        grid = Grid.of_groups(TILE_THREADS, divide_up(columns * (1 + self.gated), tile.n), tiles)
         if self.layout:
-            return self._kernel("quantized.multiply_tiles", grid, packed_type(self.layout), height, width)
-        return self._kernel("gemm.multiply_tiles", grid, f"DenseWeights<{TYPE_NAMES[self.x.dtype]}>", height, width)
+            return self._kernel("quantized.multiply_tiles", grid, packed_type(self.layout), *tile)
+        return self._kernel("gemm.multiply_tiles", grid, f"DenseWeights<{TYPE_NAMES[self.x.dtype]}>", *tile)
 
-    def _kernel(self, path: str, grid: Grid, *template: Any) -> Kernel:
+    def _kernel(self, path: str, grid: Grid, *template: Any) -> Shader:
         rows, columns = self.out.matrix().shape
         expert_stride, *weight_strides = self.weight.strides if self.ids else (0, *self.weight.strides)
-        return Kernel(
+        return Shader(
             path,
             (self.out.dtype, self.x.dtype, *template),
             grid,
@@ -110,7 +122,7 @@ class Product(NamedTuple):
             weight_strides=weight_strides[:2],
             expert_stride=expert_stride,
             rows=rows,
-            depth=self.x.shape[-1],
+            K=self.x.shape[-1],
             columns=columns,
             experts=self.weight.shape[0] if self.ids else 0,
             slots_per_row=rows // self.x.shape[0] if self.ids else 1,

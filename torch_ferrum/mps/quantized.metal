@@ -89,9 +89,9 @@ struct Packed {
   template <typename T, int kColumns>
   static void stage(constant Product& s, threadgroup vec<T, 4>* tile, const device uchar* weight, int first_column,
                     int k, int index) {
-    static_assert(kColumns / 4 * kDepthQuads <= kTileThreads, "a tile must be decoded in one step");
+    static_assert(kColumns / 4 * kQuadsInK <= kTileThreads, "a tile must be decoded in one step");
     const int line = index % (kColumns / 4) * 4, quad = index / (kColumns / 4), h = quad / 4, t = quad % 4;
-    if (quad >= kDepthQuads) return;
+    if (quad >= kQuadsInK) return;
     const int row = weight_row(s, first_column, line) / 4 * 4, column = k + 16 * h;
     const device uchar* from = record(weight, s.weight_strides, row, column);
     const Terms both = terms(from, row, column);
@@ -149,7 +149,7 @@ kernel void multiply_records(constant Product& s, device Out* out, const device 
   float4 sums[kRows] = {};
   float squares[kRows] = {};
   const int stride = simdgroups / sides * 8 * kBlockColumns;
-  for (int k = (simdgroup / sides * 8 + lane / 4) * kBlockColumns; k < s.depth; k += stride) {
+  for (int k = (simdgroup / sides * 8 + lane / 4) * kBlockColumns; k < s.K; k += stride) {
     UNROLLED for (int h = 0; h < 2; ++h)
       add_half_block<Weights, kRows>(s, x, norm_weight, weight + start, x_row, row, k + 16 * h, sums, squares);
   }

@@ -5,7 +5,7 @@ from typing import Any
 from torch_ferrum.launch import Candidates, Launch, Spec
 from torch_ferrum.mps.gemm import candidates
 from torch_ferrum.mps.product import Product, packed_type
-from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Kernel, is_wide
+from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Shader, is_wide
 
 
 def quantized_gemm(out: Spec, x: Spec, weight: Spec, layout: str, out_features: int, *steps: Any) -> Candidates:
@@ -14,7 +14,7 @@ def quantized_gemm(out: Spec, x: Spec, weight: Spec, layout: str, out_features: 
 
 def quantized_embedding_lookup(out: Spec, table: Spec, layout: str, table_rows: int, ids: Spec, dtype: Any) -> Launch:
     width = out.shape[-1]
-    return Kernel(
+    return Shader(
         "quantized.look_up_packed_rows",
         (out.dtype, packed_type(layout)),
         Grid.of_threads(width // QUAD, ids.numel),

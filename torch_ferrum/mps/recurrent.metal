@@ -121,7 +121,8 @@ kernel void apply_delta_rule(constant DeltaRule& s, device T* out, const device 
     }
     UNROLLED for (int row = 0; row < 4 * kRowQuads; ++row)
       recalled += keys[row / 4][row % 4] * memory[row];
-    const float2 scales = rsqrt(sum_over_rows<kRowLanes>(squares) + 1e-6f);
+    constexpr float kL2NormEps = 1e-6f;
+    const float2 scales = rsqrt(sum_over_rows<kRowLanes>(squares) + kL2NormEps);
     const float decay = exp(-rate * softplus(float(a[token * s.a_stride + head]) + bias));
     const float4 surprise = load_floats(v + token * s.v_strides[0], count, s.values_aligned) -
                             decay * scales.y * sum_over_rows<kRowLanes>(recalled);

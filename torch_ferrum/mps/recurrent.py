@@ -7,10 +7,11 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.mps.activation import ACTIVATIONS
-from torch_ferrum.mps.runtime.launcher import LANES, QUAD, Grid, Kernel, divide_up, in_quads, is_wide, team_size
+from torch_ferrum.mps.runtime.launcher import LANES, QUAD, Grid, Shader, divide_up, in_quads, is_wide, team_size
 
 _LANE_ROWS = 16
 """Of the delta rule's state, as in recurrent.metal."""
+_MAX_SIMDGROUPS = 4
 
 
 class _Batch(NamedTuple):
@@ -30,11 +31,11 @@ class _Batch(NamedTuple):
             "wide_lengths": is_wide(self.seq_lens),
             "wide_boundaries": is_wide(self.cu_seqlens),
         }
-        kernel = Kernel(f"recurrent.{name}", (out.dtype, size), grid, batch=batch, **values)
+        kernel = Shader(f"recurrent.{name}", (out.dtype, size), grid, batch=batch, **values)
         if self.cu_seqlens is None:
             return lambda *tensors: kernel(*tensors, None)
         index, team = "long" if is_wide(self.cu_seqlens) else "int", Grid.of_groups(team_size(self.cu_seqlens.numel))
-        count = Kernel("recurrent.count_sound_boundaries", (index,), team, **batch)
+        count = Shader("recurrent.count_sound_boundaries", (index,), team, **batch)
         counter = Spec.dense((1,), torch.int32, out.device)
 
         def run(*tensors: Tensor | None) -> None:
@@ -45,7 +46,8 @@ class _Batch(NamedTuple):
 
 
 def causal_conv1d(out: Spec, x: Spec, weight: Spec, *others: Any) -> Launch:
-    batch, activation, (tokens, channels) = _Batch(*others[:-1]), others[-1], x.shape
+    *sequences, activation = others
+    batch, (tokens, channels) = _Batch(*sequences), x.shape
     return batch.launch(
         "convolve_tokens",
         out,
@@ -70,7 +72,7 @@ def gated_delta_rule(
         "apply_delta_rule",
         out,
         row_lanes,
-        Grid((simdgroups * LANES, heads, spans), (min(simdgroups, 4) * LANES, 1, 1)),
+        Grid((simdgroups * LANES, heads, spans), (min(simdgroups, _MAX_SIMDGROUPS) * LANES, 1, 1)),
         q_strides=q.strides[:2],
         k_strides=k.strides[:2],
         v_strides=v.strides[:2],

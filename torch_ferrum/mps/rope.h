@@ -3,7 +3,7 @@
 
 struct Rope {
   long positions;
-  int size, turned;
+  int size, rotary_dim;
   float eps;
   bool interleaved, norms_q, norms_k, float_norms;
 };
@@ -33,13 +33,13 @@ inline float normed_element(Head<T> head, int d) {
 
 // NaN for a position outside the table.
 template <typename T>
-inline T turned_element(constant Rope& rope, Head<T> head, const device float* cos_sin, long position, int d) {
+inline T rotated_element(constant Rope& rope, Head<T> head, const device float* cos_sin, long position, int d) {
   if (position < 0 || position >= rope.positions) return T(NAN);
   const float own = normed_element(head, d);
-  if (d >= rope.turned) return T(own);
-  const int pairs = rope.turned / 2, distance = rope.interleaved ? 1 : pairs;
+  if (d >= rope.rotary_dim) return T(own);
+  const int pairs = rope.rotary_dim / 2, distance = rope.interleaved ? 1 : pairs;
   const bool second = rope.interleaved ? d % 2 == 1 : d >= pairs;
   const float partner = second ? normed_element(head, d - distance) : -normed_element(head, d + distance);
-  cos_sin += position * rope.turned + (rope.interleaved ? d / 2 : second ? d - pairs : d);
+  cos_sin += position * rope.rotary_dim + (rope.interleaved ? d / 2 : second ? d - pairs : d);
   return T(own * cos_sin[0] + partner * cos_sin[pairs]);
 }

@@ -1,6 +1,6 @@
 #include "rope.h"
 
-struct Split {
+struct QkvRope {
   Rope rope;
   long qkv_strides[2];
   int heads, kv_heads;
@@ -9,10 +9,10 @@ struct Split {
 
 // A simdgroup to each head of each token.
 template <typename T>
-kernel void split_and_turn(constant Split& s, device T* q, device T* k, device T* v, const device T* qkv,
-                           const device int* positions, const device float* cos_sin, const device T* q_norm,
-                           const device T* k_norm, uint3 at [[thread_position_in_grid]],
-                           uint lane [[thread_index_in_simdgroup]]) {
+kernel void unpack_and_rotate(constant QkvRope& s, device T* q, device T* k, device T* v, const device T* qkv,
+                              const device int* positions, const device float* cos_sin, const device T* q_norm,
+                              const device T* k_norm, uint3 at [[thread_position_in_grid]],
+                              uint lane [[thread_index_in_simdgroup]]) {
   const long token = at.y;
   const int source = at.x / kLanes, kv_head = source - s.heads, size = s.rope.size;
   qkv += token * s.qkv_strides[0] + source * s.qkv_strides[1];
@@ -26,5 +26,5 @@ kernel void split_and_turn(constant Split& s, device T* q, device T* k, device T
       open_head(s.rope, qkv, is_query ? q_norm : k_norm, is_query ? s.rope.norms_q : s.rope.norms_k, lane);
   device T* out = is_query ? q + (token * s.heads + source) * size : k + (token * s.kv_heads + kv_head) * size;
   const long position = load_index(positions, token, s.wide_positions);
-  for (int d = lane; d < size; d += kLanes) out[d] = turned_element(s.rope, head, cos_sin, position, d);
+  for (int d = lane; d < size; d += kLanes) out[d] = rotated_element(s.rope, head, cos_sin, position, d);
 }

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.runtime.launcher import Grid, Kernel, divide_up, is_wide, row_stride, team_size
+from torch_ferrum.mps.runtime.launcher import Grid, Shader, divide_up, is_wide, row_stride, team_size
 
 _ARGMAX_BLOCK, _ITEMS_PER_THREAD = 4096, 16
 _CHUNK_TOKENS, _CHUNK_WORDS = 32, 3
@@ -17,7 +17,7 @@ def argmax(out: Spec, logits: Spec) -> Launch:
     blocks = divide_up(width, block)
     grid = Grid.of_groups(team_size(divide_up(block, _ITEMS_PER_THREAD)), blocks, rows)
     sizes = {"stride": row_stride(logits), "width": width, "blocks": blocks, "block_size": block}
-    first = Kernel("sampling.find_best", ("ulong" if holds_ranks else logits.dtype,), grid, **sizes)
+    first = Shader("sampling.find_best", ("ulong" if holds_ranks else logits.dtype,), grid, **sizes)
     if blocks == 1:
         return first
     ranks = Spec.dense((rows, blocks), torch.int64, out.device)
@@ -44,8 +44,8 @@ def sample(out: Spec, logits: Spec, seeds: Spec, *optional: Spec | None) -> Laun
         **{f"has_{name}": spec is not None for name, spec in given.items()},
     }
     summary = Spec.dense((rows, chunks, _CHUNK_WORDS), torch.int64, out.device)
-    summarize = Kernel("sampling.summarize_chunks", (logits.dtype,), Grid.of_threads(chunks, rows), **values)
-    draw = Kernel("sampling.draw_tokens", (logits.dtype,), Grid.of_groups(team_size(chunks), y=rows), **values)
+    summarize = Shader("sampling.summarize_chunks", (logits.dtype,), Grid.of_threads(chunks, rows), **values)
+    draw = Shader("sampling.draw_tokens", (logits.dtype,), Grid.of_groups(team_size(chunks), y=rows), **values)
 
     def run(out: Tensor, *tensors: Tensor | None) -> None:
         summarize(workspace := summary.empty(), *tensors[:3], *tensors[6:])  # all but the filters

@@ -1,13 +1,13 @@
-// Multiplies two tiles in threadgroup memory, each made of lines that run along the depth.
+// Multiplies two tiles in threadgroup memory, each made of lines that run along K.
 //
 // Four simdgroups take a quarter of the result each.
 #include "fragments.h"
 
 constant constexpr int kTileThreads = 128;
-constant constexpr int kTileDepth = 32;
-constant constexpr int kDepthQuads = kTileDepth / 4;
-constant constexpr int kStepLines = kTileThreads / kDepthQuads;
-constant constexpr int kLineQuads = kDepthQuads + 2;  // the padding spreads lines over the memory banks
+constant constexpr int kTileK = 32;
+constant constexpr int kQuadsInK = kTileK / 4;
+constant constexpr int kStepLines = kTileThreads / kQuadsInK;
+constant constexpr int kLineQuads = kQuadsInK + 2;  // the padding spreads lines over the memory banks
 
 template <int kRows, int kColumns>
 struct TileSums {
@@ -29,16 +29,16 @@ inline void clear_sums(thread TileSums<kRows, kColumns>& sums) {
 }
 
 // The line of a tile that a thread fills in a step.
-inline int staged_line(int step, int index) { return step * kStepLines + index / kDepthQuads; }
+inline int staged_line(int step, int index) { return step * kStepLines + index / kQuadsInK; }
 
-// Fills a tile from a matrix that has `depth` elements left in each row. `starts` has the thread's row for each step.
+// Fills a tile from a matrix that has `K` elements left in each row. `starts` has the thread's row for each step.
 template <int kLines, typename T>
-inline void stage_rows(threadgroup vec<T, 4>* tile, const device T* matrix, const thread long* starts, int depth,
+inline void stage_rows(threadgroup vec<T, 4>* tile, const device T* matrix, const thread long* starts, int K,
                        bool aligned, int index) {
-  const int quad = index % kDepthQuads;
+  const int quad = index % kQuadsInK;
   UNROLLED for (int step = 0; step < kLines / kStepLines; ++step)
     tile[staged_line(step, index) * kLineQuads + quad] =
-        load_quad(matrix + starts[step] + 4 * quad, depth - 4 * quad, aligned);
+        load_quad(matrix + starts[step] + 4 * quad, K - 4 * quad, aligned);
 }
 
 template <typename T, int kRows, int kColumns>
@@ -48,7 +48,7 @@ inline void add_products(thread TileSums<kRows, kColumns>& sums, const threadgro
   const int2 corner = tile_corner<kRows, kColumns>(index);
   const threadgroup T* rows = reinterpret_cast<const threadgroup T*>(left) + corner.y * kStride;
   const threadgroup T* columns = reinterpret_cast<const threadgroup T*>(right) + corner.x * kStride;
-  UNROLLED for (int k = 0; k < kTileDepth; k += 8) {
+  UNROLLED for (int k = 0; k < kTileK; k += 8) {
     Fragment<T> a[kRows / 16], b;
     UNROLLED for (int m = 0; m < kRows / 16; ++m)
       simdgroup_load(a[m], rows + 8 * m * kStride + k, kStride);

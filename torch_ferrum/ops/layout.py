@@ -1,10 +1,10 @@
 """The memory layouts that kernels can ask for. An argument in any other layout reaches them as a dense copy."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 
 from torch import Tensor
 
-from torch_ferrum.launch import Launch, Spec, coalesce
+from torch_ferrum.launch import Spec, coalesce
 from torch_ferrum.ops import backends
 
 Layout = Callable[[Spec], bool]
@@ -46,24 +46,6 @@ def filters(spec: Spec) -> bool:
         return dense(spec)
     shape, strides = ((values[0], *values[2:], values[1]) for values in (spec.shape, spec.strides))
     return dense(spec._replace(shape=shape, strides=strides))
-
-
-def through_copies(launch: Launch, copied: Mapping[int, Spec], written: Collection[int]) -> Launch:
-    """Runs `launch` on dense copies of the tensors at the positions `copied`, and copies the written ones back."""
-    stand_ins = {at: Spec.dense(spec.shape, spec.dtype, spec.device) for at, spec in copied.items()}
-    inward = [(at, spec.allocator(), copy(spec, copied[at])) for at, spec in stand_ins.items()]
-    outward = [(at, copy(copied[at], spec)) for at, spec in stand_ins.items() if at in written]
-
-    def run(*tensors: Tensor) -> None:
-        staged = list(tensors)
-        for at, allocate, copy_in in inward:
-            staged[at] = allocate()
-            copy_in(staged[at], tensors[at])
-        launch(*staged)
-        for at, copy_out in outward:
-            copy_out(tensors[at], staged[at])
-
-    return run
 
 
 def copy(target: Spec, source: Spec) -> Callable[[Tensor, Tensor], object]:

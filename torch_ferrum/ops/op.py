@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import tuning
-from torch_ferrum.launch import ALIGNMENT, Candidates, Launch, Spec, share_addresses, skip
+from torch_ferrum.launch import ALIGNMENT, Candidates, Launch, Spec, Staging, share_addresses, skip, through_copies
 from torch_ferrum.ops import backends, layout, overlap
 from torch_ferrum.torch_internals import increment_version
 
@@ -154,7 +154,8 @@ class Op:
             call = tuning.Call(self.name, device, len(outputs), written, functools.partial(backends.module, device))
             launch = tuning.choose(launch, call)
         if copied:
-            launch = layout.through_copies(launch, {position[at]: spec for at, spec in copied.items()}, written)
+            staged = {position[at]: Staging(spec, specs[at]) for at, spec in copied.items()}
+            launch = through_copies(launch, layout.copy, staged, read=staged, written=written)
         return Plan(allocators, launch, hazards)
 
     def _hazards(self, specs: dict[int, Spec]) -> list[Hazard]:

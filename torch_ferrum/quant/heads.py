@@ -10,8 +10,8 @@ LARGEST_CODE = 127
 def pack_heads(heads: Tensor) -> Tensor:
     """Along the last dimension. The arithmetic is float32's, to the bit. A head that is not finite gets a NaN scale."""
     values = heads.float()
-    peaks = values.abs().amax(-1, keepdim=True)
-    scales = peaks / torch.full_like(peaks, LARGEST_CODE) + peaks * 0  # CUDA would multiply by a scalar's inverse
+    amax = values.abs().amax(-1, keepdim=True)
+    scales = amax / torch.full_like(amax, LARGEST_CODE) + amax * 0  # CUDA would multiply by a scalar's inverse
     codes = (values / scales).nan_to_num(0, 0, 0).round().clamp(-LARGEST_CODE, LARGEST_CODE)
     return torch.cat([codes.to(torch.int8), scales.contiguous().view(torch.int8)], -1)
 

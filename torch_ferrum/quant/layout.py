@@ -27,6 +27,8 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 CODES = ("uint2", "int3", "int4", "uint4", "int5", "uint5", "int6", "int8", "uint8", "iq4", "fp8")
 
 _NAME = re.compile(r"([a-z]+)(\d)-g(32|64|128|256)-f(16|32)(?:-s(16|32))?")
+SUPERBLOCK = 256
+"""The only size of group that can have subgroups, as in llama.cpp's K-quants."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +39,7 @@ class Layout:
     group: int
     scale_bits: int = 16
     subgroup: int = 0
-    """16 for codes of 2, 3 and 6 bits; else 32 or none. It needs a group of 256."""
+    """16 for codes of 2, 3 and 6 bits; else 32 or none. It needs a group of SUPERBLOCK."""
 
     @classmethod
     def parse(cls, name: str) -> "Layout":
@@ -49,7 +51,7 @@ class Layout:
 
     def _has_kernels(self) -> bool:
         subgroups = (16,) if self.bits in (2, 3, 6) else (0, 32)
-        return self.codes in CODES and self.subgroup in subgroups and (self.group == 256 or not self.subgroup)
+        return self.codes in CODES and self.subgroup in subgroups and (self.group == SUPERBLOCK or not self.subgroup)
 
     def __repr__(self) -> str:
         name = f"{self.codes}-g{self.group}-f{self.scale_bits}"

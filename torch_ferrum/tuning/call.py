@@ -23,7 +23,7 @@ class Call(NamedTuple):
     written: Sequence[int]
     """Positions of the arguments that the op mutates."""
     backend: Callable[[str], ModuleType]
-    """Finds the back end's `device` or `capture` module."""
+    """Finds the back end's `runtime.device` or `runtime.capture` module."""
 
 
 class TuningError(RuntimeError):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torch_ferrum.launch import Spec
 
-MARGIN = 256
-"""Bytes of guard on each side. An address also keeps its remainder by this, which covers what any library looks at."""
+GUARD_BYTES = 256
+"""On each side. An address also keeps its remainder by this, which covers what any library looks at."""
 
 _PERIOD = 8191  # a prime, so that no row width is in step with it
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -24,12 +24,12 @@ def bits(flat: Tensor) -> Tensor:
 
 
 class Scratch:
-    """`tensor` lies as the original does, inside `memory`, which also covers its gaps and a margin."""
+    """`tensor` lies as the original does, inside `memory`, which also covers its gaps and the guards."""
 
     def __init__(self, original: Tensor) -> None:
         self._original, size = original, original.itemsize
-        self.memory = original.new_empty((span_bytes(original) + 3 * MARGIN) // size)
-        self._offset = (MARGIN + (original.data_ptr() - self.memory.data_ptr()) % MARGIN) // size
+        self.memory = original.new_empty((span_bytes(original) + 3 * GUARD_BYTES) // size)
+        self._offset = (GUARD_BYTES + (original.data_ptr() - self.memory.data_ptr()) % GUARD_BYTES) // size
         self.tensor = self.within(self.memory)
         self.memory.fill_(math.nan if original.is_floating_point() else 1)
 

@@ -12,7 +12,8 @@ from torch_ferrum.launch import Candidates, Launch
 from torch_ferrum.tuning.call import CIRCUMSTANCES, Call, Inconclusive, TuningError, log, summary
 from torch_ferrum.tuning.trial import Trial
 
-MARGIN = 0.03
+MIN_GAIN = 0.03
+"""The share of time that a candidate must save to replace the default."""
 HEAT_ROUNDS, FINAL_ROUNDS, MAX_ROUNDS = 3, 11, 25
 HOPELESS = 1.5
 """A candidate this many times slower than the best gets only the least number of rounds."""
@@ -118,10 +119,10 @@ class Search:
         return {name: sorted(times)[len(times) // 4] for name, times in readings.items() if name in self._launches}
 
     def _winner(self, seconds: Mapping[str, float]) -> str:
-        """The fastest if it beats both the fallback and the default by the margin, else the faster of those two."""
+        """The fastest if it beats both the fallback and the default by MIN_GAIN, else the faster of those two."""
         holders = [name for name in (self._candidates.default, self._candidates.fallback) if name in seconds]
         holder, fastest = (min(names, key=seconds.__getitem__) for names in (holders, seconds))
-        return fastest if seconds[fastest] < (1 - MARGIN) * seconds[holder] else holder
+        return fastest if seconds[fastest] < (1 - MIN_GAIN) * seconds[holder] else holder
 
     def _require_time(self) -> None:
         if time.monotonic() >= self._deadline:

@@ -108,7 +108,7 @@ struct NarrowAttention {
       if (scoring.mask && at < block.count) logits[at / LANES] += task.mask(row, block.start + at, block.count - at);
       row_max = max(logits[at / LANES], row_max);
     }
-    row_max = fold(row_max, larger);
+    row_max = reduce_lanes(row_max, larger);
     for (int at = 0; at < KEYS; at += LANES) {
       const F32 weight = exp_of_negative(logits[at / LANES] - row_max);
       store(scores + at, weight);

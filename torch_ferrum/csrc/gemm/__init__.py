@@ -17,9 +17,14 @@ from torch_ferrum.launch import Candidates, Launch, Spec, bucket
 from torch_ferrum.torch_internals import without_autocast
 
 MAX_FEW_ROWS = 32
-"""As in gemm_few_rows.h."""
+"""As in few_rows.h."""
 _SMALL = 2**20
 """Up to this many multiplications, what a call costs counts for more than the pace of its arithmetic."""
+_SMALL_BLOCK, _MEDIUM_BLOCK, _LARGE_BLOCK = _BLOCK_ROWS = (96, 192, 288)
+"""The rows of x that a task keeps in the second-level cache."""
+_FEW_ROWS_WITH_AMX = 4
+_FEW_ROWS_TRANSPOSED, _FEW_ROWS_TRANSPOSED_FLOAT32 = 12, 4
+"""On AVX2, a transposed weight is quicker in tiles beyond the first, and in float32 through torch beyond the second."""
 
 
 class Method(enum.IntEnum):
@@ -42,12 +47,12 @@ class Tiling(NamedTuple):
 def best_tiling(dtype: torch.dtype) -> Tiling:
     if native.instruction_set() != "avx512":
         # A smaller block of x stays in the second-level cache, but each block widens a 16-bit weight anew.
-        return Tiling(Method.TILES, 96 if dtype == torch.float32 else 192, MAX_FEW_ROWS)
+        return Tiling(Method.TILES, _SMALL_BLOCK if dtype == torch.float32 else _MEDIUM_BLOCK, MAX_FEW_ROWS)
     if dtype == torch.bfloat16 and device.has_amx():
-        return Tiling(Method.AMX, 96, 4)
+        return Tiling(Method.AMX, _SMALL_BLOCK, _FEW_ROWS_WITH_AMX)
     # Such cores have 1 MB or more of cache each. Intel's bfloat16 dot product is no faster than two float32 ones.
     widens = dtype == torch.bfloat16 and "Intel" in device.processor()
-    return Tiling(Method.WIDENED_TILES if widens else Method.TILES, 288, MAX_FEW_ROWS)
+    return Tiling(Method.WIDENED_TILES if widens else Method.TILES, _LARGE_BLOCK, MAX_FEW_ROWS)
 
 
 def _name(method: Method, block_rows: int) -> str:
@@ -67,7 +72,7 @@ def gemm(
     eps: float,
     constant_weight: bool,
 ) -> Candidates:
-    (columns, depth), rows = weight.shape, out.matrix().shape[0]
+    (columns, k), rows = weight.shape, out.matrix().shape[0]
     tensors = (out.matrix(), x.matrix(), weight, bias, native.matrix(residual), norm_weight)
 
     def ours(method: Method, block_rows: int = 0) -> Callable[[], Launch]:
@@ -78,21 +83,21 @@ def gemm(
     methods = {Method.TILES, best.method}
     if x.dtype == torch.bfloat16 and native.instruction_set() == "avx512":
         methods.add(Method.WIDENED_TILES)
-    sizes = itertools.product(sorted(methods), (96, 192, 288))
+    sizes = itertools.product(sorted(methods), _BLOCK_ROWS)
     options = {_name(method, size): ours(method, size) for method, size in sizes}
     default = _name(best.method, best.block_rows)
 
-    order = "rows" if weight.strides[1] == 1 or depth <= 1 else "columns" if weight.strides[0] == 1 else "strided"
-    turns_slowly = order == "columns" and native.instruction_set() == "avx2" and rows * columns * depth > _SMALL
+    order = "rows" if weight.strides[1] == 1 or k <= 1 else "columns" if weight.strides[0] == 1 else "strided"
+    transposes_slowly = order == "columns" and native.instruction_set() == "avx2" and rows * columns * k > _SMALL
     if order != "strided" and rows <= MAX_FEW_ROWS:
         options["few rows"] = ours(Method.STREAMED if order == "rows" else Method.TRANSPOSED)
-        default = "few rows" if rows <= (12 if turns_slowly else best.few_rows) else default
+        default = "few rows" if rows <= (_FEW_ROWS_TRANSPOSED if transposes_slowly else best.few_rows) else default
     options["torch"] = functools.partial(_through_torch, out, x, activation, residual, gated, norm_weight, eps)
-    if turns_slowly and rows > 4 and x.dtype == torch.float32:
+    if transposes_slowly and rows > _FEW_ROWS_TRANSPOSED_FLOAT32 and x.dtype == torch.float32:
         default = "torch"
 
     fused = [name for name, present in (("norm", norm_weight), ("gated", gated)) if present]
-    problem = " ".join([f"{bucket(rows)}x{columns}x{depth}", str(x.dtype).removeprefix("torch."), order, *fused])
+    problem = " ".join([f"{bucket(rows)}x{columns}x{k}", str(x.dtype).removeprefix("torch."), order, *fused])
     return Candidates(problem, options, default, fallback=default)
 
 

@@ -5,7 +5,7 @@
 
 namespace ferrum::FERRUM_ISA {
 
-constexpr Int MAX_FEW_ROWS = 32;  // as in gemm.py
+constexpr Int MAX_FEW_ROWS = 32;  // as in __init__.py
 
 // For a weight with contiguous rows. Memory is fastest when read as a few long runs, so the weight is cut into STREAMS
 // far-apart bands, and a tile takes one row from each.
@@ -16,29 +16,30 @@ template <class Format, int SPAN, int STREAMS, class T, class Out>
 struct StreamedGemm {
   static constexpr int VECTOR_ROWS = LANES / SPAN, MAX_VECTORS = STREAMS == 2 ? 1 : (REGISTERS - 1) / (STREAMS + 1);
   static constexpr Int TASK_COLUMNS = 16, ROW_STRIDE = STREAMS * TASK_COLUMNS;
+  static constexpr Int TASKS_PER_THREAD = 4, LARGE_TASK = 4 * TASK_ELEMENTS;
 
   const Prologue<T>& prologue;
   Tensor<const T> weight;
   const Epilogue<Out>& epilogue;
   Int threads;
 
-  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
+  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], K = weight.shape[1];
   const Int vectors = ceil_div(rows, VECTOR_ROWS);
-  const Int bands = STREAMS / epilogue.parts(), band_width = ceil_div(columns, bands);
+  const Int bands = STREAMS / epilogue.parts(), band_n = ceil_div(columns, bands);
   // Equal shares for the threads, each of several tasks if the weight is large, so that fast cores can take more.
-  const Int several = std::min(4 * threads, columns* depth / (4 * TASK_ELEMENTS));
-  const Int tasks = std::min(band_width, round_up(std::max(ceil_div(band_width, TASK_COLUMNS), several), threads));
+  const Int several = std::min(TASKS_PER_THREAD * threads, (columns * K) / LARGE_TASK);
+  const Int tasks = std::min(band_n, round_up(std::max(ceil_div(band_n, TASK_COLUMNS), several), threads));
 
-  Int packed_bytes() const { return vectors * VECTOR_ROWS * padded_words<Format>(depth) * sizeof(float); }
-  Tasks packs() const { return {vectors, VECTOR_ROWS * depth * 3}; }
-  Tasks blocks() const { return {tasks, band_width / tasks * STREAMS * depth}; }
+  Int packed_bytes() const { return vectors * VECTOR_ROWS * padded_words<Format>(K) * sizeof(float); }
+  Tasks packs() const { return {vectors, VECTOR_ROWS * K * 3}; }
+  Tasks blocks() const { return {tasks, band_n / tasks * STREAMS * K}; }
 
   void pack(void* memory, Int vector) const {
     float* packed = static_cast<float*>(memory);  // [span][row][SPAN]
     const Int step = vectors * LANES, height = std::min<Int>(VECTOR_ROWS, rows - vector * VECTOR_ROWS);
     NormedRow<T> values[VECTOR_ROWS];
     for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * VECTOR_ROWS + row);
-    pack_rows<Format, SPAN>(packed + vector * LANES, step, height, depth, [&](int row, Int at, Int count)
+    pack_rows<Format, SPAN>(packed + vector * LANES, step, height, K, [&](int row, Int at, Int count)
                                 FERRUM_LAMBDA {
       return words_of<Format>(values[row], at, count);
     });
@@ -47,12 +48,12 @@ struct StreamedGemm {
   // Computes a run of columns in every band.
   void multiply(const void* memory, Int task) const {
     const float* packed = static_cast<const float*>(memory);
-    const Int begin = task * band_width / tasks, end = (task + 1) * band_width / tasks;
+    const Int begin = task * band_n / tasks, end = (task + 1) * band_n / tasks;
     alignas(F32) float sums[MAX_FEW_ROWS * ROW_STRIDE];  // [row][part][band][column]
     Int part_starts[STREAMS], band_starts[STREAMS];
     for (int at = 0; at < STREAMS; ++at) {
       part_starts[at] = at / bands * columns;
-      band_starts[at] = at % bands * band_width;
+      band_starts[at] = at % bands * band_n;
     }
     for (Int band = 0; band < bands; ++band) {
       epilogue.prefetch_block(rows, std::min(band_starts[band] + begin, columns - 1), end - begin);
@@ -67,9 +68,9 @@ struct StreamedGemm {
       });
     }
     for (Int band = 0; band < bands; ++band) {
-      const Int first = band_starts[band] + begin, width = std::min(end - begin, columns - first);
-      if (width > 0) {
-        epilogue.finish(0, rows, first, width, sums + band * TASK_COLUMNS, ROW_STRIDE, bands * TASK_COLUMNS);
+      const Int first = band_starts[band] + begin, n = std::min(end - begin, columns - first);
+      if (n > 0) {
+        epilogue.finish(0, rows, first, n, sums + band * TASK_COLUMNS, ROW_STRIDE, bands * TASK_COLUMNS);
       }
     }
   }
@@ -89,7 +90,7 @@ struct StreamedGemm {
   template <int VECTORS>
   FERRUM_NOINLINE void tile(float* sums, const float* x, const T* const* streams) const {
     constexpr Int AHEAD = SPAN < LANES ? 768 : LANES == 8 && sizeof(T) == 4 ? 512 : 1024;  // bytes
-    const Int whole = depth / Format::STEP * Format::STEP, step = vectors * LANES;
+    const Int whole = K / Format::STEP * Format::STEP, step = vectors * LANES;
     F32 totals[STREAMS][VECTORS] = {};
     const auto add = [&](const T* const* from, Int size) FERRUM_LAMBDA {
       for (Int start = 0; start < size; start += Format::STEP) {
@@ -110,24 +111,25 @@ struct StreamedGemm {
       }
     };
     add(streams, whole);
-    if (whole < depth) {
+    if (whole < K) {
       T padded[STREAMS][Format::STEP] = {};
       const T* tails[STREAMS];
       for (int at = 0; at < STREAMS; ++at) {
-        std::copy(streams[at] + whole, streams[at] + depth, padded[at]);
+        std::copy(streams[at] + whole, streams[at] + K, padded[at]);
         tails[at] = padded[at];
       }
       add(tails, Format::STEP);
     }
 
-    alignas(F32) float folded[STREAMS][VECTORS * LANES];
+    alignas(F32) float reduced[STREAMS][VECTORS * LANES];
     unrolled_for (int stream = 0; stream < STREAMS; ++stream) {
       unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
-        store(folded[stream] + vector * LANES, fold<1, SPAN / 2>(totals[stream][vector], plus));
+        store(reduced[stream] + vector * LANES, reduce_lanes<1, SPAN / 2>(totals[stream][vector], plus));
       }
     }
     for (int row = 0; row < VECTORS * VECTOR_ROWS; ++row) {
-      unrolled_for (int at = 0; at < STREAMS; ++at) sums[row * ROW_STRIDE + at * TASK_COLUMNS] = folded[at][row * SPAN];
+      unrolled_for (int at = 0; at < STREAMS; ++at)
+        sums[row * ROW_STRIDE + at * TASK_COLUMNS] = reduced[at][row * SPAN];
     }
   }
 };
@@ -155,31 +157,32 @@ void with_streamed_gemm(const Prologue<T>& prologue, Tensor<const T> weight, con
 template <class T>
 void gemm_transposed(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<T>& epilogue,
                      Workspace& workspace) {
-  constexpr Int MAX_SUMS = 8192, TERMS = 8;
-  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
-  const Int stride = padded_words<Singles>(depth), step = weight.strides[1], parts = epilogue.parts();
+  constexpr Int MAX_SUMS = 8192, TERMS = 8, BLOCK_STEP = 32;
+  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], K = weight.shape[1];
+  const Int stride = padded_words<Singles>(K), step = weight.strides[1], parts = epilogue.parts();
   float* x = workspace.take<float>(rows * stride);
   if (workspace.measuring) return;
-  parallel(rows, depth, [&](Int row) {
+  parallel(rows, K, [&](Int row) {
     const NormedRow<T> values = prologue.row(row);
-    for (Int at = 0; at < depth; at += LANES) store(x + row * stride + at, values(at, depth - at));
+    for (Int at = 0; at < K; at += LANES) store(x + row * stride + at, values(at, K - at));
   });
 
   // The widest blocks that fit give the longest runs in memory.
-  const Int blocks = round_up(ceil_div(columns, (MAX_SUMS / (rows * parts) - LANES) / 32 * 32), thread_count());
-  const Int block = round_up(ceil_div(columns, blocks), 32), padded = block + LANES;
-  parallel(ceil_div(columns, block), block * depth, [&](Int task) {
-    const Int first = task * block, width = std::min(block, columns - first);
+  const Int blocks =
+      round_up(ceil_div(columns, (MAX_SUMS / (rows * parts) - LANES) / BLOCK_STEP * BLOCK_STEP), thread_count());
+  const Int block = round_up(ceil_div(columns, blocks), BLOCK_STEP), padded = block + LANES;
+  parallel(ceil_div(columns, block), block * K, [&](Int task) {
+    const Int first = task * block, n = std::min(block, columns - first);
     alignas(F32) float sums[MAX_SUMS];  // [row][part][column]
     std::fill_n(sums, rows * parts * padded, 0.f);
     for (Int part = 0; part < parts; ++part) {
-      each_vector<TERMS>(depth, [&](Int k, Int terms) FERRUM_LAMBDA {
+      each_vector<TERMS>(K, [&](Int k, Int terms) FERRUM_LAMBDA {
         const T* from = weight.at(part * columns + first, k);
-        for (Int at = 0; at < width; at += LANES) {
+        for (Int at = 0; at < n; at += LANES) {
           F32 values[TERMS];
           unrolled_for (int term = 0; term < TERMS; ++term) {
             prefetch_later(from + at, (term + TERMS) * step * sizeof(T));
-            values[term] = term < terms ? load(from + term * step + at, width - at) : F32{};
+            values[term] = term < terms ? load(from + term * step + at, n - at) : F32{};
           }
           for (Int row = 0; row < rows; ++row) {
             F32 total{};
@@ -192,7 +195,7 @@ void gemm_transposed(const Prologue<T>& prologue, Tensor<const T> weight, const 
         }
       });
     }
-    epilogue.finish(0, rows, first, width, sums, parts * padded, padded);
+    epilogue.finish(0, rows, first, n, sums, parts * padded, padded);
   });
 }
 

@@ -7,7 +7,7 @@
 
 namespace ferrum::FERRUM_ISA {
 
-// As in gemm.py. `widened_tiles` multiplies bfloat16 as float32.
+// As in __init__.py. `widened_tiles` multiplies bfloat16 as float32.
 enum class Method { streamed, transposed, tiles, widened_tiles, amx };
 
 template <class T>
@@ -31,7 +31,7 @@ struct Epilogue {
   Tensor<T> out;
   Tensor<const T> bias, residual;
   Activation activation;
-  bool gated;
+  bool gated;  // activation(gate) * up, as in SwiGLU
 
   // Each output column takes the products with this many weight rows, `out.shape[1]` apart.
   int parts() const { return gated ? 2 : 1; }

@@ -1,7 +1,7 @@
 // What the matrix products in gemm and in attention share.
 //
 // Operands are held as 32-bit words. A format says what a word is: one float32, or two bfloat16 that are neighbours
-// along the summed dimension.
+// along K, the summed dimension.
 #pragma once
 
 #include "runtime/kernel.h"
@@ -84,16 +84,16 @@ FERRUM_INLINE void each_even_run(Int size, const Body& body) {
 // An outer tile suits many rows: its lanes run along the rows, and each word of the other operand is broadcast.
 constexpr int OUTER_COLUMNS = REGISTERS == 32 ? 8 : 4, OUTER_VECTORS = 3, OUTER_ROWS = OUTER_VECTORS * LANES;
 
-// Sums rows[word][vector] * columns[column * column_stride + word * WORD_STRIDE] over `depth` words, and hands each
+// Sums rows[word][vector] * columns[column * column_stride + word * WORD_STRIDE] over `words` words, and hands each
 // sum to `finish(column, vector, sum)`. `each_line(word)` is the place for prefetches.
 template <class Format, int VECTORS, int COLUMN_STRIDE, int WORD_STRIDE, class Hook, class Finish>
-FERRUM_INLINE void outer_tile(const float* rows, const float* columns, Int depth, const Hook& each_line, const Finish& finish,
+FERRUM_INLINE void outer_tile(const float* rows, const float* columns, Int words, const Hook& each_line, const Finish& finish,
                        Int column_stride = COLUMN_STRIDE) {
   constexpr Int LINE = CACHE_LINE / sizeof(float);
   F32 totals[OUTER_COLUMNS][VECTORS] = {};
-  for (Int word = 0; word < depth;) {
+  for (Int word = 0; word < words;) {
     each_line(word);
-    for (const Int end = std::min(word + LINE, depth); word < end; ++word) {
+    for (const Int end = std::min(word + LINE, words); word < end; ++word) {
       F32 x[VECTORS];
       unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
         x[vector] = load(rows + (word * VECTORS + vector) * LANES);
@@ -124,7 +124,7 @@ FERRUM_INLINE void pack_rows(float* to, Int stride, Int rows, Int size, const Wo
   }
 }
 
-// The reverse, for results: turns LANES vectors that are `stride` apart into LANES rows, `to_stride` apart.
+// The reverse, for results: transposes LANES vectors that are `stride` apart into LANES rows, `to_stride` apart.
 inline void unpack_rows(float* to, Int to_stride, const float* from, Int stride) {
   F32 block[LANES];
   unrolled_for (int column = 0; column < LANES; ++column) block[column] = load(from + column * stride);

@@ -17,48 +17,48 @@ struct Vectors {
 
   template <int COUNT, class Hook>
   static FERRUM_INLINE void add_tile(float* sums, Int stride, bool is_first, const float* rows, const float* columns,
-                             Int column_stride, Int depth, const Hook& each_line) {
+                             Int column_stride, Int words, const Hook& each_line) {
     const auto add = [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
       float* to = sums + column * stride + vector * LANES;
       store(to, is_first ? sum : load(to) + sum);
     };
-    outer_tile<Format, COUNT, 0, 1>(rows, columns, depth, each_line, add, column_stride);
+    outer_tile<Format, COUNT, 0, 1>(rows, columns, words, each_line, add, column_stride);
   }
 };
 
-template <class Format, class T, class Out = T, class Tile = Vectors<Format>>
+template <class Format, class T, class Out = T, class Microkernel = Vectors<Format>>
 struct TiledGemm {
-  static constexpr int COLUMNS = Tile::COLUMNS, VECTORS = Tile::VECTORS, ROWS = VECTORS * LANES;
-  static constexpr bool IN_VECTORS = std::is_same_v<Tile, Vectors<Format>>;
-  static constexpr Int PANEL_WORDS = Tile::PANEL_WORDS, PANEL_DEPTH = PANEL_WORDS * Format::PER_WORD;
+  static constexpr int COLUMNS = Microkernel::COLUMNS, VECTORS = Microkernel::VECTORS, ROWS = VECTORS * LANES;
+  static constexpr bool IN_VECTORS = std::is_same_v<Microkernel, Vectors<Format>>;
+  static constexpr Int PANEL_WORDS = Microkernel::PANEL_WORDS, PANEL_K = PANEL_WORDS * Format::PER_WORD;
   static constexpr Int PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / sizeof(float);
   static constexpr Int MAX_ROWS = 288, MAX_COLUMNS = 128, MIN_COLUMNS = std::max(16, COLUMNS);
-  static constexpr Int TURNED_ROWS = std::max(LANES, COLUMNS);
+  static constexpr Int TRANSPOSED_ROWS = std::max(LANES, COLUMNS), TASKS_PER_THREAD = 12;
 
   const Prologue<T>& prologue;
   Tensor<const T> weight;
   const Epilogue<Out>& epilogue;
   Int block_rows, threads;
 
-  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], depth = weight.shape[1];
-  const Int words = padded_words<Format>(depth), vectors = ceil_div(rows, LANES);
+  const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], K = weight.shape[1];
+  const Int words = padded_words<Format>(K), vectors = ceil_div(rows, LANES);
   const Int tiles = ceil_div(vectors, VECTORS);
   const Int row_blocks = ceil_div(tiles, std::clamp<Int>(block_rows, ROWS, MAX_ROWS) / ROWS);
-  const Int block_width = widest_block(), column_blocks = ceil_div(columns, block_width);
+  const Int block_n = widest_block(), column_blocks = ceil_div(columns, block_n);
 
   // Tiles share the vectors of rows evenly, since a tile of one vector cannot keep the multipliers busy.
   Int first_vector(Int tile) const { return tile * vectors / tiles; }
 
   // That still leaves each thread several tasks.
   Int widest_block() const {
-    Int width = MAX_COLUMNS / epilogue.parts();
-    while (width > MIN_COLUMNS && row_blocks * ceil_div(columns, width) < 12 * threads) width /= 2;
-    return width;
+    Int n = MAX_COLUMNS / epilogue.parts();
+    while (n > MIN_COLUMNS && row_blocks * ceil_div(columns, n) < TASKS_PER_THREAD * threads) n /= 2;
+    return n;
   }
 
   Int packed_bytes() const { return vectors * LANES * words * sizeof(float); }
-  Tasks packs() const { return {vectors, LANES * depth}; }
-  Tasks blocks() const { return {row_blocks * column_blocks, block_width * depth * vectors / row_blocks}; }
+  Tasks packs() const { return {vectors, LANES * K}; }
+  Tasks blocks() const { return {row_blocks * column_blocks, block_n * K * vectors / row_blocks}; }
 
   void pack(void* packed, Int vector) const {
     const Int tile = ((vector + 1) * tiles - 1) / vectors, start = first_vector(tile);
@@ -73,7 +73,7 @@ struct TiledGemm {
       prefetch(to, (at / Format::PER_WORD + AHEAD * LANES + row) * stride * sizeof(float));
       return words_of<Format>(values[row], at, count);
     };
-    pack_rows<Format>(to, stride, height, depth, row_words);
+    pack_rows<Format>(to, stride, height, K, row_words);
   }
 
   struct Panel {
@@ -102,9 +102,9 @@ struct TiledGemm {
   }
 
   // The same for a weight whose columns are contiguous. Each vector serves several panels, so their first copies all.
-  FERRUM_NOINLINE Panel turned_panel_at(float* copy, Int first, Int column, Int start, Int size) const {
+  FERRUM_NOINLINE Panel transposed_panel_at(float* copy, Int first, Int column, Int start, Int size) const {
     const Int step = weight.strides[1];
-    for (Int row = 0; column % TURNED_ROWS == 0 && row < TURNED_ROWS; row += LANES) {
+    for (Int row = 0; column % TRANSPOSED_ROWS == 0 && row < TRANSPOSED_ROWS; row += LANES) {
       const Int lowest = std::min(first + row, weight.shape[0] - 1), count = weight.shape[0] - lowest;
       const T* from = weight.at(lowest, start);
       for (Int at = 0; at < size; at += Format::STEP) {
@@ -122,46 +122,46 @@ struct TiledGemm {
         }
       }
     }
-    return {copy + column % TURNED_ROWS * PANEL_STRIDE, PANEL_STRIDE};
+    return {copy + column % TRANSPOSED_ROWS * PANEL_STRIDE, PANEL_STRIDE};
   }
 
   void multiply(const void* packed, Int task) const {
-    const Int block = task / column_blocks, first = task % column_blocks * block_width;
+    const Int block = task / column_blocks, first = task % column_blocks * block_n;
     multiply_block(static_cast<const float*>(packed), block * tiles / row_blocks, (block + 1) * tiles / row_blocks,
-                   first, std::min(block_width, columns - first));
+                   first, std::min(block_n, columns - first));
   }
 
-  void multiply_block(const float* packed, Int first_tile, Int end_tile, Int first, Int width) const {
+  void multiply_block(const float* packed, Int first_tile, Int end_tile, Int first, Int n) const {
     const Int base = first_vector(first_tile), height = (first_vector(end_tile) - base) * LANES;
-    [[maybe_unused]] const typename Tile::Unit unit{};
-    const Int padded = round_up(width, MIN_COLUMNS), parts = epilogue.parts();
+    [[maybe_unused]] const typename Microkernel::Unit unit{};
+    const Int padded = round_up(n, MIN_COLUMNS), parts = epilogue.parts();
     Int starts[MAX_ROWS / ROWS + 1];
     for (Int tile = first_tile; tile <= end_tile; ++tile) starts[tile - first_tile] = first_vector(tile);
 
     alignas(CACHE_LINE) float sums[MAX_COLUMNS * MAX_ROWS];  // [part][column][row]
-    alignas(CACHE_LINE) float staged[TURNED_ROWS * PANEL_STRIDE];
-    if (depth == 0 || width < padded) std::fill_n(sums, parts * padded * height, 0.f);
-    const bool is_turned = weight.strides[0] == 1 && weight.strides[1] != 1;
+    alignas(CACHE_LINE) float staged[TRANSPOSED_ROWS * PANEL_STRIDE];
+    if (K == 0 || n < padded) std::fill_n(sums, parts * padded * height, 0.f);
+    const bool is_transposed = weight.strides[0] == 1 && weight.strides[1] != 1;
     const Int row_bytes = weight.strides[0] * sizeof(T);
-    for (Int start = 0; start < depth; start += PANEL_DEPTH) {
-      const Int size = std::min(PANEL_DEPTH, depth - start), panel_words = ceil_div(size, Format::PER_WORD);
+    for (Int start = 0; start < K; start += PANEL_K) {
+      const Int size = std::min(PANEL_K, K - start), panel_words = ceil_div(size, Format::PER_WORD);
       for (Int part = 0; part < parts; ++part) {
-        for (Int column = 0; column < width; column += COLUMNS) {
+        for (Int column = 0; column < n; column += COLUMNS) {
           const Int lowest = part * columns + first + column;
-          const Panel panel =
-              is_turned ? turned_panel_at(staged, lowest, column, start, size) : panel_at(staged, lowest, start, size);
-          if (start + size == depth && part + 1 == parts) {  // each of the last panels fetches a share of the output
-            const Int low = column * height / width, high = std::min(column + COLUMNS, width) * height / width;
+          const Panel panel = is_transposed ? transposed_panel_at(staged, lowest, column, start, size)
+                                            : panel_at(staged, lowest, start, size);
+          if (start + size == K && part + 1 == parts) {  // each of the last panels fetches a share of the output
+            const Int low = column * height / n, high = std::min(column + COLUMNS, n) * height / n;
             for (Int row = base * LANES + low; row < std::min(base * LANES + high, rows); ++row) {
-              epilogue.prefetch_row(row, first, width);
+              epilogue.prefetch_row(row, first, n);
             }
           }
-          const T* next = column + COLUMNS < width ? weight.at(part * columns + first + column + COLUMNS, start)
-                          : part + 1 < parts       ? weight.at(columns + first, start)
-                          : start + size < depth   ? weight.at(first, start + size)
-                                                   : weight.at(std::min(first + width, columns - 1));
+          const T* next = column + COLUMNS < n ? weight.at(part * columns + first + column + COLUMNS, start)
+                          : part + 1 < parts   ? weight.at(columns + first, start)
+                          : start + size < K   ? weight.at(first, start + size)
+                                               : weight.at(std::min(first + n, columns - 1));
           for (Int tile = 0, sharers = IN_VECTORS ? 1 : end_tile - first_tile; tile < end_tile - first_tile; ++tile) {
-            const Int asked = tile < sharers && !is_turned ? COLUMNS : 0;
+            const Int asked = tile < sharers && !is_transposed ? COLUMNS : 0;
             const Upcoming share{next, row_bytes, tile * asked / sharers, (tile + 1) * asked / sharers};
             float* to = sums + (part * padded + column) * height + (starts[tile] - base) * LANES;
             with_constant<VECTORS>(starts[tile + 1] - starts[tile], [&](auto count) FERRUM_LAMBDA {
@@ -179,7 +179,7 @@ struct TiledGemm {
         unpack_rows(block[0] + at, MAX_COLUMNS, sums + at * height + row, height);
       }
       const Int first_row = base * LANES + row;
-      epilogue.finish(first_row, std::min<Int>(LANES, rows - first_row), first, width, block[0], MAX_COLUMNS, padded);
+      epilogue.finish(first_row, std::min<Int>(LANES, rows - first_row), first, n, block[0], MAX_COLUMNS, padded);
     }
   }
 
@@ -196,7 +196,7 @@ struct TiledGemm {
         unrolled_for (int row = 0; row < COLUMNS; ++row) ask(row);
       }
     };
-    Tile::template add_tile<COUNT>(sums, stride, is_first, x, panel.words, panel.stride, words, prefetch_next);
+    Microkernel::template add_tile<COUNT>(sums, stride, is_first, x, panel.words, panel.stride, words, prefetch_next);
   }
 };
 

@@ -9,7 +9,9 @@ from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
 from torch_ferrum.quant.layout import CODES, Layout
 
-_BLOCK_ROWS = (48, 96, 192)
+_SMALL_BLOCK, _MEDIUM_BLOCK, _LARGE_BLOCK = _BLOCK_ROWS = (48, 96, 192)
+_LARGE_BLOCK_K = 2048
+"""Up to this K, the default is the large block of rows; a longer one would take too much of the cache."""
 
 
 def layout_fields(name: str) -> tuple[int, ...]:
@@ -34,12 +36,12 @@ def quantized_gemm(
     tensors = (out.matrix(), x.matrix(), weight, bias, native.matrix(residual), norm_weight)
     settings = (*layout_fields(layout), ACTIVATIONS.index(activation), gated, float(eps))
     plan = functools.partial(native.launch, "quantized_gemm", *tensors, *settings)
-    rows, depth = x.matrix().shape
-    if rows <= _BLOCK_ROWS[0]:
-        return plan(_BLOCK_ROWS[0])
+    rows, k = x.matrix().shape
+    if rows <= _SMALL_BLOCK:
+        return plan(_SMALL_BLOCK)
     options = {f"blocks of {size} rows": functools.partial(plan, size) for size in _BLOCK_ROWS}
-    default = f"blocks of {192 if depth <= 2048 else 96} rows"
-    problem = f"{bucket(rows)}x{out_features}x{depth} {str(x.dtype).removeprefix('torch.')} {layout}"
+    default = f"blocks of {_LARGE_BLOCK if k <= _LARGE_BLOCK_K else _MEDIUM_BLOCK} rows"
+    problem = f"{bucket(rows)}x{out_features}x{k} {str(x.dtype).removeprefix('torch.')} {layout}"
     return Candidates(f"{problem} gated" if gated else problem, options, default, fallback=default)
 
 

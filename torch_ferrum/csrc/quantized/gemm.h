@@ -8,7 +8,7 @@ namespace ferrum::FERRUM_ISA {
 
 constexpr int STREAMS = 2, STREAM_TILES = 8, STREAM_COLUMNS = STREAM_TILES * TILE;
 constexpr int PANEL_STRIPS = 2, PANEL = PANEL_STRIPS * LANES, TILE_ROWS = REGISTERS == 32 ? 6 : 2;
-constexpr Int MAX_BLOCK_ROWS = 192;
+constexpr Int MAX_BLOCK_ROWS = 192, RUNS_PER_THREAD = 32;
 
 // The steps that depend on the codes are reached through pointers, so that they compile once, in quantized.cpp.
 struct Multipliers {
@@ -29,21 +29,21 @@ struct QuantizedGemm {
   Int block_rows, threads;
 
   const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], parts = epilogue.parts();
-  const Int depth = weight.blocks * BLOCK;
+  const Int K = weight.blocks * BLOCK;
   const Int row_bytes = weight.blocks * (multipliers.takes_floats ? sizeof(FloatBlock::Input) : sizeof(RoundedBlock));
   // For one row. Memory is fastest when read as a few long runs, so the weight is cut into far-apart bands.
   const Int tiles = ceil_div(columns, TILE), bands = STREAMS / parts, band_tiles = ceil_div(tiles, bands);
-  const Int runs = std::min(band_tiles, round_up(ceil_div(band_tiles, STREAM_TILES), 32 * threads));
+  const Int runs = std::min(band_tiles, round_up(ceil_div(band_tiles, STREAM_TILES), RUNS_PER_THREAD* threads));
   // For several.
   const Int panels = ceil_div(columns, PANEL);
   const Int height = round_up(ceil_div(rows, ceil_div(rows, std::min(block_rows, MAX_BLOCK_ROWS))), TILE_ROWS);
 
   Int packed_bytes() const { return rows * row_bytes; }
-  Tasks packs() const { return {rows, 4 * depth}; }
+  Tasks packs() const { return {rows, 4 * K}; }
 
   Tasks blocks() const {
-    if (rows == 1) return {runs, band_tiles / runs * STREAMS * TILE * depth / 4};
-    return {ceil_div(rows, height) * panels, height * parts * depth * 2};
+    if (rows == 1) return {runs, band_tiles / runs * STREAMS * TILE * K / 4};
+    return {ceil_div(rows, height) * panels, height * parts * K * 2};
   }
 
   void pack(char* packed, Int row) const {
@@ -68,8 +68,8 @@ struct QuantizedGemm {
       multipliers.stream_tiles(sums + (tile - begin) * TILE, x, weight, first_rows);
     }
     for (Int band = 0; band < bands; ++band) {
-      const Int first = (band * band_tiles + begin) * TILE, width = std::min((end - begin) * TILE, columns - first);
-      if (width > 0) epilogue.finish(0, 1, first, width, sums + band * STREAM_COLUMNS, 0, bands * STREAM_COLUMNS);
+      const Int first = (band * band_tiles + begin) * TILE, n = std::min((end - begin) * TILE, columns - first);
+      if (n > 0) epilogue.finish(0, 1, first, n, sums + band * STREAM_COLUMNS, 0, bands * STREAM_COLUMNS);
     }
   }
 

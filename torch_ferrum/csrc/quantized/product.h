@@ -55,7 +55,7 @@ struct RoundedBlock {
       values[at] = row(start + at * LANES, LANES);
       low = min(low, values[at]), high = max(high, values[at]), poison += values[at] * 0.f;
     }
-    low = -fold(-low, larger), high = fold(high, larger);
+    low = -reduce_lanes(-low, larger), high = reduce_lanes(high, larger);
     const F32 size = high * (1.f / 255) - low * (1.f / 255), inverse = size > 0x1p-126f ? 1 / size : F32{};
     U8 steps[VECTORS];
     unrolled_for (int at = 0; at < VECTORS; ++at) {
@@ -69,8 +69,8 @@ struct RoundedBlock {
       const Half pairs = read<Half>(steps + half * VECTORS / 2);
       write(quads + 4 * half, __builtin_shufflevector(pairs, pairs, 0, 4, 1, 5, 2, 6, 3, 7));
     }
-    const F32x4 folded = FERRUM_ISA::sums(totals[0] + totals[1], totals[1], poison, poison);
-    scale = size[0] + folded[2], origin = low[0] - LOWEST_STEP * size[0], sums[0] = folded[0], sums[1] = folded[1];
+    const F32x4 reduced = FERRUM_ISA::sums(totals[0] + totals[1], totals[1], poison, poison);
+    scale = size[0] + reduced[2], origin = low[0] - LOWEST_STEP * size[0], sums[0] = reduced[0], sums[1] = reduced[1];
   }
 };
 

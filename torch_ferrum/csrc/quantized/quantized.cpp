@@ -12,7 +12,9 @@ void stream_tiles(float* sums, const void* row, const PackedWeight& given, const
   using Block = BlockFor<Codes>;
   constexpr int STRIPS = TILE / LANES;
   const PackedWeight weight = given;
-  const Int ahead = 2560 + weight.record_bytes;  // a record's scales lie at its end, but are needed at its start
+  constexpr Int PREFETCH_BYTES = 2560;
+  // A record's scales lie at its end, but are needed at its start.
+  const Int ahead = PREFETCH_BYTES + weight.record_bytes;
   const auto* x = static_cast<const typename Block::Input*>(row);
   Strip strips[STREAMS * STRIPS];
   for (int at = 0; at < STREAMS * STRIPS; ++at) strips[at] = {weight, first_rows[at / STRIPS] + at % STRIPS * LANES};

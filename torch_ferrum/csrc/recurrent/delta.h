@@ -30,7 +30,8 @@ struct DeltaToken {
   template <class T>
   static void scale_to_length(float* to, const T* from, Int size, float length) {
     const auto value = [&](Int at, Int count) FERRUM_LAMBDA { return load(from + at, count); };
-    const float scale = inverse_rms(size, 1e-6f / size, value) * length / std::sqrt(float(size));
+    constexpr float L2_NORM_EPS = 1e-6f;
+    const float scale = inverse_rms(size, L2_NORM_EPS / size, value) * length / std::sqrt(float(size));
     each_vector(size, [&](Int at, Int count) FERRUM_LAMBDA { store(to + at, value(at, count) * scale); });
   }
 };

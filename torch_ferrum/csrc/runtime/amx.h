@@ -32,13 +32,13 @@ struct Matrices {
   // Like `outer_tile`, but adds to `sums[column * stride + row]`. The words are padded with zeros to whole vectors.
   template <int COUNT, class Hook>
   static FERRUM_INLINE void add_tile(float* sums, Int stride, bool is_first, const float* rows, const float* columns,
-                             Int column_stride, Int depth, const Hook& each_line) {
+                             Int column_stride, Int words, const Hook& each_line) {
     const auto each_sum = [&](const auto& body) FERRUM_LAMBDA {
       body(Constant<0>{}, sums), body(Constant<1>{}, sums + LANES * stride);
       if (COUNT > 1) body(Constant<2>{}, sums + LANES), body(Constant<3>{}, sums + LANES * stride + LANES);
     };
     each_sum([&](auto tile, float* from) FERRUM_LAMBDA { is_first ? clear<tile>() : fetch<tile>(from, stride); });
-    for (Int word = 0; word < depth; word += LANES, rows += LANES * COUNT * LANES) {
+    for (Int word = 0; word < words; word += LANES, rows += LANES * COUNT * LANES) {
       fetch<4>(columns + word, column_stride), stream<6>(rows, COUNT * LANES), multiply<0, 4, 6>();
       fetch<5>(columns + LANES * column_stride + word, column_stride), multiply<1, 5, 6>();
       if (COUNT > 1) stream<7>(rows + LANES, COUNT * LANES), multiply<2, 4, 7>(), multiply<3, 5, 7>();

@@ -21,7 +21,7 @@ Argument = Spec | None | int | float
 _INTEGER, _REAL = -1, -2
 
 
-class Plan(NamedTuple):
+class EncodedCall(NamedTuple):
     """A kernel and all of its arguments but the tensors' addresses."""
 
     kernel: str
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 
 diversion = Diversion()
 diverted = diversion.to
-"""A sink gets a `Plan`, and the workspace as a last tensor."""
+"""A sink gets an `EncodedCall`, and the workspace as a last tensor."""
 
 
 @functools.cache
@@ -96,7 +96,7 @@ def launch(name: str, *arguments: Argument, dtype: torch.dtype | None = None) ->
     kernel = f"{name}_{str(dtype).removeprefix('torch.')}"
     address = ctypes.cast(library()[f"ferrum_{instruction_set()}_{kernel}"], ctypes.c_void_p).value
     encoded = b"".join([struct.pack("P", address), *map(_encode, arguments), struct.pack("q", 0)])
-    plan = Plan(kernel, encoded)
+    encoded_call = EncodedCall(kernel, encoded)
     workspace_bytes = library().ferrum_workspace(encoded)
     if workspace_bytes < 0:
         raise TypeError(f"the kernel {kernel} does not take the arguments {arguments}")
@@ -110,7 +110,7 @@ def launch(name: str, *arguments: Argument, dtype: torch.dtype | None = None) ->
         if new_workspace:
             tensors += (new_workspace(),)
         if diversion.sink is not None:
-            diversion.sink(plan, tensors if workspace else (*tensors, None))
+            diversion.sink(encoded_call, tensors if workspace else (*tensors, None))
         elif run(encoded, pack(*map(address_of, compress(tensors, present)))):  # type: ignore[arg-type]
             raise_last_error()
 

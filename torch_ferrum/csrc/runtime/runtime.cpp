@@ -21,10 +21,12 @@ GetNumThreads torch_get_num_threads;
 
 thread_local char error_message[256];
 
+constexpr int FALSE_SHARING_BYTES = 128;  // processors fetch cache lines in pairs
+
 // Each thread works through its own share of the tasks, then helps with the others', so a slow core delays nobody.
 struct Job {
   static constexpr int MAX_SHARES = 256;
-  struct alignas(128) Share {
+  struct alignas(FALSE_SHARING_BYTES) Share {
     Int next, end;
   };
 
@@ -51,8 +53,9 @@ void on_threads(int count, Body body) {
 
 template <class Condition>
 void spin_until(Condition holds) {
+  constexpr int PATIENCE = 2000;
   for (int spins = 0; !holds(); ++spins) {
-    if (spins > 2000) std::this_thread::yield();  // the thread awaited may need this core
+    if (spins > PATIENCE) std::this_thread::yield();  // the thread awaited may need this core
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif
@@ -88,16 +91,18 @@ class Team {
 
  private:
   static constexpr Int DISMISSED = -1;
-  alignas(128) std::atomic<Int> phase_ = 0;  // odd while a job is open
+  alignas(FALSE_SHARING_BYTES) std::atomic<Int> phase_ = 0;  // odd while a job is open
   Job* job_ = nullptr;
-  alignas(128) std::atomic<int> joined_ = 0;
+  alignas(FALSE_SHARING_BYTES) std::atomic<int> joined_ = 0;
 };
 
 thread_local Team* led_team;
 thread_local bool has_shared_work;
 
-// A plan is the kernel's address, followed by its arguments.
-Int call(const Int* plan, void* const* pointers) { return reinterpret_cast<Kernel>(plan[0])({plan + 1, pointers}); }
+// An encoded call is the kernel's address, followed by its arguments.
+Int call(const Int* encoded, void* const* pointers) {
+  return reinterpret_cast<Entry>(encoded[0])({encoded + 1, pointers});
+}
 
 template <class Body>
 Status guarded(Body body) {
@@ -171,14 +176,14 @@ const char* ferrum_compiler() {
 
 const char* ferrum_error() { return error_message; }
 
-Int ferrum_workspace(const Int* plan) {
+Int ferrum_workspace(const Int* encoded) {
   Int bytes = -1;
-  guarded([&] { bytes = call(plan, nullptr); });
+  guarded([&] { bytes = call(encoded, nullptr); });
   return bytes;
 }
 
-Status ferrum_launch(const Int* plan, void* const* pointers) {
-  return guarded([&] { call(plan, pointers); });
+Status ferrum_launch(const Int* encoded, void* const* pointers) {
+  return guarded([&] { call(encoded, pointers); });
 }
 
 Status ferrum_replay(void* const* steps) {

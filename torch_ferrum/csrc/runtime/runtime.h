@@ -17,7 +17,7 @@ struct Call {
 };
 
 // Returns the bytes of workspace that the call takes.
-using Kernel = Int (*)(Call);
+using Entry = Int (*)(Call);
 
 // Becomes an IndexError in Python. Only the thread that entered a kernel may call it.
 [[noreturn]] void bad_index(const char* op, const char* argument, Int value, Int low, Int high);
@@ -51,12 +51,12 @@ FERRUM_EXPORT const char* ferrum_compiler();
 // Why the calling thread's last launch or replay failed.
 FERRUM_EXPORT const char* ferrum_error();
 
-// The bytes of workspace that a plan takes, or -1 if it does not fit its kernel.
-FERRUM_EXPORT Int ferrum_workspace(const Int* plan);
+// The bytes of workspace that an encoded call takes, or -1 if it does not fit its kernel.
+FERRUM_EXPORT Int ferrum_workspace(const Int* encoded);
 
-FERRUM_EXPORT Status ferrum_launch(const Int* plan, void* const* pointers);
+FERRUM_EXPORT Status ferrum_launch(const Int* encoded, void* const* pointers);
 
-// Each step is the number of its pointers, its plan, and the pointers. A step that starts with 0 ends the list.
+// Each step is the number of its pointers, its encoded call, and the pointers. A 0 in place of a step ends the list.
 FERRUM_EXPORT Status ferrum_replay(void* const* steps);
 
 }  // namespace ferrum

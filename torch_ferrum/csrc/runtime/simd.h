@@ -216,19 +216,20 @@ FERRUM_INLINE void with_constant(int value, const Body& body) {
 
 // Combines lanes that are a multiple of LAST apart, and leaves the result in each of them.
 template <int LAST = 1, int DISTANCE = LANES / 2, class Combine>
-FERRUM_INLINE F32 fold(F32 x, Combine combine) {
+FERRUM_INLINE F32 reduce_lanes(F32 x, Combine combine) {
   if constexpr (DISTANCE < LAST) {
     return x;
   } else {
-    return fold<LAST, DISTANCE / 2>(combine(x, shuffle(x, x, [](int lane) { return lane ^ DISTANCE; })), combine);
+    return reduce_lanes<LAST, DISTANCE / 2>(combine(x, shuffle(x, x, [](int lane) { return lane ^ DISTANCE; })),
+                                            combine);
   }
 }
 
 constexpr auto plus = [](F32 a, F32 b) FERRUM_LAMBDA { return a + b; };
 constexpr auto larger = [](F32 a, F32 b) FERRUM_LAMBDA { return max(a, b); };
 
-FERRUM_INLINE float sum(F32 x) { return fold(x, plus)[0]; }
-FERRUM_INLINE float max(F32 x) { return fold(x, larger)[0]; }
+FERRUM_INLINE float sum(F32 x) { return reduce_lanes(x, plus)[0]; }
+FERRUM_INLINE float max(F32 x) { return reduce_lanes(x, larger)[0]; }
 
 // The sums of four vectors, at little more than the cost of one.
 FERRUM_INLINE F32x4 sums(F32 a, F32 b, F32 c, F32 d) {
@@ -236,7 +237,7 @@ FERRUM_INLINE F32x4 sums(F32 a, F32 b, F32 c, F32 d) {
     return shuffle(x, y, [](int lane) { return (lane & ~3) + lane % 2 * 2 + (lane & 2 ? LANES : 0); }) +
            shuffle(x, y, [](int lane) { return (lane & ~3) + lane % 2 * 2 + (lane & 2 ? LANES : 0) + 1; });
   };
-  const F32 total = fold<4>(halve(halve(a, b), halve(c, d)), plus);
+  const F32 total = reduce_lanes<4>(halve(halve(a, b), halve(c, d)), plus);
   return F32x4{total[0], total[1], total[2], total[3]};
 }
 
@@ -263,7 +264,7 @@ FERRUM_INLINE float reduce(Int size, float neutral, Combine combine, const Term&
   }
   F32 total = combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
   for (; start < size; start += LANES) total = combine(total, first(term(start, size - start), size - start, neutral));
-  return fold(total, combine)[0];
+  return reduce_lanes(total, combine)[0];
 }
 
 // The first or the second HALF of `a`, alternating with that of `b` in runs of SPAN lanes.

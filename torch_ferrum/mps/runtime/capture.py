@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from torch import Tensor
 
-from torch_ferrum.mps.runtime.launcher import Kernel, diversion
+from torch_ferrum.mps.runtime.launcher import Shader, diversion
 from torch_ferrum.recording import recorder
 from torch_ferrum.recording.replay import KernelStep
 
@@ -24,7 +24,7 @@ def _bind(steps: Sequence[KernelStep]) -> Callable[[], None]:
 def watching(note: Callable[[str, Sequence[Tensor | None]], None]) -> AbstractContextManager[None]:
     """Tells `note` the name and tensors of each launch by this thread."""
 
-    def sink(kernel: Kernel, tensors: Sequence[Tensor | None]) -> None:
+    def sink(kernel: Shader, tensors: Sequence[Tensor | None]) -> None:
         note(kernel.name, tensors)
         kernel.bound(tensors)()
 

@@ -42,8 +42,11 @@ class Grid(NamedTuple):
         return cls((x, y), (width, MAX_THREADS // width))
 
 
-class Kernel:
-    """`path` is a file's stem and a kernel's name, as in `norm.softmax_rows`. `values` fill the kernel's settings."""
+class Shader:
+    """A kernel, bound to its grid and to the `values` of its settings.
+
+    `path` is a file's stem and the kernel's name, as in `norm.softmax_rows`.
+    """
 
     def __init__(self, path: str, template: tuple[Any, ...], grid: Grid, **values: Any) -> None:
         stem, name = path.split(".")
