@@ -115,7 +115,10 @@ convolution = find("torch:_convolution", _convolution)
 """`torch.convolution`, then cuDNN's switches: benchmark, deterministic, enabled and allow_tf32."""
 
 _dispatch_modes = find("torch:_C._len_torch_dispatch_stack", lambda: 1)
-_current_cuda_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # only in CUDA builds
+current_cuda_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # only in CUDA builds
+current_raw_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
 _DIRECT_ALLOCATORS = {kind: find(f"torch:_C._dynamo.guards._empty_strided_{kind}", False) for kind in ("cpu", "cuda")}
 
 
@@ -130,7 +133,7 @@ def allocator(
         return dispatched
     if device.type == "cpu" or torch.cuda.device_count() == 1:
         return lambda: dispatched() if modes() else direct(shape, strides, dtype)
-    index, current = device.index, _current_cuda_device
+    index, current = device.index, current_cuda_device
     return lambda: dispatched() if modes() or current() != index else direct(shape, strides, dtype)
 
 

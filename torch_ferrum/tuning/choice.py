@@ -1,6 +1,7 @@
 """Picks the candidate that an op runs: a forced one, a saved one, or the default."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -116,8 +117,28 @@ def _tuning_first(session: Session, candidates: Candidates, call: Call) -> Launc
     return launch
 
 
+def _default(candidates: Candidates, call: Call) -> Launch:
+    """A back end that loads a kernel at its first launch may find only then that it needs the next candidate."""
+    first_that_loads = getattr(call.backend("runtime.device"), "first_that_loads", None)
+    if first_that_loads is None:
+        return candidates.options[candidates.default]()
+
+    def report(name: str, error: Exception) -> None:
+        _warn_once(
+            f"ferrum.{call.op} ({candidates.problem}): {name!r} gives way to the next candidate: {summary(error)}"
+        )
+
+    names = sorted(candidates.options, key=lambda name: (name != candidates.default, name == candidates.fallback))
+    return first_that_loads([(name, candidates.options[name]) for name in names], report)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
 def _saved_or_default(candidates: Candidates, call: Call) -> Launch:
-    name, build_default = store.saved(call, candidates.problem), candidates.options[candidates.default]
+    name, build_default = store.saved(call, candidates.problem), functools.partial(_default, candidates, call)
     if name is None or name == candidates.default or name not in candidates.options:
         return build_default()
     chosen: Launch | None = None

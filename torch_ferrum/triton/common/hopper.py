@@ -5,11 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from torch_ferrum.triton.common.language import Block, Const, Extents, Pointer
+from torch_ferrum.triton.runtime.internals import sync_warps, tma_async_load, tma_async_store
 
-# Triton renamed these after 3.6.
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+tma_load = tma_async_load
 
 
 @gluon.jit
@@ -28,4 +26,4 @@ def tma_store(out: Pointer, corner: Extents, value: Block, buffer: Pointer, PEND
     buffer.reshape(value.shape).store(value.to(out.dtype))
     fence_async_shared()
     sync_warps()
-    _async_store(out, corner, buffer)
+    tma_async_store(out, corner, buffer)

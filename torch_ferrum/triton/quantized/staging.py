@@ -14,8 +14,7 @@ from torch_ferrum.quant.layout import Layout
 from torch_ferrum.triton.common.language import Block, Const, Extents, Pointer
 from torch_ferrum.triton.common.warps import along
 from torch_ferrum.triton.quantized.decode import BLOCK, TILE, term_pointers, word_pointers
-
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed after 3.6
+from torch_ferrum.triton.runtime.internals import cp_async
 
 PIECE = gl.constexpr(2)
 """The blocks that are read together."""
@@ -101,11 +100,11 @@ def fetch(buffers: Buffers, stage: Block, source: Extents, first: Block, LAYOUT:
         # In this order, the words that half a warp reads lie in different banks.
         block, lane, t = place // _BLOCK_WORDS, place % 8 + place // 32 % 2 * 8, place // 8 % 4
         words = word_pointers(tile, lane, first + block, t, LAYOUT)[at]
-        _copy(buffers.words[at].index(stage), words, block < end - first)
+        cp_async(buffers.words[at].index(stage), words, block < end - first)
     for at in gl.static_range(len(buffers.terms)):
         tile, place = _places(buffers.terms[at], tiles)
         terms = term_pointers(tile, place % TILE, first + place // TILE, LAYOUT)[at]
-        _copy(buffers.terms[at].index(stage), terms, place // TILE < end - first)
+        cp_async(buffers.terms[at].index(stage), terms, place // TILE < end - first)
     async_copy.commit_group()
 
 

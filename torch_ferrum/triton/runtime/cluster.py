@@ -1,7 +1,7 @@
 """Sums a split-K product through distributed shared memory (DSMEM), which saves a launch.
 
 The splits form a thread block cluster, and send their parts to the program of rank 0. Triton's own clusters share out
-each block of one program, so ours are declared by an edit of the PTX.
+each block of one program, so ours are declared by an edit of the PTX. A kernel's parameter CLUSTER gives their size.
 """
 
 import re
@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from torch_ferrum.triton.common.language import Block, Const
 
-_MARK = re.compile(r"// cluster of (\d+)")
+_THREAD_COUNT = re.compile(r"^\.reqntid\b", re.MULTILINE)
 _HEAD = gl.constexpr(16)
 """The bytes of DSMEM before the parts. They hold the barrier that counts what has arrived."""
 _SEND = gl.constexpr("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$4], {$8, $9, $10, $11}, [$12];")
@@ -24,7 +24,7 @@ _TAKE = gl.constexpr("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];")
 @gluon.constexpr_function
 def _opening(ranks: int, head: int, sent: int) -> str:
     size = head + sent + -(head + sent) % 1024  # Triton's shared memory follows, and must stay aligned
-    return f"""{{ // cluster of {ranks}
+    return f"""{{
         .shared .align 1024 .b8 dsmem[{size}]; .reg .b32 n; .reg .pred p;
         mov.u32 n, %cluster_nctarank; setp.ne.u32 p, n, {ranks}; @p trap;
         mov.u32 n, %tid.x; setp.eq.u32 p, n, 0;
@@ -63,7 +63,11 @@ def cluster_sum(dsmem: Block, part: Block, rank: Block, CLUSTER: Const) -> Block
     return part
 
 
-def with_cluster(ptx: str) -> str:
-    """The same code, with the size of its clusters if it allocates DSMEM."""
-    mark = _MARK.search(ptx)
-    return ptx.replace("\n.reqntid", f"\n.reqnctapercluster {mark[1]}\n.reqntid") if mark else ptx
+def with_cluster(ptx: str, size: int) -> str:
+    """The same code, declared to run in clusters. Raises if that fails, since the kernel would trap."""
+    if size == 1:
+        return ptx
+    edited, places = _THREAD_COUNT.subn(f".reqnctapercluster {size}\n.reqntid", ptx)
+    if places != 1:
+        raise RuntimeError(f"a cluster is declared beside .reqntid, which the PTX has {places} times")
+    return edited

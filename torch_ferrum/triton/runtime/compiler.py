@@ -1,18 +1,17 @@
 """Compiles each variant of a kernel once, on demand or side by side ahead of time."""
 
-import hashlib
+import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
-from triton.runtime.cache import get_cache_manager
 
 from torch_ferrum import interrupts
+from torch_ferrum.triton.runtime import internals
 from torch_ferrum.triton.runtime.cluster import with_cluster
 from torch_ferrum.triton.runtime.eviction import with_hints
 from torch_ferrum.triton.runtime.workers import in_processes
@@ -21,12 +20,8 @@ _WORTH_PROCESSES = 4
 """Fewer kernels compile as quickly in threads."""
 
 
-class _NotCached(Exception):
-    pass
-
-
-def _refuse(*args: Any) -> None:
-    raise _NotCached
+class KernelUnavailable(RuntimeError):
+    """A kernel does not compile for this card, or does not load on it. It has not been launched."""
 
 
 class Variant(NamedTuple):
@@ -38,59 +33,81 @@ class Variant(NamedTuple):
     divisors: tuple[tuple[tuple[int, ...], int], ...]
     options: tuple[tuple[str, Any], ...]
     capability: int
+    cluster: int
+    """The programs in a thread block cluster."""
 
     def compile(self) -> Any:
         """Needs no GPU."""
-        return self._compile(self._describe())
+        return self._compile(self._source())
 
     def build(self) -> None:
-        """Leaves in Triton's cache the kernel and its launcher, for which Triton runs a C compiler."""
-        compiled = self.compile()
-        CudaLauncher(compiled.src, compiled.metadata)
+        """Leaves in Triton's cache the kernel and its launcher."""
+        internals.build_launcher(self.compile())
 
     def is_cached(self) -> bool:
-        source = self._describe()
-        source.make_ir = _refuse  # the first step of a compilation
         try:
-            return bool(self._compile(source))
-        except _NotCached:
-            return False
+            return internals.is_cached(self._source(), self._compile)
+        except Exception:
+            return False  # `load` tells why
 
-    def _describe(self) -> Any:
-        if self.function.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource as Source
-        else:
-            from triton.compiler import ASTSource as Source
-        signature = dict(zip(self.function.arg_names, self.types, strict=True))
-        attributes = {path: [["tt.divisibility", divisor]] for path, divisor in self.divisors}
-        return Source(self.function, signature, dict(self.constants), attributes)
+    def _source(self) -> Any:
+        return internals.source_of(self.function, self.types, dict(self.constants), dict(self.divisors))
 
     def _compile(self, source: Any) -> Any:
         """A kernel whose PTX needs edits is compiled a second time, with the edited text in place of its own."""
         target, options = GPUTarget("cuda", self.capability, 32), {**dict(self.options), "enable_fp_fusion": True}
-        compiled = triton.compile(source, target, options)
-        ptx = compiled.asm.get("ptx", "")  # see Hardware.has_clusters
-        if (edited := with_cluster(with_hints(ptx))) == ptx:
-            return compiled
-        folder = get_cache_manager(hashlib.sha256(edited.encode()).hexdigest())
-        path = folder.get_file("edited.ptx") or folder.put(edited, "edited.ptx")
-        return triton.compile(source, target, {**options, "ir_override": path})
+        plain = triton.compile(source, target, options)
+        ptx = plain.asm.get("ptx", "")  # see Hardware.has_clusters
+        if (edited := with_cluster(with_hints(ptx), self.cluster)) == ptx:
+            return plain
+        try:
+            compiled = triton.compile(source, target, options | internals.ptx_override(edited))
+            if compiled.asm["ptx"] != edited:
+                raise RuntimeError("Triton has ignored the edited PTX")
+        except Exception:
+            if self.cluster > 1:
+                raise
+            return plain  # the hints only save time
+        return compiled
 
+
+Wanted = dict[tuple[Variant, torch.device], list[Callable[[Exception], None]]]
+"""Variants to load, each with the functions that ask for others in its place if it is unavailable."""
 
 _loaded: dict[tuple[Variant, torch.device], Any] = {}
+_unavailable: dict[tuple[Variant, torch.device], str] = {}
 
 
 def load(variant: Variant, device: torch.device) -> Any:
-    if (variant, device) not in _loaded:
-        with torch.cuda.device(device):
-            compiled = variant.compile()
-            compiled[1, 1, 1]  # indexing builds the launcher and puts the code on the current device
-        _loaded[variant, device] = compiled
-    return _loaded[variant, device]
+    key = (variant, device)
+    if key in _unavailable:
+        raise KernelUnavailable(_unavailable[key])
+    if key not in _loaded:
+        try:
+            _loaded[key] = _put_on(device, variant.compile())
+        except Exception as error:
+            if _may_pass(error):
+                raise
+            name, cause = internals.name_of(variant.function).lstrip("_"), f"{type(error).__name__}: {error}"
+            where = f"sm_{variant.capability} with Triton {triton.__version__}"
+            _unavailable[key] = f"the kernel {name} is unavailable on {where}: {cause}"
+            raise KernelUnavailable(_unavailable[key]) from error
+    return _loaded[key]
+
+
+def _put_on(device: torch.device, compiled: Any) -> Any:
+    with torch.cuda.device(device):
+        compiled[1, 1, 1]  # indexing builds the launcher and puts the code on the current device
+    return compiled
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether the error speaks of the disk, the C compiler or free memory, and not of the kernel."""
+    return isinstance(error, OSError | MemoryError | subprocess.CalledProcessError) or "out of memory" in str(error)
 
 
 class _Ahead(threading.local):
-    wanted: dict[tuple[Variant, torch.device], None] | None = None
+    wanted: Wanted | None = None
     """Inside `compile_ahead`, the variants that were asked for in place of launches."""
 
 
@@ -99,15 +116,24 @@ ahead = _Ahead()
 
 @interrupts.contextmanager
 def compile_ahead() -> Iterator[None]:
-    wanted: dict[tuple[Variant, torch.device], None] = {}
+    wanted: Wanted = {}
     with interrupts.assigned(ahead, "wanted", wanted):
         yield
-    threads, new = torch.get_num_threads(), [each for each in wanted if each not in _loaded]
+    _load_all([key for key in wanted if key not in _loaded and key not in _unavailable])
+    if failed := [key for key in wanted if key in _unavailable]:
+        with compile_ahead():
+            for key in failed:
+                for ask_for_others in wanted[key]:
+                    ask_for_others(KernelUnavailable(_unavailable[key]))
+
+
+def _load_all(new: list[tuple[Variant, torch.device]]) -> None:
+    """Raises nothing: a failure is raised when that kernel is launched."""
+    threads = torch.get_num_threads()
     if threads > 2 and len(new) >= _WORTH_PROCESSES:
         missing = [variant for variant, _ in new if not variant.is_cached()]
         if len(missing) >= _WORTH_PROCESSES:
-            in_processes([CudaUtils, *(variant.build for variant in missing)], threads)
-    # A failure is not cached: it is raised again when that kernel is launched.
+            in_processes([internals.build_driver, *(variant.build for variant in missing)], threads)
     with ThreadPoolExecutor(threads) as pool:
         for variant, device in new:
             pool.submit(load, variant, device)

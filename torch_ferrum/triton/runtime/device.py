@@ -10,6 +10,7 @@ import triton
 
 from torch_ferrum.torch_internals import hold_cuda_stream
 from torch_ferrum.triton.runtime.compiler import ahead
+from torch_ferrum.triton.runtime.fallback import first_that_loads as first_that_loads
 
 COMPUTES_ASYNCHRONOUSLY = True
 THREAD_SAFE = True

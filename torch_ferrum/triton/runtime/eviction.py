@@ -1,4 +1,4 @@
-"""Lets bulk copies tell L2 that their source is read only once.
+"""Lets TMA copies tell L2 that their source is read only once.
 
 A weight that streams through L2 would otherwise push out the activations, which then cost a write to memory and a read
 back. Triton 3.6 has the hint only for plain loads, so kernels mark their copies and the compiler edits the PTX.
@@ -36,5 +36,6 @@ def end_read_once(WANTED: Const) -> None:
 
 
 def with_hints(ptx: str) -> str:
-    """The same code, in which each marked copy has the hint."""
-    return _MARKED.sub(lambda marked: _COPY.sub(_HINTED, marked[0]), ptx)
+    """The same code, in which each marked copy has the hint. Unchanged if the marks do not come in pairs."""
+    edited, marked = _MARKED.subn(lambda part: _COPY.sub(_HINTED, part[0]), ptx)
+    return edited if marked == ptx.count(_BEGIN.value) == ptx.count(_END.value) else ptx

@@ -6,25 +6,17 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from torch_ferrum.triton.common import language
+from torch_ferrum.triton.runtime import internals
 
-_splat = InterpreterBuilder.create_splat
-
-
-def _splat_keeping_masks(builder: Any, kind: Any, scalar: TensorHandle) -> TensorHandle:
-    """The interpreter labels a comparison with its operands' type, so broadcasting it would give integers."""
-    return _splat(builder, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == np.bool_ else scalar)
-
-
-InterpreterBuilder.create_splat = _splat_keeping_masks
+_scalar = internals.interpreter_scalar()
 
 
 def run(function: Any, grid: tuple[int, int], pointers: Sequence[Any], values: Sequence[Any]) -> None:
-    named = zip(function.arg_names[len(pointers) :], values, strict=True)
+    typed = map(_typed, values, [*internals.parameters_of(function).values()][len(pointers) :])
     with np.errstate(all="ignore"):  # as on a GPU
-        function[grid](*pointers, *(_typed(value, function.fn.__annotations__[name]) for name, value in named))
+        function[grid](*pointers, *typed)
 
 
 def _typed(value: Any, kind: Any) -> Any:
@@ -35,5 +27,4 @@ def _typed(value: Any, kind: Any) -> Any:
         return value
     if kind is language.Extents:
         return tuple(_typed(item, language.Extent) for item in value)
-    data = np.array([value], np.float32 if kind is language.Real else np.int64)
-    return tl.tensor(TensorHandle(data, kind), kind)
+    return _scalar(np.array([value], np.float32 if kind is language.Real else np.int64), kind)

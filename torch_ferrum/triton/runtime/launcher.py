@@ -1,20 +1,20 @@
 """Binds a Triton function to everything but its pointers, so that a launch costs little."""
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
-from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_ferrum import interrupts
 from torch_ferrum.launch import ALIGNMENT, Launch, Spec, bucket
+from torch_ferrum.torch_internals import current_cuda_device, current_raw_stream
 from torch_ferrum.triton.common import language
-from torch_ferrum.triton.runtime import compiler
+from torch_ferrum.triton.runtime import compiler, internals
 from torch_ferrum.triton.runtime.device import hardware
 
 Config = TypeVar("Config")
@@ -54,7 +54,7 @@ class TmaDescriptor:
         layout = NVMMASharedLayout.get_default_for(block, tl.dtype(name))
         strides = [stride if size > 1 else shape[-1] for size, stride in zip(shape, spec.strides, strict=True)]
         self.device = spec.device
-        self.type = f"tensordesc<{name}{block},{layout!r}>"
+        self.type = internals.descriptor_type(name, block, layout)
         self._describe = lambda tensor: TensorDescriptor(tensor, shape, strides, block, layout)
 
     def describe(self, tensor: Tensor) -> Any:
@@ -86,17 +86,19 @@ class Kernel:
         self._has_descriptors = any(isinstance(pointer, TmaDescriptor) for pointer in pointers)
         self._hardware = hardware(self._device)
         values["PDL"] = self._hardware.overlaps_launches
-        self._values = tuple(values[name] for name in function.arg_names[len(pointers) :])
+        self._parameters = internals.parameters_of(function)
+        self._values = tuple(values[name] for name in [*self._parameters][len(pointers) :])
+        self._cluster = values.get("CLUSTER", 1)
         self._options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": values["PDL"]}
         self._is_only_gpu = self._device.type == "cuda" and torch.cuda.device_count() == 1
         self._start: Callable[..., None] | None = None
-        self._code: tuple = ()
+        self._prefix: tuple = ()
 
     def __call__(self, *tensors: Tensor | None) -> None:
         index = self._device.index
         if index is None or compiler.ahead.wanted is not None:
             return self._off_device(tensors)
-        if not self._is_only_gpu and torch._C._cuda_getDevice() != index:
+        if not self._is_only_gpu and current_cuda_device() != index:
             with torch.cuda.device(index):
                 return _launch(self, *tensors)
         if self._start is None:
@@ -106,12 +108,12 @@ class Kernel:
             pointers = [pointer.describe(t) if isinstance(pointer, TmaDescriptor) else t for pointer, t in pairs]  # type: ignore[arg-type]
         else:
             pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        self._start(torch._C._cuda_getCurrentRawStream(index), *self._code, *pointers, *self._values)
+        self._start(current_raw_stream(index), *self._prefix, *pointers, *self._values)
 
     def _load(self) -> Callable[..., None]:
         compiled = compiler.load(self._variant(), self._device)
-        self._code = (compiled.function, compiled.packed_metadata, None, None, None)  # the rest are profiler hooks
-        return functools.partial(compiled.run.__call__, *self._grid, 1)
+        start, self._prefix = internals.starter(compiled, self._grid)
+        return start
 
     def _off_device(self, tensors: tuple[Tensor | None, ...]) -> None:
         """Compiles ahead, or runs in Triton's interpreter."""
@@ -122,7 +124,7 @@ class Kernel:
             typed = [t if t is None or t.dtype == p.dtype else triton.reinterpret(t, p.dtype) for p, t in pairs]  # type: ignore[union-attr]
             interpreter.run(self._function, self._grid, typed, self._values)
         elif isinstance(self._function, triton.JITFunction):
-            compiler.ahead.wanted[self._variant(), self._device] = None
+            compiler.ahead.wanted.setdefault((self._variant(), self._device), [])
 
     def _variant(self) -> compiler.Variant:
         constants: dict[tuple[int, ...], Any] = {}
@@ -144,27 +146,38 @@ class Kernel:
                 divisors[path] = 8
             return "fp32" if kind is language.Real else "i32" if kind is language.Count and value < 2**31 else "i64"
 
-        kinds = self._function.fn.__annotations__
-        arguments = zip(self._function.arg_names, (*self._pointers, *self._values), strict=True)
-        types = tuple(type_of(value, kinds[name], (at,)) for at, (name, value) in enumerate(arguments))
+        arguments = zip(self._parameters.values(), (*self._pointers, *self._values), strict=True)
+        types = tuple(type_of(value, kind, (at,)) for at, (kind, value) in enumerate(arguments))
         tables = tuple(constants.items()), tuple(divisors.items()), tuple(self._options.items())
-        return compiler.Variant(self._function, types, *tables, self._hardware.capability)
+        return compiler.Variant(self._function, types, *tables, self._hardware.capability, self._cluster)
 
 
 _launch = Kernel.__call__
+_watchers: set[Callable[[Kernel, Sequence[Tensor | None]], None]] = set()
 
 
-@contextlib.contextmanager
+def _watched_launch(kernel: Kernel, *tensors: Tensor | None) -> None:
+    for watch in [*_watchers]:
+        watch(kernel, tensors)
+    _launch(kernel, *tensors)
+
+
+@interrupts.contextmanager
 def watching(note: Callable[[str, Sequence[Tensor | None]], None]) -> Iterator[None]:
     """Tells `note` the name and tensors of each launch by this thread. Outside the block, this costs nothing."""
     thread = threading.current_thread()
 
-    def watched(kernel: Kernel, *tensors: Tensor | None) -> None:
+    def watch(kernel: Kernel, tensors: Sequence[Tensor | None]) -> None:
         if threading.current_thread() is thread:
-            note(kernel._function.fn.__name__.lstrip("_"), tensors)
-        _launch(kernel, *tensors)
+            note(internals.name_of(kernel._function).lstrip("_"), tensors)
 
-    with mock.patch.object(Kernel, "__call__", watched):
+    def end() -> None:
+        _watchers.discard(watch)
+        Kernel.__call__ = _watched_launch if _watchers else _launch  # type: ignore[assignment, method-assign]
+
+    with interrupts.finishing(end):
+        _watchers.add(watch)
+        Kernel.__call__ = _watched_launch  # type: ignore[assignment, method-assign]
         yield
 
 
