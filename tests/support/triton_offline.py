@@ -25,7 +25,14 @@ from torch_ferrum.runner.models.families import architecture_of
 from torch_ferrum.testing import CASES
 from torch_ferrum.triton.runtime import compiler, device, workers
 
-CARDS = {80: device.Hardware(80, 108, 163 << 10), 90: device.Hardware(90, 132, 227 << 10)}
+CARDS = {
+    80: device.Hardware(80, 108, 163 << 10),  # A100
+    86: device.Hardware(86, 82, 99 << 10),  # RTX 3090
+    89: device.Hardware(89, 58, 99 << 10),  # L4
+    90: device.Hardware(90, 132, 227 << 10),  # H100
+    100: device.Hardware(100, 148, 227 << 10),  # B200
+    120: device.Hardware(120, 170, 99 << 10),  # RTX 5090
+}
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ class Variant(NamedTuple):
 
     def compile(self) -> Any:
         """Needs no GPU."""
-        return self._compile(self._source())
+        return self._compile(self._describe())
 
     def build(self) -> None:
         """Leaves in Triton's cache the kernel and its launcher."""
@@ -46,11 +46,11 @@ class Variant(NamedTuple):
 
     def is_cached(self) -> bool:
         try:
-            return internals.is_cached(self._source(), self._compile)
+            return internals.is_cached(self._describe(), self._compile)
         except Exception:
             return False  # `load` tells why
 
-    def _source(self) -> Any:
+    def _describe(self) -> Any:
         return internals.source_of(self.function, self.types, dict(self.constants), dict(self.divisors))
 
     def _compile(self, source: Any) -> Any:
