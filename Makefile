@@ -23,7 +23,7 @@ test: .venv/installed-dev kernels
 
 # The tests compile with the newest Triton, whose language accepts more.
 oldest-triton: .venv/installed-dev kernels .venv/oldest/triton
-	PYTHONPATH=.venv/oldest $(BIN)/python -m pytest tests/backends/test_triton_offline.py -n auto $(ARGS)
+	PYTHONPATH=.venv/oldest $(BIN)/python -m pytest tests/backends/test_triton_offline.py tests/backends/test_triton_runtime.py -n auto $(ARGS)
 
 sanitize: .venv/installed-dev kernels
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/sanitizers/check_kernels.py -n auto --dist loadgroup $(ARGS)

@@ -3,15 +3,16 @@
 import pytest
 from proving import run_python
 
-# `test_triton_offline.py` assembles each kernel for sm_80 and sm_90.
-GENERATIONS = {"sm_80-sm_86-sm_89": ((80, 86, 89), False), "sm_90": ((90,), False)}
-GENERATIONS |= {"sm_100": ((100,), True), "sm_120": ((120,), True)}
+GENERATIONS = {"sm_80-sm_86-sm_89": (80, 86, 89), "sm_90": (90,), "sm_100": (100,), "sm_120": (120,)}
+# `test_triton_offline.py` assembles each kernel for sm_80 and sm_90. Blackwell's two kinds differ in tensor cores.
+ASSEMBLED = {"attention": ("sm_100", "sm_120"), "products": ("sm_100", "sm_120"), "others": ("sm_100",)}
 
 
 @pytest.mark.parametrize("cards", GENERATIONS)
-@pytest.mark.parametrize("family", ["attention", "products", "others"])
+@pytest.mark.parametrize("family", ASSEMBLED)
 def test_the_defaults_fit(family, cards):
-    code = f"import triton_cards; triton_cards.print_misfits({family!r}, *{GENERATIONS[cards]})"
+    arguments = (family, GENERATIONS[cards], cards in ASSEMBLED[family])
+    code = f"import triton_cards; triton_cards.print_misfits{arguments}"
     *faults, variants = run_python(code, TRITON_INTERPRET="0").splitlines()
-    assert faults == []
+    assert not faults, "\n".join(faults)
     assert int(variants) > 10

@@ -196,4 +196,18 @@ def test_stages_follow_the_shared_memory():
 
 
 def test_candidates_keep_the_names_that_tuning_files_hold():
-    assert offline("print_saved_names()") == [NAMES]
+    assert set(offline("print_candidates()")) >= {
+        "narrow-4-8-8-4-1-512",
+        "vector-4-512-2-4-128-1",
+        "tiled-16-64-32-4-2-1-0",
+        "hopper-8-64-256-4-5-1-256-0-False",
+        "hopper-8-64-256-4-4-2-256-0-True",
+        "vector-2-2-2-2",
+        "tiled-16-64-64-4-3-1",
+        "narrow-2-8-2-False",
+        "narrow-2-4-2-True",
+        "hopper-16-256-4-3-2",
+        "bypair-vector-2-1024-2-4-0-1-vector-8-256-1-4-0-1",
+        "grouped-16-tile-64-128-4-3-tile-64-128-4-3",
+        "bypair-vector-2-8-1-1-vector-1-1-3-3",
+    }
