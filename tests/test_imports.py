@@ -14,7 +14,7 @@ LAYERS = [
     {"recording"},
     {"csrc", "triton", "mps", "tuning"},
     {"ops"},
-    {"nn", "memory", "testing"},
+    {"nn", "flash_attn", "memory", "testing"},
     {"runner", "compile"},
     {"cli"},
     {"__main__"},
