@@ -36,9 +36,9 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Appends k and v to the caches at `cache_seqlens`, in place, and attends. q is `[batch, seqlen, nheads, headdim]`.
 
-    The caches are `[rows, seqlen_cache, nheads_k, headdim]`, or with `block_table` blocks of any size. The rotary tables
-    turn k and q to their places in the cache; unless attention is causal or local, all of q takes the first new place.
-    `num_splits` is not read.
+    The caches are `[rows, seqlen_cache, nheads_k, headdim]`, or with `block_table` blocks of any size. The rotary
+    tables turn k and q to their places in the cache; unless attention is causal or local, all of q takes the first new
+    place. `num_splits` is not read.
     """
     refuse_unsupported(alibi_slopes)
     check_layout(q, ("batch", "seqlen"), k_cache=k_cache, v_cache=v_cache)

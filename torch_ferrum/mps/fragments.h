@@ -10,12 +10,12 @@ inline int fragment_row(int lane) { return lane / 16 * 4 + lane / 2 % 4; }
 inline int fragment_column(int lane) { return lane / 8 % 2 * 4 + lane % 2 * 2; }
 
 // Four lanes share a row.
-inline float row_max(float value) {
+inline float max_over_row(float value) {
   value = max(value, simd_shuffle_xor(value, ushort(1)));
   return max(value, simd_shuffle_xor(value, ushort(8)));
 }
 
-inline float row_sum(float value) {
+inline float sum_over_row(float value) {
   value += simd_shuffle_xor(value, ushort(1));
   return value + simd_shuffle_xor(value, ushort(8));
 }

@@ -1,12 +1,12 @@
 #include "kv_cache.h"
 
-constant constexpr int kMaxHeadSize = 512;
+constant constexpr int kMaxHeadSize = 576;
 
 struct Append {
   Cache k_cache, v_cache;
   long k_strides[2], v_strides[2];
   long blocks;
-  int block_size, size;
+  int block_size, size, value_size;
   bool wide_slots;
 };
 
@@ -30,5 +30,5 @@ kernel void append_tokens(constant Append& s, const device T* k, const device T*
   k += token * s.k_strides[0] + head * s.k_strides[1];
   v += token * s.v_strides[0] + head * s.v_strides[1];
   append_head(s.k_cache, k_cache + entry(s.k_cache, slot, head), k, s.size, lane);
-  append_head(s.v_cache, v_cache + entry(s.v_cache, slot, head), v, s.size, lane);
+  append_head(s.v_cache, v_cache + entry(s.v_cache, slot, head), v, s.value_size, lane);
 }

@@ -20,6 +20,7 @@ def kv_cache_append(k: Spec, v: Spec, k_cache: Spec, v_cache: Spec, slots: Spec)
         (k.dtype, k_cache.dtype),
         Grid.of_simdgroups(heads, tokens),
         **cache_settings(k_cache, v_cache, size),
+        value_size=v.shape[2],
         k_strides=k.strides[:2],
         v_strides=v.strides[:2],
         wide_slots=is_wide(slots),

@@ -1,7 +1,8 @@
 // Attention for one token at a time, which is bound by reading the keys and values.
 #include "attention.h"
 
-// A threadgroup serves this many query heads of one group: one to a simdgroup at first, then one to a vector's element.
+// A threadgroup serves this many query heads of one GQA group: one to a simdgroup at first, then one to a vector's
+// element.
 constant constexpr int kHeads = 4;
 
 // Over each run of `kWidth` lanes.
@@ -13,20 +14,22 @@ inline float4 sum_over_lanes(float4 values) {
   return values;
 }
 
-// `kSize` is the head size, rounded up. A walker is the lanes that share a key; each runs a softmax of its own.
+// `kSize` and `kValueSize` are the head sizes, rounded up.
+// A walker is the lanes that share a key; each runs a softmax of its own.
 // With `appends`, the token's key and value follow its queries, and go into the cache first.
-template <typename T, typename Cached, int kSize>
-kernel void attend_token(constant Attention& s, device T* out, device float* partial, const device T* q,
-                         device Cached* k_cache, device Cached* v_cache, const device int* table,
+template <typename T, typename Cached, int kSize, int kValueSize>
+kernel void attend_token(constant Attention& s, device T* out, device float* lse, device float* partial,
+                         const device T* q, device Cached* k_cache, device Cached* v_cache, const device int* table,
                          const device int* starts, const device int* lengths, const device T* mask,
-                         const device float* cos_sin, const device T* q_norm, const device T* k_norm,
-                         uint3 group [[threadgroup_position_in_grid]], uint3 groups [[threadgroups_per_grid]],
-                         uint index [[thread_index_in_threadgroup]]) {
+                         const device T* sinks, const device float* cos_sin, const device T* q_norm,
+                         const device T* k_norm, uint3 group [[threadgroup_position_in_grid]],
+                         uint3 groups [[threadgroups_per_grid]], uint index [[thread_index_in_threadgroup]]) {
   constexpr int kWidth = kSize < 4 * kLanes ? kSize / 4 : kLanes;
-  constexpr int kQuads = kSize / 4 / kWidth, kWalkers = kAttentionThreads / kWidth;
+  constexpr int kQuads = kSize / 4 / kWidth, kValueQuads = (kValueSize / 4 + kWidth - 1) / kWidth;
+  constexpr int kWalkers = kAttentionThreads / kWidth;
   threadgroup float4 shared_quads[kWalkers * kSize / 4];  // the queries, and at the end each head's sums
-  threadgroup float4 peaks[kWalkers];
-  threadgroup float4 totals[kWalkers];
+  threadgroup float4 row_maxes[kWalkers];
+  threadgroup float4 row_sums[kWalkers];
   threadgroup float* shared = reinterpret_cast<threadgroup float*>(shared_quads);
   const int lane = index % kLanes, simdgroup = index / kLanes, walker = index / kWidth, place = index % kWidth;
   const int parts = (s.group + kHeads - 1) / kHeads, kv_heads = groups.x / parts, split = group.y;
@@ -47,7 +50,7 @@ kernel void attend_token(constant Attention& s, device T* out, device float* par
   }
   // Each threadgroup that reads the new entry writes it itself, with the same bits as any other.
   if (appends && tile.sound && simdgroup == 0 && keys.start <= newest && newest < keys.end) {
-    const Slot slot = find_slot(s, table, tile.sequence, newest);
+    const Slot slot = find_slot(s, table, tile, newest);
     const device T* key = q + query_offset(s.q_strides, tile, token, kv_heads * s.group + kv_head);
     const Head<T> key_head = open_head(s.rope, key, k_norm, s.rope.norms_k, lane);
     T new_key[kSize / kLanes], new_value[kSize / kLanes];
@@ -63,59 +66,63 @@ kernel void attend_token(constant Attention& s, device T* out, device float* par
   }
   threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
 
-  float4 queries[kHeads][kQuads], sums[kHeads][kQuads];
+  float4 queries[kHeads][kQuads], sums[kHeads][kValueQuads];
+  long mask_rows[kHeads];
   UNROLLED for (int h = 0; h < kHeads; ++h) {
-    UNROLLED for (int i = 0; i < kQuads; ++i) {
+    mask_rows[h] = query_offset(s.mask_strides, tile, token, first_head + min(h, heads - 1));
+    UNROLLED for (int i = 0; i < kQuads; ++i)
       queries[h][i] = shared_quads[h * kSize / 4 + i * kWidth + place];
+    UNROLLED for (int i = 0; i < kValueQuads; ++i)
       sums[h][i] = 0;
-    }
   }
-  float4 peak = kNoPeak, total = tile.sound ? 0.0f : NAN;
+  float4 row_max = kLowest, row_sum = tile.sound ? 0.0f : NAN;
   for (int first = keys.start; first < keys.end; first += kWalkers) {
     const bool wanted = first + walker < keys.end;
-    const Slot slot = find_slot(s, table, tile.sequence, wanted ? first + walker : first);
-    const int present = wanted && slot.exists ? s.size : 0;
-    float4 scores = slot.exists ? 0.0f : NAN, values[kQuads];
+    const Slot slot = find_slot(s, table, tile, wanted ? first + walker : first);
+    const bool present = wanted && slot.exists;
+    float4 scores = slot.exists ? 0.0f : NAN, values[kValueQuads];
     UNROLLED for (int i = 0; i < kQuads; ++i) {
       const int d = 4 * (i * kWidth + place);
-      const float4 key = load_cached(s.k_cache, k_cache + entry(s.k_cache, slot, kv_head), d, present, s.aligned);
-      values[i] = load_cached(s.v_cache, v_cache + entry(s.v_cache, slot, kv_head), d, present, s.aligned);
+      const float4 key =
+          load_cached(s.k_cache, k_cache + entry(s.k_cache, slot, kv_head), d, present * s.size, s.aligned);
+      if (i < kValueQuads)
+        values[i] =
+            load_cached(s.v_cache, v_cache + entry(s.v_cache, slot, kv_head), d, present * s.output.size, s.aligned);
       UNROLLED for (int h = 0; h < kHeads; ++h)
         scores[h] += dot(queries[h][i], key);
     }
-    scores = sum_over_lanes<kWidth>(scores) * s.scale;
-    for (int h = 0; s.has_mask && wanted && h < heads; ++h)
-      scores[h] =
-          masked(s, mask, query_offset(s.mask_strides, tile, token, first_head + h) + first + walker, scores[h]);
-    if (!wanted) scores = -INFINITY;
-    const float4 higher = max(peak, scores), decay = fast::exp(peak - higher), weights = fast::exp(scores - higher);
-    peak = higher;
-    total = total * decay + weights;
+    scores = sum_over_lanes<kWidth>(scores);
+    UNROLLED for (int h = 0; h < kHeads; ++h)
+      scores[h] = wanted ? logit(s, mask, mask_rows[h] + first + walker, scores[h]) : -INFINITY;
+    const float4 higher = max(row_max, scores), decay = fast::exp(row_max - higher),
+                 weights = fast::exp(scores - higher);
+    row_max = higher;
+    row_sum = row_sum * decay + weights;
     UNROLLED for (int h = 0; h < kHeads; ++h) {
-      UNROLLED for (int i = 0; i < kQuads; ++i)
+      UNROLLED for (int i = 0; i < kValueQuads; ++i)
         sums[h][i] = sums[h][i] * decay[h] + weights[h] * values[i];
     }
   }
 
   if (place == 0) {
-    peaks[walker] = peak;
-    totals[walker] = total;
+    row_maxes[walker] = row_max;
+    row_sums[walker] = row_sum;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  float4 top = peak, grand_total = 0;
-  for (int other = 0; other < kWalkers; ++other) top = max(top, peaks[other]);
-  for (int other = 0; other < kWalkers; ++other) grand_total += totals[other] * fast::exp(peaks[other] - top);
-  const float4 share = fast::exp(peak - top);
+  float4 joint_max = row_max, joint_sum = 0;
+  for (int other = 0; other < kWalkers; ++other) joint_max = max(joint_max, row_maxes[other]);
+  for (int other = 0; other < kWalkers; ++other) joint_sum += row_sums[other] * fast::exp(row_maxes[other] - joint_max);
+  const float4 share = fast::exp(row_max - joint_max);
   UNROLLED for (int h = 0; h < kHeads; ++h) {
     if (h >= heads) break;
-    UNROLLED for (int i = 0; i < kQuads; ++i)
+    UNROLLED for (int i = 0; i < kValueQuads; ++i)
       shared_quads[walker * kSize / 4 + i * kWidth + place] = sums[h][i] * share[h];
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const long row = query_offset(s.out_strides, tile, token, first_head + h);
-    for (int d = index; d < s.size; d += kAttentionThreads) {
+    for (int d = index; d < s.output.size; d += kAttentionThreads) {
       float sum = 0;
       for (int other = 0; other < kWalkers; ++other) sum += shared[other * kSize + d];
-      store_result(s, out, partial, row, split, d, sum, top[h], grand_total[h]);
+      store_result(s.output, out, lse, partial, sinks, row, split, d, {sum, joint_max[h], joint_sum[h]});
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }

@@ -1,13 +1,12 @@
 """Causal attention over a paged KV cache."""
 
-from torch_ferrum.launch import Candidates, Spec
+from torch_ferrum.launch import Candidates, Spec, token_major
 from torch_ferrum.mps.attention import Work, candidates
 from torch_ferrum.mps.rope import rope_settings
 
 
-def _with_axis(spec: Spec, axis: int) -> Spec:
-    shape, strides = spec.shape, spec.strides
-    return spec._replace(shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:]))
+def _one_token_each(spec: Spec) -> Spec:
+    return token_major(spec)[0].transposed(0, 1)
 
 
 def paged_attention(
@@ -25,10 +24,9 @@ def paged_attention(
     softcap: float | None,
     lookahead: int,
 ) -> Candidates:
-    if lse or sinks or softcap or lookahead or v_cache.shape != k_cache.shape:
-        raise NotImplementedError("these options of attention are not in this back end yet")
+    out, lse, q = token_major(out, lse, q)
     pages = {"k_cache": k_cache, "v_cache": v_cache, "table": block_table, "starts": cu_seqlens_q, "lengths": seq_lens}
-    return candidates(Work(_with_axis(out, 0), {"q": _with_axis(q, 0), **pages}, scale, window))
+    return candidates(Work(out, lse, {"q": q, **pages, "sinks": sinks}, scale, window, softcap, lookahead))
 
 
 def decode_attention(
@@ -48,9 +46,14 @@ def decode_attention(
     sinks: Spec | None,
     softcap: float | None,
 ) -> Candidates:
-    if sinks or softcap:
-        raise NotImplementedError("these options of attention are not in this back end yet")
     pages = {"k_cache": k_cache, "v_cache": v_cache, "table": block_table, "lengths": seq_lens}
-    tensors = {"q": _with_axis(qkv, 1), "cos_sin": cos_sin, **pages, "q_norm": q_norm, "k_norm": k_norm}
+    tensors = {
+        "q": _one_token_each(qkv),
+        "cos_sin": cos_sin,
+        **pages,
+        "q_norm": q_norm,
+        "k_norm": k_norm,
+        "sinks": sinks,
+    }
     rope = rope_settings(qkv, cos_sin, q_norm, k_norm, eps, interleaved)
-    return candidates(Work(_with_axis(out, 1), tensors, scale, window, rope=rope))
+    return candidates(Work(_one_token_each(out), None, tensors, scale, window, softcap, rope=rope))

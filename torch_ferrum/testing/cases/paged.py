@@ -150,6 +150,7 @@ CASES = [
     builtin(_DECODE, "float32 norms", float32_norms, decoded, [1, 17], 4, 2, 128, *NORMS),
     builtin(_DECODE, "partial, head size 80", decoded, [3, 20], 3, 1, 80, "k_norm", turned=20),
     builtin(_DECODE, "partial and interleaved", decoded, [3, 20], 3, 1, 47, *NORMS, turned=22, interleaved=True),
+    builtin(_DECODE, "no rotation", decoded, [3, 20], 4, 2, 32, turned=0),
     builtin(_DECODE, "tokens last", decoded, [3, 20], 4, 2, 32, order=TOKENS_LAST),
     builtin(_DECODE, "28 heads over 4", decoded, [3, 70], 28, 4, 128),
     builtin(_DECODE, "71 heads over 1", decoded, [3, 70], 71, 1, 64),
