@@ -1,7 +1,8 @@
-"""Prefill and paged decode attention. Names give batch x context, then query heads / KV heads x head size."""
+"""Prefill, packed and decode attention. Names give batch x mean context, then query heads / KV heads x head size."""
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -108,7 +109,58 @@ def decode(
     )
 
 
+def _sdpa_by_sequence(q: Tensor, k: Tensor, v: Tensor, starts: Tensor) -> Callable[[], Tensor]:
+    """It is told the lengths for free."""
+    parts = (x.transpose(0, 1)[None].split(starts.diff().tolist(), 2) for x in (q, k, v))
+    sequences, attend = list(zip(*parts, strict=True)), F.scaled_dot_product_attention
+    return lambda: torch.cat([attend(*own, is_causal=True, enable_gqa=True)[0].transpose(0, 1) for own in sequences])
+
+
+def varlen(
+    group: str, device: torch.device, lengths: Sequence[int], heads: Heads, dtype: torch.dtype = torch.bfloat16
+) -> Case:
+    (q_heads, kv_heads, size), tokens = heads, sum(lengths)
+
+    def make() -> Inputs:
+        starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+        return *(random(device, dtype, tokens, count, size) for count in (q_heads, kv_heads, kv_heads)), starts
+
+    return Case(
+        _name(group, len(lengths), tokens // len(lengths), heads),
+        make,
+        calling(lambda q, k, v, starts: torch_ferrum.varlen_attention(q, k, v, starts, starts, causal=True)),
+        {"sdpa-by-sequence": _sdpa_by_sequence},
+        close_to(lambda *inputs: _sdpa_by_sequence(*inputs)()),
+        2 * (q_heads + kv_heads) * tokens * size * dtype.itemsize,
+        2 * q_heads * sum(length**2 for length in lengths) * size,
+    )
+
+
+def _merge_in_torch(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    share = (lse_b - lse_a).sigmoid()[..., None]
+    return out_a.lerp(out_b, share.to(out_a.dtype)), lse_a.logaddexp(lse_b)
+
+
+def merge(group: str, device: torch.device, tokens: int, heads: Heads, dtype: torch.dtype = torch.bfloat16) -> Case:
+    count, _, size = heads
+
+    def side() -> Inputs:
+        return random(device, dtype, tokens, count, size), random(device, torch.float32, tokens, count)
+
+    return Case(
+        _name(group, 1, tokens, heads),
+        lambda: (*side(), *side()),
+        calling(torch_ferrum.merge_attention),
+        {"torch": calling(_merge_in_torch)},
+        close_to(_merge_in_torch),
+        3 * tokens * count * (size * dtype.itemsize + 4),
+    )
+
+
 def cases(device: torch.device) -> Iterator[Case]:
+    usual, longest = (LLAMA, 4096) if device.type == "cuda" else ((15, 5, 64), 512)
+    yield varlen("varlen-attention", device, [longest // part for part in (1, 9, 3, 40, 2, 17, 5, 100)], usual)
+    yield merge("merge-attention", device, longest, usual)
     if device.type != "cuda":
         yield from (prefill(PREFILL, device, context, (15, 5, 64)) for context in (512, 2048))
         yield from (decode(DECODE, device, *shape, (15, 5, 64)) for shape in ((1, 256), (1, 8192), (16, 1024)))

@@ -98,6 +98,10 @@ def _attention(variant: Variant) -> Iterator[Case]:
     prefill = attention.prefill("", device, variant.amount(8, 200, 512), heads, dtype=dtype)
     yield replace(prefill, name="flash_attention", peers={PEER: sdpa})
 
+    lengths = [variant.amount(8, 200, 512) // part + 1 for part in (1, 7, 2)]
+    yield _named("varlen_attention", attention.varlen("", device, lengths, heads, dtype))
+    yield _named("merge_attention", attention.merge("", device, variant.amount(2, 200, 1024), heads, dtype))
+
     context = variant.amount(8, 500, 1000)
     decode = attention.decode("", device, variant.pick(1, 4, 16), context, heads, dtype=dtype)
     gathering = calling(lambda q, keys, values, table, *_: _attend_to_pages(q, keys, values, table, context))

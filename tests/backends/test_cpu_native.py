@@ -14,7 +14,7 @@ from torch_ferrum import tuning
 from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Spec
 from torch_ferrum.testing import CASES, Draw, check_all
-from torch_ferrum.testing.cases import experts, recurrent
+from torch_ferrum.testing.cases import attention, experts, recurrent
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -100,6 +100,7 @@ def large_calls(dtype):
         *(ferrum.gemm(x[:rows], weight, None, "silu", None, True, x[0]) for rows in (1, 7, 16, 131)),
         ferrum.gemm(x[:3], weight.T.contiguous().T),
         *(ferrum.flash_attention(q[:, :, :queries], k, k, causal=True) for queries in (1, 70)),
+        ferrum.varlen_attention(**attention.packed(draw, [(1, 3000), (1, 9), (40, 700)], 4, 1, 32), causal=True),
         ferrum.softmax(logits),
         ferrum.gelu(logits),
         ferrum.layer_norm(logits, None, None),

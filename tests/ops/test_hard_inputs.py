@@ -40,6 +40,7 @@ from torch_ferrum.testing.cases import (
 
 NORMS = ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax")
 HEAD_OPS = ("qk_norm_rope", "kv_cache_append", "flash_attention", "paged_attention", "decode_attention")
+HEAD_OPS += ("varlen_attention.lse", "merge_attention")
 ROUTED = [builtin("mixture_of_experts", f"{n} tokens", experts.mixture, n, 3, 6, 32, 16, "residual") for n in (2, 9)]
 RECURRENT = [
     builtin(op, name, build, sequences, *sizes)
@@ -99,6 +100,8 @@ def test_expanded_views(op, backend):
         builtin("rms_norm", "", norm.rows, "rms_norm", 1, 64),
         builtin("add_inplace", "", inplace.added, (9, 1, 5), (1, 5)),
         builtin("flash_attention", "", attention.attended, 1, 1, 1, 1, 9, 32),
+        builtin("varlen_attention.lse", "", attention.packed, [(1, 1)], 1, 1, 32),
+        builtin("merge_attention", "", attention.halves, 1, 1, 1, 32),
         builtin("kv_cache_append", "", kv_cache.appended, 1, 1, 1, 32),
         builtin("decode_attention", "", paged.decoded, [9], 2, 1, 32),
         builtin("mixture_of_experts", "", experts.mixture, 1, 1, 1, 48, 1, "residual"),
@@ -168,6 +171,8 @@ EMPTY = [
     builtin("kv_cache_append", "", kv_cache.appended, 0, 4, 1, 8),
     builtin("flash_attention", "no batch", attention.attended, 0, 2, 1, 3, 3, 8),
     builtin("flash_attention", "no queries", attention.attended, 1, 2, 1, 0, 3, 8),
+    builtin("varlen_attention.lse", "", attention.packed, [(0, 5)], 2, 1, 8),
+    builtin("merge_attention", "", attention.halves, 0, 2, 8),
     builtin("paged_attention", "", paged.paged, [(0, 5)], 2, 1, 8),
     builtin("decode_attention", "", paged.decoded, [], 2, 1, 8),
     builtin("gated_rms_norm", "", norm.gated_heads, 0, 8, size=4),
@@ -278,6 +283,8 @@ def test_outputs_past_32_bits():
         *(("gemm", f"residual, {rows} rows") for rows in (1, 16, 640)),
         ("flash_attention", "long prefill"),
         ("flash_attention", "decode, long context"),
+        ("varlen_attention", "mixed and long"),
+        ("paged_attention.lse", "sinks, decode, long context"),
         ("paged_attention", "mixed and long"),
         ("paged_attention", "decode, long context"),
         ("decode_attention", "long context"),

@@ -53,6 +53,15 @@ def random_case(op, pick):
     def window():
         return {"window": pick(st.none() | st.integers(1, 50))}
 
+    def lookahead():
+        return {"lookahead": one_of(0, number(1, 50))}
+
+    def sinks():
+        return [attention.with_sinks] * number(0, 1)
+
+    def scoring(size):
+        return {"softcap": one_of(None, 2.0), "value_size": one_of(size, number(min(size, 8), size))}
+
     def pages():
         return {"block_size": number(1, 20), "index": one_of(*INDICES), **window()}
 
@@ -108,14 +117,20 @@ def random_case(op, pick):
             return builtin(op, "", rope.rotated, number(1, 9), *heads(), size, *some_of(*rope.NORMS), **turn(size))
         case "kv_cache_append":
             return builtin(op, "", kv_cache.appended, number(1, 30), number(1, 20), number(1, 3), size, exact=True)
-        case "flash_attention":
+        case "flash_attention" | "flash_attention.lse":
             mask = {"causal": True, **window()} if pick(st.booleans()) else {}
-            return builtin(
-                op, "", attention.attended, number(1, 2), *heads(), number(1, 70), number(0, 140), size, **mask
-            )
-        case "paged_attention":
+            sizes = number(1, 2), *heads(), number(1, 70), number(0, 140), size
+            return builtin(op, "", *sinks(), attention.attended, *sizes, **mask, **scoring(size))
+        case "varlen_attention" | "varlen_attention.lse":
+            mask = {"causal": True, **window(), **lookahead()} if pick(st.booleans()) else {}
+            sizes = [(number(0, 35), number(0, 90)) for _ in range(number(1, 4))], *heads(), size, number(0, 3)
+            return builtin(op, "", *sinks(), attention.packed, *sizes, **mask, **scoring(size))
+        case "merge_attention":
+            return builtin(op, "", attention.halves, *(number(1, 5) for _ in range(number(2, 3))), size)
+        case "paged_attention" | "paged_attention.lse":
             sequences = [(queries := number(0, 35), queries + number(0, 70)) for _ in range(number(1, 4))]
-            return builtin(op, "", paged.paged, sequences, *heads(), size, number(0, 3), **pages())
+            sizes = sequences, *heads(), size, number(0, 3)
+            return builtin(op, "", *sinks(), paged.paged, *sizes, **pages(), **lookahead(), **scoring(size))
         case "decode_attention":
             lengths = pick(st.lists(st.integers(0, 140), min_size=1, max_size=4))
             return builtin(

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_ferrum import ops
 from torch_ferrum.flash_attn.conventions import Options, check_layout, even_boundaries, refuse_unsupported, softmax_lse
 from torch_ferrum.ops import checks
+from torch_ferrum.ops.attention import check_heads, check_options
 
 
 def flash_attn_with_kvcache(
@@ -52,6 +53,10 @@ def flash_attn_with_kvcache(
         cache_seqlens = torch.full((batch,), length, dtype=torch.int32, device=q.device)
     checks.tensor("cache_seqlens", cache_seqlens, (batch,), *checks.INDICES)
     checks.tensor("cache_leftpad", cache_leftpad, (batch,), *checks.INDICES)
+    # Attention checks these too, but only after the append.
+    checks.tensor("s_aux", s_aux, (q.shape[2],), torch.float32, q.dtype)
+    check_heads("k_cache", q.shape[2], k_cache.shape[2], None, q.dtype)
+    check_options(options.scale, options.window, options.softcap)
 
     lengths = cache_seqlens
     if k is not None and v is not None:
