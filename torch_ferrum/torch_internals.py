@@ -41,6 +41,11 @@ tree_leaves = find("torch.utils._pytree:tree_leaves")
 tree_map_only = find("torch.utils._pytree:tree_map_only")
 negated_view = find("torch:_neg_view")
 
+UNDECLARED_VIEWS = {
+    find(f"torch:ops.aten.{name}", False) for name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+}
+"""Ops whose results share their argument's memory, though their schemas do not say so."""
+
 increment_version = find("torch:_C._increment_version", torch.autograd.graph.increment_version)
 forward_ad_level = functools.partial(getattr, torch.autograd.forward_ad, "_current_level", 0)
 """Negative if no tensor can have a tangent."""

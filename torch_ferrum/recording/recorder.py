@@ -14,7 +14,15 @@ from torch_ferrum.recording.arena import Buffer, View
 from torch_ferrum.recording.diversion import Diversion
 from torch_ferrum.recording.memory import Addresses, Storages, written_arguments
 from torch_ferrum.recording.replay import Binder, KernelStep, Recording, Step, TorchStep
-from torch_ferrum.torch_internals import EagerDispatchMode, decompose, eager_stance, schema, tree_leaves, tree_map_only
+from torch_ferrum.torch_internals import (
+    UNDECLARED_VIEWS,
+    EagerDispatchMode,
+    decompose,
+    eager_stance,
+    schema,
+    tree_leaves,
+    tree_map_only,
+)
 
 Result = TypeVar("Result")
 
@@ -85,7 +93,7 @@ class _Recorder(EagerDispatchMode):
             # Only its parts say whether an op like `reshape` or `to` copies.
             if (result := decompose(func, *args, **kwargs)) is not NotImplemented:
                 return result
-        if func.is_view or torch.Tag.inplace_view in func.tags:
+        if func.is_view or func.overloadpacket in UNDECLARED_VIEWS or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if func.overloadpacket in _ALLOCATIONS:
             return self._adopt(func(*args, **kwargs))

@@ -70,7 +70,7 @@ def _torch_run(step: TorchStep) -> Callable[[], None]:
     def run() -> None:
         with interrupts.inference_mode(), without_autocast():  # any casts are steps of their own
             for target, result in zip(targets, tree_leaves(step.op(*args, **kwargs)), strict=True):
-                if target is not None:
+                if target is not None and result.numel():  # batch norm leaves empty what its meta kernel does not
                     target.copy_(result)
 
     return run
