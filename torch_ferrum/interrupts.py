@@ -107,5 +107,5 @@ def no_grad() -> AbstractContextManager[None]:
     return _Block(torch.no_grad(), functools.partial(torch.set_grad_enabled, torch.is_grad_enabled()))
 
 
-def inference_mode() -> AbstractContextManager[Any]:
-    return torch_internals.InferenceMode(True)
+def inference_mode(enabled: bool = True) -> AbstractContextManager[Any]:
+    return torch_internals.InferenceMode(enabled)

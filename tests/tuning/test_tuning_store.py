@@ -163,3 +163,14 @@ def test_the_digest_follows_the_kernel_source(tmp_path):
         return store._source_digest(backend)
 
     assert digest("a") == digest("a") != digest("b")
+
+
+def test_a_file_of_the_first_release_opens_whole_and_is_kept(path):
+    environment = (
+        "name AMD EPYC, instruction set avx512, threads 1, compiler gcc 12.2.0, torch 2.13.0+cpu, kernels 4cd368a8"
+    )
+    line = json.dumps({"environment": environment, "op": "gemm", "problem": "4x16x32", "choice": "few rows"})
+    (path.parent / "tuning-v1.jsonl").write_text(line)
+    save([1])
+    released = {store.Key(environment, "gemm", "4x16x32"): "few rows"}
+    assert as_a_new_process_sees_it() == released | entries([1])

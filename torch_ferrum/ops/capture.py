@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_ferrum import interrupts
 from torch_ferrum.launch import Spec
 from torch_ferrum.ops import backends, checks, overlap
-from torch_ferrum.torch_internals import InferenceMode, tree_leaves, version_of
+from torch_ferrum.torch_internals import tree_leaves, version_of
 
 Result = TypeVar("Result")
 
@@ -124,7 +124,7 @@ def capture(
 def _buffers_for(inputs: Sequence[Tensor], device: torch.device) -> tuple[Tensor, ...]:
     for at, given in enumerate(inputs):
         checks.require(given.device.type == device.type, f"input {at}", f"be on {device}", str(given.device))
-    with InferenceMode(False):  # so that their versions count writes
+    with interrupts.inference_mode(False):  # so that their versions count writes
         return tuple(torch.empty_like(given, requires_grad=False) for given in inputs)
 
 

@@ -31,33 +31,31 @@ class Observer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.aten.lift_fresh.default:
+        if func is torch.ops.aten.lift_fresh.default:  # from `torch.tensor` and its like
             self._made.add(args[0].untyped_storage())
         given = _plain_tensors((args, kwargs))
+        self.used.update(tensor.untyped_storage() for tensor in given if tensor.untyped_storage() not in self._made)
         for tensor in _plain_tensors([*written_arguments(func, args, kwargs)]):
             self.written.add(tensor.untyped_storage())
-            if self._is_callers_on_host(tensor) and not (tensor.is_pinned() and self._any_on_device(given)):
+            if self._stays_outside(tensor, given):
                 self._refuse(f"write to a tensor on {tensor.device}, as {func} does")
-        for tensor in given:
-            if tensor.untyped_storage() not in self._made:
-                self.used.add(tensor.untyped_storage())
-        result = func(*args, **kwargs)
-        self._note_results(func, given, _plain_tensors(result))
-        return result
 
-    def _note_results(self, func: Any, given: list[Tensor], results: list[Tensor]) -> None:
-        made = [tensor for tensor in results if tensor.untyped_storage() not in self.used]
-        self._made.update(tensor.untyped_storage() for tensor in made)
+        result = func(*args, **kwargs)
+        results = _plain_tensors(result)
         if torch.Tag.nondeterministic_seeded in func.tags and not self._any_on_device(results):
             self._refuse(f"draw random numbers elsewhere, as {func} does")
-        if func.is_view and not made:
-            return
-        for tensor in filter(self._is_callers_on_host, given):
-            if not (tensor.is_pinned() and tensor.dim() and self._any_on_device(results)):  # a copy is in the graph
-                self.constants.append((tensor.detach(), tensor.clone()))
+        made = {tensor.untyped_storage() for tensor in results} - self.used
+        self._made.update(made)
+        if made or not func.is_view:
+            read = (tensor for tensor in given if self._stays_outside(tensor, given + results))
+            self.constants += [(tensor.detach(), tensor.clone()) for tensor in read]
+        return result
 
-    def _is_callers_on_host(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu and tensor.untyped_storage() not in self._made
+    def _stays_outside(self, tensor: Tensor, operands: list[Tensor]) -> bool:
+        """Whether it is the caller's, in memory that the graph cannot reach. A graph can copy pinned memory."""
+        if not tensor.is_cpu or tensor.untyped_storage() in self._made:
+            return False
+        return not (tensor.dim() and tensor.is_pinned() and self._any_on_device(operands))
 
     def _any_on_device(self, tensors: list[Tensor]) -> bool:
         return any(tensor.device.type == self._device.type for tensor in tensors)

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils import dlpack
 
+from torch_ferrum import interrupts
+
 
 def stacked(gate: Tensor, up: Tensor) -> Tensor | None:
     """Both as one matrix, if one still lies right after the other: moving or casting the model parts them."""
@@ -35,7 +37,7 @@ def stack(mlp: Module, gate: Tensor, up: Tensor, users: collections.Counter[int]
     if not gate.is_meta and any(users[each.data_ptr()] > 1 for each in (gate, up)):
         return False
     users.subtract([gate.data_ptr(), up.data_ptr()])
-    with torch.inference_mode(gate.is_inference()), torch.no_grad():
+    with interrupts.inference_mode(gate.is_inference()), interrupts.no_grad():
         gate.data, up.data = torch.cat([gate, up]).chunk(2)
     for owner in mlp.modules():
         if any(each is gate or each is up for each in owner.parameters(recurse=False)):

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torch_ferrum import nn
+from torch_ferrum import interrupts, nn
 from torch_ferrum.runner.models.architecture import Architecture
 from torch_ferrum.runner.models.layers import Cache, Layer
 
@@ -21,7 +21,7 @@ class Decoder(torch.nn.Module):
         super().__init__()
         self.shape, self.device, self.dtype = shape, device, dtype
         self.cache_dtype = torch.int8 if cache == "int8" else dtype
-        with torch.device("meta"):
+        with interrupts.under(torch.device("meta")):
             self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
             self.layers = torch.nn.ModuleList(shape.layer(shape, index) for index in range(len(shape.windows)))
             self.norm = shape.layer.stream_norm(shape)
