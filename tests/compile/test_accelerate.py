@@ -357,3 +357,14 @@ def test_somebody_elses_implementations_stay(monkeypatch):
         model.set_experts_implementation("idle")
     assert set(ferrum.accelerate(fast).replaced.values()) == {"Projection", "Norm"}
     assert_same_logits(fast, plain)
+
+
+def test_a_compiled_model_keeps_its_products_and_follows_changes(fresh_compiler):
+    plain, fast = (build("phi3").model.layers[0].mlp for _ in range(2))
+    ferrum.accelerate(fast)
+    compiled, x = torch.compile(fast, backend="aot_eager", fullgraph=True), torch.randn(3, 64)
+    with torch.no_grad():
+        assert torch._dynamo.export(fast)(x).graph_module.code.count("ferrum.gemm") == 2
+        torch.testing.assert_close(compiled(x), plain(x))
+        plain.activation_fn = fast.activation_fn = torch.nn.Tanh()
+        torch.testing.assert_close(compiled(x), plain(x))

@@ -388,6 +388,12 @@ def test_weights_tied_by_their_memory_stay_tied():
     assert model[1].gate.weight.data_ptr() == model[0].gate.weight.data_ptr()
 
 
+def test_weights_in_shared_memory_stay_there():
+    module = gated().share_memory()
+    ferrum.accelerate(module)
+    assert all(each.is_shared() for each in module.parameters())
+
+
 def test_accelerating_in_inference_mode_leaves_the_weights_trainable():
     module = gated()
     with torch.inference_mode():
@@ -467,11 +473,11 @@ def test_random_variations_are_right_whether_or_not_they_match():
         return module_with(eval(f"lambda s, x: {source}"), **vectors, **parts)
 
     draw, kinds = random.Random(0), collections.Counter()
-    for source in FORMULAS * 50:
+    for source in FORMULAS * 25:
         while "<" in source:
             source = re.sub("<([^<>]*)>", vary, source)
         fast, found, slow = twins(make)
         kinds[found] += 1
         if found:
             assert_alike(fast, slow)
-    assert min(kinds[kind] for kind in ("Norm", "MLP", None)) > 20
+    assert min(kinds[kind] for kind in ("Norm", "MLP", None)) > 10

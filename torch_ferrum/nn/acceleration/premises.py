@@ -1,10 +1,10 @@
 """What a proof read, in a form that is quick to check at each call."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Size
 from torch.compiler import is_compiling
 from torch.nn import Module
 
@@ -21,8 +21,8 @@ class Premises:
     entries: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)
     attributes: list[tuple[Any, str, Any]] = field(default_factory=list)
     lengths: list[tuple[dict[Any, Any], int]] = field(default_factory=list)
-    others: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
-    """Functions, and what their results must equal."""
+    orders: list[tuple[dict[str, Any], list[str]]] = field(default_factory=list)
+    shapes: list[tuple[dict[str, Any], str, Size]] = field(default_factory=list)
 
     def hold(self, module: Module) -> bool:
         if type(module) is not self.own_class:
@@ -40,8 +40,11 @@ class Premises:
         for hooks, length in self.lengths:
             if len(hooks) != length:
                 return False
-        for read, value in self.others:  # noqa: SIM110, since a generator takes longer
-            if read() != value:
+        for table, names in self.orders:
+            if [*table] != names:
+                return False
+        for table, name, shape in self.shapes:  # noqa: SIM110, since a generator takes longer
+            if getattr(table.get(name), "shape", None) != shape:
                 return False
         return True
 

@@ -30,7 +30,8 @@ class Proof:
     """While the premises hold, `matches[dtype]` computes what the module does, if input and weights have that dtype."""
 
     premises: Premises = field(default_factory=Premises)
-    weights: tuple[Weight, ...] = ()
+    places: tuple[list[dict[str, Any]], list[str]] = ([], [])
+    """The table and the name of each weight that the code read."""
     matches: dict[torch.dtype, Any] = field(default_factory=dict)
     rank: int | None = None
     """That of the input, if it matters."""
@@ -79,7 +80,9 @@ def prove_gate(experts: Any) -> Proof:
 
 def _for_each_dtype(tracer: Tracer, match: Callable[[torch.dtype], Any]) -> Proof:
     matches = {dtype: found for dtype in checks.FLOATS if (found := match(dtype))}
-    return Proof(tracer.premises, tuple(tracer.weights.values()), matches, tracer.rank)
+    weights = tracer.weights.values()
+    places = [each.table for each in weights], [each.name for each in weights]
+    return Proof(tracer.premises, places, matches, tracer.rank)
 
 
 def _is_vector(weight: Weight | None) -> bool:

@@ -29,12 +29,14 @@ def addresses(model: Module) -> collections.Counter[int]:
 
 
 def stack(mlp: Module, gate: Tensor, up: Tensor, users: collections.Counter[int]) -> bool:
-    """Moves the two weights together, unless that would untie one from another tensor at its address."""
+    """Moves the two weights together, unless another tensor or another process shares the memory of one."""
     if stacked(gate, up) is not None:
         return True
     if gate is up or (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
         return False
     if not gate.is_meta and any(users[each.data_ptr()] > 1 for each in (gate, up)):
+        return False
+    if any(each.is_cpu and each.is_shared() for each in (gate, up)):
         return False
     users.subtract([gate.data_ptr(), up.data_ptr()])
     with interrupts.inference_mode(gate.is_inference()), interrupts.no_grad():

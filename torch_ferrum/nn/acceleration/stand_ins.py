@@ -7,12 +7,13 @@ have to refer to it: it would keep the module alive, and a shallow copy or a rep
 import collections
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module
 
 from torch_ferrum import ops
@@ -36,31 +37,27 @@ _LINEAR_FORWARD, _LINEAR = (
 )
 
 
-def can_run(x: Any, *others: Any) -> bool:
+def can_run(x: Any, others: Iterable[Any]) -> bool:
     """Otherwise the module's own code runs: for derivatives, autocast, and tensors that our ops do not take."""
-    if type(x) not in _PLAIN:
+    is_tracked = torch.is_grad_enabled()
+    if type(x) not in _PLAIN or (is_tracked and x.requires_grad):
         return False
-    kind, dtype, is_tracked = "cpu" if x.is_cpu else x.device.type, x.dtype, torch.is_grad_enabled()
-    for each in (x, *others):
+    kind, dtype = "cpu" if x.is_cpu else x.device.type, x.dtype
+    for each in others:
         if type(each) not in _PLAIN or each.dtype is not dtype or (is_tracked and each.requires_grad):
             return False
     is_supported = dtype in checks.FLOATS and kind in backends.PACKAGES
     return is_supported and not torch.is_autocast_enabled(kind) and forward_ad_level() < 0
 
 
-def unless_refused(kernel: Callable[..., Tensor | None], *args: Any) -> Tensor | None:
-    """None if an op refuses its arguments. Torch may take them, by broadcasting or as sparse tensors, say."""
-    try:
-        return kernel(*args)
-    except (ValueError, TypeError, NotImplementedError) as error:
-        if "ferrum" not in str(error):
-            raise
-    return None
+def is_refusal(error: Exception) -> bool:
+    """Whether an op refused its arguments. Torch may take them, by broadcasting or as sparse tensors, say."""
+    return isinstance(error, ValueError | TypeError | NotImplementedError) and "ferrum" in str(error)
 
 
 def install(module: Module, users: collections.Counter[int]) -> str | None:
     """Gives the module a stand-in if one fits, and returns its kind. `users` is from `stacking.addresses`."""
-    own_class = STANDS_IN_FOR.get(inspect.getattr_static(type(module), "forward"), type(module))
+    own_class: Any = STANDS_IN_FOR.get(inspect.getattr_static(type(module), "forward"), type(module))
     weights = list(module.parameters())
     if len(weights) > _MAX_WEIGHTS or any(type(each) is not torch.nn.Parameter for each in weights):
         return None
@@ -73,7 +70,7 @@ def install(module: Module, users: collections.Counter[int]) -> str | None:
     elif kernel is None or not any(True for _ in module.parameters(recurse=False)):  # its child does the work
         return None
     if type(module) is own_class:
-        module.__class__ = _subclass(own_class)
+        module.__class__ = _subclass(own_class)  # type: ignore[arg-type]
     vars(module)[PROOF] = Proof()
     return type(kernel).__name__
 
@@ -85,7 +82,7 @@ def _can_subclass(kind: type[Module]) -> bool:
 
 
 @functools.cache
-def _subclass(own_class: type[Module]) -> type[Module]:
+def _subclass(own_class: Any) -> type[Module]:
     @functools.wraps(own_class.forward)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         result = _run(self, own_class, args[0]) if len(args) == 1 and not kwargs else None
@@ -102,26 +99,31 @@ def _subclass(own_class: type[Module]) -> type[Module]:
     return type(own_class.__name__, (own_class,), members)
 
 
-def _blank(own_class: type[Module]) -> Module:
+def _blank(own_class: Any) -> Module:
     """Pickles name this function."""
     return object.__new__(_subclass(own_class))
 
 
 def _run(module: Any, own_class: type[Module], x: Any) -> Tensor | None:
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return _run_compiled(module, x) if own_class.forward is _LINEAR_FORWARD and F.linear is _LINEAR else None
     proof = module._ferrum_proof
     if not proof.premises.hold(module):
         proof = vars(module)[PROOF] = recognition.prove(module, own_class)
-    if not proof.matches or not can_run(x, *[each.table.get(each.name) for each in proof.weights]):
+    if not can_run(x, map(dict.get, *proof.places)) or (proof.rank and x.dim() != proof.rank):
         return None
     kernel = proof.matches.get(x.dtype)
-    return None if kernel is None or (proof.rank and x.dim() != proof.rank) else unless_refused(kernel.run, x)
+    try:
+        return None if kernel is None else kernel.run(x)
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+    return None
 
 
 def _run_compiled(linear: Any, x: Any) -> Tensor | None:
     """The compiler traces and guards the code itself, and fuses the steps between the products."""
     weight, bias = linear.weight, linear.bias
-    if not can_run(x, weight, *([] if bias is None else [bias])) or weight.dim() != 2:
+    if not can_run(x, [weight] if bias is None else [weight, bias]) or weight.dim() != 2:
         return None
     return ops.gemm(x, weight, bias) if bias is None or bias.shape == weight.shape[:1] else None

@@ -1,7 +1,7 @@
 """Tensors without values, which turn the torch calls that they pass through into a term.
 
-A symbol tells its dtype and its width. A question about its values, its device or its other dimensions ends the proof,
-and so does any function that is not in `FUNCTIONS`.
+A symbol tells its dtype and its width. A question about its values, its device or its other sizes ends the proof, and
+so does any method or torch function that has no rule here.
 """
 
 import functools
@@ -167,7 +167,7 @@ def _dropout(x: Symbol, p: float = 0.5, training: bool = True, inplace: bool = F
 def _to(x: Symbol, dtype: torch.dtype) -> Symbol:
     """The kernels compute in float32 and round to the input's dtype. Any other cast matters."""
     require(dtype in (torch.float32, x._setting.dtype))
-    return x if dtype is x.dtype else Symbol(**vars(x) | {"dtype": dtype, "_is_shared": False})
+    return x if dtype is x.dtype else Symbol(x.term, dtype, x._width, x._setting, x._is_flat)
 
 
 def _mean(x: Symbol, dim: Any = None, keepdim: bool = False, *, axis: Any = None) -> Symbol:
@@ -277,13 +277,13 @@ def _transformers_chunking(forward: Callable[..., Symbol], chunk_size: int, dim:
     return forward(x)
 
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": _elementwise(terms.add),
     "sub": _elementwise(terms.subtract),
     "mul": _elementwise(terms.multiply),
     "div": _elementwise(terms.divide),
 }
-_POINTWISE = _ARITHMETIC | {
+_POINTWISE: dict[str, Callable[..., Any]] = _ARITHMETIC | {
     "pow": _pow,
     "square": lambda x: _pow(x, 2),
     "sqrt": lambda x: _pow(x, 0.5),
@@ -311,7 +311,7 @@ _METHODS: dict[str, Callable[..., Any]] = _IN_TORCH | {
     "view": _reshape,
     "reshape": _reshape,
 }
-_OPERATORS = {"pow": _pow, "matmul": _matmul, "getitem": _index}
+_OPERATORS: dict[str, Callable[..., Any]] = {"pow": _pow, "matmul": _matmul, "getitem": _index}
 for _name, _function in zip(("add", "sub", "mul", "truediv"), _ARITHMETIC.values(), strict=True):
     _OPERATORS |= {_name: _function, f"r{_name}": _reflected(_function), f"i{_name}": _in_place(_function)}
 _OPERATORS["ipow"], _OPERATORS["imatmul"] = _in_place(_pow), refuse

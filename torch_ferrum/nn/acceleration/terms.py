@@ -4,23 +4,20 @@ Operands may come in any order, and factors in any grouping. Nothing cancels, si
 """
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 
-@dataclass(frozen=True, eq=False)
 class Weight:
     """The place of a parameter. It stands for whatever is there at the time of a call."""
 
-    table: dict[str, Tensor]
-    name: str
-
-    def get(self) -> Tensor:
-        return self.table[self.name]
+    def __init__(self, table: dict[str, Tensor], name: str) -> None:
+        self.table, self.name = table, name
+        self.get = functools.partial(table.__getitem__, name)  # quicker than a method
 
 
 class Node(NamedTuple):

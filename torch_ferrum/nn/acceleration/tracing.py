@@ -53,16 +53,13 @@ class Tracer:
         self.rank = self.rank or setting.rank
         for key, weight in self.weights.items() if setting.uses_widths else ():
             if self._is_new("shape", key):
-                self._note(functools.partial(_shape_of, weight))
+                self.premises.shapes.append((weight.table, weight.name, weight.get().shape))
         return None if result is None else result.term
 
     def _is_new(self, *premise: Any) -> bool:
         is_new = premise not in self._noted
         self._noted.add(premise)
         return is_new
-
-    def _note(self, read: Callable[[], Any]) -> None:
-        self.premises.others.append((read, read()))
 
     def _entry(self, table: dict[str, Any], name: str) -> Any:
         value = table.get(name, ABSENT)
@@ -132,7 +129,7 @@ class Tracer:
         require(any(all(getattr(kind, name) is getattr(each, name) for name in special) for each in _CONTAINERS))
         table = self._entry(vars(container), MODULE_TABLES[-1])
         if self._is_new("order", id(table)):
-            self._note(functools.partial(list, table))
+            self.premises.orders.append((table, [*table]))
         return [self._handle(self._entry(table, name)) for name in table]
 
     def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -250,10 +247,6 @@ def _parts(handle: Any) -> tuple[Tracer, Any]:
 
 def _target(handle: Any) -> Any:
     return _parts(handle)[1]
-
-
-def _shape_of(weight: Weight) -> torch.Size | None:
-    return getattr(weight.table.get(weight.name), "shape", None)
 
 
 @functools.lru_cache(maxsize=1024)

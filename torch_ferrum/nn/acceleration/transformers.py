@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ferrum import ops
 from torch_ferrum.nn.acceleration import recognition
-from torch_ferrum.nn.acceleration.stand_ins import PROOF, can_run, unless_refused
+from torch_ferrum.nn.acceleration.stand_ins import PROOF, can_run, is_refusal
 from torch_ferrum.ops.rope import MAX_HEAD_SIZE
 
 IMPLEMENTATION = "ferrum"
@@ -27,6 +27,15 @@ class _Registration:
 
 def _users_of_config(model: Any, name: str = "") -> dict[str, Any]:
     return {path: each for path, each in model.named_modules(prefix=name) if vars(each).get("config") is model.config}
+
+
+def _unless_refused(function: Callable[..., Tensor | None], *args: Any) -> Tensor | None:
+    try:
+        return function(*args)
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+    return None
 
 
 def switch_experts(model: Any, name: str) -> list[str]:
@@ -58,8 +67,8 @@ def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     routed, activation = (hidden_states, top_k_index, top_k_weights), _activation(module, hidden_states.dtype)
     if activation and not (torch.is_grad_enabled() and top_k_weights.requires_grad):
         stacks = (module.gate_up_proj, module.down_proj)
-        if can_run(hidden_states, *stacks):
-            result = unless_refused(ops.mixture_of_experts, *routed, *stacks, activation)
+        if can_run(hidden_states, stacks):
+            result = _unless_refused(ops.mixture_of_experts, *routed, *stacks, activation)
             if result is not None:
                 return result
     return _implementation(module, getattr(module, "_ferrum_fallback", "eager"))(module, *routed)
@@ -70,7 +79,8 @@ def _implementation(experts: Any, name: str) -> Callable[..., Tensor]:
 
     if name in ALL_EXPERTS_FUNCTIONS:
         return ALL_EXPERTS_FUNCTIONS[name]
-    return next(kind for kind in type(experts).__mro__ if hasattr(kind.forward, "__wrapped__")).forward.__wrapped__
+    forwards: Any = (getattr(kind, "forward", None) for kind in type(experts).__mro__)
+    return next((each.__wrapped__ for each in forwards if hasattr(each, "__wrapped__")), type(experts).forward)
 
 
 def _activation(experts: Any, dtype: torch.dtype) -> str | None:
@@ -112,8 +122,8 @@ def _register_attention() -> bool:
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, *more: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    if not more and getattr(module, "_ferrum_attention", None) is not None and can_run(query, key, value):
-        attended = unless_refused(_attend, module, query, key, value, attention_mask, options)
+    if not more and getattr(module, "_ferrum_attention", None) is not None and can_run(query, (key, value)):
+        attended = _unless_refused(_attend, module, query, key, value, attention_mask, options)
         if attended is not None:
             return attended, None
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
