@@ -113,6 +113,7 @@ MATCHES = {
     ],
     "MLP": [
         gated,
+        lambda: gated(lambda s, x: s.down(s.up(x) * s.gate(x))),
         lambda: fused(in_pairs),
         lambda: gated(lambda s, x: s.down(s.up(x) * s.gate(x) * s.gate(x).sigmoid())),
         lambda: fused(lambda s, x: s.b(F.gelu((h := s.a(x))[..., :16]) * h[..., 16:])),
@@ -326,6 +327,7 @@ def test_globals_closures_and_global_hooks_take_effect(monkeypatch):
         (gated, lambda m: setattr(m.up.weight, "data", m.up.weight.data[:1])),
         (gated, lambda m: setattr(m.up.weight, "data", m.up.weight.data.view(WIDTH, 16).T)),
         (gated, nn.Module.share_memory),
+        (gated, lambda m: setattr(m.up, "weight", nn.Parameter(m.up.weight.to_sparse()))),
     ],
 )
 def test_changes_to_other_kinds_take_effect(make, change):
@@ -374,6 +376,16 @@ def test_inputs_that_our_ops_do_not_take():
         lambda m: m.to("meta")(x.to("meta")).shape,
     ):
         torch.testing.assert_close(run(fast), run(slow))
+
+
+def test_an_ensemble_under_vmap():
+    def run(module):
+        weights = {name: torch.stack([each, -each]).detach() for name, each in module.named_parameters()}
+        return torch.vmap(lambda each: torch.func.functional_call(module, each, torch.ones(3, WIDTH)))(weights)
+
+    fast, _, slow = twins(gated)
+    torch.testing.assert_close(run(fast), run(slow))
+    assert launches(fast, torch.ones(WIDTH)) == ["ferrum::gemm"] * 2
 
 
 def test_a_norm_whose_weight_broadcasts_over_the_input():

@@ -21,7 +21,7 @@ class Projection:
 
     def run(self, x: Tensor, activation: str = "none", gated: bool = False) -> Tensor:
         weight, bias = self.weight.get(), None if self.bias is None else self.bias.get()
-        return ops.gemm(x, weight.transpose(0, -1) if self.transposed else weight, bias, activation, None, gated)
+        return ops.gemm(x, weight.T if self.transposed else weight, bias, activation, None, gated)
 
 
 @dataclass

@@ -50,7 +50,9 @@ def prove(module: Module, own_class: type[Module], assume_eval: bool = False) ->
         for width in dict.fromkeys(size for each in module.parameters() for size in each.shape):
             setting = Setting(dtype, width)
             term = tracer.trace(lambda: tracer.attribute(own_class, "forward").__get__(module), setting)
-            kernel = None if term is None else _projection(term) or _norm(term) or _mlp(term)
+            kernel = (
+                None if term is None else _projection(term) or _norm(term) or _mlp(term, [*tracer.weights.values()])
+            )
             if not setting.uses_widths or (kernel and kernel.width == width):
                 return kernel
         return None
@@ -111,7 +113,8 @@ def _norm(term: Term) -> Norm | None:
     return None
 
 
-def _mlp(term: Term) -> MLP | None:
+def _mlp(term: Term, weights: list[Weight]) -> MLP | None:
+    """If either of two projections could be the gate, it is the one that comes first in `weights`."""
     if not isinstance(term, Linear) or not _is_vector(term.bias):
         return None
     hidden, last = term.x, _kernel_of(term)
@@ -122,7 +125,7 @@ def _mlp(term: Term) -> MLP | None:
         if activation := terms.activation_of(hidden, terms.half(first, 0), terms.half(first, 1)):
             return MLP(_kernel_of(first), None, activation, True, last)
     stackable = [each for each in products if each.bias is None and not each.transposed]
-    for gate, up in itertools.permutations(sorted(stackable, key=lambda each: each.weight.get().data_ptr()), 2):
+    for gate, up in itertools.permutations(sorted(stackable, key=lambda each: weights.index(each.weight)), 2):
         if activation := terms.activation_of(hidden, gate, up):
             return MLP(_kernel_of(gate), up.weight, activation, True, last)
     return None

@@ -11,8 +11,15 @@ from torch.utils import dlpack
 from torch_ferrum import interrupts
 
 
+def _is_dense(weight: Tensor) -> bool:
+    """Whether it has a storage. The plain tensors that `torch.func` puts in the place of parameters may not."""
+    return type(weight) is torch.nn.Parameter and weight.layout is torch.strided and not weight.is_nested
+
+
 def stacked(gate: Tensor, up: Tensor) -> Tensor | None:
     """Both as one matrix, if one still lies right after the other: moving or casting the model parts them."""
+    if not (_is_dense(gate) and _is_dense(up)):
+        return None
     shape = gate.shape
     if gate.untyped_storage() is not up.untyped_storage() or up.data_ptr() != gate.data_ptr() + gate.nbytes:
         return None
@@ -23,16 +30,17 @@ def stacked(gate: Tensor, up: Tensor) -> Tensor | None:
 
 def addresses(model: Module) -> collections.Counter[int]:
     """How many of the model's tensors start at each address."""
-    tensors = (*model.parameters(), *model.buffers())
-    is_dense = (type(each) in (Tensor, torch.nn.Parameter) and each.layout is torch.strided for each in tensors)
-    return collections.Counter(each.data_ptr() for each, dense in zip(tensors, is_dense, strict=True) if dense)
+    buffers = [each for each in model.buffers() if type(each) is Tensor and each.layout is torch.strided]
+    return collections.Counter(each.data_ptr() for each in (*filter(_is_dense, model.parameters()), *buffers))
 
 
 def stack(mlp: Module, gate: Tensor, up: Tensor, users: collections.Counter[int]) -> bool:
     """Moves the two weights together, unless another tensor or another process shares the memory of one."""
     if stacked(gate, up) is not None:
         return True
-    if gate is up or (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
+    if gate is up or not (_is_dense(gate) and _is_dense(up)):
+        return False
+    if (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
         return False
     if not gate.is_meta and any(users[each.data_ptr()] > 1 for each in (gate, up)):
         return False

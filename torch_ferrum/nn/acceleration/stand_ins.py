@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from torch_ferrum import ops
@@ -105,7 +105,7 @@ def _blank(own_class: Any) -> Module:
 
 
 def _run(module: Any, own_class: type[Module], x: Any) -> Tensor | None:
-    if is_compiling():
+    if is_dynamo_compiling():
         return _run_compiled(module, x) if own_class.forward is _LINEAR_FORWARD and F.linear is _LINEAR else None
     proof = module._ferrum_proof
     if not proof.premises.hold(module):

@@ -50,9 +50,9 @@ def switch_experts(model: Any, name: str) -> list[str]:
         if not all(_implementation(each, before).__module__.startswith("transformers.") for each in proofs):
             return []
         for each in proofs:
-            vars(each).update(_ferrum_fallback=before, _ferrum_experts=_Registration(_register_experts))
+            each._ferrum_fallback = before
     for each, proof in proofs.items():
-        vars(each)[PROOF] = proof
+        vars(each).update({PROOF: proof, "_ferrum_experts": _Registration(_register_experts)})
     model.set_experts_implementation({"": IMPLEMENTATION})
     return list(experts) if model.config._experts_implementation == IMPLEMENTATION else []
 
@@ -138,9 +138,8 @@ def _attend(
     causal = bool(
         queries > 1 and mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
     )
-    is_plain = not options.get("dropout") and all(
-        options.get(name) is None for name in ("position_bias", "softcap", "cache")
-    )
+    is_plain = options.get("position_bias") is None and options.get("softcap") is None
+    is_plain = is_plain and options.get("cache") is None and not options.get("dropout")
     fits = key.shape == value.shape and len(key) == len(query) and key.shape[3] <= MAX_HEAD_SIZE
     fits = fits and (not causal or queries <= key.shape[2])
     if mask is not None:
