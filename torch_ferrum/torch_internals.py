@@ -72,6 +72,16 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1])
 
 
+def hidden_from_dynamo(mode: type[EagerDispatchMode]) -> Any:
+    """The mode for use around compiled functions, if there can be any."""
+    return _hidden(mode) if "torch._dynamo.eval_frame" in sys.modules else mode
+
+
+@functools.cache
+def _hidden(mode: type[EagerDispatchMode]) -> type:
+    return type(mode.__name__, (mode,), {"__torch_dispatch__": torch.compiler.disable(mode.__torch_dispatch__)})
+
+
 def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
 

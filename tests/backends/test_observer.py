@@ -5,6 +5,7 @@ import torch
 
 import torch_ferrum as ferrum
 from torch_ferrum.recording.observer import Observer
+from torch_ferrum.torch_internals import hidden_from_dynamo
 
 META = torch.device("meta")
 
@@ -38,3 +39,17 @@ def test_it_refuses_work_on_the_host_that_a_replay_would_skip():
     with pytest.raises(RuntimeError, match="must not draw random numbers elsewhere"), Observer(META):
         torch.rand(())
     assert count == 0
+
+
+def test_a_compiled_function_is_not_compiled_again_or_run_eagerly(fresh_compiler):
+    runs = []
+
+    def backend(graph, inputs):
+        runs.append("compile")
+        return lambda *args: runs.append("run") or graph(*args)
+
+    compiled, x = torch.compile(lambda x: x + 1, backend=backend), torch.ones(3, device=META)
+    compiled(x)
+    with hidden_from_dynamo(Observer)(META):
+        compiled(x)
+    assert runs == ["compile", "run", "run"]

@@ -41,7 +41,7 @@ def conv(
         if default != "tiles" and activation in ("none", "relu"):  # the others would round twice
             default = "torch"
     if 1 < groups == x.shape[1] == out.shape[1]:
-        options["depthwise"] = functools.partial(_depthwise, *tensors, bias, settings)
+        options["depthwise"] = functools.partial(_depthwise, tensors, bias, settings)
         if groups % _VECTOR_CHANNELS == 0 or groups > _MANY_CHANNELS:
             default = "depthwise"
 
@@ -61,8 +61,9 @@ def _with_innermost(spec: Spec, axis: int) -> Spec:
     return spec._replace(strides=(*others[:axis], 1, *others[axis:]), misalignment=0)
 
 
-def _depthwise(out: Spec, x: Spec, weight: Spec, bias: Spec | None, settings: tuple[int, ...]) -> Launch:
+def _depthwise(given: list[Spec], bias: Spec | None, settings: tuple[int, ...]) -> Launch:
     """Transposing the tensors, so that the channels are innermost, takes less time than it saves."""
+    out, x, weight = given
     tensors = [Staging(spec, _with_innermost(spec, axis)) for spec, axis in ((out, 1), (x, 1), (weight, 0))]
     launch = native.launch("conv_depthwise", *(each.needed for each in tensors), bias, *settings)
     staged = {at: each for at, each in enumerate(tensors) if each.needed is not each.given}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torch_ferrum.recording.memory import Storages, written_arguments
-from torch_ferrum.torch_internals import TorchDispatchMode, tree_leaves
+from torch_ferrum.torch_internals import EagerDispatchMode, tree_leaves
 
 
 def _plain_tensors(values: Any) -> list[Tensor]:
@@ -14,7 +14,7 @@ def _plain_tensors(values: Any) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.layout == torch.strided]
 
 
-class Observer(TorchDispatchMode):
+class Observer(EagerDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device

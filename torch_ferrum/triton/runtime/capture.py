@@ -11,7 +11,7 @@ import torch
 from torch_ferrum import interrupts
 from torch_ferrum.recording.memory import Addresses
 from torch_ferrum.recording.observer import Observer
-from torch_ferrum.torch_internals import stop_allocating_to_pool
+from torch_ferrum.torch_internals import hidden_from_dynamo, stop_allocating_to_pool
 from torch_ferrum.triton.runtime.compiler import compile_ahead
 from torch_ferrum.triton.runtime.launcher import watching
 
@@ -21,7 +21,8 @@ Result = TypeVar("Result")
 
 _one_at_a_time = threading.Lock()
 _streams: dict[torch.device, torch.cuda.Stream] = {}
-_rejected: list[torch.cuda.CUDAGraph] = []  # torch's allocators may still point to them
+_rejected: dict[Any, torch.cuda.CUDAGraph] = {}
+"""By their pools. Torch's allocator of pinned memory still points to each, and refuses its pool to other captures."""
 
 
 class Graph:
@@ -45,8 +46,8 @@ def record(
     function: Callable[[], Result], device: torch.device, shared: Graph | None, borrow: bool
 ) -> tuple[Graph, Result]:
     # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-    graph, observer = torch.cuda.CUDAGraph(), Observer(device)
-    pool = shared.pool if shared else torch.cuda.graph_pool_handle()
+    graph, observer = torch.cuda.CUDAGraph(), hidden_from_dynamo(Observer)(device)
+    pool = shared.pool if shared and shared.pool not in _rejected else torch.cuda.graph_pool_handle()
     observing = contextlib.nullcontext() if borrow else interrupts.dispatching_to(observer)
     with _one_at_a_time, _on_capture_stream(device), interrupts.finishing(functools.partial(_abandon, graph, pool)):
         # Relaxed, so that libraries such as cuBLAS may set themselves up on their first call.
@@ -80,7 +81,7 @@ def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         graph.capture_end()
     except RuntimeError as error:
         # CUDA has rejected the capture, and torch leaves its allocator and generator as they were in the middle of it.
-        _rejected.append(graph)
+        _rejected[pool] = graph
         with contextlib.suppress(RuntimeError):
             stop_allocating_to_pool(torch.cuda.current_device(), pool)
         sound = torch.cuda.CUDAGraph()
