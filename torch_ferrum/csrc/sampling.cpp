@@ -28,9 +28,13 @@ Int index_of_largest(const T* values, Int size) {
 }
 
 template <class T>
-void argmax(Tensor<Int> out, Tensor<const T> logits) {
+void argmax(Tensor<Int> out, Tensor<const T> logits, bool reject_nan) {
   const Int size = logits.shape[1];
-  parallel(logits.shape[0], size, [&](Int row) { *out.at(row) = index_of_largest(logits.at(row), size); });
+  parallel(logits.shape[0], size, [&](Int row) {
+    const Int token = index_of_largest(logits.at(row), size);
+    const float best = load(logits.at(row, token), 1)[0];
+    *out.at(row) = reject_nan && best != best ? -1 : token;
+  });
 }
 
 // Tokens rank by score, and by index on ties.
@@ -169,9 +173,11 @@ std::uint64_t next_key(std::uint64_t& seed) {
   return key ^ key >> 31;
 }
 
+// Returns whether a token that is not masked was NaN.
 template <class T>
-void write_scores(float* scores, float* peaks, const T* logits, Int size, const bool* penalized, float penalty,
+bool write_scores(float* scores, float* peaks, const T* logits, Int size, const bool* penalized, float penalty,
                   const bool* mask) {
+  I32 has_nan{};
   std::fill(scores + size, scores + round_up(size, GROUP), -INF);
   for (Int start = 0; start < size; start += GROUP, peaks += LANES) {
     F32 peak = splat(-INF);
@@ -180,18 +186,21 @@ void write_scores(float* scores, float* peaks, const T* logits, Int size, const 
       F32 score = load(logits + at, count);
       if (penalized) score = load(penalized + at, count) ? (score > 0 ? score / penalty : score * penalty) : score;
       if (mask) score = load(mask + at, count) ? score : splat(-INF);
-      score = first(max(score, splat(-INF)), count, -INF);
+      score = first(score, count, -INF);
+      has_nan |= score != score;
+      score = max(score, splat(-INF));
       store(scores + at, score);
       peak = max(score, peak);
     });
     store(peaks, peak);
   }
+  return any(has_nan);
 }
 
 template <class T>
 void sample(Tensor<Int> out, Tensor<const T> logits, Tensor<std::uint64_t> seeds, Tensor<const float> temperature,
             Indices top_k, Tensor<const float> top_p, Tensor<const float> min_p, Tensor<const float> penalty,
-            Tensor<bool> seen, Tensor<const bool> mask, Workspace& workspace) {
+            Tensor<bool> seen, Tensor<const bool> mask, bool reject_nan, Workspace& workspace) {
   constexpr Int MAX_WORKERS = 32;  // bounds the workspace
   const Int rows = logits.shape[0], size = logits.shape[1], padded = round_up(size, GROUP);
   const Int slots = std::min(rows, MAX_WORKERS);
@@ -205,11 +214,11 @@ void sample(Tensor<Int> out, Tensor<const T> logits, Tensor<std::uint64_t> seeds
     float *scores = floats + worker * (padded + peak_count), *peaks = scores + padded;
     for (Int row = worker; row < rows; row += workers) {
       const auto setting = [&](Tensor<const float> values, float absent) { return values ? *values.at(row) : absent; };
-      write_scores(scores, peaks, logits.at(row), size, penalty ? seen.at(row) : nullptr, setting(penalty, 1),
-                   mask ? mask.at(row) : nullptr);
+      const bool has_nan = write_scores(scores, peaks, logits.at(row), size, penalty ? seen.at(row) : nullptr,
+                                        setting(penalty, 1), mask ? mask.at(row) : nullptr);
       const Draw draw{scores, peaks, size, setting(temperature, 1), next_key(*seeds.at(row))};
       Int token = draw.best.index;
-      if (draw.best.score == -INF) {
+      if (draw.best.score == -INF || (reject_nan && has_nan)) {
         token = -1;
       } else if (draw.temperature > 0 && draw.best.score < INF) {
         token = draw.token(top_k ? top_k(row) : 0, setting(top_p, 1), setting(min_p, 0),

@@ -4,8 +4,8 @@ from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec
 
 
-def argmax(out: Spec, logits: Spec) -> Launch:
-    return native.launch("argmax", native.flat(out), logits.matrix(), dtype=logits.dtype)
+def argmax(out: Spec, logits: Spec, reject_nan: bool) -> Launch:
+    return native.launch("argmax", native.flat(out), logits.matrix(), reject_nan, dtype=logits.dtype)
 
 
 def sample(
@@ -19,7 +19,8 @@ def sample(
     repetition_penalty: Spec | None,
     seen: Spec | None,
     mask: Spec | None,
+    reject_nan: bool,
 ) -> Launch:
     per_row = map(native.flat, (seeds, temperature, top_k, top_p, min_p, repetition_penalty))
     marks = map(native.matrix, (seen, mask))
-    return native.launch("sample", native.flat(out), logits.matrix(), *per_row, *marks, dtype=logits.dtype)
+    return native.launch("sample", native.flat(out), logits.matrix(), *per_row, *marks, reject_nan, dtype=logits.dtype)

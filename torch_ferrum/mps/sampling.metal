@@ -20,9 +20,12 @@ inline float score_of(ulong rank) {
 
 inline uint token_of(ulong rank) { return ~uint(rank); }
 
+inline bool is_nan_rank(ulong rank) { return uint(rank >> 32) == ~0u; }
+
 struct Search {
   long stride;
   int width, blocks, block_size;
+  bool reject_nan;
 };
 
 // Both the logits and, in a second pass, the best ranks of their blocks.
@@ -43,7 +46,8 @@ kernel void find_best(constant Search& s, device ulong* out, const device T* val
   ulong best = 0;
   for (uint at = first + index; at < end; at += size.x) best = max(best, rank_at(values, at));
   best = team_max_wide(team, best);
-  if (index == 0) out[long(group.y) * s.blocks + group.x] = s.blocks == 1 ? ulong(token_of(best)) : best;
+  const ulong token = s.reject_nan && is_nan_rank(best) ? ~ulong(0) : ulong(token_of(best));
+  if (index == 0) out[long(group.y) * s.blocks + group.x] = s.blocks == 1 ? token : best;
 }
 
 // Sampling takes two kernels. The first sums up chunks of tokens across the whole GPU. The second, a threadgroup to a
@@ -54,7 +58,7 @@ constant constexpr ulong kSeedStep = 0x9E3779B97F4A7C15ul;
 struct Sampling {
   long logits_stride, seen_stride, mask_stride;
   int vocabulary, chunks;
-  bool has_temperature, has_top_k, wide_top_k, has_top_p, has_min_p, has_penalty, has_seen, has_mask;
+  bool has_temperature, has_top_k, wide_top_k, has_top_p, has_min_p, has_penalty, has_seen, has_mask, reject_nan;
 };
 
 struct Chunk {
@@ -69,7 +73,7 @@ struct Row {
   const device bool* seen;
   const device bool* mask;
   uint vocabulary;
-  bool has_penalty, has_mask;
+  bool has_penalty, has_mask, reject_nan;
   float penalty, heat;
   ulong key;
 };
@@ -87,18 +91,19 @@ inline Row<T> open_row(constant Sampling& s, long row, const device T* logits, c
           uint(s.vocabulary),
           s.has_penalty,
           s.has_mask,
+          s.reject_nan,
           s.has_penalty ? penalty[row] : 1.0f,
           s.has_temperature ? temperature[row] : 1.0f,
           key ^ (key >> 31)};
 }
 
-// The penalized logit, or -inf for a token that may not be drawn.
+// The penalized logit, or -inf for a token that may not be drawn. To reject a row, NaN stays and ranks first.
 template <typename T>
 inline float token_score(Row<T> row, uint token) {
   if (token >= row.vocabulary || (row.has_mask && !row.mask[token])) return -INFINITY;
   float score = float(row.logits[token]);
   if (row.has_penalty && row.seen[token]) score = score > 0 ? score / row.penalty : score * row.penalty;
-  return score > -INFINITY ? score : -INFINITY;
+  return score > -INFINITY || row.reject_nan ? score : -INFINITY;
 }
 
 inline uint scramble(uint bits) {
@@ -250,7 +255,7 @@ kernel void draw_tokens(constant Sampling& s, device long* out, const device Chu
   for (uint chunk = index; chunk < uint(s.chunks); chunk += size.x) top = max(top, chunks[chunk].best);
   top = team_max_wide(team, top);
 
-  long token = top >= kLowestRank ? long(token_of(top)) : -1;
+  long token = top >= kLowestRank && !is_nan_rank(top) ? long(token_of(top)) : -1;
   if (row.heat > 0 && abs(score_of(top)) < INFINITY) {
     const Draw<T> draw = {team, row, chunks, uint(s.chunks), top};
     const long k = s.has_top_k ? load_index(top_k, at, s.wide_top_k) : 0;

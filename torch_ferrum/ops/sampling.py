@@ -16,9 +16,12 @@ SEED_STEP = 0x9E3779B97F4A7C15 - 2**64
 """Each draw adds this to the row's seed, wrapping around as in SplitMix64."""
 
 
-def argmax(logits: Tensor) -> Tensor:
-    """The int64 index of the largest value in the last dimension: the lowest on ties, and NaN counts as largest."""
-    return _argmax(logits)
+def argmax(logits: Tensor, reject_nan: bool = False) -> Tensor:
+    """The int64 index of the largest value in the last dimension: the lowest on ties, and NaN counts as largest.
+
+    With `reject_nan`, a row that holds NaN gives -1.
+    """
+    return _argmax(logits, reject_nan)
 
 
 def sample(
@@ -31,6 +34,7 @@ def sample(
     repetition_penalty: Tensor | None = None,
     seen: Tensor | None = None,
     mask: Tensor | None = None,
+    reject_nan: bool = False,
 ) -> Tensor:
     """Draws an int64 token for each row of `logits [..., V]`. Every setting holds one value per row.
 
@@ -40,14 +44,18 @@ def sample(
     1. `repetition_penalty` (float32) divides the positive logits and multiplies the negative ones of the tokens marked
        in `seen` (bool `[..., V]`). The drawn token is then marked too.
     2. Tokens whose `mask` (bool `[..., V]`) is False, or whose logit is NaN or `-inf`, are never drawn. A row with no
-       other token gives -1.
+       other token gives -1. With `reject_nan`, so does a row that holds NaN at a token that is not masked.
     3. `temperature` (float32, default 1) divides the logits. At 0 the best token wins, the lowest on ties.
     4. `top_k` (int32 or int64; 0 is off) keeps the k best. Of those, `top_p` (float32) keeps the fewest best that hold
        this share of their probability. `min_p` (float32) drops those below this fraction of the best one's.
     """
     if seeds is None:
         seeds = torch.randint(2**63 - 1, logits.shape[:-1], device=logits.device)
-    return _sample(logits, seeds, temperature, top_k, top_p, min_p, repetition_penalty, seen, mask)
+    return _sample(logits, seeds, temperature, top_k, top_p, min_p, repetition_penalty, seen, mask, reject_nan)
+
+
+def _argmax_reference(logits: Tensor, reject_nan: bool) -> Tensor:
+    return logits.argmax(-1).masked_fill(logits.isnan().any(-1) & reject_nan, -1)
 
 
 def _shift_right(bits: Tensor, count: int) -> Tensor:
@@ -99,12 +107,14 @@ def _sample_reference(
     repetition_penalty: Tensor | None,
     seen: Tensor | None,
     mask: Tensor | None,
+    reject_nan: bool,
 ) -> Tensor:
     scores = logits.double()
     if repetition_penalty is not None and seen is not None:
         penalty = repetition_penalty[..., None]
         scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
-    allowed = scores > -math.inf if mask is None else (scores > -math.inf) & mask
+    scores = scores if mask is None else scores.masked_fill(~mask, -math.inf)
+    allowed = (scores > -math.inf) & ~(scores.isnan().any(-1, keepdim=True) & reject_nan)
     scores = scores.masked_fill(~allowed, -math.inf)
     best, greedy = scores.max(-1, keepdim=True)
     heat = torch.ones_like(best) if temperature is None else temperature[..., None]
@@ -117,7 +127,7 @@ def _sample_reference(
     return tokens[..., 0]
 
 
-def _check_argmax(logits: Tensor) -> Tensor:
+def _check_argmax(logits: Tensor, reject_nan: bool) -> Tensor:
     checks.float_rows("logits", logits)
     checks.require(0 < logits.shape[-1] < 2**31, "logits", "have a last dimension of 1 to 2 ** 31 - 1", logits.shape)
     return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
@@ -133,8 +143,9 @@ def _check_sample(
     repetition_penalty: Tensor | None,
     seen: Tensor | None,
     mask: Tensor | None,
+    reject_nan: bool,
 ) -> Tensor:
-    tokens = _check_argmax(logits)
+    tokens = _check_argmax(logits, reject_nan)
     checks.tensor("seeds", seeds, tokens.shape, torch.int64)
     checks.tensor("top_k", top_k, tokens.shape, *checks.INDICES)
     settings = {"temperature": temperature, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
@@ -147,10 +158,11 @@ def _check_sample(
 
 
 _LAYOUTS = dict.fromkeys(("logits", "seen", "mask"), layout.rows)
-_argmax = define("argmax(Tensor logits) -> Tensor", _check_argmax, lambda logits: logits.argmax(-1), _LAYOUTS)
+_argmax = define("argmax(Tensor logits, bool reject_nan=False) -> Tensor", _check_argmax, _argmax_reference, _LAYOUTS)
 _sample = define(
     "sample(Tensor logits, Tensor(a!) seeds, Tensor? temperature=None, Tensor? top_k=None, Tensor? top_p=None, "
-    "Tensor? min_p=None, Tensor? repetition_penalty=None, Tensor(b!)? seen=None, Tensor? mask=None) -> Tensor",
+    "Tensor? min_p=None, Tensor? repetition_penalty=None, Tensor(b!)? seen=None, Tensor? mask=None, "
+    "bool reject_nan=False) -> Tensor",
     _check_sample,
     _sample_reference,
     _LAYOUTS,

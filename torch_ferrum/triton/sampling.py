@@ -6,6 +6,7 @@ groups that can matter. It finds the top-k bound by bisection and applies top-p 
 the winner already hold the share p, the winner among those takes its place.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket
-from torch_ferrum.triton.common.language import INF, Block, Const, Extent, Extents, Pointer, begin, program
+from torch_ferrum.triton.common.language import INF, Block, Const, Extent, Extents, Pointer, Real, begin, program
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 _ARGMAX_BLOCK = 4096
@@ -54,8 +55,20 @@ def _index_of(rank: Block) -> Block:
 
 
 @triton.jit
+def _is_nan(rank: Block) -> Block:
+    return rank >> 32 == LAST_INDEX
+
+
+@triton.jit
 def _best_rank(
-    out: Pointer, values: Pointer, width: Extent, stride: Extent, LAST: Const, BLOCK: Const, PDL: Const
+    out: Pointer,
+    values: Pointer,
+    width: Extent,
+    stride: Extent,
+    LAST: Const,
+    REJECT_NAN: Const,
+    BLOCK: Const,
+    PDL: Const,
 ) -> None:
     """The best of each block of a row of scores or ranks: its rank, or its index in the last pass."""
     begin(PDL)
@@ -65,17 +78,20 @@ def _best_rank(
     if values.dtype.element_ty.is_floating():
         value = _rank(value.to(tl.float32), index)
     best = tl.max(tl.where(index < width, value, -HIGHEST))
-    tl.store(out + program(), _index_of(best) if LAST else best)
+    if LAST:
+        best = tl.where(_is_nan(best), -1, _index_of(best)) if REJECT_NAN else _index_of(best)
+    tl.store(out + program(), best)
 
 
-def argmax(out: Spec, logits: Spec) -> Launch:
+def argmax(out: Spec, logits: Spec, reject_nan: bool) -> Launch:
     (rows, width), (stride, _) = logits.matrix().shape, logits.matrix().strides
     block = min(bucket(width), _ARGMAX_BLOCK)
     ranks = Spec.dense((rows, triton.cdiv(width, block)), torch.int64, out.device)
-    first = Kernel(_best_rank, ranks.numel, ranks, logits, width=width, stride=stride, LAST=width <= block, BLOCK=block)
+    settings: dict[str, Any] = {"LAST": width <= block, "REJECT_NAN": reject_nan, "BLOCK": block}
+    first = Kernel(_best_rank, ranks.numel, ranks, logits, width=width, stride=stride, **settings)
     if width <= block:
         return first
-    rest = argmax(out, ranks)
+    rest = argmax(out, ranks, reject_nan)
 
     def run(out: Tensor, logits: Tensor) -> None:
         first(partial := ranks.empty(), logits)
@@ -111,8 +127,8 @@ def _setting(values: Pointer, row: Block, DEFAULT: Const) -> Block:
 
 @triton.jit
 def _scores(source: Extents, row: Block, index: Block, wanted: Block) -> Block:
-    """Penalized logits, with -inf for tokens that may not be drawn."""
-    logits, penalties, seen, mask, strides, vocabulary = source
+    """Penalized logits, with -inf for tokens that may not be drawn. To reject a row, NaN stays and ranks first."""
+    logits, penalties, seen, mask, strides, vocabulary, nan_score = source
     logits_stride, seen_stride, mask_stride = strides
     wanted &= index < vocabulary
     score = tl.load(logits + row * logits_stride + index, wanted, -INF).to(tl.float32)
@@ -121,7 +137,7 @@ def _scores(source: Extents, row: Block, index: Block, wanted: Block) -> Block:
         score = tl.where(repeated, tl.where(score > 0, tl.div_rn(score, penalty), score * penalty), score)
     if mask is not None:
         score = tl.where(tl.load(mask + row * mask_stride + index, wanted, False), score, -INF)
-    return tl.where(score > -INF, score, -INF)
+    return tl.where(score != score, nan_score, score)
 
 
 @triton.jit
@@ -142,6 +158,7 @@ def _summarize(
     seen_stride: Extent,
     mask_stride: Extent,
     vocabulary: Extent,
+    nan_score: Real,
     GROUP: Const,
     GROUPS: Const,
     TOGETHER: Const,
@@ -152,7 +169,7 @@ def _summarize(
     row, group = program() // (GROUPS // TOGETHER), tl.program_id(0) * TOGETHER % GROUPS + tl.arange(0, TOGETHER)
     index = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     strides = (logits_stride, seen_stride, mask_stride)
-    score = _scores((logits, penalties, seen, mask, strides, vocabulary), row, index, index < vocabulary)
+    score = _scores((logits, penalties, seen, mask, strides, vocabulary, nan_score), row, index, index < vocabulary)
     best = tl.max(_rank(score, index), 1)
     log_weight = _log_weight(score, _score_of(best)[:, None], _setting(temperature, row, 1.0))
     winner = tl.max(_rank(log_weight + _noise(tl.load(seeds + row) + SEED_STEP, index), index), 1)
@@ -243,6 +260,7 @@ def _draw(
     seen_stride: Extent,
     mask_stride: Extent,
     vocabulary: Extent,
+    nan_score: Real,
     GROUP: Const,
     GROUPS: Const,
     TOGETHER: Const,
@@ -254,9 +272,9 @@ def _draw(
     bests, winners = tl.load(summary + group), tl.load(summary + GROUPS + group)
     weights = tl.load(summary + 2 * GROUPS + group).to(tl.int32).to(tl.float32, bitcast=True)
     seed, heat, top = tl.load(seeds + row) + SEED_STEP, _setting(temperature, row, 1.0), tl.max(bests)
-    best, token = _score_of(top), tl.where(top >= LOWEST, _index_of(top), -1)
+    best, token = _score_of(top), tl.where((top >= LOWEST) & ~_is_nan(top), _index_of(top), -1)
     strides = (logits_stride, seen_stride, mask_stride)
-    source, listing = (logits, penalties, seen, mask, strides, vocabulary), summary + 3 * GROUPS
+    source, listing = (logits, penalties, seen, mask, strides, vocabulary, nan_score), summary + 3 * GROUPS
     draw = _Draw(row, listing, seed, best, heat)
 
     if (heat > 0) & (tl.abs(best) < INF):
@@ -305,6 +323,7 @@ def sample(
     penalty: Spec | None,
     seen: Spec | None,
     mask: Spec | None,
+    reject_nan: bool,
 ) -> Launch:
     rows, vocabulary = logits.matrix().shape
     group = max(bucket(vocabulary) // _MAX_GROUPS, 32)
@@ -313,6 +332,7 @@ def sample(
     sizes: dict[str, Any] = {"vocabulary": vocabulary, "GROUP": group, "GROUPS": groups}
     for name, spec in {"logits_stride": logits, "seen_stride": seen, "mask_stride": mask}.items():
         sizes[name] = spec.matrix().strides[0] if spec else 0
+    sizes["nan_score"] = math.nan if reject_nan else -math.inf
     sizes["TOGETHER"] = together = min(max(_TOKENS_AT_ONCE // group, 1), groups)
     scoring, drawing = (penalty, seen, mask), (summary, logits, seeds, temperature)
     summarize = Kernel(_summarize, rows * groups // together, *drawing, *scoring, **sizes)

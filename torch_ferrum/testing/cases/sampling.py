@@ -47,6 +47,12 @@ def _special_logits(draw: Draw, vocabulary: int, *names: str) -> Arguments:
     return sampled(draw, 8, vocabulary, *names) | {"logits": _special_rows(draw, vocabulary)}
 
 
+def _rejecting_nan(draw: Draw, vocabulary: int, *names: str) -> Arguments:
+    """With `names`, for `sample`."""
+    settings = sampled(draw, 8, vocabulary, *names) if names else {}
+    return settings | {"logits": _special_rows(draw, vocabulary), "reject_nan": True}
+
+
 def _few_allowed(draw: Draw, vocabulary: int) -> Arguments:
     """Row i allows its last i tokens."""
     mask = torch.arange(vocabulary).flip(0) < torch.arange(6)[:, None]
@@ -74,6 +80,7 @@ CASES = [
         )
         for size in (300, 50_257)
     ),
+    *(builtin("argmax", f"NaN rejected among {size}", _rejecting_nan, size) for size in (300, 50_257)),
     builtin("sample", "every setting", sampled, 12, 301, *ALL),
     builtin("sample", "no setting", sampled, 12, 301),
     *(builtin("sample", name, sampled, 21, 301, name, std=1) for name in (*_FILTERS, "mask", "seen")),
@@ -90,6 +97,7 @@ CASES = [
     builtin("sample", "nearly flat among 50,257", sampled, 6, 50_257, "top_p", std=0.1),
     builtin("sample", "ties among 50,257", sampled, 7, 50_257, *_FILTERS, levels=3),
     *(builtin("sample", f"few allowed among {size}", _few_allowed, size) for size in (301, 50_257)),
+    *(builtin("sample", f"NaN rejected among {size}", _rejecting_nan, size, *ALL) for size in (301, 50_257)),
     builtin("sample", "special values", _special_logits, 301),
     *(
         builtin("sample", f"special values filtered among {size}", _special_logits, size, *_FILTERS)
