@@ -6,6 +6,7 @@ feature that needs the name raises when it is used, and the import still succeed
 
 import contextlib
 import functools
+import operator
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -64,6 +65,8 @@ class EagerDispatchMode(TorchDispatchMode):
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module keeps the attributes that are not in its `__dict__`."""
+version = operator.attrgetter("_version")
+"""Of a tensor: counts the writes to it and to its views."""
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 GLOBAL_HOOKS = tuple(find(f"torch.nn.modules.module:_global{name}", {"unknown": None}) for name in HOOK_TABLES)
 

@@ -7,7 +7,9 @@ import torch
 from fake_hub import FakeHub
 
 from torch_ferrum import LLM
-from torch_ferrum.runner.engine.executor import Pace
+from torch_ferrum.runner.engine.pace import Pace
+
+AHEAD = Pace(lead=1, decode_steps=4, captured_tokens=16, padding_unit=16, verified_tokens=32, token_cost=0.01)
 
 
 @pytest.fixture(scope="session")
@@ -26,11 +28,11 @@ def folder(llama, tmp_path):
 
 @pytest.fixture(params=["cpu", "cpu-ahead", "cuda"])
 def load(request, monkeypatch):
-    """Loads a folder on each device, and on the CPU as if it were a GPU: running ahead, in bursts, with padding."""
+    """Loads a folder on each device, and on the CPU as if it were a GPU: running ahead, with multi-step decode."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     if request.param == "cpu-ahead":
-        monkeypatch.setattr(Pace, "of", lambda model: Pace(lead=1, decode_steps=4, captured_tokens=16, row_bits=1))
+        monkeypatch.setattr(Pace, "of", lambda model: AHEAD)
     return lambda folder, **settings: LLM(folder, request.param.partition("-")[0], **tiny_models.LIMITS | settings)
 
 

@@ -162,7 +162,7 @@ def test_bad_prompt(llm, prompt, message, monkeypatch):
 BAD_OPTIONS = {
     "max_new_tokens": [-1, 2.5, None, [1, 2]],
     "temperature": [-0.1, math.nan, math.inf, "1"],
-    "top_k": [-1, 0.5],
+    "top_k": [-2, 0.5],
     "top_p": [0, 1.1, math.nan],
     "min_p": [-0.1, 2],
     "repetition_penalty": [0, -1, math.inf],
@@ -191,3 +191,10 @@ def test_a_prompt_must_fit_the_kv_cache(llama):
     with pytest.raises(ValueError, match="33 tokens, but the KV cache holds 32"):
         llm.generate([[1] * 33])
     assert list(map(len, tokens(llm, [[1] * 30, [1] * 32], 10))) == [3, 1]
+
+
+def test_an_unknown_option_lists_the_known_ones(llm, llama):
+    with pytest.raises(TypeError, match=r"unknown option 'max_tokens'; the options are max_new_tokens, .*top_k"):
+        llm.stream([1], max_tokens=3)
+    with pytest.raises(TypeError, match=r"unknown option 'batch'; the options are max_batch, .*speculate"):
+        LLM(llama, "cpu", batch=3)

@@ -118,7 +118,7 @@ def test_generation_ends_at_the_context(load, llama):
     assert_greedy(oracle(llama), prompts[0], results[0].token_ids)
 
 
-@pytest.mark.parametrize(("temperature", "where"), [(0, "prompt"), (1, "prompt"), (1, "decode")])
+@pytest.mark.parametrize(("temperature", "where"), [(0, "prompt"), (0, "decode"), (1, "prompt"), (1, "decode")])
 def test_nan_logits_raise_and_leave_the_llm_usable(temperature, where, load, llama, folder):
     options = {"temperature": temperature, "seed": 0}
     first, second = tokens(load(llama), [[5], [6]], 8, **options)
@@ -130,3 +130,23 @@ def test_nan_logits_raise_and_leave_the_llm_usable(temperature, where, load, lla
         llm.generate([[5]], 20, **options)
     assert_no_page_taken(llm)
     assert tokens(llm, [[6]], 8, **options) == [second]
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+@pytest.mark.parametrize("options", [{}, SAMPLING, {"repetition_penalty": 1.3}], ids=["greedy", "sampled", "penalized"])
+def test_one_nan_row_of_the_head_raises_in_any_step(options, speculate, load, llama):
+    llm = load(llama, speculate=speculate)
+    stream = llm.stream([5, 6] * 9, 200, seed=0, **options)
+    next(stream)
+    llm.model.lm_head.weight[77, 3] = torch.nan
+    with pytest.raises(FloatingPointError, match="not finite"):
+        list(stream)
+    with pytest.raises(FloatingPointError, match="after token 1 are not finite"):
+        llm.generate([[5]], 1, **options)
+    assert_no_page_taken(llm)
+
+
+@pytest.mark.parametrize("top_k", [-1, None])
+def test_other_ways_to_turn_top_k_off(top_k, llama):
+    llm, options = LLM(llama, "cpu", **LIMITS), {"temperature": 2, "seed": 0}
+    assert tokens(llm, [[5]], 12, top_k=top_k, **options) == tokens(llm, [[5]], 12, **options)

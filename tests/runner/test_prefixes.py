@@ -5,7 +5,7 @@ import random
 import pytest
 from tiny_models import assert_no_page_taken, count_calls, random_prompts, tokens
 
-from torch_ferrum.runner.engine.block_pool import PagePool
+from torch_ferrum.runner.engine.block_pool import PagePool, extend_hashes
 from torch_ferrum.runner.engine.executor import Executor
 
 
@@ -15,7 +15,7 @@ def computed(monkeypatch):
     steps = count_calls(monkeypatch, Executor, "_run_prefill")
 
     def count():
-        total = sum(sum(step.counts) for executor, step, _ in steps if executor._captures)  # not in rehearsal
+        total = sum(sum(step.counts) for executor, step in steps if executor._captures)  # not in warm-up
         steps.clear()
         return total
 
@@ -66,7 +66,7 @@ def test_old_prefixes_give_way_before_the_cache_grows(load, llama):
     llm = load(llama)
     for prompt in random_prompts(*[300] * 6):
         tokens(llm, [prompt], 2)
-    assert llm._engine.executor.memory.pages == 64
+    assert llm._engine.executor.memory.pages[None] == 64
 
 
 def test_branching_prompts_in_a_cramped_pool(load, llama):
@@ -82,22 +82,27 @@ def test_branching_prompts_in_a_cramped_pool(load, llama):
     assert_no_page_taken(cramped)
 
 
+def hashed(ids):
+    extend_hashes(hashes := [], ids)
+    return hashes
+
+
 def test_the_pool_only_finds_pages_that_hold_the_prefix():
     draw, pool, holds, running, hits = random.Random(0), PagePool(12), {}, [], 0
     for _ in range(5000):
         ids = [token for token in draw.choices(range(2), k=draw.randint(1, 4)) for _ in range(16)]
         if len(running) == 3 or (running and draw.random() < 0.4):
             ids, pages = running.pop(draw.randrange(len(running)))
-            pool.remember(ids, pages)
+            pool.remember(hashed(ids), pages)
             pool.give_back(pages)
             continue
-        shared = pool.find(ids[: draw.choice([0, -1])])
+        shared = pool.find((known := hashed(ids[: draw.choice([0, -1])]))[: pool.longest_prefix(known)])
         assert [holds[page] for page in shared] == [ids[: 16 * count] for count in range(1, len(shared) + 1)]
         pool.share(shared)
         own = pool.take(len(ids) // 16 - len(shared))
         assert not set(own) & {page for _, pages in running for page in pages}
         holds |= {page: ids[: 16 * count] for count, page in enumerate(own, len(shared) + 1)}
         running.append((ids, shared + own))
-        pool.remember(*running[-1])
+        pool.remember(hashed(ids), shared + own)
         hits += len(shared)
     assert hits > 500

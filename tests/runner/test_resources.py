@@ -25,9 +25,9 @@ def test_steady_decoding_uploads_and_captures_nothing(load, llama, monkeypatch):
 def test_the_cache_grows_with_its_use_and_keeps_its_contents(load, llama):
     llm, prompts = load(llama), random_prompts(*[200] * 8)
     alone = [tokens(llm, [prompt], 60)[0] for prompt in prompts]
-    assert llm._engine.executor.memory.pages == 64
+    assert llm._engine.executor.memory.pages[None] == 64
     assert tokens(llm, prompts, 60) == alone
-    assert 64 < llm._engine.executor.memory.pages <= 1.25 * 8 * 17
+    assert 64 < llm._engine.executor.memory.pages[None] <= 1.25 * 8 * 17
 
 
 def test_warm_up_runs_every_size_and_changes_no_result(load, llama, monkeypatch):

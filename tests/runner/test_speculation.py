@@ -1,4 +1,4 @@
-"""Guesses save steps and change no token."""
+"""Draft tokens save steps and change no token."""
 
 import collections
 
@@ -20,9 +20,12 @@ from tiny_models import (
 )
 
 from torch_ferrum import LLM
+from torch_ferrum.runner.config import SamplingParams
 from torch_ferrum.runner.engine import speculation
-from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.loop import Engine
+from torch_ferrum.runner.engine.pace import Pace
+from torch_ferrum.runner.engine.request import Request
+from torch_ferrum.runner.engine.verifier import Verifier
 
 SETTINGS = {
     "greedy": {},
@@ -40,6 +43,12 @@ def draft(folder):
     return folder
 
 
+def first_drafts(texts, most, pace=None):
+    requests = [Request(text, 999, SamplingParams(), cached=len(text) - 1, capacity=len(text) + most) for text in texts]
+    drafts = speculation.PromptLookup(pace or Pace()).plan(requests, [0] * len(texts))
+    return [forecast[:count] for count, forecast in zip(*drafts, strict=True)] if drafts else [[]] * len(texts)
+
+
 @pytest.mark.parametrize(
     ("text", "most", "guess"),
     [
@@ -55,11 +64,11 @@ def draft(folder):
     ],
 )
 def test_look_up(text, most, guess):
-    assert bytes(speculation.look_up(list(text.encode()), most)).decode() == guess
+    assert bytes(first_drafts([list(text.encode())], most)[0]).decode() == guess
 
 
 def test_look_up_can_leave_short_matches():
-    assert speculation.look_up([1, 2, 3, 1, 2], 15, shortest=3) == []
+    assert first_drafts([[1, 2, 3, 1, 2]], 15, Pace(verify_cost=2)) == [[]]
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
@@ -68,13 +77,13 @@ def test_guesses_that_go_wrong_at_any_place(settings, load, llama, monkeypatch):
     expected = tokens(load(llama), prompts, lengths, **options)
     texts = [prompt + new for prompt, new in zip(prompts, expected, strict=True)]
 
-    def look_up(known, most, shortest):
+    def look_up(known, most):
         text = next(text for text in texts if text[: len(known)] == known)
-        ahead = enumerate(text[len(known) :][: min(most, len(known) % 9)], len(known))
-        return [0 if at % 7 == 0 else token for at, token in ahead]
+        ahead = enumerate(text[len(known) :][: min(most, len(known) % 23)], len(known))
+        return speculation.Forecast(16, [0 if at % 7 == 0 else token for at, token in ahead])
 
     monkeypatch.setattr(speculation, "look_up", look_up)
-    llm, steps = load(llama, speculate=True), count_calls(monkeypatch, Engine, "_step")
+    llm, steps = load(llama, speculate=True), count_calls(monkeypatch, Engine, "_collect")
     assert tokens(llm, prompts, lengths, **options) == expected
     assert len(steps) < 100
     assert_no_page_taken(llm)
@@ -87,7 +96,7 @@ def test_a_draft_model(batch, settings, load, llama, draft, monkeypatch):
     options = SETTINGS[settings] | {"stop_token_ids": [7]}
     expected = tokens(load(llama), prompts, lengths, **options)
     llm = load(llama, draft_model=draft, max_batch=12, kv_cache_tokens=512)
-    checks = count_calls(monkeypatch, Executor, "check")
+    checks = count_calls(monkeypatch, Verifier, "run")
     assert tokens(llm, prompts, lengths, **options) == expected
     assert checks
     assert_no_page_taken(llm)
@@ -95,9 +104,10 @@ def test_a_draft_model(batch, settings, load, llama, draft, monkeypatch):
 
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_a_perfect_draft_is_always_right_also_on_shared_pages(settings, load, llama, monkeypatch):
+    monkeypatch.setattr(speculation, "DRAFT_CHANCE", 1)
     llm, (prompt,) = load(llama, draft_model=llama, max_batch=1, chunk_tokens=1), random_prompts(17)
     longer = prompt + tokens(llm, [prompt], 32, **SETTINGS[settings])[0]
-    steps = count_calls(monkeypatch, Engine, "_step")
+    steps = count_calls(monkeypatch, Engine, "_collect")
     tokens(llm, [longer], 41, **SETTINGS[settings])
     assert len(steps) == 1 + 40 // speculation.DRAFT_PASSES
 
@@ -137,9 +147,23 @@ def test_a_draft_that_does_not_fit(llama, folder, tmp_path):
         LLM(llama, "cpu", draft_model=folder, **LIMITS).generate(random_prompts(21))
 
 
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("padded", ["model", "draft"])
+def test_a_draft_with_the_same_tokens_and_other_padding(padded, settings, load, llama, folder, monkeypatch):
+    weights = load_file(folder / "model.safetensors")
+    tables = ("model.embed_tokens.weight", "lm_head.weight")
+    edit_weights(folder, {name: torch.cat([weights[name], -weights[name][:32]]) for name in tables})
+    edit_config(folder, vocab_size=352)
+    model, draft = (folder, llama) if padded == "model" else (llama, folder)
+    expected = tokens(load(model), [[5], [6, 7]], 60, **SETTINGS[settings])
+    verified = count_calls(monkeypatch, Verifier, "run")
+    assert tokens(load(model, draft_model=draft), [[5], [6, 7]], 60, **SETTINGS[settings]) == expected
+    assert verified
+
+
 @pytest.mark.hub
 def test_a_real_model_copies_text_in_few_steps(monkeypatch):
-    name, steps = "HuggingFaceTB/SmolLM2-135M-Instruct", count_calls(monkeypatch, Engine, "_step")
+    name, steps = "HuggingFaceTB/SmolLM2-135M-Instruct", count_calls(monkeypatch, Engine, "_collect")
     text = "Iron is the most common element on Earth by mass, and forms much of the planet's outer and inner core.\n"
     expected = tokens(LLM(name, "cpu", "float32"), [3 * text], 24)
     steps.clear()

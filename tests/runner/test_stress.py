@@ -7,11 +7,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from interrupting import interrupt_at_random
 from tiny_models import assert_no_page_taken, random_prompts, tokens
 
 from torch_ferrum import nn
 from torch_ferrum.runner.config import EngineConfig, SamplingParams
-from torch_ferrum.runner.engine import block_pool, executor, kv_cache, loop, scheduler, speculation
+from torch_ferrum.runner.engine import (
+    block_manager,
+    block_pool,
+    executor,
+    kv_cache,
+    loop,
+    scheduler,
+    speculation,
+    verifier,
+    waiting,
+)
 from torch_ferrum.runner.engine.request import Request
 
 
@@ -23,23 +34,23 @@ def test_500_prompts_through_a_pool_that_is_far_too_small(load, llama, monkeypat
     options = {"stop_token_ids": range(3)}
     alone = [tokens(roomy, [prompt], length, **options)[0] for prompt, length in zip(prompts, lengths, strict=True)]
 
-    unfinished, evict = [], scheduler.Scheduler._evict
+    unfinished, evict = [], block_manager.BlockManager.free
 
     def note_eviction(self, request):
         unfinished.append(not request.finish_reason and request.length < request.max_length)
         evict(self, request)
 
-    monkeypatch.setattr(scheduler.Scheduler, "_evict", note_eviction)
+    monkeypatch.setattr(block_manager.BlockManager, "free", note_eviction)
     assert tokens(cramped, prompts, lengths, **options) == alone
     assert sum(unfinished) > 5
-    assert cramped._engine.executor.memory.pages == 10
+    assert cramped._engine.executor.memory.pages[None] == 10
     assert_no_page_taken(cramped)
 
 
 def test_scheduling_is_linear_in_the_number_of_prompts():
     def lines_run(prompts):
-        plan, lines = scheduler.Scheduler(EngineConfig(max_batch=16, chunk_tokens=64), 64, decode_steps=1), 0
-        plan.waiting += (Request([0] * (1 + index % 20), 24, SamplingParams()) for index in range(prompts))
+        plan, lines = scheduler.Scheduler(EngineConfig(max_batch=16, chunk_tokens=64), {None: 64}), 0
+        plan.waiting.add(Request([0] * (1 + index % 20), 24, SamplingParams()) for index in range(prompts))
 
         def count(frame, event, argument):
             nonlocal lines
@@ -65,11 +76,20 @@ def test_ctrl_c_at_any_line_leaks_nothing_and_spares_other_requests(drafts, load
     llm, prompts = load(llama, kv_cache_tokens=96, draft_model=llama if drafts else None), random_prompts(14, 40, 3)
     expected, text = tokens(llm, prompts, 6), "".join(llm.stream("hi", 12))
     modules = (executor, kv_cache, block_pool, sys.modules[Request.__module__], scheduler, speculation)
-    files, lines = {module.__file__ for module in modules}, {}
+    files, lines = {module.__file__ for module in (*modules, block_manager, verifier, waiting)}, {}
+    engine = loop.Engine
+    methods = (
+        engine._step,
+        engine._queue_next,
+        engine._queue_drafts,
+        engine._collect,
+        engine._take_added,
+        engine._tidy,
+    )
 
     def interrupt_at_a_new_line(frame, event, argument):
         code = frame.f_code
-        if code.co_filename not in files and code is not loop.Engine._step.__code__:
+        if code.co_filename not in files and all(code is not method.__code__ for method in methods):
             return None
         if event == "line" and (code, frame.f_lineno) not in lines and code.co_name != "<genexpr>":
             lines[code, frame.f_lineno] = True
@@ -91,6 +111,24 @@ def test_ctrl_c_at_any_line_leaks_nothing_and_spares_other_requests(drafts, load
         assert_no_page_taken(llm)
     assert len(lines) > 80
     assert result == expected
+
+
+@pytest.mark.parametrize("starts_afresh", [False, True])
+def test_interrupts_at_random_moments(starts_afresh, load, llama):
+    llm, prompts = load(llama), random_prompts(14, 20)
+    expected, draw = tokens(llm, prompts, 6), random.Random(0)
+
+    def run():
+        if starts_afresh:  # as after an interrupt: the call spends its time on starting and capturing
+            llm._engine._is_intact = False
+        assert tokens(llm, prompts[:1], 2) == [expected[0][:2]]
+
+    def check():
+        if draw.random() < 0.02:
+            assert tokens(llm, prompts, 6) == expected
+            assert_no_page_taken(llm)
+
+    interrupt_at_random(run, 500, check)
 
 
 @pytest.mark.parametrize(("owner", "method"), [(nn.PagedAttention, "empty_cache"), (nn.GatedMLP, "forward")])

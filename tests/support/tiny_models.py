@@ -136,6 +136,6 @@ def save_byte_tokenizer(folder):
 
 def assert_no_page_taken(llm):
     scheduler = llm._engine.scheduler
-    assert scheduler.pool.available == scheduler.pool.limit
+    assert all(pool.available == pool.limit for pool in scheduler.blocks.pools)
     assert not scheduler.running
     assert not scheduler.waiting

@@ -18,7 +18,8 @@ from torch_ferrum import tuning
 from torch_ferrum.ops.registry import triton_on_cpu
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import transfer, warm_up
-from torch_ferrum.runner.engine.executor import Executor, Pace
+from torch_ferrum.runner.engine.executor import Executor
+from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.loader import parameters
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.families import architecture_of
@@ -141,8 +142,8 @@ def count_unrehearsed(name):
         pace = Pace.of(model)
         for _ in range(150):
             executor = Executor(model, limits, pace, captures=False)
-            executor.grow(16)
+            executor.grow(dict.fromkeys(executor.memory.pages, 16))
             rows, length, decodes = int(2 ** draw.uniform(0, 8)), int(2 ** draw.uniform(0, 13)), draw.random() < 0.5
             count = 1 if decodes else min(int(2 ** draw.uniform(0, 10)), limits.chunk_tokens // rows, length)
-            executor.run(warm_up._step(rows, count, length, pages, decodes))
+            warm_up._run(executor, warm_up._step(rows, count, length, pages, decodes))
     print(len(needed), len(set(needed) - set(rehearsed)))

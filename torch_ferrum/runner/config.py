@@ -3,11 +3,13 @@
 import numbers
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from torch_ferrum.ops.checks import require
+
+Settings = TypeVar("Settings", "SamplingParams", "EngineConfig")
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -24,6 +26,14 @@ def _check_number(name: str, value: Any, low: float, high: float, need: str) -> 
     require(isinstance(value, numbers.Real) and low <= float(value) <= high, name, need, value)
 
 
+def from_options(kind: type[Settings], **options: Any) -> Settings:
+    """`kind(**options)`, with an error for an unknown option that lists the known ones."""
+    known = kind.__dataclass_fields__
+    if unknown := options.keys() - known.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(known)}")
+    return kind(**options)
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     """How to continue a prompt. See `sample` for the order in which the settings apply."""
@@ -31,7 +41,8 @@ class SamplingParams:
     max_new_tokens: int = 256
     temperature: float = 0.0
     """0 is greedy."""
-    top_k: int = 0
+    top_k: int | None = 0
+    """0, -1 and None keep every token."""
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
@@ -46,7 +57,8 @@ class SamplingParams:
     def __post_init__(self) -> None:
         _check_integer("max_new_tokens", self.max_new_tokens, 0)
         _check_number("temperature", self.temperature, 0, _FLOAT32.max, "be finite and not negative")
-        _check_integer("top_k", self.top_k, 0)
+        if self.top_k is not None:
+            _check_integer("top_k", self.top_k, -1)
         _check_number("top_p", self.top_p, _FLOAT32.tiny, 1, "be above 0 and at most 1")
         _check_number("min_p", self.min_p, 0, 1, "be from 0 to 1")
         penalty = self.repetition_penalty
@@ -79,7 +91,7 @@ class EngineConfig:
     reuse_prefixes: bool = True
     """A prompt that starts like an earlier sequence takes that part from the KV cache."""
     speculate: bool = False
-    """Guess the next tokens from earlier text that ends alike, and check several at once."""
+    """Draft tokens from earlier text that ends alike, and verify several at once."""
 
     def __post_init__(self) -> None:
         _check_integer("max_batch", self.max_batch, 1)

@@ -5,18 +5,18 @@ import functools
 import os
 import platform
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from torch_ferrum import interrupts
 from torch_ferrum.ops import backends, checks
 from torch_ferrum.quant.rounding import SCHEMES
 from torch_ferrum.runner import text
-from torch_ferrum.runner.config import EngineConfig, SamplingParams
-from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, pages_for
+from torch_ferrum.runner.config import EngineConfig, SamplingParams, from_options
+from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, page_limits
 from torch_ferrum.runner.engine.loop import Engine
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.loader.loading import DType, LoadPlan, random_decoder
@@ -39,7 +39,7 @@ class LLM:
 
     `model` is a Hub name, a folder or a GGUF file. `device` defaults to the best one present and `dtype` to the
     checkpoint's. `quantize` packs float weights as `int4`, `int8` or `fp8`. `draft_model` names a smaller model that
-    guesses the next tokens. With `tensor_parallel`, each process that torchrun started holds a part of the model, and
+    drafts the next tokens. With `tensor_parallel`, each process that torchrun started holds a part of the model, and
     all must make the same calls. `progress` shows a bar while loading. `limits` are the fields of `EngineConfig`.
     `revision` is a branch, tag or commit on the Hub. `adapter` names a PEFT LoRA to merge in, before any quantizing.
     """
@@ -62,7 +62,7 @@ class LLM:
     ) -> None:
         checks.require(quantize in (None, *SCHEMES), "quantize", f"be None or one of {', '.join(SCHEMES)}", quantize)
         checks.require(isinstance(tensor_parallel, bool), "tensor_parallel", "be True or False", tensor_parallel)
-        bounds, device = EngineConfig(**limits), _device(device, of_rank=tensor_parallel)
+        bounds, device = from_options(EngineConfig, **limits), _device(device, of_rank=tensor_parallel)
         if tensor_parallel:
             from torch_ferrum.runner.parallel.ranks import Ranks  # torch.distributed is missing from some builds
 
@@ -73,15 +73,14 @@ class LLM:
         if draft_model is not None:
             small = LoadPlan(Sources.find(draft_model), device, dtype, quantize, bounds, self._ranks)
             _check_speculation(small.decoder, True)
-            size, got = plan.config.vocab_size, small.config.vocab_size
-            checks.require(got == size, "draft_model", f"have the model's vocabulary of {size} tokens", got)
+            _check_draft_vocabulary(plan, small)
             draft = small.load(progress)
         self._start(plan.config, plan.load(progress), bounds, plan.eos_tokens, plan.tokenizer, draft)
 
     @classmethod
     def from_config(cls, config: Any, device: Device = None, dtype: DType = None, **limits: Any) -> "LLM":
         """A model with random weights and no tokenizer, from a transformers config."""
-        bounds, llm = EngineConfig(**limits), cls.__new__(cls)
+        bounds, llm = from_options(EngineConfig, **limits), cls.__new__(cls)
         model = random_decoder(config, _device(device), dtype, bounds)
         _check_speculation(model, bounds.speculate)
         llm._start(config, model, bounds, as_set(config.eos_token_id), _no_tokenizer)
@@ -99,13 +98,13 @@ class LLM:
         self.config, self.model, self.device, self.dtype = config, model, model.device, model.dtype
         self._eos_tokens, self._tokenizer = eos_tokens, functools.cache(tokenizer)
         models = [model, draft] if draft else [model]
-        page, slot = sum(cache_bytes(each, pages=1) for each in models), cache_bytes(model, slots=1)
+        slot = cache_bytes(model, slots=1)
         if model.shape.recurrence:  # a state holds only its sequence's end, so no prefix can be taken from it
             rows = min(limits.max_batch, max(self._affordable(2 * slot), 1))
             limits = dataclasses.replace(limits, max_batch=rows, reuse_prefixes=False)
         states = limits.max_rows * slot
-        pages = pages_for(limits.kv_cache_tokens) if limits.kv_cache_tokens else self._affordable(page, states)
-        contexts = {"model's context": model.shape.context, "KV cache": pages * PAGE_SIZE}
+        pages = page_limits(models, limits, lambda size, taken: self._affordable(size, taken + states))
+        contexts = {"model's context": model.shape.context, "KV cache": next(iter(pages.values())) * PAGE_SIZE}
         contexts |= {"draft model's context": draft.shape.context} if draft else {}
         self._context_limit, self.context_length = min(contexts.items(), key=lambda limit: limit[1])
         self._engine = Engine(model, limits, pages, draft)
@@ -140,14 +139,14 @@ class LLM:
         lengths = _per_prompt("max_new_tokens", max_new_tokens, len(prompts))
         seeds = _per_prompt("seed", options.pop("seed", None), len(prompts))
         requests = [
-            self._request(f"prompt {index}", prompt, SamplingParams(length, seed=seed, **options), streams=False)
+            self._request(f"prompt {index}", prompt, _params(length, seed=seed, **options), streams=False)
             for index, (prompt, length, seed) in enumerate(zip(prompts, lengths, seeds, strict=True))
         ]
         return self._finish(requests)
 
     def stream(self, prompt: Prompt, max_new_tokens: int = 256, **options: Any) -> Stream:
         """Continues one prompt, yielding text as it comes. `options` are the fields of `SamplingParams`."""
-        request = self._request("the prompt", prompt, SamplingParams(max_new_tokens, **options), streams=True)
+        request = self._request("the prompt", prompt, _params(max_new_tokens, **options), streams=True)
         return Stream(request, self._pieces(request))
 
     def encode(self, prompt: Prompt, name: str = "the prompt") -> list[int]:
@@ -171,21 +170,28 @@ class LLM:
             self._ranks.agree("calls", "warm_up")
         self._engine.warm_up()
 
-    def _serving(self, requests: list[Request]) -> AbstractContextManager[None]:
+    @interrupts.contextmanager
+    def _serving(self, requests: list[Request]) -> Iterator[None]:
+        """The requests are in the engine until the block ends, for whatever reason."""
         if self._ranks:
             self._ranks.agree_on_requests(requests)
-        return self._engine.serving(requests)
+        with interrupts.finishing(functools.partial(self._engine.abort, requests)):
+            self._engine.add(requests)
+            yield
 
-    def _step(self) -> None:
-        if self._ranks:
-            self._ranks.check_thread()
-        self._engine.step()
+    def _step_until(self, request: Request, pieces: int | None = None) -> None:
+        """Steps until the request has finished, or has that many pieces of text."""
+        is_first = True
+        while not (request.finish_reason or (pieces and request.text and len(request.text.pieces) >= pieces)):
+            if self._ranks:
+                self._ranks.check_thread()
+            self._engine.step(check_weights=is_first)
+            is_first = False
 
     def _finish(self, requests: list[Request]) -> Generator[Completion, None, None]:
         with self._serving(requests):
             for request in requests:
-                while not request.finish_reason:
-                    self._step()
+                self._step_until(request)
                 check_finite(request)
                 yield Completion(request, self._tokenizer)
 
@@ -198,7 +204,7 @@ class LLM:
                     yield pieces[sent]
                     sent += 1
                 else:
-                    self._step()
+                    self._step_until(request, sent + 1)
         check_finite(request)
 
     def _request(self, name: str, prompt: Prompt, options: SamplingParams, streams: bool) -> Request:
@@ -236,8 +242,22 @@ def _device(name: Device, of_rank: bool = False) -> torch.device:
 def _check_speculation(model: Decoder, speculates: bool) -> None:
     if speculates and model.shape.recurrence:
         raise ValueError(
-            "speculation needs models without recurrent layers: a wrong guess cannot be taken out of a state"
+            "speculation needs models without recurrent layers: a wrong draft cannot be taken out of a state"
         )
+
+
+def _check_draft_vocabulary(model: Plan, draft: Plan) -> None:
+    """Models of one family may pad the same tokens to different sizes."""
+    size, got = model.config.vocab_size, draft.config.vocab_size
+    try:
+        fits = got == size or model.checkpoint.tokenizer().get_vocab() == draft.checkpoint.tokenizer().get_vocab()
+    except FileNotFoundError:
+        fits = False
+    checks.require(fits, "draft_model", f"have the model's vocabulary of {size} tokens", got)
+
+
+def _params(max_new_tokens: int, **options: Any) -> SamplingParams:
+    return from_options(SamplingParams, max_new_tokens=max_new_tokens, **options)
 
 
 def _per_prompt(name: str, value: Any, prompts: int) -> Sequence[Any]:

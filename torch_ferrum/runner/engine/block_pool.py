@@ -1,43 +1,44 @@
-"""Which pages of the KV cache are taken, and which still hold the start of an earlier sequence."""
+"""Which pages of one pool are taken, and which still hold a part of an earlier sequence."""
 
-import itertools
+import hashlib
+from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE
+from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, Window
 
 _FIRST_PAGES = 64
-_GROWTH = 1.25  # each growth costs a copy and new captures; what it adds may stay unused
-
-Content = tuple[int, tuple[int, ...]]
-"""The serial of the prefix before a page, and the page's tokens. Unlike a hash, it cannot collide."""
+_GROWTH = 1.25  # what a growth adds may stay unused
 
 
-class Prefix(NamedTuple):
-    """The tokens up to the end of a page."""
-
-    serial: int
-    page: int
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> None:
+    """Adds a hash for each further whole page of `tokens`. It covers that page and all before it."""
+    ids = array("i", tokens[len(hashes) * PAGE_SIZE :])
+    data, size, digest = ids.tobytes(), PAGE_SIZE * ids.itemsize, hashes[-1] if hashes else b""
+    for end in range(size, len(data) + 1, size):
+        hashes.append(digest := hashlib.sha256(digest + data[end - size : end]).digest())
 
 
 class PagePool:
     """Hands out page numbers below `limit`. A page that only holds an old prefix gives way before the cache grows."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, window: Window = None) -> None:
+        self.limit, self.window = limit, window
         self.size = 0
         """The pages that need memory."""
         self._users: Counter[int] = Counter()
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # hold a prefix and have no user; the oldest first
-        self._prefixes: dict[Content, Prefix] = {}
-        self._contents: dict[int, Content] = {}
-        self._serials = itertools.count(1)
+        self._pages: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
         return self.limit - len(self._users)
+
+    def first_visible(self, position: int) -> int:
+        """How many of a sequence's pages lie wholly before what the token at `position` sees."""
+        return max(position + 1 - self.window, 0) // PAGE_SIZE if self.window else 0
 
     def take(self, count: int) -> list[int]:
         if (needed := len(self._users) + count) > self.size:
@@ -53,11 +54,12 @@ class PagePool:
             self._idle.pop(page, None)
 
     def give_back(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # a prefix loses its end first, so that the rest stays of use
+        """They will give way from the last to the first."""
+        for page in reversed(pages):
             self._users[page] -= 1
             if not self._users[page]:
                 del self._users[page]
-                if page in self._contents:
+                if page in self._hashes:
                     self._idle[page] = None
                 else:
                     self._blank.append(page)
@@ -65,31 +67,33 @@ class PagePool:
     def in_use(self, pages: list[int]) -> int:
         return sum(page in self._users for page in pages)
 
-    def find(self, tokens: Sequence[int]) -> list[int]:
-        """The pages of the longest known prefix of `tokens`."""
-        pages, serial = [], 0
-        for part in _whole_pages(tokens):
-            if (prefix := self._prefixes.get((serial, part))) is None:
-                break
-            serial = prefix.serial
-            pages.append(prefix.page)
-        return pages
+    def longest_prefix(self, hashes: Sequence[bytes]) -> int:
+        """The most pages after which a sequence can go on, since the pool has all that its next token sees."""
+        longest = gap = 0
+        for count, digest in enumerate(hashes, 1):
+            if digest not in self._pages:
+                if not self.window:
+                    break
+                gap = count
+            if gap <= self.first_visible(count * PAGE_SIZE):
+                longest = count
+        return longest
 
-    def remember(self, tokens: Sequence[int], pages: list[int]) -> None:
-        """Notes that `pages` hold `tokens`. Nothing may write to the full ones again."""
-        serial = 0
-        for part, page in zip(_whole_pages(tokens), pages, strict=False):
-            if (content := (serial, part)) not in self._prefixes:
-                if page in self._contents:  # it is filed under a prefix that has since lost a page
-                    del self._prefixes[self._contents[page]]
-                self._prefixes[content], self._contents[page] = Prefix(next(self._serials), page), content
-            serial = self._prefixes[content].serial
+    def find(self, hashes: Sequence[bytes]) -> list[int]:
+        """The pages that the next token sees, of a prefix that the pool has."""
+        return [self._pages[digest] for digest in hashes[self.first_visible(len(hashes) * PAGE_SIZE) :]]
+
+    def remember(self, hashes: Sequence[bytes], pages: Sequence[int]) -> None:
+        """Notes what full pages hold. Nothing may write to them again."""
+        for digest, page in zip(hashes, pages, strict=False):
+            if digest not in self._pages:
+                self._pages[digest], self._hashes[page] = page, digest
+
+    def forget_prefixes(self) -> None:
+        self._blank += self._idle
+        self._idle, self._pages, self._hashes = OrderedDict(), {}, {}
 
     def _forget_oldest(self) -> int:
         page, _ = self._idle.popitem(last=False)
-        del self._prefixes[self._contents.pop(page)]
+        del self._pages[self._hashes.pop(page)]
         return page
-
-
-def _whole_pages(tokens: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    return zip(*[iter(tokens)] * PAGE_SIZE, strict=False)

@@ -1,137 +1,256 @@
-"""Runs requests to their end. There is no worker thread: whoever waits for a request takes the next step for all."""
+"""The engine's three verbs: add, step and abort. There is no worker thread: whoever waits takes the next step."""
 
 import contextlib
+import functools
+import itertools
+import operator
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from torch_ferrum import memory
+from torch_ferrum import interrupts, memory
 from torch_ferrum.launch import bucket
-from torch_ferrum.runner.config import EngineConfig, SamplingParams
-from torch_ferrum.runner.engine import metadata, warm_up
-from torch_ferrum.runner.engine.executor import Executor, Pace
-from torch_ferrum.runner.engine.kv_cache import PagedMemory, pages_for
+from torch_ferrum.runner.config import EngineConfig
+from torch_ferrum.runner.engine import warm_up
+from torch_ferrum.runner.engine.executor import Executor
+from torch_ferrum.runner.engine.kv_cache import Window
+from torch_ferrum.runner.engine.pace import Pace, pass_cost
+from torch_ferrum.runner.engine.prompt_logits import prompt_logits
 from torch_ferrum.runner.engine.request import Request
-from torch_ferrum.runner.engine.scheduler import Scheduler, Step
-from torch_ferrum.runner.engine.speculation import DRAFT_PASSES, Speculator
-from torch_ferrum.runner.engine.transfer import Download
+from torch_ferrum.runner.engine.scheduler import Scheduler
+from torch_ferrum.runner.engine.speculation import DraftModel, PromptLookup, Speculator
+from torch_ferrum.runner.engine.transfer import Download, is_asynchronous
+from torch_ferrum.runner.engine.verifier import REJECTED, ROW_TOKENS, Verifier
+from torch_ferrum.runner.engine.weight_watch import WeightWatch
 from torch_ferrum.runner.models.decoder import Decoder
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class StepOutput:
+    """What reached the host in a step. The requests have taken it in already."""
+
+    tokens: dict[Request, list[int]] = field(default_factory=dict)
+    finished: list[Request] = field(default_factory=list)
+
+    @property
+    def faults(self) -> list[Request]:
+        return [request for request in self.finished if request.finish_reason == "not finite"]
+
+
+class _Queued(NamedTuple):
+    requests: list[Request]
+    samples: Download
+    drafts: list[int] | None = None
+    """The draft tokens of each request, in a step that verifies some."""
 
 
 class Engine:
+    """Any thread may call any method. Only `add` and `abort` never wait for a step of another thread."""
+
     scheduler: Scheduler
     executor: Executor
 
-    def __init__(self, model: Decoder, limits: EngineConfig, page_limit: int, draft: Decoder | None = None) -> None:
-        self._model, self._draft, self._limits, self._page_limit = model, draft, limits, page_limit
-        self._speculates = limits.speculate or draft is not None
-        self._pace = Pace.of(model)._replace(lead=0, decode_steps=1) if self._speculates else Pace.of(model)
-        self._device_module = torch.get_device_module(model.device)
-        self._stream = self._device_module.current_stream(model.device)
+    def __init__(
+        self, model: Decoder, config: EngineConfig, page_limits: Mapping[Window, int], draft: Decoder | None = None
+    ) -> None:
+        self._model, self._draft, self._config, self._page_limits = model, draft, config, page_limits
+        self._models = [model, draft] if draft else [model]
+        self._pace = Pace.of(model)
+        self._stream: Any = contextlib.nullcontext()
+        if is_asynchronous(model.device):
+            self._stream = torch.accelerator.current_stream(model.device)
         self._lock = threading.Lock()
-        self._calls: dict[int, list[Request]] = {}  # all else can be rebuilt from these
-        self._in_flight: deque[tuple[list[Request], Download]] = deque()
+        self._contenders: set[int] = set()
+        self._added: deque[Sequence[Request]] = deque()
+        self._aborted: deque[Request] = deque()
+        self._requests: dict[Request, int] = {}  # each with its call; all else can be rebuilt from these
+        self._queued: deque[_Queued] = deque()
         self._is_intact = False
         self._take_turn(self._tidy)
 
-    @contextlib.contextmanager
-    def serving(self, requests: list[Request]) -> Iterator[None]:
-        """The requests take part in every step until the block ends, for whatever reason."""
-        try:
-            with self._lock:
-                self._calls[id(requests)] = requests
-                self.scheduler.waiting += requests
-            yield
-        finally:
-            self._calls.pop(id(requests), None)
-            for request in requests:
-                request.finish_reason = request.finish_reason or "cancelled"
-            # The garbage collector may close a stream in the middle of a step. The next step then frees its pages.
-            if not self._lock.locked():
-                self._take_turn(self._tidy)
+    def add(self, requests: Sequence[Request]) -> None:
+        """The requests of one call take part in the steps until they finish or are aborted."""
+        self._added.append(requests)
 
-    def step(self) -> None:
-        if len(self._calls) > 1:
+    def step(self, check_weights: bool = True) -> StepOutput:
+        """Queues the next step, then hands out the tokens of the oldest, unless that would leave the device idle.
+
+        A loop that runs none of the user's code between two steps need not check the weights again.
+        """
+        if self._contenders:
             time.sleep(0)  # locks are not fair: let another caller in
-        self._take_turn(self._step)
+        return self._take_turn(functools.partial(self._step, check_weights))
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Ends the requests that have not finished. If a step is under way, it frees their pages when it ends."""
+        for request in requests:
+            if not request.finish_reason:
+                self._aborted.append(request)
+                request.finish_reason = "cancelled"
+        if (self._aborted or not self._is_intact) and not self._lock.locked():
+            self._take_turn(self._tidy)
+
+    @interrupts.contextmanager
+    def changing_weights(self) -> Iterator[None]:
+        """No step runs during the block. What was computed with the old weights is dropped."""
+        with self._lock:
+            self._synchronize()
+            self._have_weights_changed = True
+            yield
 
     def logits(self, ids: list[int]) -> Tensor:
-        """Runs on a cache of its own, so running requests lose no page."""
-        model, pages, chunk = self._model, pages_for(len(ids)), self._limits.chunk_tokens
-        logits = torch.empty(len(ids), model.shape.vocabulary, dtype=model.dtype, device=model.device)
-        request = Request(ids, len(ids) + 1, SamplingParams(), pages=list(range(pages)))
-        with self._lock, torch.inference_mode():
-            scratch = PagedMemory(model)
-            scratch.grow(pages, 1)
-            for part in logits.split(chunk):
-                width = metadata.table_width(request.cached + len(part))
-                arrays = metadata.prefill_arrays(Step([request], [len(part)]), len(part), 1, width)
-                tokens, _, *batch = (torch.tensor(array, device=model.device) for array in arrays)
-                part.copy_(model(tokens, metadata.prefill_batch(scratch.cos_sin, *batch), scratch.caches))
-                request.cached += len(part)
-        return logits
+        with self._lock:
+            return prompt_logits(self._model, ids, self._config.chunk_tokens)
 
     def warm_up(self) -> None:
         with self._lock:
-            for executor in self._executors:
-                executor.forget_captures()  # they hold the kernels that were chosen before
-            for model in filter(None, (self._model, self._draft)):
-                warm_up.run_steps(model, self._limits)
+            self.executor.forget_captures()  # they hold the kernels that were chosen before
+            for model in self._models:
+                warm_up.run_steps(model, self._config)
 
-    def _take_turn(self, work: Callable[[], None]) -> None:
-        """An exception, Ctrl-C included, may strike anywhere in the work. The next turn then starts afresh."""
-        with self._lock, torch.inference_mode(), self._device_module.stream(self._stream):
+    def _take_turn(self, work: Callable[[], Result]) -> Result:
+        """An exception, Ctrl-C included, may strike anywhere in the work. The next turn then starts afresh.
+
+        These context managers are all written in C, so that it cannot strike inside them.
+        """
+        self._contenders.add(thread := threading.get_ident())
+        with self._lock, interrupts.inference_mode(), self._stream:
+            self._contenders.discard(thread)
             if not self._is_intact:
                 self._start_afresh()
             self._is_intact = False
-            work()
+            result = work()
             self._is_intact = True
+        return result
 
-    def _step(self) -> None:
-        """Queues the next step, then hands out the tokens of the oldest, unless that would leave the device idle."""
-        step = self.scheduler.next_step()
-        if step:
-            self._grow_cache()
-            if self._speculates and self._speculator.try_step(step):
-                return
-            tokens = Download(self.executor.run(step))
-            self._in_flight.append((self.scheduler.advance(step), tokens))
-        if len(self._in_flight) > (self._pace.lead if step else 0):
-            requests, tokens = self._in_flight.popleft()
-            for drawn in tokens.wait():
-                for request, token in zip(requests, drawn, strict=False):
-                    request.accept(token)
+    def _step(self, check_weights: bool) -> StepOutput:
+        self._have_weights_changed = self._have_weights_changed or (check_weights and self._weights.has_changed())
+        if self._have_weights_changed:
+            if self._queued:
+                return self._collect()
+            self._forget_old_weights()
+        self._take_added()
+        last = self._queued[-1] if self._queued else None
+        has_queued = self._queue_more_drafts(last.requests, last.drafts) if last and last.drafts else self._queue_next()
+        return self._collect() if len(self._queued) > (self._pace.lead if has_queued else 0) else StepOutput()
 
-    def _tidy(self) -> None:
+    def _queue_next(self) -> bool:
+        if not (step := self.scheduler.next_step()):
+            return False
+        self._grow_cache()
+        if step.only_decodes and self._queue_drafts(step.requests, [0] * len(step.requests)):
+            return True
+        if step.only_decodes and step.counts[0] > 1:
+            samples = self.executor.run_multi_step(step)
+        else:
+            samples = self.executor.sample(self.executor.run(step))
+        download = Download(samples)
+        self._queued.append(_Queued(self.scheduler.advance(step), download))
+        return True
+
+    def _queue_more_drafts(self, requests: list[Request], drafts: list[int]) -> bool:
+        """Until the host knows how many draft tokens were accepted, no other kind of step can follow."""
+        if not self.scheduler.can_repeat(requests):
+            return False
+        self._grow_cache()
+        return self._queue_drafts(requests, [count + 1 for count in drafts])
+
+    def _queue_drafts(self, requests: list[Request], pending: list[int]) -> bool:
+        if not (self._speculator and (drafts := self._speculator.plan(requests, pending))):
+            return False
+        samples = self._verifier.run(requests, drafts, follows_drafts=any(pending))
+        for row, request in enumerate(requests):
+            request.row = row
+        self._queued.append(_Queued(requests, Download(samples), drafts.counts))
+        return True
+
+    def _collect(self) -> StepOutput:
+        """Waits for the oldest queued step, and gives each request its tokens."""
+        (requests, samples, drafts), output = self._queued.popleft(), StepOutput()
+        (drawn,) = samples.wait()
+        for row, (request, tokens) in enumerate(zip(requests, drawn.T.tolist(), strict=False)):
+            if request.finish_reason:  # the step was queued before that was known
+                continue
+            known = len(request.tokens)
+            if drafts and self._speculator:
+                tokens = [token for token in tokens if token != REJECTED]
+                self._speculator.note(drafts[row], len(tokens) - 1)
+            for token in tokens:
+                request.accept(token)
+            if drafts:
+                request.length, request.cached = len(request.tokens), len(request.tokens) - 1
+            output.tokens[request] = request.tokens[known:]
+            if request.finish_reason:
+                output.finished.append(request)
+        if output.finished or self._aborted:
+            self._tidy(output.finished)
+        return output
+
+    def _take_added(self) -> None:
+        while self._added:
+            call = [each for each in self._added[0] if not (each.finish_reason or each in self._requests)]
+            self._requests.update(dict.fromkeys(call, id(self._added[0])))
+            self.scheduler.waiting.add(call)
+            self._added.popleft()
+
+    def _tidy(self, finished: Iterable[Request] = ()) -> None:
+        self._take_added()
+        for request in [*finished, *(self._aborted.popleft() for _ in range(len(self._aborted)))]:
+            request.finish_reason = request.finish_reason or "cancelled"
+            self._requests.pop(request, None)
         self.scheduler.retire()
-        if not self._calls:
-            self.scheduler.waiting.clear()
-            self._in_flight.clear()
+        if not (self.scheduler.waiting or self._requests):
+            self._queued.clear()
 
     def _start_afresh(self) -> None:
         """Drops all pages and queued steps. Unfinished requests are recomputed from the tokens that they have."""
-        self._in_flight.clear()
-        self.scheduler = Scheduler(self._limits, self._page_limit, self._pace.decode_steps)
-        self.executor = Executor(self._model, self._limits, self._pace)
-        draft_pace = self._pace._replace(decode_steps=DRAFT_PASSES)
-        draft = Executor(self._draft, self._limits, draft_pace) if self._draft else None
-        self._executors = [self.executor, draft] if draft else [self.executor]
-        self._speculator = Speculator(self.executor, draft)
-        for requests in list(self._calls.values()):
-            for request in requests:
-                request.rewind()
-            self.scheduler.waiting += requests
+        config, pace, draft = self._config, self._pace, self._draft
+        self._queued.clear()
+        self._speculator: Speculator | None = None
+        if draft or config.speculate:
+            self._speculator = (
+                DraftModel(pace, pass_cost(draft) / pass_cost(self._model)) if draft else PromptLookup(pace)
+            )
+        self.scheduler = Scheduler(
+            config, self._page_limits, pace.decode_steps, 2 * ROW_TOKENS * bool(self._speculator)
+        )
+        self.executor = Executor(self._model, config, pace, draft)
+        self._verifier = Verifier(self.executor, pace)
+        self._watch_weights()
+        for request in self._requests:
+            request.rewind()
+        self._requests = {request: call for request, call in self._requests.items() if not request.finish_reason}
+        for _, call in itertools.groupby(self._requests.items(), operator.itemgetter(1)):
+            self.scheduler.waiting.add(request for request, _ in call)
 
     def _grow_cache(self) -> None:
-        held, pages = self.executor.memory, self.scheduler.pool.size
-        rows = min(bucket(len(self.scheduler.running)), self._limits.max_rows) if self._model.shape.recurrence else 0
-        if pages > held.pages or rows > held.slots:
-            had_pages = held.pages > 0
-            for executor in self._executors:
-                executor.grow(pages, max(rows, held.slots))
+        held, pages = self.executor.memory, {pool.window: pool.size for pool in self.scheduler.blocks.pools}
+        rows = min(bucket(len(self.scheduler.running)), self._config.max_rows) if self._model.shape.recurrence else 0
+        if pages != held.pages or rows > held.slots:
+            had_pages = any(held.pages.values())
+            self.executor.grow(pages, max(rows, held.slots))
             if had_pages:
                 memory.empty(self._model.device)  # the old cache is too small for any later one to reuse
+
+    def _forget_old_weights(self) -> None:
+        self.scheduler.forget_cache()
+        if self._weights.has_moved():
+            self.executor.forget_captures()
+        self._watch_weights()
+
+    def _watch_weights(self) -> None:
+        self._synchronize()  # kernels fetch weights early, trusting that nothing queued writes them
+        self._weights, self._have_weights_changed = WeightWatch(*self._models), False
+        self.scheduler.blocks.caches_prefixes = self._config.reuse_prefixes and self._weights.sees_writes
+
+    def _synchronize(self) -> None:
+        if is_asynchronous(self._model.device):
+            torch.accelerator.synchronize(self._model.device)

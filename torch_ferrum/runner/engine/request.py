@@ -1,11 +1,18 @@
 """One prompt on its way through the engine."""
 
-import copy
 from dataclasses import dataclass, field
 
 from torch_ferrum.runner.config import SamplingParams
-from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE
 from torch_ferrum.runner.text import TextStream
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """A request's pages in one pool, by position."""
+
+    pages: list[int]
+    first: int = 0
+    """The pages before this one have left the window, and belong to the request no more."""
 
 
 @dataclass(eq=False, slots=True)
@@ -22,10 +29,14 @@ class Request:
 
     prompt_length: int = field(init=False)
     length: int = field(init=False)
-    """Also counts the tokens that queued steps will draw."""
+    """Also counts the tokens that queued steps will draw, unless those verify drafts."""
     cached: int = 0
-    """Tokens that are in the KV cache once the queued steps have run."""
-    pages: list[int] = field(default_factory=list)
+    """Tokens that are in the KV cache once those steps have run."""
+    tables: list[BlockTable] = field(default_factory=list)
+    """One for each pool, while it runs."""
+    capacity: int = 0
+    """The positions that all of its tables reach."""
+    page_hashes: list[bytes] = field(default_factory=list)
     slot: int = 0
     """Where its recurrent states are, while it runs."""
     row: int | None = None
@@ -39,13 +50,10 @@ class Request:
     @property
     def room(self) -> int:
         """How many more tokens its pages and its length allow in the cache."""
-        return min(len(self.pages) * PAGE_SIZE, self.max_length - 1) - self.cached
+        return min(self.capacity, self.max_length - 1) - self.cached
 
-    def followed_by(self, guess: list[int]) -> "Request":
-        """A stand-in whose prompt goes on with `guess`."""
-        other = copy.copy(self)
-        other.tokens, other.length, other.row = self.tokens + guess, self.length + len(guess), None
-        return other
+    def leave_device(self) -> None:
+        self.tables, self.capacity, self.cached, self.row = [], 0, 0, None
 
     def accept(self, token: int) -> None:
         """Takes the next token from the device. Steps queued before a stop was seen still bring some."""
@@ -74,4 +82,5 @@ class Request:
         self.text = self.text and self.text.blank()
         for token in new_tokens:
             self.accept(token)
-        self.pages, self.cached, self.row, self.length = [], 0, None, len(self.tokens)
+        self.length = len(self.tokens)
+        self.leave_device()

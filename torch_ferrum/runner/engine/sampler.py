@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -15,19 +16,38 @@ from torch_ferrum.runner.engine.transfer import Mailbox, upload
 
 
 class Mode(enum.Enum):
-    """The least work that serves every row."""
+    """The least work that serves every row. Steps are captured for each mode."""
 
     GREEDY = enum.auto()
     RANDOM = enum.auto()
     PENALIZED = enum.auto()
 
 
+class Samples(NamedTuple):
+    """What a step draws, still on the device. Every field is `[draws, rows, ...]`."""
+
+    tokens: Tensor
+    """-1 where the logits held NaN."""
+
+
+Settings = dict[str, Tensor]
+"""The arguments of `ops.sample`, each with a value for every row. Greedy decoding has none."""
+
+
+def draw(logits: Tensor, settings: Settings) -> Samples:
+    """One token for each row."""
+    tokens = ops.sample(logits, **settings, reject_nan=True) if settings else ops.argmax(logits, reject_nan=True)
+    return Samples(tokens[None])
+
+
 class Sampler:
+    """Keeps the settings of the rows at fixed addresses, where captured steps find them."""
+
     def __init__(self, max_rows: int, vocabulary: int, device: torch.device) -> None:
         self.mode = Mode.GREEDY
+        self.settings: Settings = {}
         self._shape, self._device = (max_rows, vocabulary), device
         self._mailbox = Mailbox(6 * (8 * max_rows + ALIGNMENT), device)
-        self._settings: list[Tensor] = []
 
     @functools.cached_property
     def _seen(self) -> Tensor:
@@ -35,28 +55,31 @@ class Sampler:
 
     def prepare(self, requests: list[Request], rows: int, kept: int, moved_from: Tensor | None = None) -> None:
         """Gives the first of `rows` rows to `requests`. The first `kept` were there, or in the rows `moved_from`."""
-        options = [request.params for request in requests]
-        penalized = any(each.repetition_penalty != 1 for each in options)
-        random = any(each.temperature for each in options)
+        params = [request.params for request in requests]
+        penalized = any(each.repetition_penalty != 1 for each in params)
+        random = any(each.temperature for each in params)
         self.mode = Mode.PENALIZED if penalized else Mode.RANDOM if random else Mode.GREEDY
+        self.settings = {}
         if self.mode is Mode.GREEDY:
             return
 
         def column(values: list, dtype: type, padding: int) -> numpy.ndarray:
             return numpy.array(values + [padding] * (rows - len(values)), dtype)
 
-        # A seed depends only on the number of tokens drawn, whatever batches and evictions came between.
+        # A seed depends only on the number of tokens drawn, whatever batches and preemptions came between.
         seeds = [(each.seed + SEED_STEP * (each.length - each.prompt_length)) % 2**64 for each in requests]
-        self._settings = self._mailbox.send(
-            column(seeds, numpy.uint64, 0).view(numpy.int64),
-            column([each.temperature for each in options], numpy.float32, 0),
-            column([min(each.top_k, self._shape[1]) for each in options], numpy.int32, 0),
-            column([each.top_p for each in options], numpy.float32, 1),
-            column([each.min_p for each in options], numpy.float32, 0),
-            column([each.repetition_penalty for each in options], numpy.float32, 1),
-        )
+        columns = {
+            "seeds": column(seeds, numpy.uint64, 0).view(numpy.int64),
+            "temperature": column([each.temperature for each in params], numpy.float32, 0),
+            "top_k": column([min(max(each.top_k or 0, 0), self._shape[1]) for each in params], numpy.int32, 0),
+            "top_p": column([each.top_p for each in params], numpy.float32, 1),
+            "min_p": column([each.min_p for each in params], numpy.float32, 0),
+        }
         if penalized:
+            columns["repetition_penalty"] = column([each.repetition_penalty for each in params], numpy.float32, 1)
+            self.settings["seen"] = self._seen[:rows]
             self._track_seen(requests, kept, moved_from)
+        self.settings.update(zip(columns, self._mailbox.send(*columns.values()), strict=True))
 
     def _track_seen(self, requests: list[Request], kept: int, moved_from: Tensor | None) -> None:
         seen = self._seen
@@ -64,11 +87,3 @@ class Sampler:
             seen[: len(moved_from)] = seen[moved_from]
         for row, request in enumerate(requests[kept:], kept):
             seen[row].zero_().index_fill_(0, upload(request.tokens, self._device), True)
-
-    def draw(self, logits: Tensor) -> Tensor:
-        """A token for each row. Only `sample` gives -1 for NaN logits."""
-        if self.mode is Mode.GREEDY:
-            return ops.argmax(logits)
-        if self.mode is Mode.RANDOM:
-            return ops.sample(logits, *self._settings[:-1])
-        return ops.sample(logits, *self._settings, self._seen[: len(logits)])  # type: ignore[call-arg]

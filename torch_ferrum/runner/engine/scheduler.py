@@ -1,15 +1,13 @@
 """Decides what each step computes: continuous batching with chunked prefill. It needs no token values to do so."""
 
-from collections import deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch_ferrum.runner.config import EngineConfig
-from torch_ferrum.runner.engine.block_pool import PagePool
-from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, pages_for
+from torch_ferrum.runner.engine.block_manager import BlockManager
+from torch_ferrum.runner.engine.kv_cache import Window
 from torch_ferrum.runner.engine.request import Request
-
-SPARE_PAGES = 8
-"""Taken ahead of need while there are plenty, so that a block table seldom changes."""
+from torch_ferrum.runner.engine.waiting import WaitingQueue
 
 
 class Step(NamedTuple):
@@ -25,93 +23,87 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: EngineConfig, page_limit: int, decode_steps: int) -> None:
-        """`decode_steps` tokens per request are decoded in one step whenever all have room for them."""
-        self.pool = PagePool(page_limit)
-        self.waiting: deque[Request] = deque()
+    def __init__(
+        self, config: EngineConfig, page_limits: Mapping[Window, int], decode_steps: int = 1, lookahead: int = 0
+    ) -> None:
+        """A step decodes `decode_steps` tokens whenever all requests have room. Drafts want room for `lookahead`."""
+        self.blocks = BlockManager(config, page_limits)
+        self.waiting = WaitingQueue()
         self.running: list[Request] = []
-        self._limits, self._burst = limits, decode_steps
+        self._config, self._decode_steps, self._lookahead = config, decode_steps, max(decode_steps, lookahead)
 
     def next_step(self) -> Step | None:
         self.retire()
-        self._make_room()
+        while not self._extend_all():
+            self._preempt_youngest()
         counts: list[int] = []
-        budget = self._limits.chunk_tokens
+        budget = self._config.chunk_tokens
         while budget and (len(counts) < len(self.running) or self._admit()):
             request = self.running[len(counts)]
             counts.append(min(request.length - request.cached, budget))
             budget -= counts[-1]
             if request.row is None and request.cached + counts[-1] == request.length:
                 # A layer writes all keys before it reads any, so even this step's later prompts may share them.
-                self._remember(request, request.length)
+                self.blocks.remember(request, request.length)
         if not counts:
             return None
-        step = Step(list(self.running), counts)
-        if self._burst > 1 and step.only_decodes and all(request.room >= self._burst for request in self.running):
-            return step._replace(counts=[self._burst] * len(counts))
+        step, several = Step(list(self.running), counts), self._decode_steps
+        if several > 1 and step.only_decodes and all(request.room >= several for request in self.running):
+            return step._replace(counts=[several] * len(counts))
         return step
+
+    def can_repeat(self, requests: list[Request]) -> bool:
+        """Whether the next step can be for just these requests again, as none ends, joins or is short of pages."""
+        is_joined = self.waiting.first() and len(self.running) < self._config.max_rows
+        is_left = requests != self.running or any(request.finish_reason for request in requests)
+        return not (is_joined or is_left) and self._extend_all()
 
     def advance(self, step: Step) -> list[Request]:
         """Notes that `step` is queued. Returns the requests for which it draws tokens: all but an unfinished prompt."""
         for row, (request, count) in enumerate(zip(*step, strict=True)):
             request.cached += count
+            if request.row is None:
+                self.blocks.slide_windows(request)
             if request.cached < request.length:
                 return step.requests[:row]
             request.length, request.row = request.cached + 1, row
         return step.requests
 
     def retire(self) -> None:
-        """Frees the pages of requests that need no further step. The device works in order, so reuse is safe."""
+        """Frees the pages of requests that need no further step."""
         running = []
         for request in self.running:
             if request.finish_reason or request.length >= request.max_length:
-                self._evict(request)
+                self.blocks.free(request)
             else:
                 running.append(request)
         self.running = running
 
-    def _make_room(self) -> None:
-        """Gives each running request a place for its next token. When pages run out, the youngest starts over."""
-        for request in self.running:
-            if request.length + self._burst > len(request.pages) * PAGE_SIZE:
-                while pages_for(request.length) - len(request.pages) > self.pool.available:
-                    youngest = self.running.pop()
-                    self._evict(youngest)
-                    self.waiting.appendleft(youngest)
-                    if youngest is request:
-                        return
-                self._reserve(request)
+    def forget_cache(self) -> None:
+        """Preempts every request and drops every prefix, so that all keys and values are computed anew."""
+        self.retire()
+        while self.running:
+            self._preempt_youngest()
+        for pool in self.blocks.pools:
+            pool.forget_prefixes()
+
+    def _extend_all(self) -> bool:
+        """Gives each running request a place for its next tokens, oldest first, until pages run out."""
+        short = (request for request in self.running if request.length + self._lookahead > request.capacity)
+        return all(self.blocks.extend(request, len(self.running)) for request in short)
+
+    def _preempt_youngest(self) -> None:
+        self.blocks.free(youngest := self.running.pop())
+        self.waiting.put_back(youngest)
 
     def _admit(self) -> bool:
-        while self.waiting and self.waiting[0].finish_reason:
-            self.waiting.popleft()
-        if not self.waiting or len(self.running) == self._limits.max_rows:
+        request = self.waiting.first()
+        if not request or len(self.running) == self._config.max_rows:
             return False
-        request = self.waiting[0]
         if len(request.tokens) < request.length:
             return False  # its last tokens are still on their way to the host
-        shared = self.pool.find(request.tokens[:-1])  # the last token must run, to give the logits
-        # A free page for each running request keeps the newcomer from being evicted at once.
-        if pages_for(request.length) - self.pool.in_use(shared) + len(self.running) > self.pool.available:
+        if not self.blocks.admit(request, len(self.running)):
             return False
         request.slot = min(set(range(len(self.running) + 1)) - {other.slot for other in self.running})
-        self.running.append(self.waiting.popleft())
-        self.pool.share(shared)
-        request.pages, request.cached = shared, len(shared) * PAGE_SIZE
-        self._reserve(request)
+        self.running.append(self.waiting.pop())
         return True
-
-    def _reserve(self, request: Request) -> None:
-        wanted = pages_for(request.length)
-        if self.pool.available >= wanted - len(request.pages) + 2 * SPARE_PAGES * len(self.running):
-            wanted = min(wanted + SPARE_PAGES, pages_for(request.max_length - 1))
-        request.pages += self.pool.take(max(wanted - len(request.pages), 0))
-
-    def _remember(self, request: Request, cached: int) -> None:
-        if self._limits.reuse_prefixes:
-            self.pool.remember(request.tokens[:cached], request.pages)
-
-    def _evict(self, request: Request) -> None:
-        self._remember(request, request.cached)
-        self.pool.give_back(request.pages)
-        request.pages, request.cached, request.row = [], 0, None

@@ -1,74 +1,145 @@
-"""Guesses the next few tokens, and checks them all in one pass over the weights.
-
-The model draws each position with the seed that plain decoding would use, and a guess counts only if it equals that
-draw. So guesses change the speed, and neither the tokens nor their distribution.
-"""
+"""Decides how many draft tokens are worth verifying, from how earlier drafts fared."""
 
 import itertools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy
 
-from torch_ferrum.runner.engine.executor import CHECKED_TOKENS, Executor
-from torch_ferrum.runner.engine.scheduler import Step
+from torch_ferrum.runner.engine.pace import Pace
+from torch_ferrum.runner.engine.request import Request
+from torch_ferrum.runner.engine.verifier import ROW_TOKENS, Drafts
 
-DRAFT_PASSES = 4
-"""The last only caches the last guess, so that the draft model never has to catch up."""
+MAX_ROWS = 8
+"""A larger batch uses the weights' time well without drafts."""
+DRAFT_PASSES = 8
+"""The most in a step. The last drafts no token."""
+DRAFT_CHANCE = 0.7
+"""That a draft model's token is right, before any was verified."""
+_MATCH_CHANCES = (0.3, 0.4, 0.7, 0.8, 0.85, *[0.9] * 10, 0.95)
+"""That a match of 1, 2, 3 or more tokens goes on for another, before any was seen."""
+_PRIOR_TRIALS, _REMEMBERED_TRIALS = 4, 32
 
-_GUESSES = (0, 1, 2, 5, 5, 5, 5)
-"""By the length of the match. Longer matches only decide where to copy from."""
-_SURE_MATCH = 3
-"""A shorter one is mostly wrong, and pays only while an extra row is almost free."""
+
+class Forecast(NamedTuple):
+    match: int
+    """The length of the match that it comes from."""
+    tokens: list[int]
 
 
-def look_up(tokens: list[int], most: int, shortest: int = 1) -> list[int]:
-    """What followed the latest of the longest earlier matches of the end of `tokens`."""
-    ids = numpy.array(tokens)
-    followers, length = numpy.arange(1, len(ids)), 0
-    while length + 1 < len(_GUESSES):
-        longer = followers[followers > length]
-        longer = longer[ids[longer - length - 1] == ids[-length - 1]]
+def look_up(tokens: list[int], count: int) -> Forecast:
+    """Prompt lookup: what followed the latest of the longest earlier matches of the end of `tokens`."""
+    ids = numpy.fromiter(tokens, numpy.int32, len(tokens))
+    followers, match = numpy.flatnonzero(ids[:-1] == ids[-1]) + 1, 1
+    if not len(followers):
+        return Forecast(0, [])
+    while match < len(_MATCH_CHANCES):
+        longer = followers[followers > match]
+        longer = longer[ids[longer - match - 1] == ids[-match - 1]]
         if not len(longer):
             break
-        followers, length = longer, length + 1
-    count = min(_GUESSES[length], most) if length >= shortest else 0
+        followers, match = longer, match + 1
     # A match near the end means that the text repeats itself, and it will likely go on to.
-    return list(itertools.islice(itertools.cycle(tokens[followers[-1] :][:count]), count)) if count else []
+    return Forecast(match, list(itertools.islice(itertools.cycle(tokens[followers[-1] :][:count]), count)))
+
+
+class _Odds:
+    """The chance that a run of right tokens goes on, by its length so far. The last stands for all longer runs."""
+
+    def __init__(self, chances: Sequence[float]) -> None:
+        self._chances, self._trials = list(chances), [_PRIOR_TRIALS] * len(chances)
+
+    def note(self, run: int, right: int, then_wrong: bool) -> None:
+        for length, outcome in enumerate([1] * right + [0] * then_wrong, run):
+            self.move_towards(outcome, length)
+
+    def move_towards(self, chance: float, run: int) -> None:
+        at = min(run, len(self._chances)) - 1
+        self._trials[at] = min(self._trials[at] + 1, _REMEMBERED_TRIALS)
+        self._chances[at] += (chance - self._chances[at]) / self._trials[at]
+
+    def of_reaching(self, run: int, count: int) -> list[float]:
+        """For each of the next `count` tokens, the chance that all up to it are right."""
+        chances = itertools.chain(self._chances[run - 1 :], itertools.repeat(self._chances[-1]))
+        return list(itertools.accumulate(itertools.islice(chances, count), operator.mul))
 
 
 class Speculator:
-    """Needs every token on the host. A draft model has a cache of its own, under the same page numbers."""
+    """Picks the drafts with which a step is expected to give the most tokens for its time, or none."""
 
-    def __init__(self, executor: Executor, draft: Executor | None) -> None:
-        self._executor, self._draft = executor, draft
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
 
-    def try_step(self, step: Step) -> bool:
-        """Does `step` and more, if there are guesses. If not, the step is still to be run."""
-        guesses = self._ask_draft(self._draft, step) if self._draft else self._look_up(step)
-        if not any(guesses):
-            return False
-        drawn = iter(self._executor.check(step.requests, guesses).flatten().tolist())
-        for request, guess in zip(step.requests, guesses, strict=True):
-            for token, guessed in zip([*itertools.islice(drawn, len(guess) + 1)], [*guess, None], strict=True):
-                request.accept(token)
-                if token != guessed:
-                    break
-            request.length = len(request.tokens)
-            request.cached = request.length - 1
-        return True
+    def plan(self, requests: list[Request], pending: Sequence[int]) -> Drafts | None:
+        """`pending` has, for each request, the most tokens that a queued step may add to its `length`."""
+        rooms = [min(request.room - more, ROW_TOKENS) - 1 for request, more in zip(requests, pending, strict=True)]
+        if len(requests) > MAX_ROWS or min(rooms) < 0:
+            return None
+        drafts = self._choose(requests, pending, rooms)
+        return drafts if any(drafts.counts) else None
 
-    def _look_up(self, step: Step) -> list[list[int]]:
-        rooms, shortest = zip(step.requests, _rooms(step), strict=True), 1 if len(step.requests) == 1 else _SURE_MATCH
-        return [look_up(request.tokens, room, shortest) if room else [] for request, room in rooms]
+    def note(self, drafted: int, accepted: int) -> None:
+        """Learns the outcome of one request's drafts."""
 
-    def _ask_draft(self, draft: Executor, step: Step) -> list[list[int]]:
-        """It shares the seeds too, so it tends to draw what the model does."""
-        count = min(DRAFT_PASSES - 1, *_rooms(step))
-        draft.forget_rows()
-        drawn = draft.run(step._replace(counts=[count + 1] * len(step.requests)) if count else step)
-        return drawn[:count, : len(step.requests)].T.clamp(min=0).tolist()
+    def _choose(self, requests: list[Request], pending: Sequence[int], rooms: list[int]) -> Drafts:
+        raise NotImplementedError
+
+    def _cost(self, rows: int, drafts: int) -> float:
+        pace = self._pace
+        return 1 + pace.token_cost * (pace.padded(rows + drafts) - 1) + pace.verify_cost * (drafts > 0)
 
 
-def _rooms(step: Step) -> list[int]:
-    """How many guesses each request may have. In a large batch, the weights' time is well used without any."""
-    share = CHECKED_TOKENS // len(step.requests) if step.only_decodes else 0
-    return [max(min(share, request.room) - 1, 0) for request in step.requests]
+class PromptLookup(Speculator):
+    """Scores every forecast against the text that follows, verified or not, so that learning wastes no step."""
+
+    def __init__(self, pace: Pace) -> None:
+        super().__init__(pace)
+        self._odds = _Odds(_MATCH_CHANCES)
+        self._forecasts: dict[Request, tuple[int, Forecast]] = {}  # with the length at which each was made
+
+    def _choose(self, requests: list[Request], pending: Sequence[int], rooms: list[int]) -> Drafts:
+        self._score_forecasts()
+        gains: list[tuple[float, int]] = []
+        forecasts = []
+        for row, (request, more, room) in enumerate(zip(requests, pending, rooms, strict=True)):
+            # A forecast must also be right about the tokens that are on their way to the host.
+            unseen = request.length - len(request.tokens)
+            match, tokens = forecast = look_up(request.tokens, unseen + 2 * ROW_TOKENS)
+            self._forecasts[request] = len(request.tokens), forecast
+            forecasts.append(tokens[unseen:])
+            chances = self._odds.of_reaching(match, len(tokens))[unseen + more :]
+            gains += [(chance, row) for chance in chances[:room]]
+        rows = len(requests)
+        gains = sorted(gains, reverse=True)[: self._pace.verified_tokens - rows]
+        expected = itertools.accumulate((chance for chance, _ in gains), initial=float(rows))
+        speeds = [tokens / self._cost(rows, drafts) for drafts, tokens in enumerate(expected)]
+        chosen = [row for _, row in gains[: speeds.index(max(speeds))]]
+        return Drafts([chosen.count(row) for row in range(rows)], forecasts)
+
+    def _score_forecasts(self) -> None:
+        for request, (length, (match, tokens)) in self._forecasts.items():
+            outcomes = list(map(operator.eq, tokens, request.tokens[length:]))
+            self._odds.note(match, [*outcomes, False].index(False), not all(outcomes))
+        self._forecasts = {}
+
+
+class DraftModel(Speculator):
+    def __init__(self, pace: Pace, pass_cost: float) -> None:
+        """`pass_cost` is the time of the draft model's pass over that of the model's."""
+        super().__init__(pace)
+        self._pass_cost, self._odds = pass_cost, _Odds([DRAFT_CHANCE])
+
+    def note(self, drafted: int, accepted: int) -> None:
+        self._odds.note(1, accepted, accepted < drafted)
+
+    def _choose(self, requests: list[Request], pending: Sequence[int], rooms: list[int]) -> Drafts:
+        rows = len(requests)
+        most = min(DRAFT_PASSES - 1, self._pace.verified_tokens // rows - 1, *rooms)
+        speeds = [
+            tokens / (self._cost(rows, count * rows) + (count + 1) * self._pass_cost * self._cost(rows, 0))
+            for count, tokens in enumerate(itertools.accumulate(self._odds.of_reaching(1, most), initial=1.0))
+        ]
+        if not (count := speeds.index(max(speeds))):
+            self._odds.move_towards(DRAFT_CHANCE, 1)  # only drafts can show that drafts pay again
+        return Drafts([count] * rows, [])

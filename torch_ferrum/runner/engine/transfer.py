@@ -1,6 +1,8 @@
 """Copies between the host and the device that make neither wait."""
 
+import functools
 import itertools
+from collections.abc import Sequence
 
 import numpy
 import torch
@@ -24,18 +26,25 @@ class Mailbox:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._memory = torch.empty(size, dtype=torch.uint8, device=device)
+        self._views = functools.lru_cache(1024)(functools.partial(_views, self._memory))
 
-    def send(self, *arrays: numpy.ndarray) -> list[Tensor]:
+    def send(self, *arrays: numpy.ndarray) -> Sequence[Tensor]:
         """Uploads the arrays in one copy. Arrays of the same sizes always land at the same, aligned addresses."""
-        *starts, size = itertools.accumulate((a.nbytes + -a.nbytes % ALIGNMENT for a in arrays), initial=0)
-        staged = host_buffer(size, self._memory.device)
-        data, views = staged.numpy(), []
+        starts, whole, views = self._views(*[(array.shape, array.dtype) for array in arrays])
+        staged = host_buffer(len(whole), whole.device)
+        data = staged.numpy()
         for start, array in zip(starts, arrays, strict=True):
-            place = slice(start, start + array.nbytes)
-            data[place] = array.reshape(-1).view(numpy.uint8)
-            views.append(self._memory[place].view(torch.from_numpy(array).dtype).view(array.shape))
-        self._memory[:size].copy_(staged, non_blocking=is_asynchronous(self._memory.device))
+            data[start : start + array.nbytes] = array.reshape(-1).view(numpy.uint8)
+        whole.copy_(staged, non_blocking=is_asynchronous(whole.device))
         return views
+
+
+def _views(memory: Tensor, *forms: tuple[tuple[int, ...], numpy.dtype]) -> tuple[list[int], Tensor, tuple[Tensor, ...]]:
+    """Where arrays of these shapes and dtypes start in `memory`, the part that they take, and a view of each."""
+    arrays = [torch.from_numpy(numpy.empty(*form)) for form in forms]
+    *starts, size = itertools.accumulate((a.nbytes + -a.nbytes % ALIGNMENT for a in arrays), initial=0)
+    views = (memory[at : at + a.nbytes].view(a.dtype).view(a.shape) for at, a in zip(starts, arrays, strict=True))
+    return starts, memory[:size], tuple(views)
 
 
 def upload(indices: list[int], device: torch.device) -> Tensor:
@@ -45,13 +54,14 @@ def upload(indices: list[int], device: torch.device) -> Tensor:
 
 
 class Download:
-    """A tensor on its way to the host."""
+    """Tensors on their way to the host."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._copy = tensor.to("cpu", non_blocking=is_asynchronous(tensor.device), copy=True)
-        self._arrival = torch.get_device_module(tensor.device).Event()
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        device = tensors[0].device
+        self._copies = [tensor.to("cpu", non_blocking=is_asynchronous(device), copy=True) for tensor in tensors]
+        self._arrival = torch.get_device_module(device).Event()
         self._arrival.record()
 
-    def wait(self) -> list:
+    def wait(self) -> list[numpy.ndarray]:
         self._arrival.synchronize()
-        return self._copy.tolist()
+        return [copy.numpy() for copy in self._copies]

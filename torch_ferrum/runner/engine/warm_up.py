@@ -1,19 +1,21 @@
 """Dummy steps of every shape that the engine uses, to compile or tune their kernels."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
 
-from torch_ferrum import nn
+from torch_ferrum import nn, torch_internals
 from torch_ferrum.launch import bucket
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.quant.heads import pack_heads
 from torch_ferrum.runner.config import EngineConfig, SamplingParams
-from torch_ferrum.runner.engine.executor import Executor, Pace
+from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.kv_cache import pages_for
 from torch_ferrum.runner.engine.metadata import NARROWEST_CONTEXT
-from torch_ferrum.runner.engine.request import Request
+from torch_ferrum.runner.engine.pace import Pace
+from torch_ferrum.runner.engine.request import BlockTable, Request
 from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.models.decoder import Decoder
@@ -29,64 +31,79 @@ def _sizes(largest: int) -> list[int]:
     return [min(1 << power, largest) for power in range(bucket(largest).bit_length())]
 
 
+def _outline(model: Decoder) -> Decoder:
+    """The same weights with one layer of each kind and the last: it launches every kernel that the whole does."""
+    kinds = {(layer.cache_spec, repr(layer)): layer for layer in model.blocks[:-1]}
+    outline = copy.copy(model)
+    vars(outline).update({name: dict(getattr(model, name)) for name in torch_internals.MODULE_TABLES})
+    outline.layers = torch.nn.ModuleList([*kinds.values(), model.blocks[-1]])
+    return outline
+
+
 def _step(
-    rows: int, count: int, length: int, pages: Iterator[int], decodes: bool, options: SamplingParams = _GREEDY
+    rows: int, count: int, length: int, pages: Iterator[int], decodes: bool, params: SamplingParams = _GREEDY
 ) -> Step:
-    requests = [Request([0] * length, length + 1, options, cached=length - count) for _ in range(rows)]
+    requests = [Request([0] * length, length + 1, params, cached=length - count) for _ in range(rows)]
     for row, request in enumerate(requests):
-        request.pages = list(itertools.islice(pages, pages_for(length)))
+        request.tables = [BlockTable(list(itertools.islice(pages, pages_for(length))))]
         request.row = row if decodes else None
     return Step(requests, [count] * rows)
 
 
-def _steps(limits: EngineConfig, contexts: list[int], max_cached: int, pages: Iterator[int]) -> Iterable[Step]:
+def _run(executor: Executor, step: Step) -> None:
+    for request in step.requests:
+        request.tables *= len(executor.memory.pages)
+    executor.sample(executor.run(step))
+
+
+def _steps(config: EngineConfig, contexts: list[int], max_cached: int, pages: Iterator[int]) -> Iterable[Step]:
     for length in contexts:
-        for rows in _sizes(limits.max_rows):
+        for rows in _sizes(config.max_rows):
             if rows * length <= max_cached:
                 yield _step(rows, 1, length, pages, decodes=True)
-        for tokens in _sizes(limits.chunk_tokens):
+        for tokens in _sizes(config.chunk_tokens):
             # A step that is longer than the context holds several prompts.
-            rows = min(-(-tokens // contexts[-1]), limits.max_rows)
+            rows = min(-(-tokens // contexts[-1]), config.max_rows)
             count = min(tokens // rows, contexts[-1])
             yield _step(rows, count, max(length, count), pages, decodes=False)
-    for rows, options in itertools.product(_sizes(limits.max_rows), _SAMPLING):
-        yield _step(rows, 1, 1, pages, decodes=True, options=options)
+    for rows, params in itertools.product(_sizes(config.max_rows), _SAMPLING):
+        yield _step(rows, 1, 1, pages, decodes=True, params=params)
 
 
 @torch.inference_mode()
-def compile_steps(model: Decoder, limits: EngineConfig) -> None:
+def compile_steps(model: Decoder, config: EngineConfig) -> None:
     """Compiles the kernels of every step, and runs none. The weights need not be there yet."""
     if not is_asynchronous(model.device):
         return  # the host's kernels come compiled
     context = model.shape.context
-    executor = Executor(model.outline(), limits, Pace.of(model), captures=False)
-    executor.grow(16)
+    executor = Executor(_outline(model), config, Pace.of(model), captures=False)
+    executor.grow(dict.fromkeys(executor.memory.pages, 16))
     contexts, pages = sorted({min(NARROWEST_CONTEXT, context), context}), itertools.repeat(0)
-    steps = _steps(limits, contexts, max(context, limits.max_rows * contexts[0]), pages)
+    steps = _steps(config, contexts, max(context, config.max_rows * contexts[0]), pages)
     # Attention splits its keys by the context, and a prefill step may hold as few tokens as a decode step.
     shapes = [(1, length) for length in _sizes(context) if length >= contexts[0]]
-    shapes += [(rows, contexts[0]) for rows in _sizes(limits.max_rows)]
+    shapes += [(rows, contexts[0]) for rows in _sizes(config.max_rows)]
     single = (_step(rows, 1, length, pages, decodes) for rows, length in shapes for decodes in (True, False))
     # The merge of the splits depends on their number, which falls as the batch grows.
-    split = (_step(rows, 1, min(_CONTEXTS[1], context), pages, decodes=True) for rows in _sizes(limits.max_rows))
+    split = (_step(rows, 1, min(_CONTEXTS[1], context), pages, decodes=True) for rows in _sizes(config.max_rows))
     with compile_ahead(model.device):
         for step in reversed([*split, *single, *steps]):  # the sampling kernels take longest, so they start first
-            executor.run(step)
+            _run(executor, step)
 
 
 @torch.inference_mode()
-def run_steps(model: Decoder, limits: EngineConfig) -> None:
+def run_steps(model: Decoder, config: EngineConfig) -> None:
     """Runs every batch size and prefill size at a few context lengths, uncaptured and on a cache of its own."""
     contexts = sorted({min(length, model.shape.context) for length in _CONTEXTS})
-    max_cached = max(min(_MAX_CACHED_TOKENS, limits.max_rows * contexts[-1]), limits.max_rows * contexts[0])
-    pages = pages_for(max(max_cached, limits.chunk_tokens)) + limits.max_rows
-    executor = Executor(model.outline(), limits, Pace.of(model), captures=False)
-    executor.grow(pages)
+    max_cached = max(min(_MAX_CACHED_TOKENS, config.max_rows * contexts[-1]), config.max_rows * contexts[0])
+    pages = pages_for(max(max_cached, config.chunk_tokens)) + config.max_rows
+    executor = Executor(_outline(model), config, Pace.of(model), captures=False)
+    executor.grow(dict.fromkeys(executor.memory.pages, pages))
     generator = torch.Generator(model.device).manual_seed(0)
     for tensor in itertools.chain(*(cache for cache in executor.memory.caches if isinstance(cache, nn.KVCache))):
         # On zeros, the tuner could not tell a wrong attention from a right one.
         heads = tensor.new_empty((*tensor.shape[:-1], model.shape.head_size), dtype=model.dtype)
         heads.normal_(generator=generator)
         tensor.copy_(pack_heads(heads) if tensor.dtype == torch.int8 else heads)
-    for step in _steps(limits, contexts, max_cached, itertools.cycle(range(pages))):
-        executor.run(step)
+    for step in _steps(config, contexts, max_cached, itertools.cycle(range(pages))):
+        _run(executor, step)

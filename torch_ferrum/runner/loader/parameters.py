@@ -16,6 +16,7 @@ from torch_ferrum.runner.models.decoder import FLOAT32_FIELDS, Decoder
 from torch_ferrum.runner.models.layers import OffsetNorm
 
 
+@torch.inference_mode(False)  # torch counts no writes to an inference tensor
 def allocate(model: Decoder) -> None:
     """Gives the weights memory, unwritten. They must be complete before the first call."""
     plan = model.weights()

@@ -1,8 +1,7 @@
 """One decoder for every family. Its modules are named as in transformers' checkpoints."""
 
-import copy
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -35,21 +34,22 @@ class Decoder(torch.nn.Module):
         if self.shape.tied:
             self.lm_head.weight = self.embed_tokens.weight
 
-    def forward(self, ids: Tensor, batch: nn.PagedBatch, caches: Sequence[Cache], rows: Tensor | None = None) -> Tensor:
-        """The logits that follow each token of `ids`, or only the tokens at `rows`.
-
-        `batch.cos_sin` stacks a table for each of `shape.ropes`.
-        """
+    def forward(
+        self, ids: Tensor, batches: Sequence[nn.PagedBatch], caches: Sequence[Cache], rows: Tensor | None = None
+    ) -> Tensor:
+        """The last hidden state of each token of `ids`, or only of those at `rows`. Each layer has a batch."""
         x = self.embed_tokens(ids)
-        batches = [batch._replace(cos_sin=table) for table in batch.cos_sin]
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(x, batches[-1 if layer.window else 0], cache, rows if cache is caches[-1] else None)
-        return self.lm_head(x, self.norm)
+        for layer, batch, cache in zip(self.layers, batches, caches, strict=True):
+            x = layer(x, batch, cache, rows if cache is caches[-1] else None)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden, self.norm)
 
     @property
-    def mixers(self) -> list[Any]:
-        """Each layer's `PagedAttention` or `GatedDeltaNet`."""
-        return [cast(Layer, layer).mixer for layer in self.layers]
+    def blocks(self) -> list[Layer]:
+        """`layers`, with their type."""
+        return cast(list[Layer], list(self.layers))
 
     def weights(self) -> dict[str, Tensor]:
         """Parameters and packed buffers in the order of their modules. A tied weight comes once."""
@@ -60,10 +60,3 @@ class Decoder(torch.nn.Module):
     @property
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.weights().values())
-
-    def outline(self) -> "Decoder":
-        """The same weights with one layer of each kind and the last: it launches every kernel that the whole does."""
-        kinds = {(layer.window, repr(layer)): layer for layer in list(self.layers)[:-1]}
-        outline = copy.copy(self)
-        outline._modules = {**self._modules, "layers": torch.nn.ModuleList([*kinds.values(), self.layers[-1]])}
-        return outline

@@ -1,5 +1,7 @@
 """A decoder layer, put together from blocks. Its modules are named as in transformers' checkpoints."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,15 @@ from torch_ferrum import nn, ops
 from torch_ferrum.runner.models.architecture import Architecture, Recurrence
 
 Cache = nn.KVCache | nn.RecurrentState
+
+
+class CacheSpec(NamedTuple):
+    """What a layer keeps of a sequence."""
+
+    is_paged: bool
+    """Something for each token, in pages. Otherwise one recurrent state, in a slot."""
+    window: int | None = None
+    """How many of the latest tokens it needs, or None for all."""
 
 
 class OffsetNorm(nn.RMSNorm):
@@ -30,11 +41,12 @@ class Layer(torch.nn.Module):
 
     def __init__(self, shape: Architecture, index: int) -> None:
         super().__init__()
-        self.window = shape.windows[index]
         self.input_layernorm = self.stream_norm(shape)
         if shape.recurrence and index in shape.recurrence.layers:
+            self.cache_spec = CacheSpec(is_paged=False)
             self.linear_attn = _delta_net(shape, shape.recurrence)
         else:
+            self.cache_spec = CacheSpec(is_paged=True, window=shape.windows[index])
             self.self_attn = self._attention(shape)
         self.post_attention_layernorm = self.stream_norm(shape)
         self.mlp = _mlp(shape, index)
@@ -46,7 +58,13 @@ class Layer(torch.nn.Module):
 
     @property
     def mixer(self) -> nn.PagedAttention | nn.GatedDeltaNet:
-        return self.self_attn if "self_attn" in self._modules else self.linear_attn
+        return self.self_attn if self.cache_spec.is_paged else self.linear_attn
+
+    def empty_cache(self, count: int, page_size: int, dtype: torch.dtype) -> Cache:
+        """`count` pages, or slots."""
+        if self.cache_spec.is_paged:
+            return self.self_attn.empty_cache(count, page_size, dtype)
+        return self.linear_attn.empty_state(count)
 
     def forward(self, x: Tensor, batch: nn.PagedBatch, cache: Cache, rows: Tensor | None) -> Tensor:
         x = only(rows, self.mixer(x, batch, cache, self.input_layernorm, residual=x))
@@ -61,7 +79,7 @@ class Layer(torch.nn.Module):
             qkv_bias=shape.qkv_bias,
             output_bias=shape.output_bias,
             scale=shape.attention_scale,
-            window=self.window,
+            window=self.cache_spec.window,
             gated=shape.gated_attention,
         )
         if shape.qk_norm:

@@ -1,0 +1,87 @@
+"""Nothing that was computed or captured with old weights outlives them."""
+
+import copy
+
+import pytest
+import torch
+from tiny_models import assert_greedy, assert_no_page_taken, count_calls, oracle, random_prompts, tokens
+
+from torch_ferrum import ops
+
+(PROMPT,) = random_prompts(70)
+NAME = "layers.0.self_attn.o_proj"
+
+
+def assign_state(model, module, new, **options):
+    model.load_state_dict({f"{NAME}.weight": new}, strict=False, **options)
+
+
+def replace_module(model, module, new):
+    model.set_submodule(NAME, other := copy.deepcopy(module))
+    other.weight.copy_(new)
+
+
+def write_in_inference_mode(model, module, new):
+    with torch.inference_mode():
+        module.weight.copy_(new)
+
+
+def assign_inference_tensor(model, module, new):
+    with torch.inference_mode():
+        if module.weight.is_inference():
+            module.weight.copy_(new)
+        else:
+            module.weight = torch.nn.Parameter(new.clone(), False)
+
+
+IN_PLACE = {
+    "copy_": lambda model, module, new: module.weight.copy_(new),
+    "through a view": lambda model, module, new: module.weight.view(-1).copy_(new.view(-1)),
+    "through .data": lambda model, module, new: module.weight.data.copy_(new),
+    "in inference mode": write_in_inference_mode,
+    "load_state_dict": assign_state,
+}
+REPLACING = {
+    ".data": lambda model, module, new: setattr(module.weight, "data", new.clone()),
+    "parameter": lambda model, module, new: setattr(module, "weight", torch.nn.Parameter(new.clone())),
+    "assign": lambda *args: assign_state(*args, assign=True),
+    "module": replace_module,
+    "inference tensor": assign_inference_tensor,
+}
+
+
+@pytest.mark.parametrize("way", IN_PLACE | REPLACING)
+def test_the_next_call_uses_the_new_weights(way, load, llama, monkeypatch):
+    llm, model = load(llama), oracle(llama)
+    results, weight = tokens(llm, [PROMPT], 9), model.model.get_submodule(NAME).weight
+    captures = count_calls(monkeypatch, ops, "capture")
+    for _ in range(2):
+        weight.copy_(weight.roll(1, 0))
+        (IN_PLACE | REPLACING)[way](llm.model, llm.model.get_submodule(NAME), weight.to(llm.device, copy=True))
+        results += tokens(llm, [PROMPT], 9)
+        assert_greedy(model, PROMPT, results[-1])
+        assert results[-1] != results[-2]
+    assert bool(captures) == (way in REPLACING)
+
+
+def test_a_model_loaded_in_inference_mode(load, llama):
+    with torch.inference_mode():
+        llm, model = load(llama), oracle(llama)
+        tokens(llm, [PROMPT], 9)
+        for each in (llm.model, model.model):
+            each.get_submodule(NAME).weight.neg_()
+        assert_greedy(model, PROMPT, tokens(llm, [PROMPT], 9)[0])
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+def test_a_paused_call_goes_on_with_the_new_weights(speculate, load, llama):
+    llm, model = load(llama, speculate=speculate), oracle(llama)
+    results = llm.completions([[1], PROMPT], [3, 60])
+    next(results)
+    with llm._engine.changing_weights():
+        for each in (llm.model, model.model):
+            each.get_submodule(NAME).weight.neg_()
+    new_tokens = next(results).token_ids
+    assert_greedy(model, PROMPT + new_tokens[:20], new_tokens[20:])
+    results.close()
+    assert_no_page_taken(llm)

@@ -1,0 +1,58 @@
+"""The engine's verbs: add, step and abort."""
+
+import torch
+from tiny_models import assert_no_page_taken, random_prompts, tokens
+
+from torch_ferrum.runner.config import SamplingParams
+from torch_ferrum.runner.engine.request import Request
+
+
+def requests_for(prompts, count):
+    return [Request(list(prompt), len(prompt) + count, SamplingParams()) for prompt in prompts]
+
+
+def test_steps_report_every_token_and_every_end_once(load, llama):
+    llm, prompts = load(llama, kv_cache_tokens=128), random_prompts(40, 3, 17, 50)
+    expected, requests = tokens(llm, prompts, 30), requests_for(prompts, 30)
+    llm._engine.add(requests)
+    reported, finished = {request: [] for request in requests}, []
+    while len(finished) < len(requests):
+        output = llm._engine.step()
+        finished += output.finished
+        for request, new_tokens in output.tokens.items():
+            reported[request] += new_tokens
+    assert list(reported.values()) == expected
+    assert set(finished) == set(requests)
+    assert_no_page_taken(llm)
+
+
+def test_a_fault_ends_only_its_own_request(load, llama):
+    llm = load(llama)
+    (expected,) = tokens(llm, [[6]], 5)
+    llm.model.embed_tokens.weight[5] = torch.nan
+    bad, good = requests = requests_for([[5], [6]], 5)
+    llm._engine.add(requests)
+    assert [fault for _ in range(9) for fault in llm._engine.step().faults] == [bad]
+    assert good.tokens[1:] == expected
+
+
+def test_abort_takes_running_and_waiting_requests_and_spares_the_rest(load, llama):
+    llm, prompts = load(llama, max_batch=2), random_prompts(5, 6, 7, 8)
+    expected, requests = tokens(llm, prompts, 20), requests_for(prompts, 20)
+    llm._engine.add(requests)
+    llm._engine.step()
+    llm._engine.abort(requests[::2])
+    assert llm._engine.scheduler.running == requests[1:2]
+    while not all(request.finish_reason for request in requests):
+        llm._engine.step()
+    assert [request.finish_reason for request in requests] == ["cancelled", "length"] * 2
+    assert [request.tokens[request.prompt_length :] for request in requests[1::2]] == expected[1::2]
+    assert_no_page_taken(llm)
+
+
+def test_a_short_call_does_not_wait_for_the_whole_of_a_long_one(load, llama):
+    llm, long_call = load(llama, max_batch=2), requests_for(random_prompts(*[3] * 50), 8)
+    llm._engine.add(long_call)
+    llm._engine.step()
+    tokens(llm, [[1]], 8)
+    assert sum(bool(request.finish_reason) for request in long_call) <= 4

@@ -1,0 +1,87 @@
+"""Gives each request its pages in every pool, from the prefix cache where it can."""
+
+from collections.abc import Iterator, Mapping
+
+from torch_ferrum.runner.config import EngineConfig
+from torch_ferrum.runner.engine.block_pool import PagePool, extend_hashes
+from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, SPARE_PAGES, Window, pages_for
+from torch_ferrum.runner.engine.request import BlockTable, Request
+
+
+class BlockManager:
+    """Pages may be given back while queued steps still use them, since the device works in order."""
+
+    def __init__(self, config: EngineConfig, page_limits: Mapping[Window, int]) -> None:
+        self.pools = [PagePool(limit, window) for window, limit in page_limits.items()]
+        self.caches_prefixes, self._chunk_tokens = config.reuse_prefixes, config.chunk_tokens
+
+    def admit(self, request: Request, running: int) -> bool:
+        """Gives a request its first pages, if there is room beside the `running` others."""
+        prefix = self._cached_prefix(request)
+        cached, shared = len(prefix) * PAGE_SIZE, [pool.find(prefix) for pool in self.pools]
+        for pool, pages in zip(self.pools, shared, strict=True):
+            needed = self._needed(pool, request.length, cached) - pool.first_visible(cached) - pool.in_use(pages)
+            if (
+                needed + running > pool.available
+            ):  # a free page for each keeps the newcomer from being preempted at once
+                return False
+        request.cached = cached
+        for pool, pages in zip(self.pools, shared, strict=True):
+            pool.share(pages)
+            first = pool.first_visible(cached)
+            request.tables.append(BlockTable([0] * first + pages, first))
+        return self.extend(request, running + 1)
+
+    def extend(self, request: Request, running: int) -> bool:
+        """Gives a request the pages for its next step, if there are enough, and spare ones if there are plenty."""
+        self.slide_windows(request)
+        needs = [self._needed(pool, request.length, request.cached) for pool in self.pools]
+        tables = list(zip(self.pools, request.tables, needs, strict=True))
+        if any(needed - len(table.pages) > pool.available for pool, table, needed in tables):
+            return False
+        for pool, table, needed in tables:
+            if pool.available >= needed - len(table.pages) + 2 * SPARE_PAGES * running:
+                needed = min(needed + SPARE_PAGES, pages_for(request.max_length - 1))
+            table.pages += pool.take(max(needed - len(table.pages), 0))
+        request.capacity = min(len(table.pages) for table in request.tables) * PAGE_SIZE
+        return True
+
+    def slide_windows(self, request: Request) -> None:
+        """Gives back the pages that no later token of the request sees."""
+        for pool, table in self._tables(request):
+            if (first := pool.first_visible(request.cached)) > table.first:
+                pool.remember(self._hashes(request, request.cached)[table.first : first], table.pages[table.first :])
+                pool.give_back(table.pages[table.first : first][::-1])  # the latest serve the longest prefix
+                table.first = first
+
+    def remember(self, request: Request, tokens: int) -> None:
+        """Offers the pages of a request's first `tokens` to later prompts."""
+        hashes = self._hashes(request, tokens)
+        for pool, table in self._tables(request):
+            pool.remember(hashes[table.first :], table.pages[table.first :])
+
+    def free(self, request: Request) -> None:
+        self.remember(request, request.cached)
+        for pool, table in self._tables(request):
+            pool.give_back(table.pages[table.first :])  # a prefix loses its end first, so that the rest stays of use
+        request.leave_device()
+
+    def _tables(self, request: Request) -> Iterator[tuple[PagePool, BlockTable]]:
+        return zip(self.pools, request.tables, strict=True)
+
+    def _needed(self, pool: PagePool, length: int, cached: int) -> int:
+        """How long a block table must be. A window's pages are taken a chunk at a time, as its old ones come free."""
+        return pages_for(min(length, cached + self._chunk_tokens) if pool.window else length)
+
+    def _hashes(self, request: Request, tokens: int) -> list[bytes]:
+        if not self.caches_prefixes:
+            return []
+        extend_hashes(request.page_hashes, request.tokens)
+        return request.page_hashes[: tokens // PAGE_SIZE]
+
+    def _cached_prefix(self, request: Request) -> list[bytes]:
+        """The hashes of the longest prefix that every pool has."""
+        hashes = self._hashes(request, request.length - 1)  # the last token must run, to give the logits
+        while (count := min(pool.longest_prefix(hashes) for pool in self.pools)) < len(hashes):
+            hashes = hashes[:count]  # a shorter prefix needs other pages of a window
+        return hashes

@@ -1,0 +1,55 @@
+"""How to keep a device busy: how far the host runs ahead, what is captured, and what a step costs."""
+
+from typing import NamedTuple
+
+from torch_ferrum.launch import bucket
+from torch_ferrum.runner.engine.transfer import is_asynchronous
+from torch_ferrum.runner.models.decoder import Decoder
+
+_WIDEST_PADDING = 128  # a product's tile of rows
+_GPU_LAYER_BYTES = 48 << 20  # a GPU reads about this much in the time that a layer's launches take
+
+
+class Pace(NamedTuple):
+    """The defaults suit a device that computes while the host waits."""
+
+    lead: int = 0
+    """Steps that stay queued while the host reads the tokens of an earlier one."""
+    decode_steps: int = 1
+    """Passes in one multi-step decode."""
+    captured_tokens: int = 0
+    """Steps with prompts are padded and captured up to this size, since the host could not launch them fast enough."""
+    padding_unit: int = 1
+    """Sizes below this are padded to a power of two, and others to a multiple of it: fewer captures, more idle rows."""
+    verified_tokens: int = 16
+    """The most tokens in a step that verifies drafts."""
+    token_cost: float = 0.235
+    """What each token after the first adds to the time of a small pass, as a share of it."""
+    verify_cost: float = 0
+    """What a pass costs more, in the same terms, when it verifies drafts."""
+
+    @classmethod
+    def of(cls, model: Decoder) -> "Pace":
+        if not is_asynchronous(model.device):
+            return cls()
+        launch_share = 1 - model.weight_bytes / pass_cost(model)
+        return cls(
+            lead=1,
+            # Multi-step decode hides the microseconds between replays, but runs on after a stop. Small models gain.
+            decode_steps=4 if model.weight_bytes < 2**32 else 1,
+            captured_tokens=8192,
+            padding_unit=16,
+            verified_tokens=64,
+            token_cost=0.01,
+            verify_cost=0.1 + launch_share,
+        )
+
+    def padded(self, size: int) -> int:
+        """The next size that is captured. There are four to each doubling."""
+        unit = min(max(bucket(size) // 8, self.padding_unit), _WIDEST_PADDING)
+        return min(size + -size % unit, bucket(size))
+
+
+def pass_cost(model: Decoder) -> int:
+    """The time of a pass over one token, as the bytes that the device could read meanwhile."""
+    return model.weight_bytes + len(model.layers) * _GPU_LAYER_BYTES * is_asynchronous(model.device)

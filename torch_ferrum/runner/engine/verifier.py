@@ -1,0 +1,145 @@
+"""Proposes draft tokens, verifies them in one pass over the weights and accepts them, all on the device.
+
+The model draws each position with the seed that plain decoding would use, and a draft token counts only if it equals
+that draw. So drafts change the speed, and neither the tokens nor their distribution.
+
+The host queues a step before it knows how many tokens the last one accepted. It writes the metadata as if there had
+been none, and the device shifts each row by its count.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy
+import torch
+from numpy import int32, ndarray
+from torch import Tensor
+
+from torch_ferrum.launch import bucket
+from torch_ferrum.ops.sampling import SEED_STEP
+from torch_ferrum.runner.engine import metadata
+from torch_ferrum.runner.engine.executor import Executor, run_model
+from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE
+from torch_ferrum.runner.engine.metadata import Batch
+from torch_ferrum.runner.engine.pace import Pace
+from torch_ferrum.runner.engine.request import Request
+from torch_ferrum.runner.engine.sampler import Samples, Settings, draw
+from torch_ferrum.runner.engine.scheduler import Step
+
+ROW_TOKENS = 16
+"""The most tokens that a step verifies for one request: its last, and the draft tokens after it."""
+REJECTED = -2
+"""Stands for what was drawn after a wrong draft token."""
+
+
+class Drafts(NamedTuple):
+    counts: list[int]
+    """The draft tokens to verify for each request. With a draft model, they are all the same."""
+    forecasts: list[list[int]]
+    """Without a draft model, the tokens expected after each request's `length`, enough for two steps."""
+
+
+class _Layout(NamedTuple):
+    """Which of a step's tokens belong to which row."""
+
+    owners: Tensor
+    """`[tokens]`: the row."""
+    offsets: Tensor
+    """`[tokens]`: how many of the row's tokens come before."""
+    places: Tensor
+    """`[rows, ROW_TOKENS]`: the row's tokens, with its last repeated to the end."""
+    present: Tensor
+    """`[rows, ROW_TOKENS]`: 1 for each token that the row has."""
+    forecasts: Tensor
+    """`[rows, 2 * ROW_TOKENS]`, from the position of the row's last token that the host has counted."""
+
+
+def _prepare_layout(drafts: Drafts, tokens: int, rows: int) -> list[ndarray]:
+    counts, columns = numpy.zeros((rows, 1), int32), numpy.arange(ROW_TOKENS, dtype=int32)
+    counts[: len(drafts.counts), 0] = numpy.add(drafts.counts, 1)
+    present = columns < counts
+    places = (counts.cumsum(0, dtype=int32) - counts + numpy.minimum(columns, counts - 1)).astype(int32)
+    owners, offsets = numpy.zeros((2, tokens), int32)
+    owners[: counts.sum()], offsets[: counts.sum()] = present.nonzero()
+    forecasts = numpy.zeros((rows, 2 * ROW_TOKENS), int32)
+    for row, forecast in zip(forecasts, drafts.forecasts, strict=False):
+        row[1 : 1 + len(forecast)] = forecast[: len(row) - 1]
+    return [owners, offsets, places, present.astype(int32), forecasts]
+
+
+class Verifier:
+    def __init__(self, executor: Executor, pace: Pace) -> None:
+        self._executor, self._pace = executor, pace
+        self._accepted = torch.zeros_like(executor.latest, dtype=torch.int32)
+
+    def run(self, requests: list[Request], drafts: Drafts, follows_drafts: bool) -> Samples:
+        """Queues a step. With `follows_drafts`, the host has yet to count the tokens of the step before."""
+        step = Step(requests, [count + 1 for count in drafts.counts])
+        tokens, rows = self._pace.padded(sum(step.counts)), bucket(len(requests))
+        longest = max(request.cached for request in requests) + 2 * ROW_TOKENS
+        width = metadata.table_width(min(longest, self._executor.memory.model.shape.context))
+        _, _, *batch = metadata.prepare_prefill(step, tokens, rows, width)
+        inputs = self._executor.upload(requests, rows, [*batch, *_prepare_layout(drafts, tokens, rows)])
+        if not follows_drafts:
+            self._accepted.zero_()
+        passes = drafts.counts[0] if self._executor.draft_memory else 0
+        verify = functools.partial(self._verify, passes, Batch(*inputs[: len(batch)]), _Layout(*inputs[len(batch) :]))
+        return self._executor.replay(("verify", passes, tokens, rows, width, self._executor.sampler.mode), verify)
+
+    def _verify(self, draft_passes: int, batch: Batch, layout: _Layout) -> Samples:
+        executor, (owners, offsets, places, present, forecasts) = self._executor, layout
+        shifts = self._accepted[: len(places)]
+        shift = shifts[owners]
+        batch, distance = _shifted(batch, owners, shifts, shift), shift + offsets
+        if draft_passes:
+            ids = self._ask_draft_model(draft_passes, batch, shifts, present[:, 0])[owners, offsets]
+        else:
+            ids = torch.where(offsets == 0, executor.latest[owners], forecasts[owners, distance])
+
+        settings = _advanced({name: each[owners] for name, each in executor.sampler.settings.items()}, distance)
+        if "seen" in settings:
+            earlier = places[owners].minimum(places[owners, offsets][:, None])
+            settings["seen"].scatter_(1, ids[earlier], True)
+        drawn = draw(executor.memory.model.logits(run_model(executor.memory, ids, batch)), settings)
+
+        by_row = Samples(*(field[0][places.T] for field in drawn))
+        kept = present.T.clone()
+        kept[1:] *= ids[places.T[1:]] == by_row.tokens[:-1]
+        kept = kept.cumprod(0)
+        shifts.copy_(kept.sum(0))
+        last = places[:, 0] + (shifts - 1).clamp(min=0)
+        executor.keep(drawn.tokens[0][last])
+        if "seen" in settings:
+            executor.sampler.settings["seen"].copy_(settings["seen"][last])
+        return by_row._replace(tokens=by_row.tokens.masked_fill(kept == 0, REJECTED))
+
+    def _ask_draft_model(self, count: int, batch: Batch, shifts: Tensor, is_real: Tensor) -> Tensor:
+        """Each row's last token and `count` more. The draft shares the seeds, so it tends to draw as the model does."""
+        executor = self._executor
+        assert executor.draft_memory
+        draft = executor.draft_memory.model
+        size = min(draft.shape.vocabulary, executor.memory.model.shape.vocabulary)
+        settings = _advanced(executor.sampler.settings, shifts)
+        if "seen" in settings:
+            settings["seen"] = settings["seen"][:, :size].clone()
+        ids = [executor.latest[: len(shifts)]]
+        for ahead in range(count, -1, -1):  # the last pass only caches its token, in case all are accepted
+            lengths = torch.add(batch.seq_lens, is_real, alpha=-ahead)
+            hidden = executor.run_draft_model(ids[-1], Batch(batch.block_tables, batch.state_slots, lengths))
+            if ahead:
+                ids.append(draw(draft.logits(hidden)[:, :size], settings).tokens[0].clamp(min=0))
+        return torch.stack(ids, 1)
+
+
+def _shifted(batch: Batch, owners: Tensor, by_row: Tensor, by_token: Tensor) -> Batch:
+    assert batch.positions is not None
+    assert batch.slots is not None
+    positions = batch.positions + by_token
+    slots = torch.add(positions % PAGE_SIZE, batch.block_tables[:, owners, positions // PAGE_SIZE], alpha=PAGE_SIZE)
+    slots = slots.masked_fill(batch.slots[:, : len(owners)] < 0, -1)
+    return batch._replace(seq_lens=batch.seq_lens + by_row, positions=positions, slots=slots)
+
+
+def _advanced(settings: Settings, draws: Tensor) -> Settings:
+    """With seeds of their own, as they will be after some more draws."""
+    return settings and settings | {"seeds": settings["seeds"] + draws.long() * SEED_STEP}

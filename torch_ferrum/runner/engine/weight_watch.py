@@ -1,0 +1,49 @@
+"""Notices that a model's weights have changed, in a few dozen microseconds and without reading them."""
+
+import itertools
+import operator
+
+import torch
+from torch import Tensor
+
+from torch_ferrum import torch_internals
+
+
+class _WatchedParameter(torch.nn.Parameter):
+    """Counts writes through `.data` too, which torch would hide from the version counter."""
+
+    data = property(Tensor.detach, Tensor.data.__set__)  # type: ignore[assignment, attr-defined]
+
+
+class WeightWatch:
+    """Compares a model's modules, parameters and buffers with what they were when it was made."""
+
+    def __init__(self, *models: torch.nn.Module) -> None:
+        modules = itertools.chain.from_iterable(model.modules() for model in models)
+        tables = (getattr(module, name) for module in modules for name in torch_internals.MODULE_TABLES)
+        self._tables = list(filter(None, tables))
+        self._members = self._current_members()
+        self._tensors = [member for member in self._members if isinstance(member, Tensor)]
+        for tensor in self._tensors:
+            if type(tensor) is torch.nn.Parameter:
+                tensor.__class__ = _WatchedParameter
+        self._storages = [tensor.untyped_storage() for tensor in self._tensors]  # so that no address is used again
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._versions = list(map(torch_internals.version, self._counted))
+
+    @property
+    def sees_writes(self) -> bool:
+        """Torch counts no writes to a tensor that was made in inference mode."""
+        return len(self._counted) == len(self._tensors)
+
+    def has_moved(self) -> bool:
+        members = self._current_members()
+        is_same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
+        return not is_same or list(map(Tensor.data_ptr, self._tensors)) != self._addresses
+
+    def has_changed(self) -> bool:
+        return self.has_moved() or list(map(torch_internals.version, self._counted)) != self._versions
+
+    def _current_members(self) -> list[object]:
+        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
