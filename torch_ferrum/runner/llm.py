@@ -174,7 +174,7 @@ class LLM:
     def _serving(self, requests: list[Request]) -> Iterator[None]:
         """The requests are in the engine until the block ends, for whatever reason."""
         if self._ranks:
-            self._ranks.agree_on_requests(requests)
+            self._ranks.agree_on_requests(requests, self._engine)
         with interrupts.finishing(functools.partial(self._engine.abort, requests)):
             self._engine.add(requests)
             yield
@@ -246,11 +246,11 @@ def _check_speculation(model: Decoder, speculates: bool) -> None:
         )
 
 
-def _check_draft_vocabulary(model: Plan, draft: Plan) -> None:
+def _check_draft_vocabulary(model: LoadPlan, draft: LoadPlan) -> None:
     """Models of one family may pad the same tokens to different sizes."""
     size, got = model.config.vocab_size, draft.config.vocab_size
     try:
-        fits = got == size or model.checkpoint.tokenizer().get_vocab() == draft.checkpoint.tokenizer().get_vocab()
+        fits = got == size or model.tokenizer().get_vocab() == draft.tokenizer().get_vocab()
     except FileNotFoundError:
         fits = False
     checks.require(fits, "draft_model", f"have the model's vocabulary of {size} tokens", got)

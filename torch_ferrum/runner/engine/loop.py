@@ -53,10 +53,12 @@ class _Queued(NamedTuple):
 
 
 class Engine:
-    """Any thread may call any method. Only `add` and `abort` never wait for a step of another thread."""
+    """Any thread may call any method. `add` and `abort` never wait for a step of another thread."""
 
     scheduler: Scheduler
     executor: Executor
+    has_new_weights: bool
+    """If so, the next step drops what was computed with the old ones."""
 
     def __init__(
         self, model: Decoder, config: EngineConfig, page_limits: Mapping[Window, int], draft: Decoder | None = None
@@ -98,12 +100,17 @@ class Engine:
         if (self._aborted or not self._is_intact) and not self._lock.locked():
             self._take_turn(self._tidy)
 
+    def check_weights(self) -> bool:
+        """Updates `has_new_weights` and returns it."""
+        self.has_new_weights = self.has_new_weights or self._weights.has_changed()
+        return self.has_new_weights
+
     @interrupts.contextmanager
     def changing_weights(self) -> Iterator[None]:
         """No step runs during the block. What was computed with the old weights is dropped."""
         with self._lock:
             self._synchronize()
-            self._have_weights_changed = True
+            self.has_new_weights = True
             yield
 
     def logits(self, ids: list[int]) -> Tensor:
@@ -132,8 +139,7 @@ class Engine:
         return result
 
     def _step(self, check_weights: bool) -> StepOutput:
-        self._have_weights_changed = self._have_weights_changed or (check_weights and self._weights.has_changed())
-        if self._have_weights_changed:
+        if self.has_new_weights or (check_weights and self.check_weights()):
             if self._queued:
                 return self._collect()
             self._forget_old_weights()
@@ -248,7 +254,7 @@ class Engine:
 
     def _watch_weights(self) -> None:
         self._synchronize()  # kernels fetch weights early, trusting that nothing queued writes them
-        self._weights, self._have_weights_changed = WeightWatch(*self._models), False
+        self._weights, self.has_new_weights = WeightWatch(*self._models), False
         self.scheduler.blocks.caches_prefixes = self._config.reuse_prefixes and self._weights.sees_writes
 
     def _synchronize(self) -> None:

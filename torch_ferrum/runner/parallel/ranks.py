@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed.nn.functional  # imported once the group exists, its default arguments would keep that alive
 from torch import Tensor
 
+from torch_ferrum.runner.engine.loop import Engine
 from torch_ferrum.runner.engine.request import Request
 
 
@@ -65,13 +66,15 @@ class Ranks:
             raise ValueError(f"every rank needs the same {what}, but rank {others[0]} differs from rank 0")
         return [each for _, each in gathered]
 
-    def agree_on_requests(self, requests: list[Request]) -> None:
-        """Seeds that each rank drew for itself give way to those of the first."""
+    def agree_on_requests(self, requests: list[Request], engine: Engine) -> None:
+        """Seeds that each rank drew for itself give way to the first's. If one has new weights, all drop prefixes."""
         same = [
             (each.tokens, sorted(each.stop_tokens), sorted(each.params.stop_strings), _numbers(each))
             for each in requests
         ]
-        seeds, *_ = self.agree("prompts and options", same, [request.seed for request in requests])
+        own = [request.seed for request in requests], engine.check_weights()
+        (seeds, _), *_ = everyone = self.agree("prompts and options", same, own)
+        engine.has_new_weights = any(is_new for _, is_new in everyone)
         for request, seed in zip(requests, seeds, strict=True):
             request.seed = seed
 
