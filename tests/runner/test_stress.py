@@ -20,7 +20,6 @@ from torch_ferrum.runner.engine import (
     loop,
     scheduler,
     speculation,
-    verifier,
     waiting,
 )
 from torch_ferrum.runner.engine.request import Request
@@ -76,7 +75,7 @@ def test_ctrl_c_at_any_line_leaks_nothing_and_spares_other_requests(drafts, load
     llm, prompts = load(llama, kv_cache_tokens=96, draft_model=llama if drafts else None), random_prompts(14, 40, 3)
     expected, text = tokens(llm, prompts, 6), "".join(llm.stream("hi", 12))
     modules = (executor, kv_cache, block_pool, sys.modules[Request.__module__], scheduler, speculation)
-    files, lines = {module.__file__ for module in (*modules, block_manager, verifier, waiting)}, {}
+    files, lines = {module.__file__ for module in (*modules, block_manager, waiting)}, {}
     engine = loop.Engine
     methods = (
         engine._step,
