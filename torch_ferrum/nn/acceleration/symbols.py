@@ -107,7 +107,7 @@ def _term(value: Any) -> Term:
 def _result(term: Term, *operands: Any, width: int | None = None) -> Symbol:
     symbols = [each for each in operands if type(each) is Symbol]
     (is_flat,) = {each._is_flat for each in symbols if _has_rows(each)} or {False}
-    dtype = functools.reduce(torch.promote_types, (each.dtype for each in symbols))
+    dtype = max((each.dtype for each in symbols), key=lambda each: each.itemsize)
     return Symbol(term, dtype, width or max(each._width for each in symbols), symbols[0]._setting, is_flat)
 
 
