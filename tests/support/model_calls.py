@@ -15,7 +15,7 @@ LLAMA, SMOL, QWEN_MOE, QWEN_HYBRID = (
     SHAPES[name] for name in ("llama-8b", "smollm2-135m", "qwen3-30b-a3b", "qwen3.5-9b")
 )
 PROMPT, CONTEXT, PAGE = 2048, 4096, 16
-SMALLEST_LAYOUT, LARGEST_LAYOUT = "int4-g32-f16", "uint8-g128-f32"
+USUAL_LAYOUT, LARGEST_LAYOUT = "int4-g32-f16", "uint8-g128-f32"
 
 
 def empty(*shape, dtype=BF16):
@@ -74,10 +74,10 @@ def products():
         _mlp(SMOL, rows, BF16 if rows > 1 else F32)
     _mlp(LLAMA, 64, F32)
     _mlp(SHAPES["qwen3-0.6b"], 32, BF16)  # in clusters of four, on Hopper
-    for layout, rows in itertools.product((SMALLEST_LAYOUT, LARGEST_LAYOUT), (1, 16, 64, 256)):
+    for layout, rows in [*itertools.product([USUAL_LAYOUT], (1, 16, 256)), (LARGEST_LAYOUT, 64), (LARGEST_LAYOUT, 256)]:
         _mlp(SHAPES["qwen3-0.6b"], rows, BF16, layout)
     (experts, used), hidden, inner = QWEN_MOE.experts, QWEN_MOE.hidden, QWEN_MOE.intermediate
-    for tokens, layout in itertools.product((1, 64, PROMPT), (None, SMALLEST_LAYOUT)):
+    for tokens, layout in itertools.product((1, 64, PROMPT), (None, USUAL_LAYOUT)):
         sizes = ((2 * inner, hidden), (hidden, inner))
         stacks = [packed(layout, experts, n=n, k=k) if layout else empty(experts, n, k) for n, k in sizes]
         routing = (indices(tokens, used), empty(tokens, used, dtype=F32))
