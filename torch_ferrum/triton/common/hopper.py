@@ -5,9 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from torch_ferrum.triton.common.language import Block, Const, Extents, Pointer
-from torch_ferrum.triton.runtime.internals import sync_warps, tma_async_load, tma_async_store
-
-tma_load = tma_async_load
+from torch_ferrum.triton.runtime.internals import sync_warps, tma_async_store
+from torch_ferrum.triton.runtime.internals import tma_load as tma_load
 
 
 @gluon.jit

@@ -23,6 +23,7 @@ def first_that_loads(
     own = build()
     if not others:
         return own
+    chosen = own
 
     def give_way(error: Exception) -> None:
         nonlocal chosen
@@ -58,5 +59,6 @@ def first_that_loads(
             give_way(error)
             chosen(*tensors)
 
-    chosen: Launch = own if ahead.wanted is None else ask_ahead
+    if ahead.wanted is not None:
+        chosen = ask_ahead
     return launch

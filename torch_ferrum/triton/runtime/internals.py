@@ -30,7 +30,7 @@ def _find(*paths: str) -> Any:
 _GLUON = "experimental.gluon.language"
 _TMA, _CP_ASYNC = f"{_GLUON}.nvidia.hopper.tma", f"{_GLUON}.nvidia.ampere.async_copy"
 sync_warps = _find(f"{_GLUON}:barrier", f"{_GLUON}:thread_barrier")
-tma_async_load = _find(f"{_TMA}:async_load", f"{_TMA}:async_copy_global_to_shared")
+tma_load = _find(f"{_TMA}:async_load", f"{_TMA}:async_copy_global_to_shared")
 tma_async_store = _find(f"{_TMA}:async_store", f"{_TMA}:async_copy_shared_to_global")
 cp_async = _find(f"{_CP_ASYNC}:async_load", f"{_CP_ASYNC}:async_copy_global_to_shared")
 
