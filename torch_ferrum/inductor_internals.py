@@ -3,11 +3,15 @@
 None has a public path. If a release lacks one, the feature that needs it raises, as `torch_internals` describes.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from torch.fx import Node
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
 
-from torch_ferrum.torch_internals import find
+from torch_ferrum.torch_internals import find, schema
 
 config = find("torch._inductor.config:")
 compile_fx = find("torch._inductor.compile_fx:compile_fx")
@@ -23,12 +27,15 @@ TensorifyScalarRestartAnalysis = find("torch._dynamo.exc:TensorifyScalarRestartA
 detect_fake_mode = find("torch._guards:detect_fake_mode")
 enable_python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher")
 
-post_grad_patterns = find("torch._inductor.fx_passes.post_grad:pass_patterns")
-register_graph_pattern = find("torch._inductor.pattern_matcher:register_graph_pattern")
-CallFunctionVarArgs = find("torch._inductor.pattern_matcher:CallFunctionVarArgs")
-register_lowering = find("torch._inductor.lowering:register_lowering")
-virtualized = find("torch._inductor.virtualized:V")
+WRITE = find("torch:ops.higher_order.auto_functionalized_v2")
+"""A mutating custom op in a functional graph. It returns the op's results, then the new value of each written base."""
 
+_post_grad = find("torch._inductor.fx_passes.post_grad:")
+_patterns = find("torch._inductor.pattern_matcher:")
+_functionalization = find("torch._higher_order_ops.auto_functionalize:")
+_register_lowering = find("torch._inductor.lowering:register_lowering")
+_virtualized = find("torch._inductor.virtualized:V")
+_FallbackKernel = find("torch._inductor.ir:FallbackKernel")
 _InductorWrapper = find("torch:_TorchCompileInductorWrapper")
 
 
@@ -37,6 +44,7 @@ def _aten(*names: str) -> tuple[Any, ...]:
 
 
 UNSAFE_VIEWS = _aten("_unsafe_view")
+INDEXED_UPDATES = _aten("index_put", "_unsafe_index_put")
 FUSED_ATTENTION = _aten(
     "_scaled_dot_product_flash_attention",
     "_scaled_dot_product_flash_attention_for_cpu",
@@ -52,3 +60,87 @@ def settings_of(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
 
 def is_erased(node: Node) -> bool:
     return node._erased
+
+
+def add_to_cache_key(name: str, value: str) -> None:
+    config.unsafe_marked_cacheable_functions[name] = value
+
+
+def written_bases(write: Node) -> Any:
+    return write.kwargs["_all_bases"]
+
+
+class Written(NamedTuple):
+    name: str
+    base: Node
+    is_strided: bool
+    """Whether the argument is rebuilt from the base by `as_strided`."""
+
+
+def written_arguments(write: Node) -> list[Written]:
+    names = [argument.name for argument in schema(write.args[0]).arguments if argument.is_write]
+    return [
+        Written(name, written_bases(write)[index], f"_{name}_storage_offset" in write.kwargs)
+        for name in names
+        if (index := write.kwargs[f"_{name}_base_index"]) is not None
+    ]
+
+
+def before_removing_no_ops(prepare: Callable[[Graph], None]) -> None:
+    """Runs `prepare` on every graph before Inductor's first simplification, and again before later ones.
+
+    The public hook is one setting, which a user's own pass would replace.
+    """
+    remove = _post_grad.remove_noop_ops
+
+    @functools.wraps(remove)
+    def prepared(graph: Graph) -> None:
+        prepare(graph)
+        remove(graph)
+
+    _post_grad.remove_noop_ops = prepared
+
+
+def after_removing_no_ops(op: Any, rewrite: Callable[[Node], None]) -> None:
+    """Runs `rewrite` on each call of `op` after the last simplification, and before updates become writes."""
+    register = _patterns.register_graph_pattern(
+        _patterns.CallFunctionVarArgs(op), pass_dict=_post_grad.pass_patterns[-1]
+    )
+    register(lambda match, *args, **kwargs: rewrite(*match.nodes))
+
+
+def lower_storage_offsets() -> None:
+    """Inductor has no lowering of its own, and its fallback answers 0: a write to `x[1]` would land on `x[0]`."""
+
+    @_register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)
+    def traced_offset(view: Any) -> Any:
+        offset = _virtualized.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+
+def restrict_written_slices(allows: Callable[[Tensor], bool]) -> None:
+    """Has a written view traced as a slice only of the bases that `allows` accepts, and by its strides otherwise."""
+    as_slice = _functionalization.try_use_slice
+    _functionalization.try_use_slice = lambda base, view: as_slice(base, view) if allows(base) else None
+
+
+def read_before_writes(namespace: str) -> None:
+    """Inductor computes a pointwise result late, and stores those that read a written buffer just *after* the op."""
+    create = _FallbackKernel.create.__func__
+
+    def after_readers(kind: type, op: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(op, "namespace", None) == namespace:
+            for at, argument in enumerate(schema(op).arguments):
+                if argument.is_write and (target := args[at] if at < len(args) else kwargs.get(argument.name)):
+                    target.realize()
+                    _store_readers(target.get_name())
+        return create(kind, op, *args, **kwargs)
+
+    _FallbackKernel.create = classmethod(after_readers)
+
+
+def _store_readers(name: str) -> None:
+    _virtualized.graph.mark_buffer_mutated(name)
+    if (buffer := _virtualized.graph.name_to_buffer.get(name)) is not None:
+        for aliased in buffer.get_inputs_that_alias_output():  # a view in a dtype of another size has its own name
+            _store_readers(aliased)

@@ -20,10 +20,12 @@ from torch_ferrum.compile.graph import (
     is_tensor,
     keeps_order,
     keeps_values,
+    last_two_swapped,
     only_feeds,
     onwards,
     operand,
     operands,
+    permutation,
     same,
     source,
     value,
@@ -112,6 +114,16 @@ def _unflattened(node: Node, batch: torch.Size, dtype: torch.dtype) -> Node | No
     return node if same(value(node).shape, wanted) else None
 
 
+def _untransposed(turned: Node) -> Node:
+    """The keys, given their permutation with the last two axes swapped. If it does more, it is split in two."""
+    rank, order = value(turned).dim(), permutation(turned)
+    if order == last_two_swapped(rank):
+        return operand(turned)
+    keys = Edit(turned).call(aten.permute.default, operand(turned), [order[axis] for axis in last_two_swapped(rank)])
+    turned.args = (keys, last_two_swapped(rank))
+    return keys
+
+
 def _match_written_out(node: Node) -> Attention | None:
     """From the product with the values, back to the product of queries and keys."""
     shaped = [*onwards(node, lambda user: calls(user, *RESHAPES))][:2][-1]
@@ -142,9 +154,8 @@ def _match_written_out(node: Node) -> Attention | None:
         sides = [_unflattened(operand(product, at), batch, dtype) for at in range(2)]
         if sides[0] and sides[1] and only_feeds(product, end):
             (q, q_scale), (turned, k_scale) = (_unscaled(side, dtype) for side in sides)  # type: ignore[arg-type]
-            rank = len(batch) + 2
-            if calls(turned, aten.permute) and list(operand(turned, 1)) == [*range(rank - 2), rank - 1, rank - 2]:
-                k = source(operand(turned), dtype)
+            if calls(turned, aten.permute):
+                k = source(_untransposed(turned), dtype)
                 return Attention(end, q, k, source(v, dtype), scale * q_scale * k_scale, mask, mask_hides=hides)
     return None
 

@@ -15,7 +15,8 @@ from torch_ferrum.compile.rewrites import Rewrites
 ALWAYS = "ferrum.always"
 _HOOK = "joint_custom_pre_pass"
 _SMALL_ELEMENTS = 2**12
-_DRAWS = (torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, torch.randint_like)
+_EAGER_RANDOM_NUMBERS = {"fallback_random": True}
+"""Inductor's own generator gives other numbers for a seed, and needs a kernel to seed it."""
 
 
 def _name(node: Node) -> str:
@@ -40,13 +41,11 @@ def _fix_constants(graph: Graph) -> None:
 
 
 def _settings_for_fewer_launches(graph: Graph) -> dict[str, Any]:
-    """Where all tensors are small, only launches cost time, and two of Inductor's habits add some."""
+    """Where all tensors are small, only launches cost time, and an unrolled reduction adds one."""
     tensors = [each for node in graph.nodes if isinstance(each := node.meta.get("example_value"), torch.Tensor)]
     if any(math.prod(hint(size) or _SMALL_ELEMENTS for size in each.shape) > _SMALL_ELEMENTS for each in tensors):
         return {}
-    # An unrolled reduction cannot share a kernel with the next one. Inductor's own random numbers need a seed kernel.
-    one_draw = sum(node.target in _DRAWS for node in graph.nodes) == 1
-    return {"unroll_reductions_threshold": 1} | ({"fallback_random": True} if one_draw else {})
+    return {"unroll_reductions_threshold": 1}  # it cannot share a kernel with the next reduction
 
 
 class Backend:
@@ -63,7 +62,7 @@ class Backend:
         _fix_constants(module.graph)
         options = dict(options or {})
         judge = Judge(always=bool(options.pop(ALWAYS, False)))
-        settings = _settings_for_fewer_launches(module.graph)
+        settings = _EAGER_RANDOM_NUMBERS | _settings_for_fewer_launches(module.graph)
         settings |= inductor.settings_of(mode, options)
         earlier = settings.get(_HOOK, getattr(inductor.config, _HOOK)) or []
         settings[_HOOK] = Rewrites(judge, earlier if isinstance(earlier, Sequence) else [earlier])

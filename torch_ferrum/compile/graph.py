@@ -65,6 +65,14 @@ def is_over_last(node: Node) -> bool:
     return bool(given.get("keepdim")) and axes in ([-1], [rank - 1])
 
 
+def permutation(node: Node) -> list[int]:
+    return [axis % value(node).dim() for axis in operand(node, 1)]
+
+
+def last_two_swapped(rank: int) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
+
+
 def keeps_values(node: Node, dtype: torch.dtype) -> bool:
     """Whether the node only copies its operand, or casts it between `dtype` and float32."""
     if calls(node, CAST):

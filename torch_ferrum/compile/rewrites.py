@@ -8,9 +8,10 @@ from typing import Any
 
 from torch.fx import Graph
 
-from torch_ferrum.compile import attention, conv, gemm, norm
+from torch_ferrum.compile import attention, conv, gemm, lookalikes, norm
 from torch_ferrum.compile.judge import Judge
 from torch_ferrum.inductor_internals import CustomGraphPass, hash_of_files, is_erased
+from torch_ferrum.ops.inductor import protect_writes
 
 applied: collections.Counter[str] = collections.Counter()
 """Rewrites made in this process, by kind. A graph from Inductor's cache adds none."""
@@ -19,7 +20,7 @@ applied: collections.Counter[str] = collections.Counter()
 @functools.cache
 def _sources_digest() -> bytes:
     package = Path(__file__).parent.parent
-    files = (file for pattern in ("compile/*.py", "ops/*.py", "*/advantage.py") for file in package.glob(pattern))
+    files = (file for pattern in ("compile/*.py", "ops/**/*.py", "*/advantage.py") for file in package.glob(pattern))
     return hash_of_files(tuple(sorted(map(str, files))))
 
 
@@ -36,7 +37,9 @@ class Rewrites(CustomGraphPass):
             for node in list(reversed(graph.nodes) if kind is norm else graph.nodes):
                 if not is_erased(node) and kind.rewrite(node, self._judge):
                     applied[kind.__name__.rpartition(".")[2]] += 1
+        lookalikes.hide(graph)
         gemm.promise_constant_weights(graph)
+        protect_writes(graph)
 
     def uuid(self) -> Any:
         """Part of Inductor's cache key. None turns the cache off."""

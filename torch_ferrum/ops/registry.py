@@ -8,10 +8,10 @@ import torch
 
 from torch_ferrum import interrupts, tuning
 from torch_ferrum.launch import Launch
-from torch_ferrum.ops import autograd, backends, inductor
+from torch_ferrum.ops import autograd, backends
 from torch_ferrum.ops.layout import Layout
 from torch_ferrum.ops.op import Op
-from torch_ferrum.torch_internals import any_requires_grad, below_autograd, forward_ad_level
+from torch_ferrum.torch_internals import any_requires_grad, below_autograd, forward_ad_level, without_dispatch_modes
 
 OPS: dict[str, Op] = {}
 """Every registered overload, by names like `gemm` and `gemm.out`."""
@@ -54,7 +54,9 @@ def define(
 def _fake_kernel(op: Op) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if op.written:
-            inductor.protect_writes()
+            with without_dispatch_modes():
+                from torch_ferrum.ops import inductor  # takes seconds, so it waits until a write is traced
+            inductor.join_cache_key()
         return op.check(*args, **kwargs)
 
     return kernel

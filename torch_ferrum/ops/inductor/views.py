@@ -1,0 +1,70 @@
+"""Keeps a write to a view from landing on the wrong part of its base.
+
+Torch rebuilds each written argument of a custom op from its base, with the strides and the storage offset seen while
+tracing. That goes wrong in several ways if the base does not fill its storage, as an input `x[1:]` does not.
+"""
+
+import operator
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torch_ferrum.inductor_internals import WRITE, Written, written_arguments
+from torch_ferrum.ops.inductor.memory import updated, versions
+
+
+def our_writes(graph: Graph) -> list[Node]:
+    writes = graph.find_nodes(op="call_function", target=WRITE)
+    return [node for node in writes if getattr(node.args[0], "namespace", None) == "ferrum"]
+
+
+def starts_its_storage(tensor: Tensor) -> bool:
+    return statically_known_true(tensor.storage_offset() == 0)
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return starts_its_storage(tensor) and statically_known_true(span == tensor.numel())
+
+
+def refuse_misplaced(graph: Graph) -> None:
+    for write in our_writes(graph):
+        for argument in written_arguments(write):
+            if cause := _cause_of_misplacement(argument):
+                raise RuntimeError(
+                    f"{write.args[0]}: {argument.name} must not be part of an input that starts inside its storage or "
+                    f"has gaps, as `x[1:]` and `x[:, 1]` do, {cause}: Inductor would write to the wrong place. "
+                    "Pass the whole tensor, or the part as an input of its own"
+                )
+
+
+def _cause_of_misplacement(argument: Written) -> str | None:
+    base = argument.base.meta["val"]
+    if torch.__version__ < "2.13" and not starts_its_storage(base):
+        # Inductor adds the input's own offset again when it rebuilds a view of it or copies it.
+        may_be_copied = len(argument.base.users) > 2  # besides this op and the write back
+        if argument.is_strided or may_be_copied:
+            return "before torch 2.13"
+    if not argument.is_strided:
+        return None
+    source = _source_of_layout(argument.base)
+    if _fills_its_storage(source.meta["val"]):
+        return None
+    if source.op != "placeholder":
+        return "after an op of torch's has written to it"
+    is_retyped = source.meta["val"].dtype != base.dtype
+    return "in another dtype" if is_retyped and not starts_its_storage(source.meta["val"]) else None
+
+
+def relaid_updates(graph: Graph) -> set[Node]:
+    """Updates that were traced with a layout of their own, which they lose if Inductor does them in place."""
+    strided = (each.base for write in our_writes(graph) for each in written_arguments(write) if each.is_strided)
+    updates = filter(updated, map(_source_of_layout, strided))
+    return {node for node in updates if not all(_fills_its_storage(each.meta["val"]) for each in versions(node))}
+
+
+def _source_of_layout(base: Node) -> Node:
+    """The latest version of the base that no custom op has made: those keep its strides and its offset."""
+    return next(node for node in versions(base) if node.target is not operator.getitem or updated(node) is None)
