@@ -5,6 +5,7 @@ None has a public path. If a release lacks one, the feature that needs it raises
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,6 @@ compile_fx_inner = find("torch._inductor.compile_fx:compile_fx_inner")
 reset_cudagraph_trees = find("torch._inductor.cudagraph_trees:reset_cudagraph_trees")
 CustomGraphPass = find("torch._inductor.custom_graph_pass:CustomGraphPass")
 hash_of_files = find("torch._inductor.custom_graph_pass:get_hash_for_files")
-PyCodeCache = find("torch._inductor.codecache:PyCodeCache")
 patch_aot_config = find("torch._functorch.config:patch")
 
 TensorifyState = find("torch._dynamo.symbolic_convert:TensorifyState")
@@ -30,6 +30,7 @@ enable_python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher
 WRITE = find("torch:ops.higher_order.auto_functionalized_v2")
 """A mutating custom op in a functional graph. It returns the op's results, then the new value of each written base."""
 
+_PyCodeCache = find("torch._inductor.codecache:PyCodeCache")
 _post_grad = find("torch._inductor.fx_passes.post_grad:")
 _patterns = find("torch._inductor.pattern_matcher:")
 _functionalization = find("torch._higher_order_ops.auto_functionalize:")
@@ -60,6 +61,20 @@ def settings_of(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
 
 def is_erased(node: Node) -> bool:
     return node._erased
+
+
+def generated_modules(compiled: Any) -> set[ModuleType]:
+    """The Python that Inductor wrote for a result of `compile_fx_inner`. It may have been loaded more than once."""
+    return {module for module in _PyCodeCache.modules if module.key == compiled.cache_key}
+
+
+def has_generated_kernels(compiled: Any) -> bool:
+    return compiled.metrics_deltas.generated_kernel_count > 0
+
+
+def wrap_call(compiled: Any, wrapper: Callable[[Any, list[Any]], Any]) -> None:
+    """Has each call of the compiled graph go to `wrapper`, with the function that runs it and its inputs."""
+    compiled.current_callable = functools.partial(wrapper, compiled.current_callable)
 
 
 def add_to_cache_key(name: str, value: str) -> None:

@@ -3,23 +3,23 @@
 import contextlib
 import functools
 import itertools
-import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from torch_ferrum import inductor_internals as inductor
 from torch_ferrum.compile.backend import backend
-from torch_ferrum.inductor_internals import UNSAFE_VIEWS, PyCodeCache, compile_fx_inner, patch_aot_config
+from torch_ferrum.compile.generated import kernel_names
 from torch_ferrum.ops import backends
 from torch_ferrum.ops.registry import OPS
 from torch_ferrum.torch_internals import TorchDispatchMode, tree_leaves, without_dispatch_modes
 
-_GENERATED = ("cpp_", "triton_", "mps_")
+_CALLS_FROM_PYTHON = {"triton.cudagraphs": False, "cpp_wrapper": False, "fx_wrapper": False}
 _calls = itertools.count()
 
 
@@ -61,6 +61,8 @@ class _Watcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.schedule = Schedule()
+        self.unwatched = 0
+        """Graphs that were compiled, and have not been seen to run."""
         self._known: dict[torch.UntypedStorage, Buffer] = {}
 
     def buffers(self, values: Any, is_input: bool = False) -> tuple[Buffer, ...]:
@@ -85,38 +87,58 @@ class _Watcher(TorchDispatchMode):
             with self, watching(lambda kernel, tensors: self.note("ferrum", kernel, tensors)):
                 return OPS[name].run(*args, **kwargs or {})
         result = op(*args, **kwargs or {})
-        is_free = op.is_view or "empty" in op.name() or op.namespace == "inductor" or op.overloadpacket in UNSAFE_VIEWS
+        is_free = (
+            op.is_view
+            or "empty" in op.name()
+            or op.namespace == "inductor"
+            or op.overloadpacket in inductor.UNSAFE_VIEWS
+        )
         if not is_free and self.buffers((result, kwargs)):
             self.note("torch", str(op.overloadpacket), (result, args, kwargs))
         return result
 
-    def generated(self, name: str, kernel: Any) -> Any:
-        """Stands in for a kernel in the module that Inductor wrote: C++ ones are called, and Triton ones run."""
-
-        def launch(*args: Any, **kwargs: Any) -> Any:
-            self.note("inductor", name, args)
-            with without_dispatch_modes():  # a first launch tunes itself on copies
-                return getattr(kernel, "run", kernel)(*args, **kwargs)
-
-        return types.SimpleNamespace(run=launch) if hasattr(kernel, "run") else launch
-
-    def compile_inner(self, *args: Any, **kwargs: Any) -> Any:
-        compiled: Any = compile_fx_inner(*args, **kwargs)
-        call = getattr(compiled, "current_callable", None)
-        if call is not None:
-            compiled.current_callable = functools.partial(self._run, call, compiled.cache_key)
+    def compile_inner(self, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        computes = any(node.op == "call_function" for node in module.graph.nodes)
+        compiled = inductor.compile_fx_inner(module, *args, **kwargs)
+        if computes:
+            self.unwatched += 1
+            modules = {each: kernel_names(each) for each in inductor.generated_modules(compiled)}
+            if not modules or (inductor.has_generated_kernels(compiled) and not any(modules.values())):
+                raise _cannot_count()
+            inductor.wrap_call(compiled, functools.partial(self._run, modules))
         return compiled
 
-    def _run(self, call: Any, key: str, inputs: list[Any]) -> Any:
+    def _run(self, modules: dict[ModuleType, set[str]], call: Any, inputs: list[Any]) -> Any:
+        self.unwatched -= 1
         self.buffers(inputs, is_input=True)
-        with contextlib.ExitStack() as patches:
-            for names in map(vars, {module for module in PyCodeCache.modules if module.key == key}):
-                kernels = [name for name in names if "_fused" in name and name.startswith(_GENERATED)]
-                patches.enter_context(
-                    mock.patch.dict(names, {name: self.generated(name, names[name]) for name in kernels})
-                )
+        with contextlib.ExitStack() as undo:
+            for module, names in modules.items():
+                for name in names:
+                    undo.callback(setattr, module, name, kernel := getattr(module, name))
+                    setattr(module, name, _WatchedKernel(self, name, kernel))
             with self:
                 return call(inputs)
+
+
+@dataclass
+class _WatchedKernel:
+    """Stands in for a kernel of Inductor's. C++ ones are called; Triton and Metal ones are launched by a method."""
+
+    watcher: _Watcher
+    name: str
+    launch: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.watcher.note("inductor", self.name, args)
+        with without_dispatch_modes():  # a first launch tunes itself on copies
+            return self.launch(*args, **kwargs)
+
+    def __getattr__(self, method: str) -> "_WatchedKernel":
+        return _WatchedKernel(self.watcher, self.name, getattr(self.launch, method))
+
+
+def _cannot_count() -> RuntimeError:
+    return RuntimeError(f"explain cannot find the kernels that Inductor generates in torch {torch.__version__}")
 
 
 def explain(
@@ -129,7 +151,7 @@ def explain(
     watcher = _Watcher()
 
     def watched(module: GraphModule, inputs: Sequence[Any]) -> Any:
-        settings = {**(options or {}), "triton.cudagraphs": False}
+        settings = (options or {}) | _CALLS_FROM_PYTHON
         return backend(module, inputs, options=settings, inner_compile=watcher.compile_inner)
 
     def call(*args: Any) -> Any:
@@ -137,6 +159,8 @@ def explain(
 
     # Dynamo keeps its graphs and the sizes it has seen with the code object, so each call gets a new one.
     call.__code__ = call.__code__.replace(co_name=f"explained_{next(_calls)}")
-    with torch.no_grad(), patch_aot_config(enable_autograd_cache=False):
+    with torch.no_grad(), inductor.patch_aot_config(enable_autograd_cache=False):
         torch.compile(call, backend=watched, fullgraph=True, dynamic=dynamic)(*args)
+    if watcher.unwatched:
+        raise _cannot_count()
     return watcher.schedule
