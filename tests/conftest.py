@@ -15,7 +15,7 @@ from torch_ferrum.ops.registry import triton_on_cpu
 # they would cost minutes and show nothing new.
 _UNEMULATED = re.compile(
     r"test_(accelerate\w*|adapters|autograd|benchmarks|compile|families|gguf|kit|nn|quantized_checkpoints|real_models"
-    r"|rewrites|schedules|streams)\.py"
+    r"|rewrites|schedules|streams|torch_internals|writes)\.py"
     r"|::test_(arguments_from_the_kernel_just_before|the_very_first_call|the_module_moves)"
 )
 _TOO_SLOW_FOR_CI = re.compile(

@@ -27,9 +27,6 @@ TensorifyScalarRestartAnalysis = find("torch._dynamo.exc:TensorifyScalarRestartA
 detect_fake_mode = find("torch._guards:detect_fake_mode")
 enable_python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher")
 
-WRITE = find("torch:ops.higher_order.auto_functionalized_v2")
-"""A mutating custom op in a functional graph. It returns the op's results, then the new value of each written base."""
-
 _PyCodeCache = find("torch._inductor.codecache:PyCodeCache")
 _post_grad = find("torch._inductor.fx_passes.post_grad:")
 _patterns = find("torch._inductor.pattern_matcher:")
@@ -38,6 +35,9 @@ _register_lowering = find("torch._inductor.lowering:register_lowering")
 _virtualized = find("torch._inductor.virtualized:V")
 _FallbackKernel = find("torch._inductor.ir:FallbackKernel")
 _InductorWrapper = find("torch:_TorchCompileInductorWrapper")
+
+WRITE = _functionalization.auto_functionalized_v2
+"""A mutating custom op in a functional graph. It returns the op's results, then the new value of each written base."""
 
 
 def _aten(*names: str) -> tuple[Any, ...]:

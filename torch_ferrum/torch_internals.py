@@ -28,11 +28,12 @@ def find(path: str, fallback: Any = None) -> Any:
     if fallback is not None:
         return fallback
 
+    name = path.replace(":", ".").rstrip(".")
+
     def refuse(*args: Any, **kwargs: Any) -> None:
-        name = path.replace(":", ".")
         raise RuntimeError(f"this feature of torch_ferrum needs {name}, which torch {torch.__version__} does not have")
 
-    return type("Missing", (), {"__new__": refuse})
+    return type(f"missing {name}", (), {"__new__": refuse})
 
 
 TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")

@@ -113,6 +113,50 @@ def test_a_schedule_prints_readably():
     assert "  buf0  float32[2, 4]" in lines
 
 
+@pytest.mark.parametrize("options", [{"cpp.descriptive_names": False}, {"cpp_wrapper": True}], ids=str)
+def test_the_count_does_not_rest_on_names(options):
+    schedule = ferrum.explain(softmax, torch.ones(10), options=options)
+    assert [kernel.origin for kernel in schedule.kernels] == ["inductor"]
+
+
+@pytest.mark.parametrize(
+    ("name", "changed"),
+    [
+        ("inductor_internals.generated_modules", lambda compiled: set()),
+        ("inductor_internals.wrap_call", lambda compiled, wrapper: None),
+        ("compile.schedule.kernel_names", lambda module: set()),
+    ],
+    ids=["no code", "another entry", "no kernels"],
+)
+def test_explain_fails_if_it_loses_sight_of_inductors_kernels(name, changed, monkeypatch):
+    monkeypatch.setattr(f"torch_ferrum.{name}", changed)
+    with pytest.raises(Exception, match="explain cannot find the kernels"):
+        ferrum.explain(softmax, torch.ones(10))
+
+
+def test_a_function_that_computes_nothing_has_no_kernels():
+    assert ferrum.explain(lambda x: (x, x.T), torch.ones(2, 3)).kernels == []
+
+
+@pytest.mark.parametrize("size", [4096, 4097, 100_000])
+def test_a_random_draw_is_one_kernel_with_eagers_numbers(size, device):
+    def draw():
+        return torch.rand(size, device=device)
+
+    assert len(ferrum.explain(draw).kernels) == 1
+    assert torch.equal(seeded(torch.compile(draw, backend=backend), ()), seeded(draw, ()))
+
+
+def test_every_kind_of_draw_gives_eagers_numbers(device):
+    def draws(x):
+        first, _unused, last = torch.randn_like(x), torch.rand_like(x), torch.randint(9, x.shape, device=device)
+        filled = torch.empty_like(x).uniform_(), torch.empty_like(x).exponential_(), torch.bernoulli(x / 2)
+        return last, first, F.dropout(x), torch.randperm(50, device=device), torch.multinomial(x, 3), *filled
+
+    x = torch.ones(5000, device=device)
+    torch.testing.assert_close(seeded(torch.compile(draws, backend=backend), [x]), seeded(draws, [x]), rtol=0, atol=0)
+
+
 @needs_gpu
 @pytest.mark.parametrize("name", GRAPHS)
 def test_the_count_is_the_profilers(name):

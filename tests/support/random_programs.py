@@ -7,7 +7,17 @@ import torch
 import torch_ferrum as ferrum
 
 SIDE = 4
-VIEWS = ["{}[1]", "{}[:, 2]", "{}[2:]", "{}[..., :2]", "{}[::2]", "{}.transpose(0, 1)", "{}[:]", "{}.unbind()[1]", "{}.detach()"]
+VIEWS = [
+    "{}[1]",
+    "{}[:, 2]",
+    "{}[2:]",
+    "{}[..., :2]",
+    "{}[::2]",
+    "{}.transpose(0, 1)",
+    "{}[:]",
+    "{}.unbind()[1]",
+    "{}.detach()",
+]
 COPIES = [
     *["{}.clone()"] * 4,
     "{}.clone(memory_format=torch.contiguous_format)",

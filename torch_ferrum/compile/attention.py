@@ -68,6 +68,10 @@ def _constant(node: Any) -> Any:
     return operand(node) if calls(node, aten.scalar_tensor) else operand(node, 1) if calls(node, aten.full) else None
 
 
+def _reduces(node: Node, op: Any, rows: Node) -> bool:
+    return calls(node, op) and operand(node) is rows and is_over_last(node)
+
+
 def _softmax_input(weights: Node, dtype: torch.dtype) -> Node | None:
     if calls(weights, aten.where) and _constant(operand(weights, 1)) == 0:  # torch's zeros for a row with no key
         steps = [operand(weights)]
@@ -83,14 +87,14 @@ def _softmax_input(weights: Node, dtype: torch.dtype) -> Node | None:
         )
     if not calls(weights, aten.div) or weights.kwargs:
         return None
-    powers, total = operand(weights), operand(weights, 1)
-    if not (calls(powers, aten.exp) and calls(total, aten.sum) and operand(total) is powers and is_over_last(total)):
+    powers, row_sum = operand(weights), operand(weights, 1)
+    if not calls(powers, aten.exp) or not _reduces(row_sum, aten.sum, powers):
         return None
     shifted = operand(powers)
     if not calls(shifted, aten.sub) or shifted.kwargs:
         return None
-    scores, peak = operand(shifted), operand(shifted, 1)
-    return source(scores, dtype) if calls(peak, aten.amax) and operand(peak) is scores and is_over_last(peak) else None
+    scores, row_max = operand(shifted), operand(shifted, 1)
+    return source(scores, dtype) if _reduces(row_max, aten.amax, scores) else None
 
 
 def _unscaled(node: Node, dtype: torch.dtype) -> tuple[Node, float]:

@@ -92,8 +92,8 @@ class Epilogue:
 
 def _half(whole: Node, index: int) -> Node | None:
     """The node that holds the first or the second half of the last dimension."""
-    width, last = value(whole).shape[-1], (-1, value(whole).dim() - 1)
-    if not isinstance(width, int) or width % 2:
+    columns, last = value(whole).shape[-1], (-1, value(whole).dim() - 1)
+    if not isinstance(columns, int) or columns % 2:
         return None
     for user in whole.users:
         if (
@@ -103,10 +103,10 @@ def _half(whole: Node, index: int) -> Node | None:
             continue
         if calls(user, aten.slice):
             bounds = given["start"], given["end"], given["step"]
-            wanted = range(index * width // 2, (index + 1) * width // 2)
-            if not any(isinstance(bound, Node) for bound in bounds) and range(width)[slice(*bounds)] == wanted:
+            wanted = range(index * columns // 2, (index + 1) * columns // 2)
+            if not any(isinstance(bound, Node) for bound in bounds) and range(columns)[slice(*bounds)] == wanted:
                 return user
-        elif operand(user, 1) in (width // 2, [width // 2] * 2):
+        elif operand(user, 1) in (columns // 2, [columns // 2] * 2):
             return next(
                 (part for part in user.users if calls(part, operator.getitem) and operand(part, 1) == index), None
             )
@@ -158,9 +158,9 @@ def rewrite(node: Node, judge: Judge) -> bool:
     edit = Edit(steps.end)
 
     def as_matrix(tensor: Node) -> Node:
-        width = value(tensor).shape[-1]
+        columns = value(tensor).shape[-1]
         return edit.reshaped(
-            tensor, [-1, width if isinstance(width, int) else edit.call(aten.sym_size.int, tensor, -1)]
+            tensor, [-1, columns if isinstance(columns, int) else edit.call(aten.sym_size.int, tensor, -1)]
         )
 
     prologue = (before.weight, before.eps) if before else (None, 1e-6)

@@ -33,7 +33,7 @@ class Buffer(NamedTuple):
         return f"{self.name}  {str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
-class Kernel(NamedTuple):
+class KernelCall(NamedTuple):
     origin: str
     """`ferrum`, `inductor`, or `torch` for an op of its own, which counts once even if its library launches more."""
     name: str
@@ -45,7 +45,7 @@ class Kernel(NamedTuple):
 
 @dataclass(repr=False)
 class Schedule:
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[KernelCall] = field(default_factory=list)
     """In the order of their launches."""
     buffers: list[Buffer] = field(default_factory=list)
     """The inputs, weights included, and each allocation."""
@@ -77,7 +77,7 @@ class _Watcher(TorchDispatchMode):
         return tuple(dict.fromkeys(self._known[tensor.untyped_storage()] for tensor in tensors))
 
     def note(self, origin: str, name: str, values: Any) -> None:
-        self.schedule.kernels.append(Kernel(origin, name, self.buffers(values)))
+        self.schedule.kernels.append(KernelCall(origin, name, self.buffers(values)))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if op.namespace == "ferrum":
@@ -87,12 +87,8 @@ class _Watcher(TorchDispatchMode):
             with self, watching(lambda kernel, tensors: self.note("ferrum", kernel, tensors)):
                 return OPS[name].run(*args, **kwargs or {})
         result = op(*args, **kwargs or {})
-        is_free = (
-            op.is_view
-            or "empty" in op.name()
-            or op.namespace == "inductor"
-            or op.overloadpacket in inductor.UNSAFE_VIEWS
-        )
+        is_view = op.is_view or op.overloadpacket in inductor.UNSAFE_VIEWS
+        is_free = is_view or "empty" in op.name() or op.namespace == "inductor"
         if not is_free and self.buffers((result, kwargs)):
             self.note("torch", str(op.overloadpacket), (result, args, kwargs))
         return result

@@ -1,14 +1,12 @@
 """Matrix products, with the neighbouring steps of a transformer layer fused in."""
 
-from typing import Any
-
 import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ferrum.ops import checks, layout
 from torch_ferrum.ops.activation import ACTIVATIONS, gated_activation_reference
 from torch_ferrum.ops.norm import rms_norm_reference
-from torch_ferrum.ops.registry import define
+from torch_ferrum.ops.registry import define_with_out
 
 _PLAIN = ("none", False, 1e-6, False)
 
@@ -61,10 +59,6 @@ def gemm_reference(
     return y if residual is None else y + residual
 
 
-def _reference_out(out: Tensor, *args: Any) -> None:
-    out.copy_(gemm_reference(*args))
-
-
 def output_shape(
     x: Tensor,
     weight: Tensor,
@@ -89,18 +83,9 @@ def output_shape(
     return shape
 
 
-def _check(x: Tensor, *args: Any) -> Tensor:
-    return x.new_empty(output_shape(x, *args))
-
-
-def _check_out(out: Tensor, x: Tensor, *args: Any) -> None:
-    checks.tensor("out", out, output_shape(x, *args), x.dtype)
-
-
 _ARGUMENTS = (
     'Tensor x, Tensor weight, Tensor? bias=None, str activation="none", Tensor? residual=None, bool gated=False, '
     "Tensor? norm_weight=None, float eps=1e-6, bool constant_weight=False"
 )
 _LAYOUTS = {"x": layout.rows, "weight": layout.strided, "residual": layout.rows, "out": layout.rows}
-_gemm = define(f"gemm({_ARGUMENTS}) -> Tensor", _check, gemm_reference, _LAYOUTS, differentiable=True)
-_gemm_out = define(f"gemm.out({_ARGUMENTS}, *, Tensor(a!) out) -> ()", _check_out, _reference_out, _LAYOUTS)
+_gemm, _gemm_out = define_with_out("gemm", _ARGUMENTS, output_shape, gemm_reference, _LAYOUTS)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_ferrum.ops import checks
 from torch_ferrum.ops.gemm import gemm_reference, output_shape
 from torch_ferrum.ops.layout import records, rows
-from torch_ferrum.ops.registry import define
+from torch_ferrum.ops.registry import define, define_with_out
 from torch_ferrum.quant.layout import TILE, Layout
 from torch_ferrum.quant.packing import unpack
 
@@ -52,10 +52,6 @@ def _gemm_reference(x: Tensor, weight: Tensor, layout: str, out_features: int, *
     return gemm_reference(x, unpack(weight, Layout.parse(layout), out_features).dequantize().to(x.dtype), *steps)
 
 
-def _gemm_reference_out(out: Tensor, *args: Any) -> None:
-    out.copy_(_gemm_reference(*args))
-
-
 def _lookup_reference(table: Tensor, layout: str, table_rows: int, ids: Tensor, dtype: torch.dtype | None) -> Tensor:
     return F.embedding(ids, unpack(table, Layout.parse(layout), table_rows).dequantize()).to(dtype or torch.float32)
 
@@ -72,19 +68,11 @@ def _packed_width(name: str, packed: Tensor, layout: str, rows_name: str, count:
 
 def _output_shape(x: Tensor, weight: Tensor, layout: str, out_features: int, *steps: Any) -> tuple[int, ...]:
     checks.float_rows("x", x)
-    depth, gated = _packed_width("weight", weight, layout, "out_features", out_features), steps[3]
-    checks.require(x.shape[-1] == depth, "x", f"have the weight's {depth} columns", x.shape)
+    k, gated = _packed_width("weight", weight, layout, "out_features", out_features), steps[3]
+    checks.require(x.shape[-1] == k, "x", f"have the weight's {k} columns", x.shape)
     whole_tiles = not gated or out_features % (2 * TILE) == 0
     checks.require(whole_tiles, "out_features", f"be a multiple of {2 * TILE} when gated", out_features)
-    return output_shape(x, x.new_empty(()).expand(out_features, depth), *steps)
-
-
-def _check_gemm(x: Tensor, *args: Any) -> Tensor:
-    return x.new_empty(_output_shape(x, *args))
-
-
-def _check_gemm_out(out: Tensor, x: Tensor, *args: Any) -> None:
-    checks.tensor("out", out, _output_shape(x, *args), x.dtype)
+    return output_shape(x, x.new_empty(()).expand(out_features, k), *steps)
 
 
 def _check_lookup(table: Tensor, layout: str, table_rows: int, ids: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -99,10 +87,7 @@ _ARGUMENTS = (
     "Tensor? residual=None, bool gated=False, Tensor? norm_weight=None, float eps=1e-6, bool constant_weight=False"
 )
 _LAYOUTS = {"x": rows, "weight": records, "residual": rows, "out": rows}
-_gemm = define(f"quantized_gemm({_ARGUMENTS}) -> Tensor", _check_gemm, _gemm_reference, _LAYOUTS, differentiable=True)
-_gemm_out = define(
-    f"quantized_gemm.out({_ARGUMENTS}, *, Tensor(a!) out) -> ()", _check_gemm_out, _gemm_reference_out, _LAYOUTS
-)
+_gemm, _gemm_out = define_with_out("quantized_gemm", _ARGUMENTS, _output_shape, _gemm_reference, _LAYOUTS)
 _lookup = define(
     "quantized_embedding_lookup(Tensor table, str layout, SymInt table_rows, Tensor ids, ScalarType? dtype=None) "
     "-> Tensor",

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torch_ferrum import interrupts, tuning
 from torch_ferrum.launch import Launch
-from torch_ferrum.ops import autograd, backends
+from torch_ferrum.ops import autograd, backends, checks
 from torch_ferrum.ops.layout import Layout
 from torch_ferrum.ops.op import Op
 from torch_ferrum.torch_internals import any_requires_grad, below_autograd, forward_ad_level, without_dispatch_modes
@@ -49,6 +50,35 @@ def define(
     _library.impl(name, _autograd_kernel(op, overload, differentiable), "Autograd", with_keyset=True)
     torch.library.register_fake(f"ferrum::{name}", _fake_kernel(op), lib=_library)
     return overload
+
+
+def define_with_out(
+    name: str,
+    arguments: str,
+    output_shape: Callable[..., tuple[int, ...]],
+    reference: Callable[..., Tensor],
+    layouts: Mapping[str, Layout],
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Defines a differentiable op whose result has the dtype of its first argument, and its `out` overload.
+
+    `output_shape` raises on bad arguments.
+    """
+
+    @functools.wraps(output_shape)  # its module names the op's family
+    def check(x: Tensor, *args: Any) -> Tensor:
+        return x.new_empty(output_shape(x, *args))
+
+    @functools.wraps(output_shape)
+    def check_out(out: Tensor, x: Tensor, *args: Any) -> None:
+        checks.tensor("out", out, output_shape(x, *args), x.dtype)
+
+    def reference_out(out: Tensor, *args: Any) -> None:
+        out.copy_(reference(*args))
+
+    return (
+        define(f"{name}({arguments}) -> Tensor", check, reference, layouts, differentiable=True),
+        define(f"{name}.out({arguments}, *, Tensor(a!) out) -> ()", check_out, reference_out, layouts),
+    )
 
 
 def _fake_kernel(op: Op) -> Callable[..., Any]:
