@@ -52,6 +52,8 @@ PROGRAMS = {
     "copied by a sum": "u = a + torch.zeros_like(a); ferrum.scale_inplace(a, 0.5); return [u]",
     "swapped": "u = a.clone(); ferrum.add_inplace(a, b); b.copy_(u); return []",
     "read late": "u = a + 1; ferrum.add_inplace(a, u); return [u * 2]",
+    "update of a part": "u = (a + 1)[2:].index_put((index,), b[0]); v = u.sum(); ferrum.scale_inplace(u, 2.0); "
+    "return [u + v]",
     "read in another dtype": "u = a.clone(); ferrum.scale_inplace(a.view(torch.bfloat16), 2.0); return [u + 1]",
 }
 

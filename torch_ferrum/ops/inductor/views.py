@@ -9,9 +9,9 @@ import operator
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from torch_ferrum.inductor_internals import WRITE, Written, written_arguments
+from torch_ferrum.inductor_internals import WRITE, Written, written_arguments, written_bases
 from torch_ferrum.ops.inductor.memory import updated, versions
 
 
@@ -26,7 +26,7 @@ def starts_its_storage(tensor: Tensor) -> bool:
 
 def _fills_its_storage(tensor: Tensor) -> bool:
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return starts_its_storage(tensor) and statically_known_true(span == tensor.numel())
+    return starts_its_storage(tensor) and any(guard_or_false(tensor.numel() == each) for each in (span, 0))
 
 
 def refuse_misplaced(graph: Graph) -> None:
@@ -60,9 +60,12 @@ def _cause_of_misplacement(argument: Written) -> str | None:
 
 def relaid_updates(graph: Graph) -> set[Node]:
     """Updates that were traced with a layout of their own, which they lose if Inductor does them in place."""
-    strided = (each.base for write in our_writes(graph) for each in written_arguments(write) if each.is_strided)
-    updates = filter(updated, map(_source_of_layout, strided))
-    return {node for node in updates if not all(_fills_its_storage(each.meta["val"]) for each in versions(node))}
+    sources = {_source_of_layout(base) for write in our_writes(graph) for base in written_bases(write)}
+    return {
+        node
+        for node in sources
+        if not all(_fills_its_storage(earlier.meta["val"]) for earlier in filter(None, map(updated, versions(node))))
+    }
 
 
 def _source_of_layout(base: Node) -> Node:
