@@ -8,6 +8,7 @@ import torch
 import transformers
 from quantized_models import held_weights
 from safetensors.torch import load_file, save_file
+from test_gguf import write
 from tiny_models import LIMITS, assert_same_logits, edit_config, edit_weights, oracle, random_prompts, save
 
 from torch_ferrum import LLM
@@ -80,6 +81,12 @@ def test_an_adapter_finds_its_base(llama, adapter, hub, device):
         LLM("owner/lora", device)
     hub.publish("owner/base", llama, "v1")
     assert_same_logits(LLM("owner/lora", device, **LIMITS), model, PROMPT)
+
+
+def test_an_adapter_on_a_gguf_file_of_floats(llama, adapter, tmp_path):
+    write(llama, file := tmp_path / "model.gguf")
+    model = train(oracle(llama), adapter)
+    assert_same_logits(LLM(file, "cpu", adapter=adapter, **LIMITS), model, PROMPT)
 
 
 def test_an_adapter_in_the_folder_of_its_model_applies_once(folder, adapter):

@@ -85,11 +85,12 @@ TWO = ['Say "hi", twice', "é;\nb"]
         ("a.CSV", '\ufeffid,Prompt \r\n1, "Say ""hi"", twice"\r\n,\r\n2,"é;\r\nb",,\r\n', [2, 4]),
         ("a.csv", 'My prompts;\n\nprompt;id\n"Say ""hi"", twice";1\n"é;\nb";2\n', [4, 5]),
         ("a.tsv", 'id\tprompt\n1\tSay "hi", twice\n2\t"é;\nb"\n', [2, 3]),
+        ("a.csv", '```csv\nprompt\nSay "hi", twice\n"é;\nb"\n```\n', [3, 4]),
         ("a.json", json.dumps(TWO), [1, 2]),
         ("a.json", "\ufeff" + json.dumps([{"prompt": each} for each in TWO], indent=2).replace("\n", "\r\n"), [1, 2]),
         ("a.json", "\n\n".join(map(json.dumps, TWO)), [1, 3]),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_csv_and_json_as_people_save_them(name, data, numbers, tmp_path):
     (tmp_path / name).write_bytes(data.encode())

@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 import torch
 from quantized_models import assert_close_to, held_weights, oracle_with
+from safetensors.torch import load_file
 from test_gguf import MIXED, write
 from test_quantized_checkpoints import convert
 from tiny_models import FAMILIES, LIMITS, config_of, every_expert, random_prompts, save, tokens
@@ -112,6 +113,24 @@ def test_a_gguf_file_of_mixed_types(pair, tmp_path):
     folder = save(tmp_path, intermediate_size=128)
     model = oracle_with(folder, write(folder, tmp_path / "model.gguf", "Q4_0", MIXED))
     assert max(assert_quantized_like_one_process(pair, tmp_path / "model.gguf", model)) < 0.52
+
+
+def updated(folder, state):
+    """Also shows that the ranks stay in step when one alone is given a bad or another weight."""
+    llm = LLM(folder, "cpu", tensor_parallel=True, **LIMITS)
+    tokens(llm, PROMPTS, 2)
+    for value in (float("nan"), 1.0):
+        with pytest.raises(ValueError, match=r"must be finite|needs the same new weights"):
+            llm.update_weights({"model.norm.weight": torch.full((64,), value if llm._ranks.index else 0.0)})
+    llm.update_weights(load_file(state))
+    return tokens(llm, PROMPTS, 9)
+
+
+@pytest.mark.parametrize("family", ["llama-biased", "qwen3_5_moe_text"])
+def test_each_rank_keeps_its_part_of_new_weights(family, pair, tmp_path):
+    old, new = save(tmp_path / "old", family), save(tmp_path / "new", family, initializer_range=0.2)
+    expected = tokens(LLM(new, "cpu", **LIMITS), PROMPTS, 9)
+    assert pair.run(updated, old, new / "model.safetensors") == [expected] * 2
 
 
 def test_quantized_experts(pair, tmp_path):

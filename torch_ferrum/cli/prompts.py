@@ -42,6 +42,8 @@ def read_prompts(path: str, kind: str | None, column: str | None = None) -> list
     csv.field_size_limit(2**31 - 1)
     # Unlike text, bytes split only at real line ends, and not at the separators that Unicode allows in a JSON string.
     texts = [_decode(f"line {number} of {source}", raw) for number, raw in enumerate(data.splitlines(), 1)]
+    if kind not in (None, "text"):
+        texts = _unfenced(texts)
     lines = [
         Line(number, f"line {number} of {source}", text, text)
         for number, text in enumerate(map(str.rstrip, texts), 1)
@@ -64,6 +66,14 @@ def _decode(name: str, raw: bytes) -> str:
     if "\0" in text:
         raise ValueError(f"{name} holds a zero byte; save the file as UTF-8 text")
     return text
+
+
+def _unfenced(texts: list[str]) -> list[str]:
+    """A table or JSON that was copied from a chat may still stand in its Markdown fence."""
+    filled = [at for at, text in enumerate(texts) if text.strip()]
+    ends = filled[:1] + filled[-1:]
+    is_fenced = all(texts[at].startswith("```") for at in ends)
+    return ["" if is_fenced and at in ends else text for at, text in enumerate(texts)]
 
 
 def _refuse_other_formats(lines: list[Line]) -> None:

@@ -26,7 +26,7 @@ def checked_messages(name: str, chat: Sequence[Any]) -> list[dict[str, Any]]:
 def _text_of(name: str, role: str, content: Any) -> Any:
     if isinstance(content, str):
         return content
-    parts = content if isinstance(content, list | tuple) else [None]
+    parts: Sequence[Any] = content if isinstance(content, list | tuple) else [None]
     kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
     if all(kind == "text" and isinstance(part.get("text"), str) for kind, part in zip(kinds, parts, strict=True)):
         return "".join(part["text"] for part in parts)

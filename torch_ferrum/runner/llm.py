@@ -19,6 +19,7 @@ from torch_ferrum.runner.config import EngineConfig, SamplingParams, from_option
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, page_limits
 from torch_ferrum.runner.engine.loop import Engine
 from torch_ferrum.runner.engine.request import Request
+from torch_ferrum.runner.loader import updates
 from torch_ferrum.runner.loader.loading import DType, LoadPlan, random_decoder
 from torch_ferrum.runner.loader.sources import Sources
 from torch_ferrum.runner.loader.tokenizer import as_set
@@ -75,6 +76,7 @@ class LLM:
             _check_speculation(small.decoder, True)
             _check_draft_vocabulary(plan, small)
             draft = small.load(progress)
+        self._updater = plan.updater
         self._start(plan.config, plan.load(progress), bounds, plan.eos_tokens, plan.tokenizer, draft)
 
     @classmethod
@@ -83,6 +85,7 @@ class LLM:
         bounds, llm = from_options(EngineConfig, **limits), cls.__new__(cls)
         model = random_decoder(config, _device(device), dtype, bounds)
         _check_speculation(model, bounds.speculate)
+        llm._updater = updates.WeightUpdater(model)
         llm._start(config, model, bounds, as_set(config.eos_token_id), _no_tokenizer)
         return llm
 
@@ -163,6 +166,12 @@ class LLM:
         if self._ranks:
             self._ranks.agree("token_ids", ids)
         return self._engine.logits(ids)
+
+    def update_weights(self, named_tensors: updates.NamedTensors) -> None:
+        """Replaces some or all weights, given by transformers' names. Nothing is written unless all pass the checks."""
+        stored = self._updater.check(self.model, named_tensors, self._ranks)
+        with self._engine.changing_weights():
+            updates.write(self.model, stored)
 
     def warm_up(self) -> None:
         """Runs each kernel at every batch size and prefill size, at a few context lengths. With tuning on, it tunes."""

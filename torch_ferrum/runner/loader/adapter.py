@@ -44,7 +44,8 @@ class Adapter:
 
     def merged(self, base: Mapping[str, Stored], tied: bool) -> dict[str, Stored]:
         """`base` is by the decoder's names. If `tied`, its embedding is also its head, unless it has one."""
-        stored, copies = {**base}, {}
+        stored = {**base}
+        copies: dict[str, Stored] = {}
         factors: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for name, tensor in self._tensors.items():
             if factor := _FACTOR.fullmatch(name):

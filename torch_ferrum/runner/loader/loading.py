@@ -1,7 +1,6 @@
 """From a model's name to a decoder with its weights, whose kernels are ready."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,12 +10,11 @@ from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.warm_up import compile_steps
 from torch_ferrum.runner.loader import packed, parameters, weights
 from torch_ferrum.runner.loader.sources import Sources
-from torch_ferrum.runner.loader.stored import Converted, Stored
 from torch_ferrum.runner.loader.tokenizer import as_set
+from torch_ferrum.runner.loader.updates import WeightUpdater
 from torch_ferrum.runner.loader.weight_names import EMBEDDING, HEAD, with_separate_gates, with_single_experts
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.families import architecture_of
-from torch_ferrum.runner.models.layers import OffsetNorm
 
 if TYPE_CHECKING:
     from torch_ferrum.runner.parallel.ranks import Ranks
@@ -47,12 +45,13 @@ class LoadPlan:
         if sources.adapter:
             stored = sources.adapter.merged(stored, shape.tied)
             self.config.vocab_size = sources.adapter.vocab_size() or self.config.vocab_size
-        stored = with_separate_gates(stored, shape)
+        stored, shares_head = with_separate_gates(stored, shape), shape.tied
         self.config.tie_word_embeddings = tied = shape.tied and HEAD not in stored
         shape = dataclasses.replace(shape, tied=tied, vocabulary=self.config.vocab_size)
         self.decoder = Decoder(shape, device, dtype, limits.kv_cache_dtype)
         weights.check(self.decoder, stored)
-        stored |= _offset_norms(self.decoder, stored)
+        self.updater = WeightUpdater(self.decoder, quantize, shares_head)
+        stored |= weights.offset_norms(self.decoder, stored)
         self._stored = packed.quantized(stored, quantize) if quantize else stored
         if ranks:
             self._take_shard(ranks)
@@ -61,10 +60,10 @@ class LoadPlan:
 
     def load(self, progress: bool) -> Decoder:
         parameters.allocate(self.decoder)
-        _synchronize(self.decoder.device)  # the readers use another stream, and this memory may have had an earlier use
+        weights.synchronize(self.decoder.device)  # the readers use another stream, and the memory may be reused
         with weights.reading(self.decoder, self._stored, progress):
             compile_steps(self.decoder, self._limits)
-        _synchronize(self.decoder.device)  # the weights are constant from here on
+        weights.synchronize(self.decoder.device)  # the weights are constant from here on
         return self.decoder
 
     def _take_shard(self, ranks: "Ranks") -> None:
@@ -73,7 +72,7 @@ class LoadPlan:
         whole = self.decoder
         layouts = sorted((name, source.shape, str(source.layout)) for name, source in self._stored.items())
         ranks.agree("model and settings", (layouts, whole.dtype, self._limits))
-        shard = Shard(whole.shape, self._stored, ranks)
+        self.updater.shard = shard = Shard(whole.shape, self._stored, ranks)
         self.decoder = Decoder(shard.shape, whole.device, whole.dtype, self._limits.kv_cache_dtype)
         self._stored = shard.stored()
         packed.install(self.decoder, self._stored)
@@ -85,21 +84,8 @@ def random_decoder(config: Any, device: torch.device, dtype: DType, limits: Engi
     parameters.allocate(decoder)
     parameters.randomize(decoder, config.initializer_range)
     compile_steps(decoder, limits)
-    _synchronize(device)
+    weights.synchronize(device)
     return decoder
-
-
-def _offset_norms(model: Decoder, stored: Mapping[str, Stored]) -> dict[str, Stored]:
-    def converted(source: Stored, convert: Callable[[torch.Tensor], torch.Tensor]) -> Converted:
-        return Converted(source.shape, lambda rows, device: map(convert, source.pieces(rows, device)))
-
-    norms = {f"model.{path}.weight": each for path, each in model.named_modules() if isinstance(each, OffsetNorm)}
-    return {name: converted(stored[name], norm.from_stored) for name, norm in norms.items()}
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
 
 
 def _dtype(dtype: DType, config: Any) -> torch.dtype:

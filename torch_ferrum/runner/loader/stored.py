@@ -68,6 +68,10 @@ def check_floats(name: str, source: Stored) -> None:
         raise ValueError(f"weight {name} must have dtype {' or '.join(FLOATS)}, got {source.dtype}")
 
 
+def expert_names(path: str, count: int, projections: str) -> list[str]:
+    return [f"{path}.{expert}.{part}_proj.weight" for expert in range(count) for part in projections.split("_")]
+
+
 def matrices_of(name: str, stack: StoredTensor, path: str, projections: str) -> dict[str, StoredTensor]:
     """The weights of the experts at `path`, by name. Each stacks its `projections`, like `gate_up` or `down`."""
     (count, rows, columns), parts = stack.shape, projections.split("_")
@@ -76,7 +80,7 @@ def matrices_of(name: str, stack: StoredTensor, path: str, projections: str) -> 
         raise ValueError(f"weight {name} must {need}, got {stack.dtype} {stack.shape}")
     shape = [rows // len(parts), columns]
     size = math.prod(shape) * DTYPES[stack.dtype].itemsize
-    names = (f"{path}.{expert}.{part}_proj.weight" for expert in range(count) for part in parts)
+    names = expert_names(path, count, projections)
     return {each: stack._replace(offset=stack.offset + at * size, shape=shape) for at, each in enumerate(names)}
 
 

@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
+from torch import Tensor
+
 from torch_ferrum.ops.checks import require
 from torch_ferrum.quant.layout import TILE
-from torch_ferrum.runner.loader.stored import Stored, StoredTensor, matrices_of, rows_of
+from torch_ferrum.runner.loader.stored import Stored, StoredTensor, expert_names, matrices_of, rows_of
 from torch_ferrum.runner.models.architecture import Architecture
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -53,6 +55,18 @@ def _experts(name: str, source: Stored) -> Iterator[tuple[str, Stored]]:
         yield from matrices_of(name, source, stack[1], stack[2]).items()
     else:
         yield name, source
+
+
+def expert_matrices(name: str, tensor: Tensor, experts: int) -> Iterator[tuple[str, Tensor]]:
+    """Takes a stack of experts in memory apart."""
+    if stack := _STACK.fullmatch(name):
+        parts = len(stack[2].split("_"))
+        fits = tensor.dim() == 3 and len(tensor) == experts
+        require(fits, f"weight {name}", f"stack the matrices of {experts} experts", tensor.shape)
+        matrices = (matrix for expert in tensor for matrix in expert.tensor_split(parts))
+        yield from zip(expert_names(stack[1], experts, stack[2]), matrices, strict=True)
+    else:
+        yield name, tensor
 
 
 def _queries_and_gates(name: str, source: Stored, shape: Architecture) -> Iterator[tuple[str, Stored]]:

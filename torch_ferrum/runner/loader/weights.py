@@ -4,8 +4,10 @@ import contextlib
 import math
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +19,10 @@ from torch_ferrum.runner.engine.transfer import host_buffer, is_asynchronous
 from torch_ferrum.runner.loader import parameters
 from torch_ferrum.runner.loader.stored import FLOATS, HOST, Converted, Stored, StoredTensor, check_floats
 from torch_ferrum.runner.models.decoder import Decoder
+from torch_ferrum.runner.models.layers import OffsetNorm
 
 _CONVERTED_PIECES = 2  # times as large as plain ones, as each takes dozens of ops
+_AT_ONCE = contextlib.nullcontext()
 _READERS = 8  # one thread copies from the page cache far slower than a GPU's bus takes data
 
 
@@ -41,13 +45,42 @@ def _is_idle(name: str, source: Stored) -> bool:
     return name.endswith(".inv_freq") or (is_bias and not next(source.pieces(1 << 24, HOST)).any())
 
 
+def offset_norms(model: Decoder, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Those weights that an `OffsetNorm` holds in another form than checkpoints do."""
+
+    def converted(source: Stored, convert: Callable[[Tensor], Tensor]) -> Converted:
+        return Converted(source.shape, lambda rows, device: map(convert, source.pieces(rows, device)))
+
+    norms = {f"model.{path}.weight": each for path, each in model.named_modules() if isinstance(each, OffsetNorm)}
+    return {name: converted(stored[name], norm.from_stored) for name, norm in norms.items() if name in stored}
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _workshop(device: torch.device) -> torch.device:
+    """Where weights are converted. Metal lacks float64 and float8."""
+    return device if is_asynchronous(device) else HOST
+
+
+def fill(source: Stored, weight: Tensor, piece_size: int, turn: AbstractContextManager[Any] = _AT_ONCE) -> None:
+    """Writes about `piece_size` elements at a time, each time in its `turn`."""
+    rows, start = max(piece_size // math.prod(source.shape[1:]) // TILE, 1) * TILE, 0
+    for piece in source.pieces(rows, _workshop(weight.device)):
+        with turn:
+            weight[start : start + len(piece)] = piece.to(weight.dtype)
+        start += len(piece)
+
+
 @contextlib.contextmanager
 def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Iterator[None]:
     """Reads the weights in other threads while the block runs."""
     piece_size = min(max(model.weight_bytes // 1024, 2**16), 2**22)  # elements; keeps the buffers near 1% of the model
     local = threading.local()
-    turn = contextlib.nullcontext() if backends.module(model.device, "runtime.device").THREAD_SAFE else threading.Lock()
-    workshop = model.device if is_asynchronous(model.device) else HOST  # Metal lacks float64 and float8
+    turn = _AT_ONCE if backends.module(model.device, "runtime.device").THREAD_SAFE else threading.Lock()
+    workshop = _workshop(model.device)
 
     @torch.inference_mode()
     def read(source: StoredTensor, index: int, piece: Tensor) -> int:
@@ -64,11 +97,7 @@ def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Ite
 
     @torch.inference_mode()
     def convert(source: Converted, weight: Tensor) -> int:
-        rows, start = max(_CONVERTED_PIECES * piece_size // math.prod(source.shape[1:]) // TILE, 1) * TILE, 0
-        for piece in source.pieces(rows, workshop):
-            with turn:
-                weight[start : start + len(piece)] = piece.to(weight.dtype)
-            start += len(piece)
+        fill(source, weight, _CONVERTED_PIECES * piece_size, turn)
         return weight.nbytes
 
     def submit(source: Stored, weight: Tensor) -> list[Future[int]]:

@@ -34,9 +34,12 @@ class Architecture:
     """`Layer`, or a class derived from it."""
     vocabulary: int
     width: int
+    """`hidden_size` in a config."""
     inner_width: int
+    """`intermediate_size`: that of the gated MLP, which is SwiGLU or GeGLU by its activation."""
     heads: int
     kv_heads: int
+    """Fewer than `heads` with GQA."""
     head_size: int
     activation: str
     eps: float

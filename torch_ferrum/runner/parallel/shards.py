@@ -49,7 +49,7 @@ class Shard:
         )
 
     def stored(self) -> dict[str, Stored]:
-        return {name: self._part_of(name, source) for name, source in self._stored.items()}
+        return {name: self.part_of(name, source) for name, source in self._stored.items()}
 
     def connect(self, model: Decoder) -> None:
         """Makes a decoder of `shape` give the results of the whole."""
@@ -122,7 +122,7 @@ class Shard:
             parts = self._split("quantized input width", source.shape[1], _group(source))
         return parts[self._index]
 
-    def _part_of(self, name: str, source: Stored) -> Stored:
+    def part_of(self, name: str, source: Stored) -> Stored:
         module = _key(name)
         if module in self._rows:
             return rows_of(name, source, self._rows[module])
