@@ -70,7 +70,7 @@ void write_row(const TileTask<T>& task, Int row, Softmax state, const float* wei
 template <class T>
 struct Schedule {
   const Attention<T>& attention;
-  const Int kv_heads = attention.k.shape[2], group = attention.group();
+  const Int kv_heads = attention.k.shape[2], group = attention.group;
   const Int partial_rows = std::min<Int>(OUTER_ROWS, attention.q.shape[1] * group);
   const Int partial_size = STATE_WORDS + attention.value_size();
   Int tasks = 0, split_tasks = 0;
@@ -109,9 +109,12 @@ struct Schedule {
 
   // Neighbouring tasks read the same keys, or keys that lie side by side.
   Place place(Int index, Int Sequence::* first = &Sequence::first_task) const {
-    const auto begun = [&](const Sequence& sequence) { return sequence.*first <= index; };
-    const Sequence& sequence =
-        std::partition_point(attention.sequences, attention.sequences + attention.sequence_count, begun)[-1];
+    // A binary search without branches, which a large batch would mispredict.
+    const Sequence* found = attention.sequences;
+    for (Int count = attention.sequence_count; count > 1; count -= count / 2) {
+      found += (found[count / 2].*first <= index) * (count / 2);
+    }
+    const Sequence& sequence = *found;
     const Int own = index - sequence.*first, pairs = sequence.tiles * kv_heads;
     return sequence.splits == 1 ? Place{sequence, 0, own} : Place{sequence, own / pairs, own % pairs};
   }
@@ -159,7 +162,7 @@ void merge_splits(const TileTask<T>& task, Int row, const float* partials) {
 template <class T>
 void Attention<T>::reserve(Workspace& workspace, Int count, bool alike) {
   sequences = workspace.take<Sequence>(count);
-  const Int rows = q.shape[1] * group(), max_pairs = count * ceil_div(rows, OUTER_ROWS) * k.shape[2];
+  const Int rows = q.shape[1] * group, max_pairs = count * ceil_div(rows, OUTER_ROWS) * k.shape[2];
   const Int max_keys = k.shape[1] * (block_table ? block_table.shape[1] : 1);
   const Int max_splits = std::min(max_keys / MIN_SPLIT_KEYS, ENOUGH_TASKS / (alike ? max_pairs : k.shape[2]));
   if (max_splits < 2) return;

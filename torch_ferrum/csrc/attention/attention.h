@@ -49,13 +49,13 @@ struct Attention {
   Scoring scoring;
   Indices block_table{};
   bool has_int8_caches = false;  // then k and v describe bytes, not T
+  Int group = q.shape[2] / k.shape[2];
 
   // Set by `reserve` and `add`.
   Sequence* sequences = nullptr;
   Int sequence_count = 0;
   float* partials = nullptr;  // the results of splits, if there is room for any
 
-  Int group() const { return q.shape[2] / k.shape[2]; }
   Int key_size() const { return q.shape[3]; }
   Int value_size() const { return out.shape[3]; }
 

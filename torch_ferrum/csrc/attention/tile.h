@@ -12,8 +12,8 @@ struct TileTask {
   Int kv_head, first_row, rows;
   Int begin = oldest(0), end = newest(rows - 1);
 
-  Int query_of(Int row) const { return (first_row + row) / attention.group(); }
-  Int head_of(Int row) const { return kv_head * attention.group() + (first_row + row) % attention.group(); }
+  Int query_of(Int row) const { return (first_row + row) / attention.group; }
+  Int head_of(Int row) const { return kv_head * attention.group + (first_row + row) % attention.group; }
   Int oldest(Int row) const { return attention.scoring.oldest(sequence, query_of(row)); }
   Int newest(Int row) const { return attention.scoring.newest(sequence, query_of(row)); }
   TileTask without_keys() const { return {attention, sequence, kv_head, first_row, rows, 0, 0}; }

@@ -105,6 +105,12 @@ def _masked(draw: Draw, kind: str, mask_shape: tuple[int, int, int], *sizes: int
     }
 
 
+def _capped_large_scores(draw: Draw) -> Arguments:
+    """Whole numbers sum exactly. The few scores near 0 would otherwise be all rounding error, and yet decide."""
+    arguments = attended(draw, 1, 2, 1, 40, 40, 64, std=200, softcap=5.0)
+    return arguments | {name: arguments[name].round() for name in "qk"}
+
+
 def _token_major(draw: Draw) -> Arguments:
     q, k, v = draw.normal(2, 21, 8, 32).transpose(1, 2).split([4, 2, 2], dim=1)
     return {"q": q, "k": k, "v": v, "causal": True}
@@ -148,7 +154,7 @@ CASES = [
     *with_and_without_lse(_OP, "sinks, long prefill", with_sinks, attended, 1, 4, 1, 515, 515, 128, causal=True),
     builtin(_OP, "softcap, long prefill", attended, 1, 4, 1, 300, 300, 128, causal=True, softcap=1.5),
     builtin(_OP, "softcap far above the scores", attended, 1, 2, 1, 40, 40, 32, softcap=1e4),
-    builtin(_OP, "softcap, scores beyond float16", attended, 1, 2, 1, 40, 40, 64, std=200, softcap=5.0),
+    builtin(_OP, "softcap, scores beyond float16", _capped_large_scores),
     builtin(
         _OP, "softcap, negative scale, masked", _masked, "bool", (2, 1, 1), 2, 2, 1, 2, 90, 16, scale=-1.0, softcap=2.0
     ),
