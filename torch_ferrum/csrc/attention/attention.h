@@ -37,7 +37,11 @@ struct Scoring {
     return std::min(std::max<Int>(sequence.keys - sequence.queries + query + 1 + lookahead, 0), sequence.keys);
   }
 
-  FERRUM_INLINE F32 capped(F32 scaled) const { return softcap * tanh(scaled * (1 / softcap)); }
+  // Applies the soft cap, in place, to whole vectors of scores that still lack this factor.
+  FERRUM_NOINLINE void cap(float* scores, Int count, float factor) const {
+    const float limit = softcap, inverse = 1 / limit;
+    for (Int at = 0; at < count; at += LANES) store(scores + at, limit * tanh(load(scores + at) * factor * inverse));
+  }
 };
 
 template <class T>

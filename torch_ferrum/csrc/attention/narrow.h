@@ -48,6 +48,7 @@ struct NarrowAttention {
       each_even_run<RUN_ROWS>(
           rows, [&](Int row, auto count)
                     FERRUM_LAMBDA { score<count>(scores[row], queries + row * stride, block, next); });
+      if (scoring.softcap) scoring.cap(scores[0], rows * KEYS, scoring.scale);
       for (Int row = 0; row < rows; ++row) {
         const float shrink =
             weigh(scores[row], row, block, block.place_of(oldest[row]), block.place_of(newest[row]), state[row]);
@@ -100,11 +101,11 @@ struct NarrowAttention {
   // Turns a row's scores from `low` to `high` into weights, and the others into zeros. Returns the factor by which
   // the weights of earlier keys shrink.
   float weigh(float* scores, Int row, const Block& block, int low, int high, Softmax& state) const {
+    const float scale = scoring.softcap ? 1 : scoring.scale;  // the cap has applied it
     F32 row_max = splat(state.row_max), row_sum{}, logits[KEYS / LANES];
     unrolled_for (int at = 0; at < KEYS; at += LANES) {
       const I32 visible = (iota() + at >= low) & (iota() + at < high);
-      const F32 scaled = load(scores + at) * scoring.scale;
-      logits[at / LANES] = visible ? (scoring.softcap ? scoring.capped(scaled) : scaled) : splat(-INF);
+      logits[at / LANES] = visible ? load(scores + at) * scale : splat(-INF);
       if (scoring.mask && at < block.count) logits[at / LANES] += task.mask(row, block.start + at, block.count - at);
       row_max = max(logits[at / LANES], row_max);
     }

@@ -45,8 +45,20 @@ FERRUM_INLINE void prefetch_head(const T* head, Int size) {
 // The addresses of up to SIZE of a task's keys and values. The spare places repeat the last, so no other slot is read.
 template <class T, Int SIZE>
 struct KeyBlock {
+  using Addresses = std::uintptr_t __attribute__((vector_size(sizeof(F32))));
+  static constexpr int AT_ONCE = sizeof(Addresses) / sizeof(T*);
+
   Int start, count;
-  const T *keys[SIZE], *values[SIZE];
+  const T *keys[SIZE + AT_ONCE], *values[SIZE + AT_ONCE];
+
+  // Writes whole vectors, so up to AT_ONCE - 1 places more than `count`.
+  static FERRUM_INLINE void list(const T** to, const T* first, Int step, Int count) {
+    Addresses lanes;
+    unrolled_for (int lane = 0; lane < AT_ONCE; ++lane) lanes[lane] = lane;
+    const std::uintptr_t bytes = step * sizeof(T);
+    Addresses addresses = reinterpret_cast<std::uintptr_t>(first) + lanes * bytes;
+    for (Int at = 0; at < count; at += AT_ONCE, addresses += AT_ONCE * bytes) write(to + at, addresses);
+  }
 
   void locate(const TileTask<T>& task, Int first) {
     const auto& [k, v, table] = std::tie(task.attention.k, task.attention.v, task.attention.block_table);
@@ -54,11 +66,10 @@ struct KeyBlock {
     const Int wanted = std::min(SIZE, task.end - first), slot = task.sequence.first_key + first;
     for (Int at = 0, index = slot / block_size, offset = slot % block_size; at < wanted; ++index, offset = 0) {
       const Int page = table ? table(task.sequence.table_row, index) : task.sequence.batch;
-      const T *page_keys = k.at(page, 0, task.kv_head), *page_values = v.at(page, 0, task.kv_head);
-      for (; offset < block_size && at < wanted; ++offset, ++at) {
-        keys[at] = page_keys + offset * key_step;
-        values[at] = page_values + offset * value_step;
-      }
+      const Int run = std::min(block_size - offset, wanted - at);
+      list(keys + at, k.at(page, offset, task.kv_head), key_step, run);
+      list(values + at, v.at(page, offset, task.kv_head), value_step, run);
+      at += run;
     }
     std::fill(keys + wanted, keys + SIZE, keys[wanted - 1]);
     std::fill(values + wanted, values + SIZE, values[wanted - 1]);

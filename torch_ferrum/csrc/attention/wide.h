@@ -49,7 +49,7 @@ struct WideAttention {
       const bool is_last = start + KEYS >= task.end;
       if (!is_last) next.locate(task, start + KEYS);
       score(scores, queries, block);
-      if (attention.scoring.softcap) cap(scores, block);
+      if (attention.scoring.softcap) attention.scoring.cap(scores, block.count * ROWS, 1);
       if (attention.scoring.mask) add_mask(scores, block);
       if (start < oldest[rows - 1] || start + block.count > newest[0]) hide(scores, block, oldest, newest);
       weigh(scores, block.count, row_max, row_sum, shrink);
@@ -85,11 +85,6 @@ struct WideAttention {
                                                store(scores + column * ROWS + vector * LANES, sum * scale);
                                              });
     }
-  }
-
-  FERRUM_NOINLINE void cap(float* scores, const Block& block) const {
-    const Scoring scoring = attention.scoring;
-    for (Int at = 0; at < block.count * ROWS; at += LANES) store(scores + at, scoring.capped(load(scores + at)));
   }
 
   FERRUM_NOINLINE void add_mask(float* scores, const Block& block) const {
