@@ -109,3 +109,17 @@ def no_grad() -> AbstractContextManager[None]:
 
 def inference_mode(enabled: bool = True) -> AbstractContextManager[Any]:
     return torch_internals.InferenceMode(enabled)
+
+
+def in_inference_mode(enabled: bool = True) -> Callable[[Callable[Arguments, Value]], Callable[Arguments, Value]]:
+    """`inference_mode` as a decorator."""
+
+    def decorate(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+        @functools.wraps(function)
+        def decorated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
+            with inference_mode(enabled):
+                return function(*args, **kwargs)
+
+        return decorated
+
+    return decorate

@@ -41,3 +41,11 @@ def test_a_compiled_functions_write_reaches_the_input(fresh_compiler):
     with torch.no_grad():
         compiled(x.clone())
     assert ferrum.capture(compiled, x)(x).tolist() == [3] * 3 and x.tolist() == [2] * 3
+
+
+def test_a_compiled_function_is_not_compiled_again(fresh_compiler):
+    compiled, x = torch.compile(lambda x: x + 1, backend="eager"), torch.ones(3, device="cuda")
+    with torch.no_grad():
+        compiled(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert ferrum.capture(compiled, x)(x).tolist() == [2] * 3

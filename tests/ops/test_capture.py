@@ -253,3 +253,9 @@ def test_interrupts_leave_nothing_behind(work, device):
     run = step.replay if work == "replay" else lambda: ferrum.capture(function, x)
     interrupt_at_random(run, 1000, lambda: assert_equal(ferrum.gelu(x).relu().reshape(-1) * 2, expected))
     assert_equal((step(x), ferrum.capture(function, x)(x)), (expected, expected))
+
+
+def test_recording_changes_no_setting_that_compiled_functions_depend_on():
+    with torch.no_grad():
+        guard = torch._C._dynamo.guards.GlobalStateGuard()
+    assert ferrum.capture(guard.check, device="cpu").outputs

@@ -17,7 +17,6 @@ def thread_state():
         "flags": [value for name, value in vars(_python_dispatch).items() if name.startswith("_is_in_")],
         "keys": (str(torch._C._dispatch_tls_local_include_set()), str(torch._C._dispatch_tls_local_exclude_set())),
         "grad": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        "autocast cache": torch.is_autocast_cache_enabled(),
         "stream": torch.cuda.is_initialized()
         and (torch.cuda.current_stream(), torch.cuda.is_current_stream_capturing()),
     }

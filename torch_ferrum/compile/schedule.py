@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torch_ferrum import inductor_internals as inductor
+from torch_ferrum import interrupts
 from torch_ferrum.compile.backend import backend
 from torch_ferrum.compile.generated import kernel_names
 from torch_ferrum.ops import backends
@@ -112,7 +113,7 @@ class _Watcher(TorchDispatchMode):
                 for name in names:
                     undo.callback(setattr, module, name, kernel := getattr(module, name))
                     setattr(module, name, _WatchedKernel(self, name, kernel))
-            with self:
+            with interrupts.dispatching_to(self):
                 return call(inputs)
 
 
@@ -155,7 +156,7 @@ def explain(
 
     # Dynamo keeps its graphs and the sizes it has seen with the code object, so each call gets a new one.
     call.__code__ = call.__code__.replace(co_name=f"explained_{next(_calls)}")
-    with torch.no_grad(), inductor.patch_aot_config(enable_autograd_cache=False):
+    with interrupts.no_grad(), inductor.patch_aot_config(enable_autograd_cache=False):
         torch.compile(call, backend=watched, fullgraph=True, dynamic=dynamic)(*args)
     if watcher.unwatched:
         raise _cannot_count()

@@ -1,6 +1,5 @@
 """Records a sequence of launches once and replays it with no Python per op."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
@@ -112,10 +111,9 @@ def capture(
     buffers = inputs if borrow or not inputs else _buffers_for(inputs, device)
     record = backends.module(device, "runtime.capture").record
     shared = share_memory_with._recording if share_memory_with else None
-    restore_cache = functools.partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-    with interrupts.no_grad(), interrupts.finishing(restore_cache):
-        # A cached cast of a weight would be stale in a replay, and one cached here would have no values.
-        torch.set_autocast_cache_enabled(False)
+    # Autocast's earlier cast of a weight would be stale in a replay, and one that it caches here has no values yet.
+    torch.clear_autocast_cache()
+    with interrupts.no_grad(), interrupts.finishing(torch.clear_autocast_cache):
         aliases = [buffer.detach() for buffer in buffers]  # whose shapes the function may change
         recording, outputs = record(lambda: function(*aliases), device, shared, borrow)
     return Captured(recording, inputs, buffers, outputs)

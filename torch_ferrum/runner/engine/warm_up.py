@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from torch_ferrum import nn, torch_internals
+from torch_ferrum import interrupts, nn, torch_internals
 from torch_ferrum.launch import bucket
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.quant.heads import pack_heads
@@ -70,7 +70,7 @@ def _steps(config: EngineConfig, contexts: list[int], max_cached: int, pages: It
         yield _step(rows, 1, 1, pages, decodes=True, params=params)
 
 
-@torch.inference_mode()
+@interrupts.in_inference_mode()
 def compile_steps(model: Decoder, config: EngineConfig) -> None:
     """Compiles the kernels of every step, and runs none. The weights need not be there yet."""
     if not is_asynchronous(model.device):
@@ -91,7 +91,7 @@ def compile_steps(model: Decoder, config: EngineConfig) -> None:
             _run(executor, step)
 
 
-@torch.inference_mode()
+@interrupts.in_inference_mode()
 def run_steps(model: Decoder, config: EngineConfig) -> None:
     """Runs every batch size and prefill size at a few context lengths, uncaptured and on a cache of its own."""
     contexts = sorted({min(length, model.shape.context) for length in _CONTEXTS})

@@ -9,14 +9,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torch_ferrum import nn
+from torch_ferrum import interrupts, nn
 from torch_ferrum.ops import backends
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.models.decoder import FLOAT32_FIELDS, Decoder
 from torch_ferrum.runner.models.layers import OffsetNorm
 
 
-@torch.inference_mode(False)  # torch counts no writes to an inference tensor
+@interrupts.in_inference_mode(False)  # torch counts no writes to an inference tensor
 def allocate(model: Decoder) -> None:
     """Gives the weights memory, unwritten. They must be complete before the first call."""
     plan = model.weights()
