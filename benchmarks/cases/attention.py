@@ -112,8 +112,9 @@ def decode(
 def _sdpa_by_sequence(q: Tensor, k: Tensor, v: Tensor, starts: Tensor) -> Callable[[], Tensor]:
     """It is told the lengths for free."""
     parts = (x.transpose(0, 1)[None].split(starts.diff().tolist(), 2) for x in (q, k, v))
-    sequences, attend = list(zip(*parts, strict=True)), F.scaled_dot_product_attention
-    return lambda: torch.cat([attend(*own, is_causal=True, enable_gqa=True)[0].transpose(0, 1) for own in sequences])
+    sequences = list(zip(*parts, strict=True))
+    attend = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    return lambda: torch.cat([attend(q, k, v)[0].transpose(0, 1) for q, k, v in sequences])
 
 
 def varlen(

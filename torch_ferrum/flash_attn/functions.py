@@ -47,8 +47,8 @@ def flash_attn_func(
     # Only the packed op looks ahead.
     checks.tensor("k", k, (q.shape[0], "seqlen", "nheads_k", "headdim"), q.dtype)
     checks.tensor("v", v, (*k.shape[:3], "headdim"), q.dtype)
-    boundaries = (even_boundaries(q.shape[0], x.shape[1], q.device) for x in (q, k))
-    result = _packed(*(x.flatten(0, 1) for x in (q, k, v)), *boundaries, options=options, return_lse=return_attn_probs)
+    starts_q, starts_k = (even_boundaries(q.shape[0], x.shape[1], q.device) for x in (q, k))
+    result = _packed(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), starts_q, starts_k, options, return_attn_probs)
     if return_attn_probs:
         return _with_probs(*(x.unflatten(0, q.shape[:2]) for x in result))
     return result.unflatten(0, q.shape[:2])
@@ -82,17 +82,18 @@ def flash_attn_varlen_func(
     refuse_unsupported(alibi_slopes, dropout_p)
     options = Options.of(softmax_scale, causal, window_size, softcap, s_aux)
     if block_table is None:
-        result = _packed(q, k, v, cu_seqlens_q, cu_seqlens_k, options=options, return_lse=return_attn_probs)
+        result = _packed(q, k, v, cu_seqlens_q, cu_seqlens_k, options, return_attn_probs)
     else:
         pages = k, v, block_table, cu_seqlens_q, cu_seqlens_k.diff()
         result = ops.paged_attention(q, *pages, **options._asdict(), return_lse=return_attn_probs)
     return _with_probs(*result) if return_attn_probs else result
 
 
-def _packed(*tensors: Any, options: Options, return_lse: bool) -> Any:
-    scale, window, sinks, softcap, lookahead = options
-    reach = lookahead if options.causal else 0
-    return ops.varlen_attention(*tensors, options.causal, scale, window, sinks, softcap, return_lse, reach)
+def _packed(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, options: Options, return_lse: bool
+) -> Any:
+    named = (options if options.causal else options._replace(lookahead=0))._asdict()
+    return ops.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, options.causal, **named, return_lse=return_lse)
 
 
 def _with_probs(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:

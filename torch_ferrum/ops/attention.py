@@ -123,10 +123,10 @@ def packed_reference(
     """`attention_reference` on each sequence's k and v `[keys, kv_heads, D]`. The padding is one with no keys."""
     no_keys = q[:0], q[:0, :, :value_size]
     queries = q.tensor_split(cu_seqlens_q.tolist()[1:])
-    results = [
-        attention_reference(*(x.transpose(0, 1)[None] for x in (own, *keys_and_values)), *options)
-        for own, keys_and_values in zip(queries, [*sequences, no_keys], strict=True)
-    ]
+    results = []
+    for sequence_q, (sequence_k, sequence_v) in zip(queries, [*sequences, no_keys], strict=True):
+        dense_q, k, v = (x.transpose(0, 1)[None] for x in (sequence_q, sequence_k, sequence_v))
+        results.append(attention_reference(dense_q, k, v, *options))
     out, lse = (torch.cat([x[0].transpose(0, 1) for x in parts]).contiguous() for parts in zip(*results, strict=True))
     return out, lse
 
