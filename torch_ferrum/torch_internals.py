@@ -36,7 +36,7 @@ def find(path: str, fallback: Any = None) -> Any:
     return type(f"missing {name}", (), {"__new__": refuse})
 
 
-TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
+TorchDispatchMode: Any = find("torch.utils._python_dispatch:TorchDispatchMode")
 without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
 is_in_dispatch_mode = find("torch.utils._python_dispatch:is_in_torch_dispatch_mode")
 tree_leaves = find("torch.utils._pytree:tree_leaves")
@@ -76,13 +76,13 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1])
 
 
-def hidden_from_dynamo(mode: type[EagerDispatchMode]) -> Any:
+def hidden_from_dynamo(mode: Any) -> Any:
     """The mode for use around compiled functions, if there can be any."""
     return _hidden(mode) if "torch._dynamo.eval_frame" in sys.modules else mode
 
 
 @functools.cache
-def _hidden(mode: type[EagerDispatchMode]) -> type:
+def _hidden(mode: Any) -> type:
     return type(mode.__name__, (mode,), {"__torch_dispatch__": torch.compiler.disable(mode.__torch_dispatch__)})
 
 
