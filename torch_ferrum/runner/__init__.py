@@ -7,6 +7,7 @@ if missing := [name for name in ("transformers", "safetensors") if find_spec(nam
 
 from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.llm import LLM
-from torch_ferrum.runner.results import Completion, Stream
+from torch_ferrum.runner.results import Completion
+from torch_ferrum.runner.streams import AsyncStream, Delta, Stream
 
-__all__ = ["LLM", "Completion", "EngineConfig", "SamplingParams", "Stream"]
+__all__ = ["LLM", "AsyncStream", "Completion", "Delta", "EngineConfig", "SamplingParams", "Stream"]

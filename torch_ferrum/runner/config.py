@@ -11,6 +11,7 @@ from torch_ferrum.ops.checks import require
 
 Settings = TypeVar("Settings", "SamplingParams", "EngineConfig")
 
+MAX_LOGPROBS = 1024
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -24,6 +25,11 @@ def _check_integer(name: str, value: Any, least: int) -> None:
 
 def _check_number(name: str, value: Any, low: float, high: float, need: str) -> None:
     require(isinstance(value, numbers.Real) and low <= float(value) <= high, name, need, value)
+
+
+def _check_top_count(name: str, value: Any) -> None:
+    is_count = value is None or (is_integer(value) and 0 <= value <= MAX_LOGPROBS)
+    require(is_count, name, f"be None or an integer from 0 to {MAX_LOGPROBS}", value)
 
 
 def from_options(kind: type[Settings], **options: Any) -> Settings:
@@ -53,6 +59,8 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     """Whether the new text leaves out the tokens that the tokenizer marks special."""
+    logprobs: int | None = None
+    """Asks for each new token's log-probability, and those of this many of the likeliest tokens."""
 
     def __post_init__(self) -> None:
         _check_integer("max_new_tokens", self.max_new_tokens, 0)
@@ -70,6 +78,7 @@ class SamplingParams:
         require(isinstance(ids, Collection) and all(map(is_integer, ids)), "stop_token_ids", "be a list of ids", ids)
         skips = self.skip_special_tokens
         require(isinstance(skips, bool), "skip_special_tokens", "be True or False", skips)
+        _check_top_count("logprobs", self.logprobs)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -1,20 +1,22 @@
 """The runner's public face."""
 
+import asyncio
 import dataclasses
 import functools
 import os
 import platform
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from torch_ferrum import interrupts
 from torch_ferrum.ops import backends, checks
 from torch_ferrum.quant.rounding import SCHEMES
 from torch_ferrum.runner import text
+from torch_ferrum.runner.async_calls import AsyncCall, Driver
+from torch_ferrum.runner.calls import Call
 from torch_ferrum.runner.config import EngineConfig, SamplingParams, from_options
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, page_limits
 from torch_ferrum.runner.engine.loop import Engine
@@ -24,7 +26,8 @@ from torch_ferrum.runner.loader.loading import DType, LoadPlan, random_decoder
 from torch_ferrum.runner.loader.sources import Sources
 from torch_ferrum.runner.loader.tokenizer import as_set
 from torch_ferrum.runner.models.decoder import Decoder
-from torch_ferrum.runner.results import Completion, Stream, check_finite
+from torch_ferrum.runner.results import Completion
+from torch_ferrum.runner.streams import AsyncStream, Completions, Stream
 from torch_ferrum.runner.text import Prompt
 
 if TYPE_CHECKING:
@@ -111,6 +114,7 @@ class LLM:
         contexts |= {"draft model's context": draft.shape.context} if draft else {}
         self._context_limit, self.context_length = min(contexts.items(), key=lambda limit: limit[1])
         self._engine = Engine(model, limits, pages, draft)
+        self._driver = Driver(self._engine)
 
     def _affordable(self, size: int, promised: int = 0) -> int:
         """How many things of `size` bytes fit in the caches' share of the memory, after `promised` bytes."""
@@ -132,25 +136,30 @@ class LLM:
         """
         return list(self.completions(prompts, max_new_tokens, **options))
 
-    def completions(
-        self, prompts: Sequence[Prompt], max_new_tokens: Any = 256, **options: Any
-    ) -> Generator[Completion, None, None]:
+    def completions(self, prompts: Sequence[Prompt], max_new_tokens: Any = 256, **options: Any) -> Completions:
         """Like `generate`, but yields each result, in order, as soon as it is ready."""
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        if prompts and isinstance(prompts[0], int | Mapping):
-            raise TypeError("generate takes a list of prompts; put a single chat or list of token ids in a list")
-        lengths = _per_prompt("max_new_tokens", max_new_tokens, len(prompts))
-        seeds = _per_prompt("seed", options.pop("seed", None), len(prompts))
-        requests = [
-            self._request(f"prompt {index}", prompt, _params(length, seed=seed, **options), streams=False)
-            for index, (prompt, length, seed) in enumerate(zip(prompts, lengths, seeds, strict=True))
-        ]
-        return self._finish(requests)
+        requests = self._requests(prompts, max_new_tokens, options)
+        return Completions(Call(requests, self._engine, self._ranks), self._tokenizer)
 
     def stream(self, prompt: Prompt, max_new_tokens: int = 256, **options: Any) -> Stream:
         """Continues one prompt, yielding text as it comes. `options` are the fields of `SamplingParams`."""
         request = self._request("the prompt", prompt, _params(max_new_tokens, **options), streams=True)
-        return Stream(request, self._pieces(request))
+        return Stream(Call([request], self._engine, self._ranks))
+
+    async def agenerate(self, prompts: Sequence[Prompt], max_new_tokens: Any = 256, **options: Any) -> list[Completion]:
+        """`generate` for asyncio. Cancelling it ends the work."""
+        self._check_async()
+        requests = await asyncio.to_thread(self._requests, prompts, max_new_tokens, options)
+        await AsyncCall(requests, self._driver).wait()
+        for request in requests:
+            request.raise_fault()
+        return [Completion(request, self._tokenizer) for request in requests]
+
+    def astream(self, prompt: Prompt, max_new_tokens: int = 256, **options: Any) -> AsyncStream:
+        """`stream` for asyncio. The prompt and the options are checked here, and the first read starts the work."""
+        self._check_async()
+        request = self._request("the prompt", prompt, _params(max_new_tokens, **options), streams=True)
+        return AsyncStream(AsyncCall([request], self._driver, streams=True))
 
     def encode(self, prompt: Prompt, name: str = "the prompt") -> list[int]:
         """The token ids that the model would see. If it cannot take them, the error calls the prompt `name`."""
@@ -179,42 +188,20 @@ class LLM:
             self._ranks.agree("calls", "warm_up")
         self._engine.warm_up()
 
-    @interrupts.contextmanager
-    def _serving(self, requests: list[Request]) -> Iterator[None]:
-        """The requests are in the engine until the block ends, for whatever reason."""
+    def _check_async(self) -> None:
         if self._ranks:
-            self._ranks.agree_on_requests(requests, self._engine)
-        with interrupts.finishing(functools.partial(self._engine.abort, requests)):
-            self._engine.add(requests)
-            yield
+            raise RuntimeError("asyncio does not work with tensor_parallel: the ranks would batch calls differently")
 
-    def _step_until(self, request: Request, pieces: int | None = None) -> None:
-        """Steps until the request has finished, or has that many pieces of text."""
-        is_first = True
-        while not (request.finish_reason or (pieces and request.text and len(request.text.pieces) >= pieces)):
-            if self._ranks:
-                self._ranks.check_thread()
-            self._engine.step(check_weights=is_first)
-            is_first = False
-
-    def _finish(self, requests: list[Request]) -> Generator[Completion, None, None]:
-        with self._serving(requests):
-            for request in requests:
-                self._step_until(request)
-                check_finite(request)
-                yield Completion(request, self._tokenizer)
-
-    def _pieces(self, request: Request) -> Generator[str, None, None]:
-        assert request.text
-        sent = 0
-        with self._serving([request]):
-            while not request.finish_reason or sent < len(request.text.pieces):
-                if sent < len(pieces := request.text.pieces):
-                    yield pieces[sent]
-                    sent += 1
-                else:
-                    self._step_until(request, sent + 1)
-        check_finite(request)
+    def _requests(self, prompts: Sequence[Prompt], max_new_tokens: Any, options: dict[str, Any]) -> list[Request]:
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        if prompts and isinstance(prompts[0], int | Mapping):
+            raise TypeError("generate takes a list of prompts; put a single chat or list of token ids in a list")
+        lengths = _per_prompt("max_new_tokens", max_new_tokens, len(prompts))
+        seeds = _per_prompt("seed", options.pop("seed", None), len(prompts))
+        return [
+            self._request(f"prompt {index}", prompt, _params(length, seed=seed, **options), streams=False)
+            for index, (prompt, length, seed) in enumerate(zip(prompts, lengths, seeds, strict=True))
+        ]
 
     def _request(self, name: str, prompt: Prompt, options: SamplingParams, streams: bool) -> Request:
         ids = self.encode(prompt, name)

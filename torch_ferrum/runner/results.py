@@ -1,19 +1,12 @@
-"""What `LLM.generate` and `LLM.stream` return."""
+"""What a request has produced."""
 
 import functools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch_ferrum.runner import text
+from torch_ferrum.runner.engine.logprobs import TopLogprobs
 from torch_ferrum.runner.engine.request import Request
-
-
-def check_finite(request: Request) -> None:
-    if request.finish_reason == "not finite":
-        raise FloatingPointError(
-            f"the logits after token {len(request.tokens)} are not finite: the weights are damaged, or the model "
-            "overflows this dtype (bfloat16 and float32 reach further than float16)"
-        )
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -29,6 +22,7 @@ class Completion:
         """The new tokens, with the one that stopped them."""
         self.finish_reason = request.finish_reason
         """`stop` for a stop token or string, and `length` for `max_new_tokens` or a full context."""
+        self.logprobs, self.top_logprobs = request.logprobs.between(0, len(self.token_ids))
         self._text: str | Callable[[], str]
         if request.text:
             self._text = "".join(request.text.pieces)
@@ -54,11 +48,11 @@ class Completion:
         return f"Completion(token_ids={self.token_ids}, finish_reason={self.finish_reason!r})"
 
 
-class Stream(Iterator[str]):
-    """Yields the text of a continuation. Closing or dropping it ends the work and frees its pages."""
+class Progress:
+    """The fields of a `Completion`, as far as a running request has them."""
 
-    def __init__(self, request: Request, pieces: Generator[str, None, None]) -> None:
-        self._request, self._pieces = request, pieces
+    def __init__(self, request: Request) -> None:
+        self._request = request
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -73,8 +67,10 @@ class Stream(Iterator[str]):
     def finish_reason(self) -> str | None:
         return self._request.finish_reason
 
-    def __next__(self) -> str:
-        return next(self._pieces)
+    @property
+    def logprobs(self) -> list[float] | None:
+        return self._request.logprobs.between(0, len(self.token_ids))[0]
 
-    def close(self) -> None:
-        self._pieces.close()
+    @property
+    def top_logprobs(self) -> list[TopLogprobs] | None:
+        return self._request.logprobs.between(0, len(self.token_ids))[1]

@@ -16,7 +16,7 @@ from torch_ferrum.runner.engine.kv_cache import PagedMemory, Window, windows_of
 from torch_ferrum.runner.engine.metadata import Batch
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
-from torch_ferrum.runner.engine.sampler import Sampler, Samples, draw
+from torch_ferrum.runner.engine.sampler import Sampler, Samples
 from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.transfer import Mailbox, is_asynchronous, upload
 from torch_ferrum.runner.models.decoder import Decoder
@@ -149,7 +149,7 @@ class Executor:
         return run_model(self.memory, ids, batch, rows)
 
     def _sample(self, hidden: Tensor) -> Samples:
-        samples = draw(self._model.logits(hidden), self.sampler.settings)
+        samples = self.sampler.draw(self._model.logits(hidden))
         self.keep(samples.tokens[0])
         return samples
 
@@ -166,8 +166,8 @@ class Executor:
             if drawn and not is_asynchronous(self._model.device):
                 ids = ids.clamp(min=0)  # a -1 would raise; elsewhere it gives a NaN row, and so another -1
             hidden = self._forward(ids, Batch(tables, slots, lengths[index, :rows]))
-            drawn.append(draw(self._model.logits(hidden), self.sampler.settings))
+            drawn.append(self.sampler.draw(self._model.logits(hidden)))
             ids = drawn[-1].tokens[0]
         self.keep(ids)
         lengths.add_(growth, alpha=passes)
-        return Samples(*map(torch.cat, zip(*drawn, strict=True)))
+        return Samples(*map(torch.cat, zip(*(each.tensors for each in drawn), strict=True)))

@@ -42,7 +42,7 @@ class StepOutput:
 
     @property
     def faults(self) -> list[Request]:
-        return [request for request in self.finished if request.finish_reason == "not finite"]
+        return [request for request in self.finished if request.fault]
 
 
 class _Queued(NamedTuple):
@@ -93,12 +93,16 @@ class Engine:
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Ends the requests that have not finished. If a step is under way, it frees their pages when it ends."""
+        self.cancel(requests)
+        if (self._aborted or not self._is_intact) and not self._lock.locked():
+            self._take_turn(self._tidy)
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        """Like `abort`, but leaves the pages to a later step or abort, and so never takes a lock."""
         for request in requests:
             if not request.finish_reason:
                 self._aborted.append(request)
                 request.finish_reason = "cancelled"
-        if (self._aborted or not self._is_intact) and not self._lock.locked():
-            self._take_turn(self._tidy)
 
     def check_weights(self) -> bool:
         """Updates `has_new_weights` and returns it."""
@@ -158,7 +162,7 @@ class Engine:
             samples = self.executor.run_multi_step(step)
         else:
             samples = self.executor.sample(self.executor.run(step))
-        download = Download(samples)
+        download = Download(samples.tensors)
         self._queued.append(_Queued(self.scheduler.advance(step), download))
         return True
 
@@ -175,13 +179,13 @@ class Engine:
         samples = self._verifier.run(requests, drafts, follows_drafts=any(pending))
         for row, request in enumerate(requests):
             request.row = row
-        self._queued.append(_Queued(requests, Download(samples), drafts.counts))
+        self._queued.append(_Queued(requests, Download(samples.tensors), drafts.counts))
         return True
 
     def _collect(self) -> StepOutput:
         """Waits for the oldest queued step, and gives each request its tokens."""
         (requests, samples, drafts), output = self._queued.popleft(), StepOutput()
-        (drawn,) = samples.wait()
+        drawn, *logprobs = samples.wait()
         for row, (request, tokens) in enumerate(zip(requests, drawn.T.tolist(), strict=False)):
             if request.finish_reason:  # the step was queued before that was known
                 continue
@@ -189,6 +193,8 @@ class Engine:
             if drafts and self._speculator:
                 tokens = [token for token in tokens if token != REJECTED]
                 self._speculator.note(drafts[row], len(tokens) - 1)
+            if request.logprobs.top is not None:
+                request.logprobs.write(known - request.prompt_length, *(each[: len(tokens), row] for each in logprobs))
             for token in tokens:
                 request.accept(token)
             if drafts:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from torch_ferrum.runner.config import SamplingParams
+from torch_ferrum.runner.engine.logprobs import Logprobs
 from torch_ferrum.runner.text import TextStream
 
 
@@ -26,6 +27,8 @@ class Request:
     text: TextStream | None = None
     finish_reason: str | None = None
     """`stop`, `length`, `cancelled` or `not finite`."""
+    logprobs: Logprobs = field(init=False)
+    """Of the new tokens. They are written first, so there may be more of them."""
 
     prompt_length: int = field(init=False)
     length: int = field(init=False)
@@ -44,6 +47,7 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = self.length = len(self.tokens)
+        self.logprobs = Logprobs(self.params.logprobs)
         if self.length >= self.max_length:  # no new tokens were asked for
             self.finish_reason = "length"
 
@@ -51,6 +55,19 @@ class Request:
     def room(self) -> int:
         """How many more tokens its pages and its length allow in the cache."""
         return min(self.capacity, self.max_length - 1) - self.cached
+
+    @property
+    def fault(self) -> Exception | None:
+        if self.finish_reason == "not finite":
+            return FloatingPointError(
+                f"the logits after token {len(self.tokens)} are not finite: the weights are damaged, or the model "
+                "overflows this dtype (bfloat16 and float32 reach further than float16)"
+            )
+        return None
+
+    def raise_fault(self) -> None:
+        if fault := self.fault:
+            raise fault
 
     def leave_device(self) -> None:
         self.tables, self.capacity, self.cached, self.row = [], 0, 0, None

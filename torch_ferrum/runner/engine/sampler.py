@@ -1,6 +1,5 @@
 """Draws tokens on the device, with each row's own settings."""
 
-import enum
 import functools
 from typing import NamedTuple
 
@@ -11,16 +10,17 @@ from torch import Tensor
 from torch_ferrum import ops
 from torch_ferrum.launch import ALIGNMENT
 from torch_ferrum.ops.sampling import SEED_STEP
+from torch_ferrum.runner.engine.logprobs import log_probabilities, top_width
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.transfer import Mailbox, upload
 
 
-class Mode(enum.Enum):
+class Mode(NamedTuple):
     """The least work that serves every row. Steps are captured for each mode."""
 
-    GREEDY = enum.auto()
-    RANDOM = enum.auto()
-    PENALIZED = enum.auto()
+    settings: tuple[str, ...] = ()
+    logprobs: int | None = None
+    """How many of the best tokens come with log-probabilities, if any row wants those."""
 
 
 class Samples(NamedTuple):
@@ -28,23 +28,30 @@ class Samples(NamedTuple):
 
     tokens: Tensor
     """-1 where the logits held NaN."""
+    logprobs: Tensor | None = None
+    logprob_ids: Tensor | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [field for field in self if field is not None]
 
 
 Settings = dict[str, Tensor]
 """The arguments of `ops.sample`, each with a value for every row. Greedy decoding has none."""
 
 
-def draw(logits: Tensor, settings: Settings) -> Samples:
+def draw(logits: Tensor, settings: Settings, logprobs: int | None = None) -> Samples:
     """One token for each row."""
     tokens = ops.sample(logits, **settings, reject_nan=True) if settings else ops.argmax(logits, reject_nan=True)
-    return Samples(tokens[None])
+    extras = () if logprobs is None else log_probabilities(logits, tokens, logprobs)
+    return Samples(*(field[None] for field in (tokens, *extras)))
 
 
 class Sampler:
     """Keeps the settings of the rows at fixed addresses, where captured steps find them."""
 
     def __init__(self, max_rows: int, vocabulary: int, device: torch.device) -> None:
-        self.mode = Mode.GREEDY
+        self.mode = Mode()
         self.settings: Settings = {}
         self._shape, self._device = (max_rows, vocabulary), device
         self._mailbox = Mailbox(6 * (8 * max_rows + ALIGNMENT), device)
@@ -55,12 +62,18 @@ class Sampler:
 
     def prepare(self, requests: list[Request], rows: int, kept: int, moved_from: Tensor | None = None) -> None:
         """Gives the first of `rows` rows to `requests`. The first `kept` were there, or in the rows `moved_from`."""
+        self.settings = {}
+        self._prepare_settings(requests, rows, kept, moved_from)
+        tops = [request.params.logprobs for request in requests if request.params.logprobs is not None]
+        self.mode = Mode(tuple(self.settings), top_width(tops, self._shape[1]) if tops else None)
+
+    def draw(self, logits: Tensor) -> Samples:
+        return draw(logits, self.settings, self.mode.logprobs)
+
+    def _prepare_settings(self, requests: list[Request], rows: int, kept: int, moved_from: Tensor | None) -> None:
         params = [request.params for request in requests]
         penalized = any(each.repetition_penalty != 1 for each in params)
-        random = any(each.temperature for each in params)
-        self.mode = Mode.PENALIZED if penalized else Mode.RANDOM if random else Mode.GREEDY
-        self.settings = {}
-        if self.mode is Mode.GREEDY:
+        if not (penalized or any(each.temperature for each in params)):
             return
 
         def column(values: list, dtype: type, padding: int) -> numpy.ndarray:

@@ -100,9 +100,10 @@ class Verifier:
         if "seen" in settings:
             earlier = places[owners].minimum(places[owners, offsets][:, None])
             settings["seen"].scatter_(1, ids[earlier], True)
-        drawn = draw(executor.memory.model.logits(run_model(executor.memory, ids, batch)), settings)
+        logits = executor.memory.model.logits(run_model(executor.memory, ids, batch))
+        drawn = draw(logits, settings, executor.sampler.mode.logprobs)
 
-        by_row = Samples(*(field[0][places.T] for field in drawn))
+        by_row = Samples(*(field[0][places.T] for field in drawn.tensors))
         kept = present.T.clone()
         kept[1:] *= ids[places.T[1:]] == by_row.tokens[:-1]
         kept = kept.cumprod(0)

@@ -1,0 +1,47 @@
+"""The model's own log-probabilities, before any penalty, temperature or filter, in float32."""
+
+from dataclasses import dataclass, field
+
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from torch_ferrum.launch import bucket
+
+TopLogprobs = dict[int, float]
+"""The likeliest token ids at one position, best first."""
+
+
+def top_width(counts: list[int], vocabulary: int) -> int:
+    """How many of the best tokens a step finds, to serve all these counts with few captures."""
+    return min(bucket(max(counts)), vocabulary) if any(counts) else 0
+
+
+def log_probabilities(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """`[rows, 1 + top]` twice: the log-probabilities of each row's token and of its `top` best, and their ids."""
+    ids = tokens[:, None].clamp(min=0)
+    if top:
+        ids = torch.cat([ids, logits.topk(top).indices], 1)
+    return logits.log_softmax(1, dtype=torch.float32).gather(1, ids), ids
+
+
+@dataclass(slots=True)
+class Logprobs:
+    """Those of a run of tokens, on the host."""
+
+    top: int | None = None
+    """How many of the best tokens to keep at each position. With None, nothing is kept at all."""
+    chosen: list[float] = field(default_factory=list)
+    best: list[TopLogprobs] = field(default_factory=list)
+
+    def write(self, start: int, values: ndarray, ids: ndarray) -> None:
+        """Takes rows of `log_probabilities`. Positions that are computed again are overwritten."""
+        assert self.top is not None
+        rows, where, end = values.tolist(), slice(start, start + len(values)), 1 + self.top
+        self.chosen[where] = [row[0] for row in rows]
+        self.best[where] = [
+            dict(zip(best[1:end], row[1:end], strict=True)) for best, row in zip(ids.tolist(), rows, strict=True)
+        ]
+
+    def between(self, start: int, end: int) -> tuple[list[float] | None, list[TopLogprobs] | None]:
+        return (None, None) if self.top is None else (self.chosen[start:end], self.best[start:end])
