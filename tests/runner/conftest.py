@@ -1,3 +1,4 @@
+import mmap
 import shutil
 
 import huggingface_hub
@@ -7,9 +8,25 @@ import torch
 from fake_hub import FakeHub
 
 from torch_ferrum import LLM
+from torch_ferrum.csrc.runtime import device as cpu
 from torch_ferrum.runner.engine.pace import Pace
 
 AHEAD = Pace(lead=1, decode_steps=4, captured_tokens=16, padding_unit=16, verified_tokens=32, token_cost=0.01)
+
+
+class Reservation:
+    """Stands in for a GPU's. Committing fills the new bytes with NaN, so that nothing written too early survives."""
+
+    def __init__(self, size, device):
+        self.memory, self.committed = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE), 0
+
+    def tensor(self):
+        return torch.frombuffer(self.memory, dtype=torch.uint8)
+
+    def commit(self, size):
+        assert size <= len(self.memory)
+        self.tensor()[self.committed : size] = 255
+        self.committed = max(self.committed, size)
 
 
 @pytest.fixture(scope="session")
@@ -28,11 +45,12 @@ def folder(llama, tmp_path):
 
 @pytest.fixture(params=["cpu", "cpu-ahead", "cuda"])
 def load(request, monkeypatch):
-    """Loads a folder on each device, and on the CPU as if it were a GPU: running ahead, with multi-step decode."""
+    """Loads a folder on each device, and on the CPU as if it were a GPU: running ahead, with memory that stays put."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     if request.param == "cpu-ahead":
         monkeypatch.setattr(Pace, "of", lambda model: AHEAD)
+        monkeypatch.setattr(cpu, "reserver", lambda device: Reservation)
     return lambda folder, **settings: LLM(folder, request.param.partition("-")[0], **tiny_models.LIMITS | settings)
 
 

@@ -30,6 +30,32 @@ def test_the_cache_grows_with_its_use_and_keeps_its_contents(load, llama):
     assert 64 < llm._engine.executor.memory.pages[None] <= 1.25 * 8 * 17
 
 
+def test_captured_steps_outlive_growth_where_memory_grows_in_place(load, llama, monkeypatch):
+    llm = load(llama)
+    expected = tokens(llm, [[1, 2]], 20)
+    tokens(llm, random_prompts(*[200] * 8), 60)
+    captures = count_calls(monkeypatch, ops, "capture")
+    assert tokens(llm, [[1, 2]], 20) == expected
+    assert bool(captures) == llm._engine.executor.memory.moves
+
+
+@needs_gpu
+def test_a_reservation_takes_only_what_is_committed_and_gives_it_back():
+    from torch_ferrum.triton.runtime.virtual_memory import Reservation
+
+    device, size = torch.device("cuda", torch.cuda.current_device()), 4 << 30
+    for _ in range(torch.cuda.mem_get_info()[1] // size + 2):  # more than the card has
+        reservation = Reservation(1 << 40, device)
+        reservation.commit(1)
+        data = reservation.tensor()
+        data[:9] = 7
+        reservation.commit(size)
+        del reservation
+        data[9:size] = 1
+        assert (data[8].item(), data[size - 1].item()) == (7, 1)
+        del data
+
+
 def test_warm_up_runs_every_size_and_changes_no_result(load, llama, monkeypatch):
     llm = load(llama)
     before = tokens(llm, [[1, 2]], 5)

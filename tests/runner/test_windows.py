@@ -104,7 +104,9 @@ def test_gemma3_at_32000_tokens_takes_about_a_quarter_of_the_memory(monkeypatch)
     llm = LLM.from_config(gemma3_4b_cache(), "cpu")
     monkeypatch.setattr(type(llm.model.blocks[0]), "forward", lambda self, x, batch, cache, rows: x[:1])
     assert len(tokens(llm, [[1] * 32_000], 2, ignore_eos=True)[0]) == 2
-    assert llm._engine.executor.memory.nbytes < 0.26 * cache_bytes(llm.model, pages_for(32_000))
+    assert sum(part.nbytes for cache in llm._engine.executor.memory.caches for part in cache) < 0.26 * cache_bytes(
+        llm.model, pages_for(32_000)
+    )
 
 
 def test_the_memory_that_windows_save_makes_for_a_longer_context(monkeypatch):

@@ -18,7 +18,6 @@ from torch_ferrum import tuning
 from torch_ferrum.ops.registry import triton_on_cpu
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import transfer, warm_up
-from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.loader import parameters
 from torch_ferrum.runner.models.decoder import Decoder
@@ -141,8 +140,7 @@ def count_unrehearsed(name):
     with asked_for(90) as needed, torch.inference_mode():
         pace = Pace.of(model)
         for _ in range(150):
-            executor = Executor(model, limits, pace, captures=False)
-            executor.grow(dict.fromkeys(executor.memory.pages, 16))
+            executor = warm_up._executor(model, limits, pace, 16)
             rows, length, decodes = int(2 ** draw.uniform(0, 8)), int(2 ** draw.uniform(0, 13)), draw.random() < 0.5
             count = 1 if decodes else min(int(2 ** draw.uniform(0, 10)), limits.chunk_tokens // rows, length)
             warm_up._run(executor, warm_up._step(rows, count, length, pages, decodes))

@@ -75,6 +75,10 @@ def weight_memory(sizes: list[int], device: torch.device) -> list[torch.Tensor]:
     return [torch.frombuffer(memory, dtype=torch.uint8, offset=start, count=size) for start, size in places]
 
 
+def reserver(device: torch.device) -> None:
+    """No memory here grows in place."""
+
+
 def cache_bytes(device: torch.device) -> int:
     if sys.platform == "darwin":
         return int(_sysctl("hw.l2cachesize"))

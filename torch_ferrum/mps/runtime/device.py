@@ -33,6 +33,10 @@ def weight_memory(sizes: list[int], device: torch.device) -> list[torch.Tensor]:
     return [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
 
 
+def reserver(device: torch.device) -> None:
+    """No memory here grows in place."""
+
+
 def cache_bytes(device: torch.device) -> int:
     return 0 if device.type == "cpu" else _CACHE_BYTES
 

@@ -12,18 +12,18 @@ from torch_ferrum import ops
 from torch_ferrum.launch import ALIGNMENT, bucket
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import metadata
-from torch_ferrum.runner.engine.kv_cache import PagedMemory, Window, windows_of
+from torch_ferrum.runner.engine.kv_cache import PagedMemory, Window
 from torch_ferrum.runner.engine.metadata import Batch
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.sampler import Sampler, Samples
 from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.transfer import Mailbox, is_asynchronous, upload
-from torch_ferrum.runner.models.decoder import Decoder
 
 Result = TypeVar("Result")
 
 _INTEGERS_PER_ROW = 128  # beside its block tables; drafts take the most
+_FEWEST_ROWS, _NARROWEST_TABLE = 16, 256
 
 
 class Hidden(NamedTuple):
@@ -38,6 +38,11 @@ def run_model(memory: PagedMemory, ids: Tensor, batch: Batch, rows: Tensor | Non
     return memory.model(ids, batch.for_layers(memory), memory.caches, rows)
 
 
+def _coarse(size: int, least: int) -> int:
+    """`least`, times the power of four that reaches `size`."""
+    return least if size <= least else _coarse(size, 4 * least)
+
+
 class Executor:
     """A step is `run`, then `sample`. The host may wait for earlier tokens in between, while the device computes.
 
@@ -45,12 +50,15 @@ class Executor:
     """
 
     def __init__(
-        self, model: Decoder, config: EngineConfig, pace: Pace, draft: Decoder | None = None, captures: bool = True
+        self,
+        memory: PagedMemory,
+        config: EngineConfig,
+        pace: Pace,
+        draft_memory: PagedMemory | None = None,
+        captures: bool = True,
     ) -> None:
-        windows = windows_of(*filter(None, (model, draft)))
-        self.memory = PagedMemory(model, windows)
-        self.draft_memory = PagedMemory(draft, windows) if draft else None
-        """Has the same page numbers as the model's."""
+        """The draft model's memory has the same pools and page numbers as the model's."""
+        self.memory, self.draft_memory, model, windows = memory, draft_memory, memory.model, memory.pages
         self._model, self._pace, self._captures = model, pace, captures
         rows, tokens = bucket(config.max_rows), bucket(max(config.chunk_tokens, pace.verified_tokens))
         per_row = len(windows) * metadata.table_width(model.shape.context) + _INTEGERS_PER_ROW
@@ -63,7 +71,8 @@ class Executor:
         self._inputs: Sequence[Tensor] = ()
 
     def grow(self, pages: Mapping[Window, int], slots: int = 1) -> None:
-        self.forget_captures()
+        if self.memory.moves:
+            self.forget_captures()
         for memory in filter(None, (self.memory, self.draft_memory)):
             memory.grow(pages, slots)
 
@@ -136,12 +145,19 @@ class Executor:
         width = metadata.table_width(max(request.cached + count for request, count in zip(*step, strict=True)))
         is_captured = tokens <= self._pace.captured_tokens
         if is_captured:
-            tokens, rows = self._pace.padded(tokens), bucket(rows)
+            tokens, rows, width = self._captured_shape(tokens, rows, width)
         ids, last, *batch = self.upload(step.requests, rows, metadata.prepare_prefill(step, tokens, rows, width))
         if decoding := sum(request.row is not None for request in step.requests):
             ids[:decoding] = self.latest[:decoding]
         key, forward = ("prefill", tokens, rows, width), functools.partial(self._forward, ids, Batch(*batch), last)
         return Hidden(self.replay(key, forward), key) if is_captured else Hidden(forward(), None)
+
+    def _captured_shape(self, tokens: int, rows: int, width: int) -> tuple[int, int, int]:
+        """Only idle tokens cost time, so rows and widths come in few sizes."""
+        tokens = self._pace.padded(tokens)
+        if rows > 1:
+            rows = max(min(_coarse(rows, _FEWEST_ROWS), bucket(tokens) // 2, len(self.latest)), bucket(rows))
+        return tokens, rows, min(_coarse(width, _NARROWEST_TABLE), metadata.table_width(self._model.shape.context))
 
     def _forward(self, ids: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
         if self.draft_memory:  # so that it never has to catch up

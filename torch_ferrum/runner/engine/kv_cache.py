@@ -5,9 +5,11 @@ Layers that see the same window share a pool: one page number stands for a page 
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-import torch
+from torch import Tensor
 
+from torch_ferrum.ops import backends
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.layers import Cache, Layer
@@ -32,6 +34,10 @@ def windows_of(*models: Decoder) -> list[Window]:
 
 def _empty_cache(model: Decoder, layer: Layer, pages: int, slots: int) -> Cache:
     return layer.empty_cache(pages if layer.cache_spec.is_paged else slots, PAGE_SIZE, model.cache_dtype)
+
+
+def _count(layer: Layer, pages: Mapping[Window, int], slots: int) -> int:
+    return pages[layer.cache_spec.window] if layer.cache_spec.is_paged else slots
 
 
 def _bytes(caches: Iterable[Cache]) -> int:
@@ -69,27 +75,81 @@ def page_limits(
 class PagedMemory:
     """Every layer's cache or states, and the RoPE tables for as many positions as the caches hold."""
 
+    moves = True
+    """Whether growing changes the addresses, which captured steps hold."""
+
     def __init__(self, model: Decoder, windows: Iterable[Window]) -> None:
         self.model = model
         self.pages = dict.fromkeys(windows, 0)
         self.slots = 0
         self.caches = [_empty_cache(model, layer, 0, 0) for layer in model.blocks]
-        self.cos_sin: list[torch.Tensor] = []
-
-    @property
-    def nbytes(self) -> int:
-        return _bytes(self.caches)
+        self.cos_sin: list[Tensor] = []
 
     def grow(self, pages: Mapping[Window, int], slots: int) -> None:
         """Moves one layer at a time, so that there is never a second copy of the whole."""
-        model, context = self.model, self.model.shape.context
-        positions = min(pages[None] * PAGE_SIZE, context) if None in pages else context
-        self.cos_sin = [rope.table(positions, model.device) for rope in model.shape.ropes]
-        for index, layer in enumerate(model.blocks):
-            is_paged, window = layer.cache_spec
-            if (pages[window] > self.pages[window]) if is_paged else (slots > self.slots):
-                larger = _empty_cache(model, layer, pages[window], slots)
+        self.cos_sin = [rope.table(self._positions(pages), self.model.device) for rope in self.model.shape.ropes]
+        for index, layer in enumerate(self.model.blocks):
+            if _count(layer, pages, slots) > _count(layer, self.pages, self.slots):
+                larger = _empty_cache(self.model, layer, pages[layer.cache_spec.window], slots)
                 for new, old in zip(larger, self.caches[index], strict=True):
                     new[: len(old)] = old
                 self.caches[index] = larger
         self.pages, self.slots = dict(pages), slots
+
+    def _positions(self, pages: Mapping[Window, int]) -> int:
+        context = self.model.shape.context
+        return min(pages[None] * PAGE_SIZE, context) if None in pages else context
+
+
+class ReservedMemory(PagedMemory):
+    """Has addresses for its limits from the start, and takes memory for them as it grows."""
+
+    moves = False
+
+    def __init__(self, model: Decoder, page_limits: Mapping[Window, int], slot_limit: int, reserve: Any) -> None:
+        super().__init__(model, page_limits)
+        self._page_limits, self._slot_limit, self._reserve = page_limits, slot_limit, reserve
+        self._layers: list[list[_Rows]] = []
+        self._tables: list[_Rows] = []
+
+    def grow(self, pages: Mapping[Window, int], slots: int) -> None:
+        if not self._layers:
+            self._reserve_all()
+        for layer, parts in zip(self.model.blocks, self._layers, strict=True):
+            for part in parts:
+                part.commit(_count(layer, pages, slots))
+        positions = self._positions(pages)
+        if not any(self.pages.values()) or positions > self._positions(self.pages):
+            for table, rope in zip(self._tables, self.model.shape.ropes, strict=True):
+                table.commit(positions)
+                table.tensor[:positions] = rope.table(positions, self.model.device)
+        self.pages, self.slots = dict(pages), slots
+
+    def _reserve_all(self) -> None:
+        model, positions = self.model, self._positions(self._page_limits)
+        self._tables = [_Rows(rope.table(1, model.device), positions, self._reserve) for rope in model.shape.ropes]
+        self.cos_sin = [table.tensor for table in self._tables]
+        for index, layer in enumerate(model.blocks):
+            first, limit = _empty_cache(model, layer, 1, 1), _count(layer, self._page_limits, self._slot_limit)
+            self._layers.append([_Rows(part, limit, self._reserve) for part in first])
+            self.caches[index] = first._make(part.tensor for part in self._layers[-1])
+
+
+class _Rows:
+    """A tensor with the layout of the one row `first`, but `limit` rows, of which only the committed may be touched."""
+
+    def __init__(self, first: Tensor, limit: int, reserve: Any) -> None:
+        self._row_bytes = first.untyped_storage().nbytes()
+        self._reservation = reserve(limit * self._row_bytes, first.device)
+        self.commit(1)
+        strides = (self._row_bytes // first.itemsize, *first.stride()[1:])
+        self.tensor = self._reservation.tensor().view(first.dtype).as_strided((limit, *first.shape[1:]), strides)
+
+    def commit(self, rows: int) -> None:
+        self._reservation.commit(rows * self._row_bytes)
+
+
+def growing_memory(model: Decoder, page_limits: Mapping[Window, int], slot_limit: int) -> PagedMemory:
+    """In place if the device can, so that captured steps outlive a growth and nothing is copied."""
+    reserve = backends.module(model.device, "runtime.device").reserver(model.device)
+    return ReservedMemory(model, page_limits, slot_limit, reserve) if reserve else PagedMemory(model, page_limits)

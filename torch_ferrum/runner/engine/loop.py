@@ -19,7 +19,7 @@ from torch_ferrum.launch import bucket
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import warm_up
 from torch_ferrum.runner.engine.executor import Executor
-from torch_ferrum.runner.engine.kv_cache import Window
+from torch_ferrum.runner.engine.kv_cache import Window, growing_memory
 from torch_ferrum.runner.engine.pace import Pace, pass_cost
 from torch_ferrum.runner.engine.prompt_logits import prompt_logits
 from torch_ferrum.runner.engine.request import Request
@@ -234,7 +234,8 @@ class Engine:
         self.scheduler = Scheduler(
             config, self._page_limits, pace.decode_steps, 2 * ROW_TOKENS * bool(self._speculator)
         )
-        self.executor = Executor(self._model, config, pace, draft)
+        memory_of = functools.partial(growing_memory, page_limits=self._page_limits, slot_limit=config.max_rows)
+        self.executor = Executor(memory_of(self._model), config, pace, memory_of(draft) if draft else None)
         self._verifier = Verifier(self.executor, pace)
         self._watch_weights()
         for request in self._requests:
@@ -247,7 +248,7 @@ class Engine:
         held, pages = self.executor.memory, {pool.window: pool.size for pool in self.scheduler.blocks.pools}
         rows = min(bucket(len(self.scheduler.running)), self._config.max_rows) if self._model.shape.recurrence else 0
         if pages != held.pages or rows > held.slots:
-            had_pages = any(held.pages.values())
+            had_pages = held.moves and any(held.pages.values())
             self.executor.grow(pages, max(rows, held.slots))
             if had_pages:
                 memory.empty(self._model.device)  # the old cache is too small for any later one to reuse

@@ -9,6 +9,9 @@ from torch_ferrum.runner.engine.kv_cache import Window
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.waiting import WaitingQueue
 
+_CALM_STEPS = 8
+"""Multi-step decode starts once no request has joined or left for this long. Sooner, it would delay the next one."""
+
 
 class Step(NamedTuple):
     """Every running request, oldest first. Those that decode come before those that are still on their prompt."""
@@ -26,11 +29,12 @@ class Scheduler:
     def __init__(
         self, config: EngineConfig, page_limits: Mapping[Window, int], decode_steps: int = 1, lookahead: int = 0
     ) -> None:
-        """A step decodes `decode_steps` tokens whenever all requests have room. Drafts want room for `lookahead`."""
+        """A step decodes `decode_steps` tokens while the batch is calm. Drafts want room for `lookahead`."""
         self.blocks = BlockManager(config, page_limits)
         self.waiting = WaitingQueue()
         self.running: list[Request] = []
         self._config, self._decode_steps, self._lookahead = config, decode_steps, max(decode_steps, lookahead)
+        self._calm_steps = 0
 
     def next_step(self) -> Step | None:
         self.retire()
@@ -48,7 +52,8 @@ class Scheduler:
         if not counts:
             return None
         step, several = Step(list(self.running), counts), self._decode_steps
-        if several > 1 and step.only_decodes and all(request.room >= several for request in self.running):
+        self._calm_steps = self._calm_steps + 1 if step.only_decodes else 0
+        if several > 1 and self._calm_steps > _CALM_STEPS and all(each.room >= several for each in self.running):
             return step._replace(counts=[several] * len(counts))
         return step
 
@@ -75,6 +80,7 @@ class Scheduler:
         for request in self.running:
             if request.finish_reason or request.length >= request.max_length:
                 self.blocks.free(request)
+                self._calm_steps = 0
             else:
                 running.append(request)
         self.running = running

@@ -12,7 +12,7 @@ from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.quant.heads import pack_heads
 from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.engine.executor import Executor
-from torch_ferrum.runner.engine.kv_cache import pages_for
+from torch_ferrum.runner.engine.kv_cache import PagedMemory, pages_for, windows_of
 from torch_ferrum.runner.engine.metadata import NARROWEST_CONTEXT
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import BlockTable, Request
@@ -38,6 +38,12 @@ def _outline(model: Decoder) -> Decoder:
     vars(outline).update({name: dict(getattr(model, name)) for name in torch_internals.MODULE_TABLES})
     outline.layers = torch.nn.ModuleList([*kinds.values(), model.blocks[-1]])
     return outline
+
+
+def _executor(model: Decoder, config: EngineConfig, pace: Pace, pages: int) -> Executor:
+    executor = Executor(PagedMemory(model, windows_of(model)), config, pace, captures=False)
+    executor.grow(dict.fromkeys(executor.memory.pages, pages))
+    return executor
 
 
 def _step(
@@ -76,8 +82,7 @@ def compile_steps(model: Decoder, config: EngineConfig) -> None:
     if not is_asynchronous(model.device):
         return  # the host's kernels come compiled
     context = model.shape.context
-    executor = Executor(_outline(model), config, Pace.of(model), captures=False)
-    executor.grow(dict.fromkeys(executor.memory.pages, 16))
+    executor = _executor(_outline(model), config, Pace.of(model), 16)
     contexts, pages = sorted({min(NARROWEST_CONTEXT, context), context}), itertools.repeat(0)
     steps = _steps(config, contexts, max(context, config.max_rows * contexts[0]), pages)
     # Attention splits its keys by the context, and a prefill step may hold as few tokens as a decode step.
@@ -97,8 +102,7 @@ def run_steps(model: Decoder, config: EngineConfig) -> None:
     contexts = sorted({min(length, model.shape.context) for length in _CONTEXTS})
     max_cached = max(min(_MAX_CACHED_TOKENS, config.max_rows * contexts[-1]), config.max_rows * contexts[0])
     pages = pages_for(max(max_cached, config.chunk_tokens)) + config.max_rows
-    executor = Executor(_outline(model), config, Pace.of(model), captures=False)
-    executor.grow(dict.fromkeys(executor.memory.pages, pages))
+    executor = _executor(_outline(model), config, Pace.of(model), pages)
     generator = torch.Generator(model.device).manual_seed(0)
     for tensor in itertools.chain(*(cache for cache in executor.memory.caches if isinstance(cache, nn.KVCache))):
         # On zeros, the tuner could not tell a wrong attention from a right one.

@@ -9,6 +9,7 @@ import torch
 import triton
 
 from torch_ferrum.torch_internals import hold_cuda_stream
+from torch_ferrum.triton.runtime import virtual_memory
 from torch_ferrum.triton.runtime.compiler import ahead
 from torch_ferrum.triton.runtime.fallback import first_that_loads as first_that_loads
 
@@ -70,6 +71,11 @@ def free_bytes(device: torch.device) -> int:
 
 def weight_memory(sizes: list[int], device: torch.device) -> list[torch.Tensor]:
     return [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+
+
+def reserver(device: torch.device) -> type[virtual_memory.Reservation] | None:
+    """What makes memory that grows in place, if the device has such."""
+    return virtual_memory.Reservation if virtual_memory.is_supported(device) else None
 
 
 def cache_bytes(device: torch.device) -> int:
