@@ -22,6 +22,7 @@ from benchmarks import (
     host,
     isolation,
     kernels,
+    latency,
     models,
     quantized,
     random_gguf,
@@ -59,7 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    for module in (ceilings, kernels, models, quantized, engines, shortcuts, compiled, startup, scaling, growth, sweep):
+    whole_models = (models, quantized, engines, latency, shortcuts)
+    for module in (ceilings, kernels, *whole_models, compiled, startup, scaling, growth, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
     commands.add_parser("chart", help=chart.__doc__, description=chart.__doc__)
@@ -79,6 +81,9 @@ def _parser() -> argparse.ArgumentParser:
         help=f"SHAPE, SHAPE:GPTQ or SHAPE:FP8 (default: {' '.join(engines.GPU_MODELS)})",
     )
     add("--settings", type=json.loads, default={}, metavar="JSON", help="further arguments of ferrum's LLM")
+    parsers["latency"].add_argument(
+        "--model", nargs="+", default=[], choices=SHAPES, help="shapes, with random weights"
+    )
     add = parsers["shortcuts"].add_argument
     add("--model", default=shortcuts.MODEL, help="a trained chat model (default: %(default)s)")
     add("--draft-model", help="draft with this model (default: by prompt lookup)")
@@ -117,6 +122,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         every = quantized.jobs(options, args.model, args.tokens, args.llama_bench, args.text, scratch)
     elif args.command == "shortcuts":
         every = shortcuts.jobs(options, args.model, args.draft_model)
+    elif args.command == "latency":
+        every = latency.jobs(options, args.model)
     elif args.command == "growth":
         every = growth.jobs(options)
     elif args.command == "startup":

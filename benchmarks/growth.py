@@ -17,6 +17,7 @@ from benchmarks.peers import transformers
 from benchmarks.report import Ratio, Row
 from benchmarks.shapes import SHAPES
 from torch_ferrum.runner import LLM
+from torch_ferrum.runner.engine.kv_cache import cache_bytes
 
 SHAPE, FACTOR, NEW = SHAPES["tiny"], 10, 16
 SLACK = 1.2
@@ -32,13 +33,15 @@ def _multiplications(prompts: int, length: int) -> float:
     return prompts * (tokens * (SHAPE.layer_weights + per_key * tokens / 2) + NEW * SHAPE.head_weights)
 
 
-def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+def _peak_bytes(call: Callable[[], object], llm: LLM) -> int:
     """Beyond what was in use before."""
-    if device.type == "cuda":
+    if (device := llm.device).type == "cuda":
+        memory = llm._engine.executor.memory
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        before, pages = torch.cuda.memory_allocated(device), memory.pages[None]
         call()
-        return torch.cuda.max_memory_allocated(device) - before
+        uncounted = 0 if memory.moves else cache_bytes(llm.model, memory.pages[None] - pages)
+        return torch.cuda.max_memory_allocated(device) - before + uncounted
 
     def peak() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
@@ -58,7 +61,7 @@ def _measure(sizes: list[tuple[int, int]], options: Options, row: Row) -> None:
         prompts = torch.randint(SHAPE.vocabulary, (count, length)).tolist()
         llm.generate([[0]], 2)
         call = functools.partial(llm.generate, prompts, NEW, ignore_eos=True)
-        peaks.append(_peak_bytes(call, device))
+        peaks.append(_peak_bytes(call, llm))
         transformers.check_greedy(transformers.twin(llm), prompts, [result.token_ids for result in call()], NEW)
         clocks[f"{count} x {length}"] = functools.partial(timing.wall_seconds, call, device)
     row.unit, row.figures = "s", timing.in_turn(clocks, options.rounds, summary=min)

@@ -40,7 +40,7 @@ PROMPTS = {
     "free/explain": "Explain in detail how vaccines work.",
     "free/advice": "What should I think about before I adopt a dog?",
 }
-_TARGETS = {"rewrite": 2, "free": 0.95}
+_TARGETS, _GPU_TARGETS = {"rewrite": 2, "free": 0.95}, {"rewrite": 2.5, "free": 0.97}
 
 
 def jobs(options: Options, model: str, draft: str | None) -> Iterator[Job]:
@@ -70,7 +70,8 @@ def _time_decoding(name: str, plain: LLM, ours: LLM, options: Options, row: Row)
     seconds = timing.in_turn(clocks, options.rounds, patience=options.rounds * 60)
     row.unit = "tokens/s"
     row.figures = {who: (count - 1) / (seconds[who, NEW_TOKENS] - seconds[who, 1]) for who, count in lengths.items()}
-    row.ratios = [Ratio(f"x {PLAIN}", row.figures[OURS] / row.figures[PLAIN], _TARGETS[name.partition("/")[0]])]
+    target = (_GPU_TARGETS if options.device.type == "cuda" else _TARGETS)[name.partition("/")[0]]
+    row.ratios = [Ratio(f"x {PLAIN}", row.figures[OURS] / row.figures[PLAIN], target)]
 
 
 def _time_first_token(plain: LLM, ours: LLM, options: Options, row: Row) -> None:

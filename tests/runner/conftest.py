@@ -11,7 +11,16 @@ from torch_ferrum import LLM
 from torch_ferrum.csrc.runtime import device as cpu
 from torch_ferrum.runner.engine.pace import Pace
 
-AHEAD = Pace(lead=1, decode_steps=4, captured_tokens=16, padding_unit=16, verified_tokens=32, token_cost=0.01)
+AHEAD = Pace(
+    lead=1,
+    decode_steps=4,
+    captured_tokens=16,
+    padding_unit=8,
+    tile_rows=8,
+    verified_tokens=32,
+    token_cost=0.01,
+    verify_cost=0.1,
+)
 
 
 class Reservation:

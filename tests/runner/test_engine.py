@@ -3,8 +3,10 @@
 import torch
 from tiny_models import assert_no_page_taken, random_prompts, tokens
 
-from torch_ferrum.runner.config import SamplingParams
+from torch_ferrum.runner.config import EngineConfig, SamplingParams
+from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
+from torch_ferrum.runner.engine.scheduler import Scheduler
 
 
 def requests_for(prompts, count):
@@ -56,3 +58,19 @@ def test_a_short_call_does_not_wait_for_the_whole_of_a_long_one(load, llama):
     llm._engine.step()
     tokens(llm, [[1]], 8)
     assert sum(bool(request.finish_reason) for request in long_call) <= 4
+
+
+def test_padding_is_fine_and_the_sizes_are_few():
+    pace = Pace(padding_unit=16, tile_rows=128)
+    assert list(map(pace.padded, (1, 3, 17, 65, 129, 257, 1025))) == [1, 4, 32, 80, 160, 320, 1152]
+    assert len(set(map(pace.padded, range(1, 2049)))) == 32
+
+
+def test_steps_end_at_a_whole_tile_only_while_prompts_wait_for_room():
+    plan = Scheduler(EngineConfig(max_batch=2), {None: 999}, Pace(tile_rows=128))
+    plan.waiting.add(requests_for(random_prompts(100, 200, 300), 1))
+    counts = []
+    while step := plan.next_step():
+        counts.append(step.counts)
+        plan.advance(step)
+    assert counts == [[100, 156], [44, 300]]

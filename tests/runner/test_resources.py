@@ -9,6 +9,7 @@ from tiny_models import LIMITS, count_calls, random_prompts, save, tokens
 
 from torch_ferrum import LLM, ops
 from torch_ferrum.launch import bucket
+from torch_ferrum.runner.engine import warm_up
 from torch_ferrum.runner.engine.transfer import Mailbox
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -36,7 +37,7 @@ def test_captured_steps_outlive_growth_where_memory_grows_in_place(load, llama, 
     tokens(llm, random_prompts(*[200] * 8), 60)
     captures = count_calls(monkeypatch, ops, "capture")
     assert tokens(llm, [[1, 2]], 20) == expected
-    assert bool(captures) == llm._engine.executor.memory.moves
+    assert llm._engine.executor.memory.moves or not captures
 
 
 @needs_gpu
@@ -60,11 +61,24 @@ def test_warm_up_runs_every_size_and_changes_no_result(load, llama, monkeypatch)
     llm = load(llama)
     before = tokens(llm, [[1, 2]], 5)
     decodes, prefills = (count_calls(monkeypatch, ops, name) for name in ("decode_attention", "paged_attention"))
+    monkeypatch.setattr(warm_up, "capture_steps", lambda *args: None)
     llm.warm_up()
     assert {len(args[0]) for args in decodes} == {1, 2, 4, 8}
     assert {bucket(len(args[0])) for args in prefills} == {1, 2, 4, 8, 16, 32}
     assert {args[4].shape[1] for args in decodes} == {16, 64}
     assert tokens(llm, [[1, 2]], 5) == before
+
+
+def test_after_warm_up_mixed_requests_capture_nothing_and_a_paused_stream_goes_on(load, llama, monkeypatch):
+    llm, options = load(llama, chunk_tokens=16), {"temperature": 1, "seed": 1, "repetition_penalty": 1.3}
+    text, stream = "".join(llm.stream("hi", 30, **options)), llm.stream("hi", 30, **options)
+    first = next(stream)
+    llm.warm_up()
+    assert first + "".join(stream) == text
+    captures = count_calls(monkeypatch, ops, "capture")
+    for temperature in (0, 1):
+        tokens(llm, random_prompts(3, 40, 300, 1, 9, 17, 5, 2, 30, 7), [2, 7, 3, 5, 8] * 2, temperature=temperature)
+    assert bool(captures) == llm._engine.executor.memory.moves
 
 
 @needs_gpu

@@ -112,6 +112,30 @@ def test_a_perfect_draft_is_always_right_also_on_shared_pages(settings, load, ll
     assert len(steps) == 1 + 40 // speculation.DRAFT_PASSES
 
 
+@pytest.mark.parametrize(("wrong_every", "most_steps", "most_verified"), [(999, 30, 30), (1, 200, 20)])
+def test_drafts_grow_while_right_and_end_once_wrong(wrong_every, most_steps, most_verified, load, llama, monkeypatch):
+    (expected,) = tokens(load(llama), [[5]], 200)
+
+    def look_up(known, count):
+        ahead = enumerate(expected[len(known) - 1 :][:count], len(known))
+        return speculation.Forecast(16, [(token + (at % wrong_every == 0)) % 320 for at, token in ahead])
+
+    monkeypatch.setattr(speculation, "look_up", look_up)
+    steps, verified = count_calls(monkeypatch, Engine, "_collect"), count_calls(monkeypatch, Verifier, "run")
+    assert tokens(load(llama, speculate=True), [[5]], 200) == [expected]
+    assert len(steps) <= most_steps
+    assert len(verified) <= most_verified
+
+
+def test_the_host_runs_ahead_of_drafts(load, llama, monkeypatch):
+    llm, ahead, run = load(llama, draft_model=llama), [], Verifier.run
+    monkeypatch.setattr(
+        Verifier, "run", lambda *args, **kwargs: ahead.append(len(llm._engine._queued)) or run(*args, **kwargs)
+    )
+    tokens(llm, [[5]], 200)
+    assert ahead.count(llm._engine._pace.lead) >= len(ahead) - 2 > 20
+
+
 def test_sampling_keeps_the_models_distribution(llama, draft):
     """Chi-squared over the second and third tokens, which are drawn while guesses are checked."""
     llm, model, draws = LLM(llama, "cpu", draft_model=draft, max_batch=4), oracle(llama), 2000

@@ -22,6 +22,7 @@ from torch_ferrum.runner.engine import (
     speculation,
     waiting,
 )
+from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
 
 
@@ -48,7 +49,7 @@ def test_500_prompts_through_a_pool_that_is_far_too_small(load, llama, monkeypat
 
 def test_scheduling_is_linear_in_the_number_of_prompts():
     def lines_run(prompts):
-        plan, lines = scheduler.Scheduler(EngineConfig(max_batch=16, chunk_tokens=64), {None: 64}), 0
+        plan, lines = scheduler.Scheduler(EngineConfig(max_batch=16, chunk_tokens=64), {None: 64}, Pace()), 0
         plan.waiting.add(Request([0] * (1 + index % 20), 24, SamplingParams()) for index in range(prompts))
 
         def count(frame, event, argument):

@@ -21,6 +21,7 @@ from torch_ferrum.csrc.runtime import device as cpu
 from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.kv_cache import cache_bytes, pages_for
+from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.scheduler import Scheduler
 
@@ -66,7 +67,10 @@ def test_branching_prompts_in_cramped_pools(windowed, load):
 @pytest.mark.parametrize("limits", [{None: 40, 24: 9}, {None: 14, 40: 30, 1: 7}, {17: 8}], ids=str)
 def test_every_key_that_a_step_reads_is_the_right_one(limits):
     """Plays the device: each slot holds the tokens up to its own."""
-    draw, plan = random.Random(0), Scheduler(EngineConfig(max_batch=4, chunk_tokens=37), limits, decode_steps=4)
+    draw, plan = (
+        random.Random(0),
+        Scheduler(EngineConfig(max_batch=4, chunk_tokens=37), limits, Pace(decode_steps=4, tile_rows=8)),
+    )
     prompts = [[token for token in draw.choices(range(2), k=draw.randint(1, 6)) for _ in range(20)] for _ in range(150)]
     plan.waiting.add(Request(prompt, len(prompt) + draw.choice([1, 9, 70]), SamplingParams()) for prompt in prompts)
     slots, reused = {}, 0

@@ -15,22 +15,27 @@ class BlockManager:
         self.pools = [PagePool(limit, window) for window, limit in page_limits.items()]
         self.caches_prefixes, self._chunk_tokens = config.reuse_prefixes, config.chunk_tokens
 
-    def admit(self, request: Request, running: int) -> bool:
-        """Gives a request its first pages, if there is room beside the `running` others."""
+    def can_admit(self, request: Request, running: int) -> bool:
+        """Whether there is room for a request beside the `running` others."""
         prefix = self._cached_prefix(request)
-        cached, shared = len(prefix) * PAGE_SIZE, [pool.find(prefix) for pool in self.pools]
-        for pool, pages in zip(self.pools, shared, strict=True):
-            needed = self._needed(pool, request.length, cached) - pool.first_visible(cached) - pool.in_use(pages)
+        cached = len(prefix) * PAGE_SIZE
+        for pool in self.pools:
+            shared = pool.in_use(pool.find(prefix))
+            needed = self._needed(pool, request.length, cached) - pool.first_visible(cached) - shared
             if (
                 needed + running > pool.available
             ):  # a free page for each keeps the newcomer from being preempted at once
                 return False
-        request.cached = cached
-        for pool, pages in zip(self.pools, shared, strict=True):
-            pool.share(pages)
-            first = pool.first_visible(cached)
+        return True
+
+    def admit(self, request: Request, running: int) -> None:
+        prefix = self._cached_prefix(request)
+        request.cached = len(prefix) * PAGE_SIZE
+        for pool in self.pools:
+            pool.share(pages := pool.find(prefix))
+            first = pool.first_visible(request.cached)
             request.tables.append(BlockTable([0] * first + pages, first))
-        return self.extend(request, running + 1)
+        self.extend(request, running + 1)
 
     def extend(self, request: Request, running: int) -> bool:
         """Gives a request the pages for its next step, if there are enough, and spare ones if there are plenty."""

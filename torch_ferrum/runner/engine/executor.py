@@ -66,6 +66,8 @@ class Executor:
         self.sampler = Sampler(rows, model.shape.vocabulary, model.device)
         self.latest = torch.zeros(rows, dtype=torch.int64, device=model.device)
         """Each row's last token."""
+        self.only_captures = False
+        """If set, steps are captured and do not run."""
         self._captured: dict[Hashable, ops.Captured[Any]] = {}
         self._decoding: tuple | None = None  # the batch whose metadata is on the device
         self._inputs: Sequence[Tensor] = ()
@@ -112,7 +114,7 @@ class Executor:
         if key not in self._captured:
             other = next(iter(self._captured.values()), None)
             self._captured[key] = ops.capture(function, device=self._model.device, share_memory_with=other, borrow=True)
-        return self._captured[key].replay()
+        return self._captured[key].outputs if self.only_captures else self._captured[key].replay()
 
     def keep(self, tokens: Tensor) -> None:
         """The next step is queued before the host can see a -1, and must find a real token."""

@@ -122,10 +122,7 @@ class Engine:
             return prompt_logits(self._model, ids, self._config.chunk_tokens)
 
     def warm_up(self) -> None:
-        with self._lock:
-            self.executor.forget_captures()  # they hold the kernels that were chosen before
-            for model in self._models:
-                warm_up.run_steps(model, self._config)
+        self._take_turn(self._warm_up)
 
     def _take_turn(self, work: Callable[[], Result]) -> Result:
         """An exception, Ctrl-C included, may strike anywhere in the work. The next turn then starts afresh.
@@ -206,6 +203,14 @@ class Engine:
             self._tidy(output.finished)
         return output
 
+    def _warm_up(self) -> None:
+        self.executor.forget_captures()  # they hold the kernels that were chosen before
+        for model in self._models:
+            warm_up.run_steps(model, self._config)
+        if not self.executor.memory.moves:
+            self._grow_cache()
+            warm_up.capture_steps(self.executor, self._config, self._pace)
+
     def _take_added(self) -> None:
         while self._added:
             call = [each for each in self._added[0] if not (each.finish_reason or each in self._requests)]
@@ -231,9 +236,7 @@ class Engine:
             self._speculator = (
                 DraftModel(pace, pass_cost(draft) / pass_cost(self._model)) if draft else PromptLookup(pace)
             )
-        self.scheduler = Scheduler(
-            config, self._page_limits, pace.decode_steps, 2 * ROW_TOKENS * bool(self._speculator)
-        )
+        self.scheduler = Scheduler(config, self._page_limits, pace, 2 * ROW_TOKENS * bool(self._speculator))
         memory_of = functools.partial(growing_memory, page_limits=self._page_limits, slot_limit=config.max_rows)
         self.executor = Executor(memory_of(self._model), config, pace, memory_of(draft) if draft else None)
         self._verifier = Verifier(self.executor, pace)
@@ -247,7 +250,7 @@ class Engine:
     def _grow_cache(self) -> None:
         held, pages = self.executor.memory, {pool.window: pool.size for pool in self.scheduler.blocks.pools}
         rows = min(bucket(len(self.scheduler.running)), self._config.max_rows) if self._model.shape.recurrence else 0
-        if pages != held.pages or rows > held.slots:
+        if pages != held.pages or rows > held.slots or not held.cos_sin:
             had_pages = held.moves and any(held.pages.values())
             self.executor.grow(pages, max(rows, held.slots))
             if had_pages:

@@ -6,7 +6,6 @@ from torch_ferrum.launch import bucket
 from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.models.decoder import Decoder
 
-_WIDEST_PADDING = 128  # a product's tile of rows
 _GPU_LAYER_BYTES = 48 << 20  # a GPU reads about this much in the time that a layer's launches take
 
 
@@ -21,6 +20,8 @@ class Pace(NamedTuple):
     """Steps with prompts are padded and captured up to this size, since the host could not launch them fast enough."""
     padding_unit: int = 1
     """Sizes below this are padded to a power of two, and others to a multiple of it: fewer captures, more idle rows."""
+    tile_rows: int = 1
+    """A large product takes as long as if its rows were a multiple of this."""
     verified_tokens: int = 16
     """The most tokens in a step that verifies drafts."""
     token_cost: float = 0.235
@@ -39,14 +40,16 @@ class Pace(NamedTuple):
             decode_steps=4 if model.weight_bytes < 2**32 else 1,
             captured_tokens=8192,
             padding_unit=16,
+            tile_rows=128,
             verified_tokens=64,
             token_cost=0.01,
             verify_cost=0.1 + launch_share,
         )
 
     def padded(self, size: int) -> int:
-        """The next size that is captured. There are four to each doubling."""
-        unit = min(max(bucket(size) // 8, self.padding_unit), _WIDEST_PADDING)
+        """The next size that is captured. There are four to each doubling, or one to each tile."""
+        unit = max(bucket(size) // 8, self.padding_unit)
+        unit = min(unit, self.tile_rows) if self.tile_rows > 1 else unit
         return min(size + -size % unit, bucket(size))
 
 

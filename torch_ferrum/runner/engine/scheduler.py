@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.block_manager import BlockManager
 from torch_ferrum.runner.engine.kv_cache import Window
+from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.waiting import WaitingQueue
 
@@ -26,14 +27,12 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(
-        self, config: EngineConfig, page_limits: Mapping[Window, int], decode_steps: int = 1, lookahead: int = 0
-    ) -> None:
-        """A step decodes `decode_steps` tokens while the batch is calm. Drafts want room for `lookahead`."""
+    def __init__(self, config: EngineConfig, page_limits: Mapping[Window, int], pace: Pace, lookahead: int = 0) -> None:
+        """A request gets more pages once it has room for fewer than `lookahead` draft tokens."""
         self.blocks = BlockManager(config, page_limits)
         self.waiting = WaitingQueue()
         self.running: list[Request] = []
-        self._config, self._decode_steps, self._lookahead = config, decode_steps, max(decode_steps, lookahead)
+        self._config, self._pace, self._lookahead = config, pace, max(pace.decode_steps, lookahead)
         self._calm_steps = 0
 
     def next_step(self) -> Step | None:
@@ -47,11 +46,14 @@ class Scheduler:
             counts.append(min(request.length - request.cached, budget))
             budget -= counts[-1]
             if request.row is None and request.cached + counts[-1] == request.length:
+                if 0 < (overhang := self._overhang(self._config.chunk_tokens - budget)) < counts[-1]:
+                    counts[-1] -= overhang
+                    break
                 # A layer writes all keys before it reads any, so even this step's later prompts may share them.
                 self.blocks.remember(request, request.length)
         if not counts:
             return None
-        step, several = Step(list(self.running), counts), self._decode_steps
+        step, several = Step(list(self.running), counts), self._pace.decode_steps
         self._calm_steps = self._calm_steps + 1 if step.only_decodes else 0
         if several > 1 and self._calm_steps > _CALM_STEPS and all(each.room >= several for each in self.running):
             return step._replace(counts=[several] * len(counts))
@@ -102,14 +104,20 @@ class Scheduler:
         self.blocks.free(youngest := self.running.pop())
         self.waiting.put_back(youngest)
 
+    def _can_admit(self, request: Request) -> bool:
+        is_whole = len(request.tokens) == request.length  # else its last tokens are still on their way to the host
+        running = len(self.running)
+        return is_whole and running < self._config.max_rows and self.blocks.can_admit(request, running)
+
     def _admit(self) -> bool:
-        request = self.waiting.first()
-        if not request or len(self.running) == self._config.max_rows:
+        if not ((request := self.waiting.first()) and self._can_admit(request)):
             return False
-        if len(request.tokens) < request.length:
-            return False  # its last tokens are still on their way to the host
-        if not self.blocks.admit(request, len(self.running)):
-            return False
+        self.blocks.admit(request, len(self.running))
         request.slot = min(set(range(len(self.running) + 1)) - {other.slot for other in self.running})
         self.running.append(self.waiting.pop())
         return True
+
+    def _overhang(self, tokens: int) -> int:
+        """While prompts wait for room, the tokens that would start a new tile of rows ride better in the next step."""
+        excess = tokens % self._pace.tile_rows if tokens > self._pace.tile_rows else 0
+        return excess if excess and (request := self.waiting.first()) and not self._can_admit(request) else 0

@@ -5,8 +5,6 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy
-
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.verifier import ROW_TOKENS, Drafts
@@ -30,18 +28,14 @@ class Forecast(NamedTuple):
 
 def look_up(tokens: list[int], count: int) -> Forecast:
     """Prompt lookup: what followed the latest of the longest earlier matches of the end of `tokens`."""
-    ids = numpy.fromiter(tokens, numpy.int32, len(tokens))
-    followers, match = numpy.flatnonzero(ids[:-1] == ids[-1]) + 1, 1
-    if not len(followers):
-        return Forecast(0, [])
-    while match < len(_MATCH_CHANCES):
-        longer = followers[followers > match]
-        longer = longer[ids[longer - match - 1] == ids[-match - 1]]
-        if not len(longer):
-            break
-        followers, match = longer, match + 1
+    text = "".join(map(chr, tokens))  # for the speed of a string's search
+    match, follower = 0, len(text) - 1
+    while match < len(_MATCH_CHANCES) and (start := text.rfind(text[-match - 1 :], 0, follower)) >= 0:
+        match += 1
+        follower = start + match
     # A match near the end means that the text repeats itself, and it will likely go on to.
-    return Forecast(match, list(itertools.islice(itertools.cycle(tokens[followers[-1] :][:count]), count)))
+    following = itertools.cycle(tokens[follower : follower + count] if match else ())
+    return Forecast(match, list(itertools.islice(following, count)))
 
 
 class _Odds:

@@ -111,3 +111,21 @@ def run_steps(model: Decoder, config: EngineConfig) -> None:
         tensor.copy_(pack_heads(heads) if tensor.dtype == torch.int8 else heads)
     for step in _steps(config, contexts, max_cached, itertools.cycle(range(pages))):
         _run(executor, step)
+
+
+def capture_steps(executor: Executor, config: EngineConfig, pace: Pace) -> None:
+    """Captures the steps that steady arrivals bring, so that no request waits for that. None of them runs."""
+    context, pages = executor.memory.model.shape.context, itertools.repeat(0)
+    lengths = {min(length, context) for length in _sizes(_CONTEXTS[-1]) if length >= NARROWEST_CONTEXT}
+    sizes = {pace.padded(size): size for size in range(1, min(config.chunk_tokens, pace.captured_tokens) + 1)}.values()
+    batches = {pace.padded(rows): rows for rows in range(1, config.max_rows + 1)}.values()
+    with interrupts.assigned(executor, "only_captures", True):
+        for params in (_GREEDY, _SAMPLING[0]):
+            for tokens, rows in itertools.product(sizes, _sizes(config.max_rows)):
+                if rows <= tokens and (count := tokens - rows + 1) <= context:
+                    prompt, others = _step(1, count, count, pages, False, params), _step(rows - 1, 1, 1, pages, False)
+                    _run(executor, Step(others.requests + prompt.requests, others.counts + prompt.counts))
+            for rows, length in itertools.product(batches, lengths):
+                step = _step(rows, 1, 1, pages, True, params)
+                step.requests[0].cached = length - 1
+                _run(executor, step)
