@@ -20,6 +20,7 @@ AHEAD = Pace(
     verified_tokens=32,
     token_cost=0.01,
     verify_cost=0.1,
+    stall_cost=0.2,
 )
 
 

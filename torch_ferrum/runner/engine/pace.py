@@ -7,6 +7,7 @@ from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.models.decoder import Decoder
 
 _GPU_LAYER_BYTES = 48 << 20  # a GPU reads about this much in the time that a layer's launches take
+_GPU_STALL_BYTES = 3 << 29  # and this much while the host takes a step
 
 
 class Pace(NamedTuple):
@@ -28,6 +29,8 @@ class Pace(NamedTuple):
     """What each token after the first adds to the time of a small pass, as a share of it."""
     verify_cost: float = 0
     """What a pass costs more, in the same terms, when it verifies drafts."""
+    stall_cost: float = 0
+    """The device idles for this long after a run of such passes, until the host knows what they accepted."""
 
     @classmethod
     def of(cls, model: Decoder) -> "Pace":
@@ -43,7 +46,8 @@ class Pace(NamedTuple):
             tile_rows=128,
             verified_tokens=64,
             token_cost=0.01,
-            verify_cost=0.1 + launch_share,
+            verify_cost=0.05 + 0.8 * launch_share,
+            stall_cost=_GPU_STALL_BYTES / pass_cost(model),
         )
 
     def padded(self, size: int) -> int:

@@ -79,9 +79,11 @@ class Speculator:
     def _choose(self, requests: list[Request], pending: Sequence[int], rooms: list[int]) -> Drafts:
         raise NotImplementedError
 
-    def _cost(self, rows: int, drafts: int) -> float:
+    def _cost(self, pending: Sequence[int], drafts: int) -> float:
+        """Of a step with this many draft tokens in all. The first of a run pays for the stall that will end it."""
         pace = self._pace
-        return 1 + pace.token_cost * (pace.padded(rows + drafts) - 1) + pace.verify_cost * (drafts > 0)
+        verifying = pace.verify_cost + pace.stall_cost * (not any(pending)) if drafts else 0
+        return 1 + pace.token_cost * (pace.padded(len(pending) + drafts) - 1) + verifying
 
 
 class PromptLookup(Speculator):
@@ -107,7 +109,7 @@ class PromptLookup(Speculator):
         rows = len(requests)
         gains = sorted(gains, reverse=True)[: self._pace.verified_tokens - rows]
         expected = itertools.accumulate((chance for chance, _ in gains), initial=float(rows))
-        speeds = [tokens / self._cost(rows, drafts) for drafts, tokens in enumerate(expected)]
+        speeds = [tokens / self._cost(pending, drafts) for drafts, tokens in enumerate(expected)]
         chosen = [row for _, row in gains[: speeds.index(max(speeds))]]
         return Drafts([chosen.count(row) for row in range(rows)], forecasts)
 
@@ -131,7 +133,7 @@ class DraftModel(Speculator):
         rows = len(requests)
         most = min(DRAFT_PASSES - 1, self._pace.verified_tokens // rows - 1, *rooms)
         speeds = [
-            tokens / (self._cost(rows, count * rows) + (count + 1) * self._pass_cost * self._cost(rows, 0))
+            tokens / (self._cost(pending, count * rows) + (count + 1) * self._pass_cost * self._cost(pending, 0))
             for count, tokens in enumerate(itertools.accumulate(self._odds.of_reaching(1, most), initial=1.0))
         ]
         if not (count := speeds.index(max(speeds))):
