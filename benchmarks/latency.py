@@ -62,7 +62,9 @@ def requests_per_second(llm: LLM) -> float:
 
 def latencies(llm: LLM, rate: float) -> dict[str, float]:
     """In milliseconds. Tokens that come together have no time between them."""
-    engine, requests, draw, first, between = llm._engine, _requests(llm), random.Random(2), [], []
+    engine, requests, draw = llm._engine, _requests(llm), random.Random(2)
+    first: list[float] = []
+    between: list[float] = []
     arrivals = itertools.accumulate((draw.expovariate(rate) for _ in requests[1:]), initial=time.perf_counter())
     latest = dict(zip(requests, arrivals, strict=True))
     coming, running = deque(requests), 0

@@ -132,7 +132,7 @@ class ReservedMemory(PagedMemory):
         for index, layer in enumerate(model.blocks):
             first, limit = _empty_cache(model, layer, 1, 1), _count(layer, self._page_limits, self._slot_limit)
             self._layers.append([_Rows(part, limit, self._reserve) for part in first])
-            self.caches[index] = first._make(part.tensor for part in self._layers[-1])
+            self.caches[index] = type(first)(*(part.tensor for part in self._layers[-1]))
 
 
 class _Rows:

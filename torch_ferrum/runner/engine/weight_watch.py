@@ -12,7 +12,7 @@ from torch_ferrum import torch_internals
 class _WatchedParameter(torch.nn.Parameter):
     """Counts writes through `.data` too, which torch would hide from the version counter."""
 
-    data = property(Tensor.detach, Tensor.data.__set__)  # type: ignore[assignment, attr-defined]
+    data = property(Tensor.detach, Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
 class WeightWatch:
