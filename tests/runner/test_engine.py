@@ -61,9 +61,9 @@ def test_a_short_call_does_not_wait_for_the_whole_of_a_long_one(load, llama):
 
 
 def test_padding_is_fine_and_the_sizes_are_few():
-    pace = Pace(padding_unit=16, tile_rows=128)
-    assert list(map(pace.padded, (1, 3, 17, 65, 129, 257, 1025))) == [1, 4, 32, 80, 160, 320, 1152]
-    assert len(set(map(pace.padded, range(1, 2049)))) == 32
+    pace = Pace(padding_unit=32, tile_rows=128)
+    assert list(map(pace.padded, (1, 3, 17, 65, 129, 257, 1025))) == [1, 4, 32, 96, 160, 320, 1152]
+    assert len(set(map(pace.padded, range(1, 2049)))) == 29
 
 
 def test_steps_end_at_a_whole_tile_only_while_prompts_wait_for_room():

@@ -23,19 +23,24 @@ from torch_ferrum.runner.engine.transfer import Mailbox, is_asynchronous, upload
 Result = TypeVar("Result")
 
 _INTEGERS_PER_ROW = 128  # beside its block tables; drafts take the most
-_FEWEST_ROWS, _NARROWEST_TABLE = 16, 256
+_FEWEST_ROWS, _NARROWEST_TABLE = 16, 512
+_MULTI_STEPS_BEFORE_CAPTURE = 16  # in a row. Such a capture takes several times as long, and saves only microseconds
 
 
 class Hidden(NamedTuple):
     """What a forward pass leaves for the head: the last hidden state of each row."""
 
     states: Tensor
-    capture: Hashable | None
-    """The captured pass that writes them, if any."""
+    stays_put: bool
+    """Whether every step with as many rows leaves them at this address, so that the head can be captured."""
 
 
 def run_model(memory: PagedMemory, ids: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
     return memory.model(ids, batch.for_layers(memory), memory.caches, rows)
+
+
+def _joined(passes: list[Samples]) -> Samples:
+    return Samples(*map(torch.cat, zip(*(each.tensors for each in passes), strict=True)))
 
 
 def _coarse(size: int, least: int) -> int:
@@ -66,6 +71,8 @@ class Executor:
         self.sampler = Sampler(rows, model.shape.vocabulary, model.device)
         self.latest = torch.zeros(rows, dtype=torch.int64, device=model.device)
         """Each row's last token."""
+        self._hidden = torch.empty(rows, model.shape.width, dtype=model.dtype, device=model.device)
+        self._streak: dict[Hashable, int] = {}  # how often the latest multi-step has come in a row
         self.only_captures = False
         """If set, steps are captured and do not run."""
         self._captured: dict[Hashable, ops.Captured[Any]] = {}
@@ -88,13 +95,17 @@ class Executor:
     def sample(self, hidden: Hidden) -> Samples:
         """Queues the head and the sampler."""
         sample = functools.partial(self._sample, hidden.states)
-        return self.replay((hidden.capture, self.sampler.mode), sample) if hidden.capture else sample()
+        return self.replay(("sample", len(hidden.states), self.sampler.mode), sample) if hidden.stays_put else sample()
 
     def run_multi_step(self, step: Step) -> Samples:
-        """Queues several decode passes with their sampling, as one replay."""
+        """Queues several decode passes with their sampling."""
         shape, passes = self._prepare_decode(step), step.counts[0]
-        decode = functools.partial(self._multi_step, passes, *self._inputs)
-        return self.replay(("multi-step", passes, shape, self.sampler.mode), decode)
+        key = ("multi-step", passes, shape, self.sampler.mode)
+        self._streak = {key: self._streak.get(key, 0) + 1}
+        if key in self._captured or self._streak[key] > _MULTI_STEPS_BEFORE_CAPTURE:
+            return self.replay(key, functools.partial(self._multi_step, passes, *self._inputs))
+        drawn = (self.sample(self._replay_decode(shape)) for _ in range(passes))
+        return _joined([Samples(*map(torch.clone, each.tensors)) for each in drawn])
 
     def upload(self, requests: list[Request], rows: int, arrays: Sequence[numpy.ndarray]) -> Sequence[Tensor]:
         """Moves what the device holds for each request to its new row, and sends the step's metadata."""
@@ -139,8 +150,10 @@ class Executor:
         return rows, width
 
     def _run_decode(self, step: Step) -> Hidden:
-        key = ("decode", self._prepare_decode(step))
-        return Hidden(self.replay(key, functools.partial(self._decode, *self._inputs)), key)
+        return self._replay_decode(self._prepare_decode(step))
+
+    def _replay_decode(self, shape: tuple[int, int]) -> Hidden:
+        return Hidden(self.replay(("decode", shape), functools.partial(self._decode, *self._inputs)), True)
 
     def _run_prefill(self, step: Step) -> Hidden:
         tokens, rows = sum(step.counts), len(step.requests)
@@ -151,8 +164,10 @@ class Executor:
         ids, last, *batch = self.upload(step.requests, rows, metadata.prepare_prefill(step, tokens, rows, width))
         if decoding := sum(request.row is not None for request in step.requests):
             ids[:decoding] = self.latest[:decoding]
-        key, forward = ("prefill", tokens, rows, width), functools.partial(self._forward, ids, Batch(*batch), last)
-        return Hidden(self.replay(key, forward), key) if is_captured else Hidden(forward(), None)
+        forward = functools.partial(self._forward, ids, Batch(*batch), last)
+        if not is_captured:
+            return Hidden(forward(), False)
+        return Hidden(self.replay(("prefill", tokens, rows, width), lambda: self._put(forward())), True)
 
     def _captured_shape(self, tokens: int, rows: int, width: int) -> tuple[int, int, int]:
         """Only idle tokens cost time, so rows and widths come in few sizes."""
@@ -166,6 +181,10 @@ class Executor:
             self.run_draft_model(ids, batch, rows)
         return run_model(self.memory, ids, batch, rows)
 
+    def _put(self, hidden: Tensor) -> Tensor:
+        ops.copy_slice(hidden, 0, self._hidden, 0, hidden.numel())
+        return self._hidden[: len(hidden)]
+
     def _sample(self, hidden: Tensor) -> Samples:
         samples = self.sampler.draw(self._model.logits(hidden))
         self.keep(samples.tokens[0])
@@ -174,7 +193,7 @@ class Executor:
     def _decode(self, tables: Tensor, slots: Tensor, lengths: Tensor, growth: Tensor) -> Tensor:
         hidden = self._forward(self.latest[: len(slots)], Batch(tables, slots, lengths[0, : len(slots)]))
         lengths.add_(growth)
-        return hidden
+        return self._put(hidden)
 
     def _multi_step(self, passes: int, tables: Tensor, slots: Tensor, lengths: Tensor, growth: Tensor) -> Samples:
         rows = len(slots)
@@ -188,4 +207,4 @@ class Executor:
             ids = drawn[-1].tokens[0]
         self.keep(ids)
         lengths.add_(growth, alpha=passes)
-        return Samples(*map(torch.cat, zip(*(each.tensors for each in drawn), strict=True)))
+        return _joined(drawn)

@@ -145,9 +145,14 @@ class Engine:
                 return self._collect()
             self._forget_old_weights()
         self._take_added()
+        lead = self._pace.lead
+        if self.scheduler.waiting and not self._speculator:
+            lead = max(lead, self._pace.backlog_lead)
+        if len(self._queued) > lead:
+            return self._collect()
         last = self._queued[-1] if self._queued else None
         has_queued = self._queue_more_drafts(last.requests, last.drafts) if last and last.drafts else self._queue_next()
-        return self._collect() if len(self._queued) > (self._pace.lead if has_queued else 0) else StepOutput()
+        return self._collect() if len(self._queued) > (lead if has_queued else 0) else StepOutput()
 
     def _queue_next(self) -> bool:
         if not (step := self.scheduler.next_step()):
@@ -226,6 +231,8 @@ class Engine:
         self.scheduler.retire()
         if not (self.scheduler.waiting or self._requests):
             self._queued.clear()
+            if self._speculator:  # so that a repeated call takes the same steps, and rounds alike
+                self._speculator.forget()
 
     def _start_afresh(self) -> None:
         """Drops all pages and queued steps. Unfinished requests are recomputed from the tokens that they have."""

@@ -7,7 +7,7 @@ from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.models.decoder import Decoder
 
 _GPU_LAYER_BYTES = 48 << 20  # a GPU reads about this much in the time that a layer's launches take
-_GPU_STALL_BYTES = 3 << 29  # and this much while the host takes a step
+_GPU_STALL_BYTES = 4 << 30  # and this much while the host takes a step
 
 
 class Pace(NamedTuple):
@@ -15,14 +15,16 @@ class Pace(NamedTuple):
 
     lead: int = 0
     """Steps that stay queued while the host reads the tokens of an earlier one."""
+    backlog_lead: int = 0
+    """The same while prompts wait anyway. A longer queue keeps the device busy while a new shape is captured."""
     decode_steps: int = 1
-    """Passes in one multi-step decode."""
+    """Passes in one multi-step decode, which hides the microseconds between replays but runs on after a stop."""
     captured_tokens: int = 0
     """Steps with prompts are padded and captured up to this size, since the host could not launch them fast enough."""
     padding_unit: int = 1
     """Sizes below this are padded to a power of two, and others to a multiple of it: fewer captures, more idle rows."""
     tile_rows: int = 1
-    """A large product takes as long as if its rows were a multiple of this."""
+    """Large steps are padded to a multiple of this, as a product's tiles are."""
     verified_tokens: int = 16
     """The most tokens in a step that verifies drafts."""
     token_cost: float = 0.235
@@ -36,17 +38,17 @@ class Pace(NamedTuple):
     def of(cls, model: Decoder) -> "Pace":
         if not is_asynchronous(model.device):
             return cls()
-        launch_share = 1 - model.weight_bytes / pass_cost(model)
+        is_small = model.weight_bytes < 2**32  # its steps are so short that the host's time counts
         return cls(
             lead=1,
-            # Multi-step decode hides the microseconds between replays, but runs on after a stop. Small models gain.
-            decode_steps=4 if model.weight_bytes < 2**32 else 1,
+            backlog_lead=3 if is_small else 1,
+            decode_steps=4 if is_small else 1,
             captured_tokens=8192,
-            padding_unit=16,
-            tile_rows=128,
+            padding_unit=32,
+            tile_rows=256 if is_small else 128,
             verified_tokens=64,
             token_cost=0.01,
-            verify_cost=0.05 + 0.8 * launch_share,
+            verify_cost=0.05 + 2 * (1 - model.weight_bytes / pass_cost(model)),  # it takes more launches
             stall_cost=_GPU_STALL_BYTES / pass_cost(model),
         )
 

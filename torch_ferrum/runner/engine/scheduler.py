@@ -10,7 +10,7 @@ from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.waiting import WaitingQueue
 
-_CALM_STEPS = 8
+_CALM_STEPS = 4
 """Multi-step decode starts once no request has joined or left for this long. Sooner, it would delay the next one."""
 
 

@@ -62,8 +62,12 @@ class _Odds:
 class Speculator:
     """Picks the drafts with which a step is expected to give the most tokens for its time, or none."""
 
-    def __init__(self, pace: Pace) -> None:
-        self._pace = pace
+    def __init__(self, pace: Pace, chances: Sequence[float]) -> None:
+        self._pace, self._first_chances = pace, chances
+        self.forget()
+
+    def forget(self) -> None:
+        self._odds = _Odds(self._first_chances)
 
     def plan(self, requests: list[Request], pending: Sequence[int]) -> Drafts | None:
         """`pending` has, for each request, the most tokens that a queued step may add to its `length`."""
@@ -90,8 +94,10 @@ class PromptLookup(Speculator):
     """Scores every forecast against the text that follows, verified or not, so that learning wastes no step."""
 
     def __init__(self, pace: Pace) -> None:
-        super().__init__(pace)
-        self._odds = _Odds(_MATCH_CHANCES)
+        super().__init__(pace, _MATCH_CHANCES)
+
+    def forget(self) -> None:
+        super().forget()
         self._forecasts: dict[Request, tuple[int, Forecast]] = {}  # with the length at which each was made
 
     def _choose(self, requests: list[Request], pending: Sequence[int], rooms: list[int]) -> Drafts:
@@ -123,8 +129,8 @@ class PromptLookup(Speculator):
 class DraftModel(Speculator):
     def __init__(self, pace: Pace, pass_cost: float) -> None:
         """`pass_cost` is the time of the draft model's pass over that of the model's."""
-        super().__init__(pace)
-        self._pass_cost, self._odds = pass_cost, _Odds([DRAFT_CHANCE])
+        super().__init__(pace, [DRAFT_CHANCE])
+        self._pass_cost = pass_cost
 
     def note(self, drafted: int, accepted: int) -> None:
         self._odds.note(1, accepted, accepted < drafted)
