@@ -4,7 +4,7 @@ None has a public path. If a release lacks one, the feature that needs it raises
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ reset_cudagraph_trees = find("torch._inductor.cudagraph_trees:reset_cudagraph_tr
 CustomGraphPass = find("torch._inductor.custom_graph_pass:CustomGraphPass")
 hash_of_files = find("torch._inductor.custom_graph_pass:get_hash_for_files")
 patch_aot_config = find("torch._functorch.config:patch")
+force_stride_order = find("torch._inductor.inductor_prims:force_stride_order")
 
 TensorifyState = find("torch._dynamo.symbolic_convert:TensorifyState")
 TensorifyScalarRestartAnalysis = find("torch._dynamo.exc:TensorifyScalarRestartAnalysis")
@@ -124,6 +125,25 @@ def after_removing_no_ops(op: Any, rewrite: Callable[[Node], None]) -> None:
     register(lambda match, *args, **kwargs: rewrite(*match.nodes))
 
 
+def after_restoring_writes(finish: Callable[[Graph], None]) -> None:
+    """Runs `finish` on every graph once its mutating ops are plain calls again, just before it is lowered."""
+    restore = _post_grad.decompose_auto_functionalized
+
+    @functools.wraps(restore)
+    def finished(graph: Graph) -> None:
+        restore(graph)
+        finish(graph)
+
+    _post_grad.decompose_auto_functionalized = finished
+
+
+def written_values(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that a call writes to."""
+    declared = schema(op).arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | dict(kwargs)
+    return [given[each.name] for each in declared if each.is_write and given.get(each.name) is not None]
+
+
 def lower_storage_offsets() -> None:
     """Inductor has no lowering of its own, and its fallback answers 0: a write to `x[1]` would land on `x[0]`."""
 
@@ -145,10 +165,9 @@ def read_before_writes(namespace: str) -> None:
 
     def after_readers(kind: type, op: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(op, "namespace", None) == namespace:
-            for at, argument in enumerate(schema(op).arguments):
-                if argument.is_write and (target := args[at] if at < len(args) else kwargs.get(argument.name)):
-                    target.realize()
-                    _store_readers(target.get_name())
+            for target in written_values(op, args, kwargs):
+                target.realize()
+                _store_readers(target.get_name())
         return create(kind, op, *args, **kwargs)
 
     _FallbackKernel.create = classmethod(after_readers)
@@ -159,3 +178,18 @@ def _store_readers(name: str) -> None:
     if (buffer := _virtualized.graph.name_to_buffer.get(name)) is not None:
         for aliased in buffer.get_inputs_that_alias_output():  # a view in a dtype of another size has its own name
             _store_readers(aliased)
+
+
+def refresh_written_views() -> None:
+    """A view is traced with the strides and offset that it was made with, though its base may have been laid anew."""
+    describe = _functionalization.write_view_information_to_args
+
+    @functools.wraps(describe)
+    def refreshed(names: list[str], types: Any, kwargs: dict[str, Any], *args: Any) -> None:
+        describe(names, types, kwargs, *args)
+        for name in names:
+            if f"_{name}_storage_offset" in kwargs:
+                view = kwargs[name].from_functional()
+                kwargs.update({f"_{name}_stride": view.stride(), f"_{name}_storage_offset": view.storage_offset()})
+
+    _functionalization.write_view_information_to_args = refreshed

@@ -157,6 +157,16 @@ def test_every_kind_of_draw_gives_eagers_numbers(device):
     torch.testing.assert_close(seeded(torch.compile(draws, backend=backend), [x]), seeded(draws, [x]), rtol=0, atol=0)
 
 
+def test_torchs_attention_which_counts_as_a_draw_stays_right(device):
+    def twice(q, k, bias):
+        first = F.scaled_dot_product_attention(q, k, k, is_causal=True)
+        return F.scaled_dot_product_attention(first.transpose(0, 1).sin(), k, k, bias * 2, dropout_p=0.5)
+
+    shapes = (4, 4, 3, 8), (4, 4, 9, 8), (3, 9)
+    tensors = [torch.randn(shape, device=device) for shape in shapes]
+    torch.testing.assert_close(seeded(torch.compile(twice, backend=backend), tensors), seeded(twice, tensors))
+
+
 @needs_gpu
 @pytest.mark.parametrize("name", GRAPHS)
 def test_the_count_is_the_profilers(name):

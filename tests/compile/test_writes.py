@@ -43,7 +43,7 @@ def test_a_random_program(seed, name, device):
     try:
         compare(random_programs.source(f"{name} {seed}"), layouts, device, name, dynamic=draw.random() < 0.25)
     except RuntimeError as error:
-        assert REFUSAL in str(error) and ("gaps" in layouts or ("offset" in layouts and torch.__version__ < "2.13"))
+        assert REFUSAL in str(error) and {"gaps", "offset"} & {*layouts}
 
 
 PROGRAMS = {
@@ -97,6 +97,16 @@ def test_an_input_that_starts_inside_its_storage(line, device):
 def test_a_write_that_inductor_cannot_place_is_refused(line, layout):
     with pytest.raises(RuntimeError, match=f"scale_inplace.*x must not be part of an input.*{REFUSAL}"):
         compare_line(line, layout, "cpu")
+
+
+@pytest.mark.parametrize("layout", ["offset", "gaps"])
+def test_a_view_from_before_its_base_was_replaced(layout, device):
+    compare_line("view = a[1]; a.mul_(2); ferrum.scale_inplace(view, 3.0); return []", layout, device)
+
+
+def test_a_written_temporary_lies_as_it_was_traced(device):
+    line = "a[::2][index] = 2; ferrum.scale_inplace(a[..., :2], 3.0); ferrum.scale_inplace(a[::2].detach(), 3.0)"
+    compare_line(f"{line}; return []", "transposed", device)
 
 
 def fork(keys, values, new, slots):

@@ -9,7 +9,7 @@ import torch_ferrum as ferrum
 SIDE = 4
 VIEWS = [
     "{}[1]",
-    "{}[:, 2]",
+    "{}[:, 1]",
     "{}[2:]",
     "{}[..., :2]",
     "{}[::2]",
@@ -64,7 +64,7 @@ def source(seed, steps=8):
             form = draw.choice(OUR_WRITES if step == ours_at else OUR_WRITES + TORCH_WRITES * 2)
             lines.append(form.format(target, other=operand(other, view), factor=draw.choice([2, 3, -1])))
         else:
-            made = draw.choice([*COPIES, *["{}"] * 4]).format(target)
+            made = draw.choice([*COPIES, *["{}"] * 8]).format(target)
             lines.append(f"t{step} = {made}")
             named[f"t{step}"] = value(made)
         if step == ours_at:

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch_ferrum import inductor_internals as inductor
 from torch_ferrum.compile.graph import hint
 from torch_ferrum.compile.judge import Judge
-from torch_ferrum.compile.rewrites import Rewrites
+from torch_ferrum.compile.rewrites import REORDERING, Rewrites
 
 ALWAYS = "ferrum.always"
 _HOOK = "joint_custom_pre_pass"
@@ -63,6 +63,7 @@ class Backend:
         options = dict(options or {})
         judge = Judge(always=bool(options.pop(ALWAYS, False)))
         settings = _EAGER_RANDOM_NUMBERS | _settings_for_fewer_launches(module.graph)
+        settings |= {name: getattr(inductor.config, name) for name in REORDERING}  # so that they are restored
         settings |= inductor.settings_of(mode, options)
         earlier = settings.get(_HOOK, getattr(inductor.config, _HOOK)) or []
         settings[_HOOK] = Rewrites(judge, earlier if isinstance(earlier, Sequence) else [earlier])

@@ -30,6 +30,8 @@ def _protect_our_writes(graph: Graph) -> None:
 inductor.before_removing_no_ops(_protect_our_writes)
 inductor.after_removing_no_ops(copies.PIN, copies.resolve)
 inductor.after_removing_no_ops(inductor.WRITE, copies.save_old_values)
+inductor.after_restoring_writes(views.store_bases)
 inductor.lower_storage_offsets()
 inductor.restrict_written_slices(views.starts_its_storage)
+inductor.refresh_written_views()
 inductor.read_before_writes("ferrum")

@@ -11,8 +11,16 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from torch_ferrum.inductor_internals import WRITE, Written, written_arguments, written_bases
+from torch_ferrum.inductor_internals import (
+    WRITE,
+    Written,
+    force_stride_order,
+    written_arguments,
+    written_bases,
+    written_values,
+)
 from torch_ferrum.ops.inductor.memory import updated, versions
+from torch_ferrum.torch_internals import schema
 
 
 def our_writes(graph: Graph) -> list[Node]:
@@ -71,3 +79,28 @@ def relaid_updates(graph: Graph) -> set[Node]:
 def _source_of_layout(base: Node) -> Node:
     """The latest version of the base that no custom op has made: those keep its strides and its offset."""
     return next(node for node in versions(base) if node.target is not operator.getitem or updated(node) is None)
+
+
+def store_bases(graph: Graph) -> None:
+    """Inductor decides late whether and how to store a tensor. One that is written must lie as it was traced."""
+    ours = [node for node in graph.nodes if getattr(node.target, "namespace", None) == "ferrum"]
+    bases = {_allocation(each) for node in ours for each in written_values(node.target, node.args, node.kwargs)}
+    for base in sorted(bases):
+        if base.op == "call_function":
+            value = base.meta["val"]
+            ranks = [value.dim() - value.dim_order().index(axis) for axis in range(value.dim())]
+            with graph.inserting_after(base):
+                stored = graph.call_function(force_stride_order, (base, ranks))
+            base.replace_all_uses_with(stored)
+            stored.update_arg(0, base)
+            stored.meta["val"] = value
+
+
+def _allocation(node: Node) -> Node:
+    """Like `owner`, in a graph that writes in place. Its fake tensors no longer say what shares memory."""
+    while True:
+        call = node.all_input_nodes[0] if node.target is operator.getitem else node
+        returns = schema(call.target).returns if hasattr(call.target, "overloadpacket") else []
+        if not returns or returns[0].alias_info is None:
+            return node
+        node = call.all_input_nodes[0]
