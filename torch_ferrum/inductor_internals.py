@@ -33,6 +33,7 @@ _post_grad = find("torch._inductor.fx_passes.post_grad:")
 _patterns = find("torch._inductor.pattern_matcher:")
 _functionalization = find("torch._higher_order_ops.auto_functionalize:")
 _register_lowering = find("torch._inductor.lowering:register_lowering")
+_scheduler = find("torch._inductor.scheduler:")
 _virtualized = find("torch._inductor.virtualized:V")
 _FallbackKernel = find("torch._inductor.ir:FallbackKernel")
 _InductorWrapper = find("torch:_TorchCompileInductorWrapper")
@@ -153,12 +154,6 @@ def lower_storage_offsets() -> None:
         return offset.node.expr if isinstance(offset, torch.SymInt) else offset
 
 
-def restrict_written_slices(allows: Callable[[Tensor], bool]) -> None:
-    """Has a written view traced as a slice only of the bases that `allows` accepts, and by its strides otherwise."""
-    as_slice = _functionalization.try_use_slice
-    _functionalization.try_use_slice = lambda base, view: as_slice(base, view) if allows(base) else None
-
-
 def read_before_writes(namespace: str) -> None:
     """Inductor computes a pointwise result late, and stores those that read a written buffer just *after* the op."""
     create = _FallbackKernel.create.__func__
@@ -180,16 +175,38 @@ def _store_readers(name: str) -> None:
             _store_readers(aliased)
 
 
-def refresh_written_views() -> None:
-    """A view is traced with the strides and offset that it was made with, though its base may have been laid anew."""
-    describe = _functionalization.write_view_information_to_args
+def refresh_written_views(allows_slices: Callable[[Tensor], bool]) -> None:
+    """Torch describes a written view by the layout that it was made with, though its base may have been laid anew.
 
-    @functools.wraps(describe)
+    A view is described as a slice only if `allows_slices` accepts its base, and otherwise by its strides.
+    """
+    torchs = _functionalization
+    is_alias, as_slice, describe = torchs.is_alias, torchs.try_use_slice, torchs.write_view_information_to_args
+
+    def now(tensor: Any) -> Tensor:
+        return tensor.from_functional() if hasattr(tensor, "from_functional") else tensor
+
     def refreshed(names: list[str], types: Any, kwargs: dict[str, Any], *args: Any) -> None:
         describe(names, types, kwargs, *args)
         for name in names:
             if f"_{name}_storage_offset" in kwargs:
-                view = kwargs[name].from_functional()
+                view = now(kwargs[name])
                 kwargs.update({f"_{name}_stride": view.stride(), f"_{name}_storage_offset": view.storage_offset()})
 
-    _functionalization.write_view_information_to_args = refreshed
+    torchs.is_alias = lambda base, view: is_alias(now(base), now(view))
+    torchs.try_use_slice = lambda base, view: as_slice(now(base), now(view)) if allows_slices(now(base)) else None
+    torchs.write_view_information_to_args = refreshed
+
+
+def keep_order_when_fusing() -> None:
+    """To fuse CPU loops of different shapes, Inductor analyses them anew, and forgets which writes they must follow."""
+    analyse = _scheduler.SchedulerNode.recompute_size_and_body
+
+    @functools.wraps(analyse)
+    def remembering(node: Any, *args: Any, **kwargs: Any) -> None:
+        order = [dep for dep in node.read_writes.reads if isinstance(dep, _scheduler.WeakDep | _scheduler.StarDep)]
+        analyse(node, *args, **kwargs)
+        accesses = functools.reduce(lambda found, dep: found.with_read(dep), order, node.read_writes)
+        node.set_read_writes(accesses.rename(node.mutation_renames))
+
+    _scheduler.SchedulerNode.recompute_size_and_body = remembering

@@ -104,9 +104,27 @@ def test_a_view_from_before_its_base_was_replaced(layout, device):
     compare_line("view = a[1]; a.mul_(2); ferrum.scale_inplace(view, 3.0); return []", layout, device)
 
 
-def test_a_written_temporary_lies_as_it_was_traced(device):
-    line = "a[::2][index] = 2; ferrum.scale_inplace(a[..., :2], 3.0); ferrum.scale_inplace(a[::2].detach(), 3.0)"
+def test_a_view_that_only_looks_like_a_slice(device):
+    compare_line("a.mul_(3); ferrum.scale_inplace(a[::2], 2.0); return []", "gaps", device)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a[::2][index] = 2; ferrum.scale_inplace(a[..., :2], 3.0); ferrum.scale_inplace(a[::2].detach(), 3.0)",
+        "a.mul_(2); ferrum.add_inplace(a[:, 1].detach(), a[:, 1])",
+    ],
+)
+def test_a_written_temporary_lies_as_it_was_traced(line, device):
     compare_line(f"{line}; return []", "transposed", device)
+
+
+def test_fused_loops_stay_after_the_write_that_they_read(device):
+    lines = [
+        "t = b.clone(); ferrum.scale_inplace(a, -1.0); u = a.clone(); ferrum.scale_inplace(a, 2.0)",
+        "u[..., :2].copy_(t[..., :2].clone()); ferrum.scale_inplace(u, 2.0); return [t, u]",
+    ]
+    compare_line("; ".join(lines), "whole", device, "ferrum")
 
 
 def fork(keys, values, new, slots):

@@ -84,8 +84,10 @@ def _source_of_layout(base: Node) -> Node:
 def store_bases(graph: Graph) -> None:
     """Inductor decides late whether and how to store a tensor. One that is written must lie as it was traced."""
     ours = [node for node in graph.nodes if getattr(node.target, "namespace", None) == "ferrum"]
-    bases = {_allocation(each) for node in ours for each in written_values(node.target, node.args, node.kwargs)}
-    for base in sorted(bases):
+    written = [each for node in ours for each in written_values(node.target, node.args, node.kwargs)]
+    # A base that cannot be written in place is first copied, through `as_strided`.
+    strided = graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default) if written else []
+    for base in sorted(set(map(_allocation, [*written, *strided]))):
         if base.op == "call_function":
             value = base.meta["val"]
             ranks = [value.dim() - value.dim_order().index(axis) for axis in range(value.dim())]
