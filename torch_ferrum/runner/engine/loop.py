@@ -140,7 +140,9 @@ class Engine:
         return result
 
     def _step(self, check_weights: bool) -> StepOutput:
-        if self.has_new_weights or (check_weights and self.check_weights()):
+        # A device that is idle would wait for the check, so it gets a step first, which is taken back if need be.
+        checks_later = check_weights and self._pace.lead and not self._queued and self._weights.is_in_place()
+        if self.has_new_weights or (check_weights and not checks_later and self.check_weights()):
             if self._queued:
                 return self._collect()
             self._forget_old_weights()
@@ -152,6 +154,10 @@ class Engine:
             return self._collect()
         last = self._queued[-1] if self._queued else None
         has_queued = self._queue_more_drafts(last.requests, last.drafts) if last and last.drafts else self._queue_next()
+        if checks_later and self.check_weights():
+            self._queued.clear()
+            for request in self.scheduler.running:
+                request.length = len(request.tokens)
         return self._collect() if len(self._queued) > (lead if has_queued else 0) else StepOutput()
 
     def _queue_next(self) -> bool:

@@ -37,10 +37,14 @@ class WeightWatch:
         """Torch counts no writes to a tensor that was made in inference mode."""
         return len(self._counted) == len(self._tensors)
 
+    def is_in_place(self) -> bool:
+        """Whether the tensors that it knows have kept their memory, so that a captured step may still read it."""
+        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+
     def has_moved(self) -> bool:
         members = self._current_members()
         is_same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
-        return not is_same or list(map(Tensor.data_ptr, self._tensors)) != self._addresses
+        return not (is_same and self.is_in_place())
 
     def has_changed(self) -> bool:
         return self.has_moved() or list(map(torch_internals.version, self._counted)) != self._versions
