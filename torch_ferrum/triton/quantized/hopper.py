@@ -72,6 +72,49 @@ def _interleave(block: Block, RUN: Const) -> Block:
     return runs.permute(0, 2, 1, 3).reshape(block.shape)
 
 
+@gluon.constexpr_function
+def _product_layout(warps: int, rows: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, rows, 16])
+
+
+@gluon.jit
+def empty_product(BLOCK_M: Const) -> Block:
+    """The accumulator of a tile for each warp, times BLOCK_M rows of x."""
+    PRODUCT: Const = _product_layout(gl.num_warps(), BLOCK_M)
+    return hopper.warpgroup_mma_init(gl.zeros((gl.num_warps() * TILE, BLOCK_M), gl.float32, PRODUCT))
+
+
+@gluon.jit
+def add_stage(
+    product: Block,
+    buffers: staging.Buffers,
+    stage: Block,
+    x_stages: Pointer,
+    x_stage: Block,
+    LAYOUT: Const,
+    SHRUNK: Const,
+) -> Block:
+    """Decodes a stage of weights and multiplies it by one of x, which the last `wgmma` may still be reading after."""
+    PIECES: Const = x_stages.shape[2] // BLOCK // staging.PIECE
+    LEFT: Const = gl.DotOperandLayout(0, _product_layout(gl.num_warps(), x_stages.shape[1]), 2)
+    piece = staging.read(buffers, stage, 0)
+    for at in gl.static_range(PIECES):
+        decoded = _interleave(weights(piece.words, piece.stored, piece.t, LAYOUT, x_stages.dtype, SHRUNK), 2)
+        if at + 1 < PIECES:
+            piece = staging.read(buffers, stage, at + 1)
+        decoded = gl.convert_layout(decoded, LEFT, assert_trivial=True)
+        values = x_stages.index(x_stage).slice(at * decoded.shape[1], decoded.shape[1], 1).permute((1, 0))
+        product = hopper.warpgroup_mma(decoded, values, product, is_async=True)
+        product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
+    return product
+
+
+@gluon.jit
+def by_rows(product: Block, OUTPUT: Const) -> Block:
+    """A finished accumulator as `[rows of x, columns]`."""
+    return gl.convert_layout(_interleave(product, 8).permute(1, 0), OUTPUT)
+
+
 @gluon.jit
 def _fetch_x(x: Pointer, stages: Pointer, arrived: Pointer, row: Block, step: Block, end: Block, stage: Block) -> None:
     mbarrier.expect(arrived.index(stage), x.block_type.nbytes, pred=step < end)
@@ -105,9 +148,7 @@ def _quantized_gemm(
     WARPS: Const = gl.num_warps()
     BLOCK_M: Const = x.block_shape[0]
     BLOCKS: Const = x.block_shape[1] // BLOCK
-    PIECES: Const = BLOCKS // staging.PIECE
     BLOCK_N: Const = WARPS * TILE
-    PRODUCT: Const = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BLOCK_M, 16])
     OUTPUT: Const = gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0])
 
     down, across, split = locate(gl.program_id(0), rows, N_out, BLOCK_M, BLOCK_N, GATED)
@@ -128,7 +169,7 @@ def _quantized_gemm(
     for stage in range(STAGES - 2):
         _fetch_x(x, x_stages, arrived, down * BLOCK_M, first + stage, end, stage)
 
-    product = hopper.warpgroup_mma_init(gl.zeros((BLOCK_N, BLOCK_M), gl.float32, PRODUCT))
+    product = empty_product(BLOCK_M)
     older, old, turn, phase = STAGES - 2, STAGES - 1, 0, 0
     gl.assume(first < end)  # a path around the loop would make ptxas wait for each product
     for step in range(first, end):
@@ -138,23 +179,15 @@ def _quantized_gemm(
         # The last product of the step before may still be reading its x, but its weights are in registers.
         _fetch_x(x, x_stages, arrived, down * BLOCK_M, step + STAGES - 2, end, older)
         staging.fetch(buffers, old, source, (step + STAGES - 1) * BLOCKS, LAYOUT)
-        piece = staging.read(buffers, turn, 0)
-        for at in gl.static_range(PIECES):
-            decoded = _interleave(weights(piece.words, piece.stored, piece.t, LAYOUT, x.dtype, SHRUNK), 2)
-            if at + 1 < PIECES:
-                piece = staging.read(buffers, turn, at + 1)
-            decoded = gl.convert_layout(decoded, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
-            values = x_stages.index(turn).slice(at * decoded.shape[1], decoded.shape[1], 1).permute((1, 0))
-            product = hopper.warpgroup_mma(decoded, values, product, is_async=True)
-            product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
+        product = add_stage(product, buffers, turn, x_stages, turn, LAYOUT, SHRUNK)
         older, old, turn, phase = old, turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
     product = hopper.warpgroup_mma_wait(0, deps=(product,)) * (SHRINKAGE if SHRUNK else 1.0)
     async_copy.wait_group(0)
     sync_warps()
 
-    value, up = _interleave(product, 8).permute(1, 0), None
+    value, up = by_rows(product, OUTPUT), None
     if GATED:
-        value, up = halves(gl.convert_layout(value, OUTPUT))
+        value, up = halves(value)
         up = gl.convert_layout(up, OUTPUT)
     value = gl.convert_layout(value, OUTPUT)
     row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]

@@ -120,6 +120,70 @@ def _load_step(source: Extents, STEP: Const, BLOCKS: Const, LAYOUT: Const) -> tu
 
 
 @gluon.jit
+def weight_source(
+    weight: Pointer, across: Block, tiles: Count, LAYOUT: Const, GATED: Const, TILES: Const, BLOCKS: Const
+) -> Extents:
+    """Where each thread finds its first words of the `across`-th block of TILES tiles."""
+    BLOCK_N: Const = TILES * TILE
+    TILE_WORDS: Const = BLOCKS * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4)
+    WORDS: Const = _words_layout(gl.num_warps(), BLOCK_N)
+    n, t = along(gl.num_warps() * BLOCK_N, 0, WORDS), along(4, 2, WORDS)
+    tile = tile_of(across, n // TILE % TILES, tiles, TILES, GATED)
+    return weight + tile * TILE_WORDS, n % TILE, n // BLOCK_N * RUN + along(RUN, 1, WORDS), t
+
+
+@gluon.jit
+def first_loads(source: Extents, LAYOUT: Const, STAGES: Const, BLOCKS: Const) -> Extents:
+    queue = ()
+    for step in gl.static_range(min(STAGES, (BLOCKS - 1) // (gl.num_warps() * RUN) + 1)):
+        queue += (_load_step(source, step, BLOCKS, LAYOUT),)
+    return queue
+
+
+@gluon.constexpr_function
+def _x_layout(warps: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(1, product_layout(warps), 8)
+
+
+@gluon.jit
+def x_places(BLOCK_M: Const) -> tuple[Block, Block, Block]:
+    """Of the values that a thread loads in the first step: the row, the place in its warp's span, and the column."""
+    RIGHT: Const = _x_layout(gl.num_warps())
+    m, j = along(BLOCK_M, 2, RIGHT), along(_SPAN, 1, RIGHT)
+    return m, j, along(gl.num_warps(), 0, RIGHT) * _SPAN + _column(j)
+
+
+@gluon.jit
+def warp_products(
+    x: Pointer, k: Block, source: Extents, queue: Extents, LAYOUT: Const, SHRUNK: Const, BLOCKS: Const, STRIDE: Const
+) -> Block:
+    """Each warp's share of the product, `[warps, columns, rows]`. `x` moves on by STRIDE for each column of a step."""
+    WARPS: Const = gl.num_warps()
+    BLOCK_M: Const = x.shape[2]
+    BLOCK_N: Const = source[0].shape[0] // WARPS
+    STEP: Const = WARPS * _SPAN
+    STEPS: Const = (BLOCKS * BLOCK + STEP - 1) // STEP
+    STAGES: Const = len(queue)
+    PRODUCT: Const = product_layout(WARPS)
+    LEFT: Const = gl.DotOperandLayout(0, PRODUCT, 2)
+    product = gl.zeros((WARPS, BLOCK_N, BLOCK_M), gl.float32, PRODUCT)
+    for step in gl.static_range(STEPS):
+        inside = k < BLOCKS * BLOCK - step * STEP if (step + 1) * STEP > BLOCKS * BLOCK else k >= 0
+        values = gl.load(x + step * STEP * STRIDE, inside, 0.0)
+        if step + STAGES < STEPS:
+            queue += (_load_step(source, step + STAGES, BLOCKS, LAYOUT),)
+        words, stored = queue[step]
+        decoded = weights(words, stored, source[3], LAYOUT, values.dtype, SHRUNK)
+        # These only rename registers: a tensor core wants a thread's rows 8 apart, and its pairs of columns too.
+        decoded = decoded.reshape(WARPS, BLOCK_N // 32, 8, 4, RUN, 16, 2).permute(0, 1, 3, 2, 5, 4, 6)
+        decoded = gl.convert_layout(decoded.reshape(WARPS, BLOCK_N, _SPAN), LEFT, assert_trivial=True)
+        values = values.reshape(WARPS, 4, RUN, 4, 2, BLOCK_M).permute(0, 1, 3, 2, 4, 5).reshape(values.shape)
+        values = gl.convert_layout(values, gl.DotOperandLayout(1, PRODUCT, 2), assert_trivial=True)
+        product = mma_v2(decoded, values, product)
+    return product.reshape(WARPS, BLOCK_N // 32, 4, 8, BLOCK_M).permute(0, 1, 3, 2, 4).reshape(product.shape)
+
+
+@gluon.jit
 def _quantized_gemm(
     out: Pointer,
     x: Pointer,
@@ -147,45 +211,17 @@ def _quantized_gemm(
     let_next_kernel_start(PDL)
     WARPS: Const = gl.num_warps()
     BLOCK_N: Const = TILES * TILE
-    STEP: Const = WARPS * _SPAN
-    STEPS: Const = (BLOCKS * BLOCK + STEP - 1) // STEP
-    TILE_WORDS: Const = BLOCKS * BLOCK // LAYOUT.group * (LAYOUT.record_bytes // 4)
-    WORDS: Const = _words_layout(WARPS, BLOCK_N)
-    PRODUCT: Const = product_layout(WARPS)
-    LEFT: Const = gl.DotOperandLayout(0, PRODUCT, 2)
-    RIGHT: Const = gl.DotOperandLayout(1, PRODUCT, 8)
-
-    n, t = along(WARPS * BLOCK_N, 0, WORDS), along(4, 2, WORDS)
-    tile = tile_of(gl.program_id(0), n // TILE % TILES, tiles, TILES, GATED)
-    source = (weight + tile * TILE_WORDS, n % TILE, n // BLOCK_N * RUN + along(RUN, 1, WORDS), t)
+    source = weight_source(weight, gl.program_id(0), tiles, LAYOUT, GATED, TILES, BLOCKS)
     await_earlier_kernels(PDL and not CONSTANT)
-    queue = ()
-    for step in gl.static_range(min(STAGES, STEPS)):
-        queue += (_load_step(source, step, BLOCKS, LAYOUT),)
+    queue = first_loads(source, LAYOUT, STAGES, BLOCKS)
     await_earlier_kernels(PDL and CONSTANT)
 
-    m, j = along(BLOCK_M, 2, RIGHT), along(_SPAN, 1, RIGHT)
-    k = along(WARPS, 0, RIGHT) * _SPAN + _column(j)
+    m, j, k = x_places(BLOCK_M)
     if ARRANGED:
-        x += along(WARPS, 0, RIGHT) * (BLOCK_M * _SPAN) + _arranged(m, j)
+        x += along(WARPS, 0, _x_layout(WARPS)) * (BLOCK_M * _SPAN) + _arranged(m, j)
     else:
         x += gl.minimum(m, rows - 1) * x_stride + k
-    product = gl.zeros((WARPS, BLOCK_N, BLOCK_M), gl.float32, PRODUCT)
-    for step in gl.static_range(STEPS):
-        inside = k < BLOCKS * BLOCK - step * STEP if (step + 1) * STEP > BLOCKS * BLOCK else k >= 0
-        values = gl.load(x + step * STEP * (BLOCK_M if ARRANGED else 1), inside, 0.0)
-        if step + STAGES < STEPS:
-            queue += (_load_step(source, step + STAGES, BLOCKS, LAYOUT),)
-        words, stored = queue[step]
-        decoded = weights(words, stored, t, LAYOUT, values.dtype, SHRUNK)
-        # These only rename registers: a tensor core wants a thread's rows 8 apart, and its pairs of columns too.
-        decoded = decoded.reshape(WARPS, TILES // 2, 8, 4, RUN, 16, 2).permute(0, 1, 3, 2, 5, 4, 6)
-        decoded = gl.convert_layout(decoded.reshape(WARPS, BLOCK_N, _SPAN), LEFT, assert_trivial=True)
-        values = values.reshape(WARPS, 4, RUN, 4, 2, BLOCK_M).permute(0, 1, 3, 2, 4, 5).reshape(values.shape)
-        values = gl.convert_layout(values, gl.DotOperandLayout(1, PRODUCT, 2), assert_trivial=True)
-        product = mma_v2(decoded, values, product)
-
-    product = product.reshape(WARPS, TILES // 2, 4, 8, BLOCK_M).permute(0, 1, 3, 2, 4).reshape(product.shape)
+    product = warp_products(x, k, source, queue, LAYOUT, SHRUNK, BLOCKS, BLOCK_M if ARRANGED else 1)
     row, column = output_place(BLOCK_M, BLOCK_N // 2 if GATED else BLOCK_N)
     wanted = (row < rows) & (column < N_out)
     added = gl.load(residual + row * residual_stride + column, wanted) if residual is not None else None
