@@ -127,6 +127,13 @@ def test_modes_that_were_left_in_force_are_ended():
     assert torch.ones(1).is_cpu and not mode.ops and not torch_internals.is_in_dispatch_mode()
 
 
+def test_the_stance_that_turns_compiled_functions_off(monkeypatch):
+    compiled = torch.compile(lambda x: x + torch.compiler.is_dynamo_compiling(), backend="eager")
+    assert compiled(torch.zeros(1)).item() == 1
+    monkeypatch.setattr(*torch_internals.eager_stance())
+    assert compiled(torch.zeros(1)).item() == 0
+
+
 def test_trees():
     assert torch_internals.tree_leaves(torch_internals.tree_map_only(int, str, (1, {"a": [2.0]}))) == ["1", 2.0]
 

@@ -1,6 +1,7 @@
 """Every private name of Dynamo and Inductor that the package uses. Importing this takes seconds.
 
 None has a public path. If a release lacks one, the feature that needs it raises, as `torch_internals` describes.
+The functions from `before_removing_no_ops` on change Inductor for the whole process; `ops/inductor` calls each once.
 """
 
 import functools
