@@ -94,6 +94,9 @@ def _narrow_wins(gpu: Hardware, rows: int, problem: Problem) -> bool:
     n, k = problem.weight.shape
     if rows == 1:
         vector_is_faster = not problem.constant_weight or (SHORT_K < k <= MEDIUM_K and n > k)
+        # A float32 norm weight takes registers that the narrow kernel misses once its programs fill several waves.
+        has_wide_gains = problem.norm_weight is not None and problem.norm_weight.dtype != problem.x.dtype
+        vector_is_faster |= has_wide_gains and MEDIUM_K < k < LONG_K and n > 2 * k
         return not (vector_is_faster or problem.norm_needs_float32)
     if rows <= 4:
         return True
