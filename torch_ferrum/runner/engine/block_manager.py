@@ -51,6 +51,10 @@ class BlockManager:
         request.capacity = min(len(table.pages) for table in request.tables) * PAGE_SIZE
         return True
 
+    def has_spares(self, running: int) -> bool:
+        """Whether there are pages to take ahead of need."""
+        return all(pool.available >= 2 * SPARE_PAGES * running for pool in self.pools)
+
     def slide_windows(self, request: Request) -> None:
         """Gives back the pages that no later token of the request sees."""
         for pool, table in self._tables(request):

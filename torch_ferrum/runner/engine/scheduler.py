@@ -97,7 +97,8 @@ class Scheduler:
 
     def _extend_all(self) -> bool:
         """Gives each running request a place for its next tokens, oldest first, until pages run out."""
-        short = (request for request in self.running if request.length + self._lookahead > request.capacity)
+        ahead = self._lookahead if self.blocks.has_spares(len(self.running)) else 0
+        short = [each for each in self.running if each.length + ahead > each.capacity < each.max_length - 1]
         return all(self.blocks.extend(request, len(self.running)) for request in short)
 
     def _preempt_youngest(self) -> None:

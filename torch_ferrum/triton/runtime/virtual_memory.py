@@ -69,8 +69,8 @@ class Reservation:
         self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 2}
 
     def tensor(self) -> Tensor:
-        """All of the bytes. It keeps the reservation alive. Commit some first, which tells torch the device."""
-        return torch.as_tensor(self)
+        """All of the bytes. It keeps the reservation alive. Commit some first, since torch looks at the first."""
+        return torch.as_tensor(self, device=torch.device("cuda", self._location.id))
 
     def commit(self, size: int) -> None:
         """Gives the first `size` bytes memory, without waiting for the device."""
