@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from tiny_models import edit_config
 
 from torch_ferrum import LLM
 from torch_ferrum.cli import main, terminal
@@ -120,9 +121,32 @@ def test_json_lines_keep_their_fields(generate, tmp_path):
     assert {result["text"] + "\n" for result in results} == {generate("hi")[1]}
 
 
+def test_json_lines_carry_options_over_the_commands(generate, tmp_path):
+    records = [
+        {"prompt": "hi", "max_new_tokens": 2, "n": 2, "logit_bias": {"5": 100}, "logprobs": 0},
+        {"prompt": "hi", "max_new_tokens": None},
+    ]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    first, second, plain = answers(generate("--prompts", str(path))[1])
+    assert [result["line"] for result in (first, second, plain)] == [1, 1, 2]
+    assert (first["token_ids"], second["token_ids"], len(first["logprobs"])) == ([5, 5], [5, 5], 2)
+    assert plain["text"] + "\n" == generate("hi")[1]
+
+
+def test_a_schema_from_a_file_and_an_answer_that_is_cut_short(generate, folder, tmp_path):
+    edit_config(folder, eos_token_id=300)
+    (path := tmp_path / "schema.json").write_text('{"const": [1, 2]}', "utf-8-sig")
+    for most, expected in (("9", "[1, 2]\n"), ("2", "[1\n")):
+        _, out, err = generate("hi", "--model", str(folder), "--json-schema", str(path), "--max-new-tokens", most)
+        assert (out, "cut short" in err) == (expected, most == "2")
+
+
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
+        ("a.jsonl", b'"hi"\n{"prompt": "hi", "top_p": 2}', "line 2 of .*: top_p must be"),
+        ("a.jsonl", b'{"prompt": "hi", "id": 2, "n": "2"}', "line 1 of .*: n must be"),
+        ("a.jsonl", b'{"prompt": "hi", "max_tokens": 2}', 'line 1 of .* has "max_tokens", which is called "max_new'),
         ("a.jsonl", b'"hi"\n\n{"prompt": ', "line 3 of .* is not one JSON value"),
         ("a.jsonl", b'"hi"\n{"question": "hi"}', "line 2 of .* must be a string"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": null}]}', "line 1 of .* must be a string"),

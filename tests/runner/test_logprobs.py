@@ -2,9 +2,24 @@
 
 import pytest
 import torch
-from tiny_models import count_calls, oracle, oracle_logits, random_prompts, tokens
+from test_text import sentencepiece_style
+from tiny_models import (
+    CONTEXT,
+    VOCABULARY,
+    assert_no_page_taken,
+    count_calls,
+    oracle,
+    oracle_logits,
+    random_prompts,
+    save,
+    tokens,
+)
 
+from torch_ferrum import LLM
+from torch_ferrum.runner.engine import scoring
+from torch_ferrum.runner.engine.scheduler import Scheduler
 from torch_ferrum.runner.engine.verifier import Verifier
+from torch_ferrum.runner.text import decode, encode_after
 
 
 def assert_logprobs(expected, ids, logprobs, top_logprobs, top):
@@ -32,10 +47,7 @@ def test_logprobs_are_the_models_own_through_preemptions(load, llama, options, t
 
 
 def test_logprobs_of_accepted_drafts(load, llama, monkeypatch):
-    monkeypatch.setattr("torch_ferrum.runner.engine.loop.pass_cost", lambda model: 1 if model is draft else 100)
-    draft, verified = None, count_calls(monkeypatch, Verifier, "run")
-    llm = load(llama, draft_model=llama)
-    draft, llm._engine._is_intact = llm._engine._draft, False
+    llm, verified = load(llama, draft_model=llama), count_calls(monkeypatch, Verifier, "run")
     for result in llm.generate(random_prompts(5, 9), 25, logprobs=2, temperature=1):
         assert_result(oracle(llama), result, 2)
     assert verified
@@ -63,3 +75,84 @@ def test_logprobs_of_a_16_bit_model_are_not_rounded(load, llama):
 def test_a_bad_count_is_refused(load, llama, value):
     with pytest.raises(ValueError, match="logprobs must be None or an integer from 0 to 1024"):
         load(llama).generate([[1]], logprobs=value)
+
+
+def expected_scores(model, prompt, continuation):
+    rows = oracle_logits(model, prompt + continuation).log_softmax(-1)[len(prompt) - 1 : -1]
+    return pytest.approx(rows[range(len(continuation)), continuation].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_scores_agree_with_transformers_across_chunks_and_cached_prefixes(load, family, tmp_path, monkeypatch):
+    monkeypatch.setattr(scoring, "_BLOCK_LOGITS", 8 * VOCABULARY)
+    llm, model = load(save(tmp_path, family), kv_cache_tokens=160), oracle(tmp_path)
+    prompts, continuations = random_prompts(1, 33, 70, 16, 5, 31), random_prompts(90, 1, 40, 17, 0, 1)
+    expected = [expected_scores(model, *pair) for pair in zip(prompts, continuations, strict=True)]
+    assert llm.score(prompts, continuations) == expected
+    assert llm.score(prompts[::-1], continuations[::-1]) == expected[::-1]
+    assert_no_page_taken(llm)
+
+
+def test_a_few_shot_prompt_is_computed_once_and_logits_come_in_blocks(load, llama, monkeypatch):
+    monkeypatch.setattr(scoring, "_BLOCK_LOGITS", 8 * VOCABULARY)
+    llm, (shots, *choices) = load(llama), random_prompts(16 * 9 + 1, 20, 20, 20, 20)
+    steps, blocks = (
+        count_calls(monkeypatch, Scheduler, "advance"),
+        count_calls(monkeypatch, scoring, "log_probabilities"),
+    )
+    assert llm.score([shots] * 4, choices) == [expected_scores(oracle(llama), shots, choice) for choice in choices]
+    assert sum(sum(step.counts) for _, step in steps) <= 16 * 9 + 4 * 21
+    assert max(len(logits) for logits, *_ in blocks) == 8
+
+
+def test_prompt_logprobs_beside_requests_that_decode(load, llama):
+    llm, model = load(llama, kv_cache_tokens=128, speculate=True), oracle(llama)
+    prompts, lengths = random_prompts(3, 50, 1, 40, 1, 33), [40, 30, 0, 0, 5, 1]
+    params = [{}] + [{"prompt_logprobs": top} for top in (2, 0, 1, 3, 0)]
+    plain, *results = llm.generate(prompts, lengths, params=params)
+    assert [result.token_ids for result in (plain, *results)] == tokens(llm, prompts, lengths)
+    assert plain.prompt_logprobs is plain.prompt_top_logprobs is None
+    for result, prompt, own in zip(results, prompts[1:], params[1:], strict=True):
+        (first, *logprobs), (best, *top) = result.prompt_logprobs, result.prompt_top_logprobs
+        assert (first, best, result.finish_reason) == (None, None, "length")
+        rows = oracle_logits(model, prompt).log_softmax(-1)[:-1]
+        assert_logprobs(rows, prompt[1:], logprobs, top, own["prompt_logprobs"])
+
+
+def test_scores_of_text_and_chats(load, llama):
+    llm, chat = load(llama), [{"role": "user", "content": "hi"}]
+    ids = llm.encode("é!")
+    expected = llm.score([llm.encode("ab"), llm.encode(chat), [1]], [ids, ids, []])
+    assert llm.score(["ab", chat, [1]], ["é!", "é!", ""]) == expected
+
+
+@pytest.mark.parametrize("prompt", ["b", "b ", "b a", "b\n"])
+@pytest.mark.parametrize("continuation", ["a", " a", "b a", "é"])
+def test_a_continuation_adds_exactly_its_text(prompt, continuation):
+    tokenizer = sentencepiece_style()
+    ids = tokenizer.encode(prompt)
+    assert decode(tokenizer, ids + encode_after("it", ids, continuation, lambda: tokenizer)) == prompt + continuation
+
+
+@pytest.mark.parametrize(
+    ("prompts", "continuations", "message"),
+    [
+        ([[1], [2]], [[1]], "continuations must have one value for each of the 2 prompts"),
+        ([[]], [[1]], "prompt 0 is empty"),
+        ([[1]], [[VOCABULARY]], "prompt 0 with its continuation has the token id"),
+        ([[1]], [[1] * CONTEXT], f"prompt 0 with its continuation has {CONTEXT + 1} tokens"),
+        ([[1]], [1], "expected a list of continuations"),
+        ([[1]], [None], "continuation 0 must be a string"),
+    ],
+)
+def test_bad_pairs_are_refused(llama, prompts, continuations, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        LLM(llama, "cpu").score(prompts, continuations)
+
+
+def test_scores_that_are_not_finite_raise(load, llama):
+    llm = load(llama)
+    llm.model.embed_tokens.weight[5] = torch.nan
+    with pytest.raises(FloatingPointError):
+        llm.score([[1, 5]], [[2, 3]])
+    assert_no_page_taken(llm)

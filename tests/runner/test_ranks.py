@@ -13,7 +13,7 @@ from quantized_models import assert_close_to, held_weights, oracle_with
 from safetensors.torch import load_file
 from test_gguf import MIXED, write
 from test_quantized_checkpoints import convert
-from tiny_models import FAMILIES, LIMITS, config_of, every_expert, random_prompts, save, tokens
+from tiny_models import FAMILIES, LIMITS, config_of, edit_config, every_expert, random_prompts, save, tokens
 
 from torch_ferrum import LLM
 from torch_ferrum.runner.models.families import architecture_of
@@ -164,6 +164,25 @@ def disagree(folder):
 def test_ranks_that_differ_get_an_error_and_agree_on_seeds(pair, llama):
     first, second = pair.run(disagree, llama)
     assert first == second
+
+
+def with_options(folder, **settings):
+    llm = LLM(folder, "cpu", **LIMITS, **settings)
+    params = [{"regex": "[0-9]{3,9}"}, {"n": 2, "frequency_penalty": 1}, {"logit_bias": {3: 2}, "min_new_tokens": 4}]
+    results = llm.generate(PROMPTS, 9, params=params, temperature=1, seed=1, logprobs=1)
+    values = [value for each in (*llm.score(PROMPTS, PROMPTS), *(each.logprobs for each in results)) for value in each]
+    if settings:
+        with pytest.raises(RuntimeError, match="asyncio does not work with tensor_parallel"):
+            llm.astream("hi")
+        with ThreadPoolExecutor(1) as thread, pytest.raises(RuntimeError, match="only the thread that made the LLM"):
+            thread.submit(llm.stream("hi").close).result()
+    return [result.token_ids for result in results], values
+
+
+def test_scores_constraints_and_options(pair, folder):
+    edit_config(folder, eos_token_id=300)
+    expected, exact = with_options(folder)
+    assert pair.run(with_options, folder, tensor_parallel=True) == [(expected, pytest.approx(exact, abs=1e-3))] * 2
 
 
 def die_in_the_middle(folder):

@@ -31,6 +31,7 @@ SETTINGS = {
     "greedy": {},
     "sampled": {"temperature": 0.7, "top_k": 30, "top_p": 0.9, "seed": 5},
     "penalized": {"temperature": 0.3, "repetition_penalty": 1.5, "seed": 5},
+    "adjusted": {"frequency_penalty": 0.2, "presence_penalty": 0.3, "min_new_tokens": 9, "logit_bias": {7: 2}},
 }
 
 

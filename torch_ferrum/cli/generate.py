@@ -1,6 +1,7 @@
 """Answer a prompt, or a file of them, with a language model."""
 
 import argparse
+import itertools
 import json
 import sys
 import time
@@ -9,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from torch_ferrum.cli.model import add_model_arguments, can_chat, is_first_rank, load_model
-from torch_ferrum.cli.prompts import FORMATS, read_prompts
+from torch_ferrum.cli.prompts import FORMATS, Line, read_prompts
 from torch_ferrum.cli.sampling import add_sampling_arguments, sampling_options
 from torch_ferrum.cli.terminal import show
 
 if TYPE_CHECKING:
-    from torch_ferrum.runner import LLM
+    from torch_ferrum.runner import LLM, Completion
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +38,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _answer_one(args: argparse.Namespace, options: dict[str, Any]) -> None:
+    from torch_ferrum.runner.config import CONSTRAINTS  # takes seconds, and needs the models extra
+
     text = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n") if args.prompt == "-" else args.prompt
     if not text:
         raise ValueError("the prompt is empty")
@@ -54,6 +57,8 @@ def _answer_one(args: argparse.Namespace, options: dict[str, Any]) -> None:
         show(piece)
     end, count = time.perf_counter(), len(stream.token_ids)
     show("\n")
+    if stream.finish_reason == "length" and options.keys() & CONSTRAINTS:
+        print("[cut short by --max-new-tokens or by the model's context]", file=sys.stderr)
 
     rate = (count - first_count) / (end - first_at) if count > first_count else count / (end - start)
     prompt = f"{len(stream.prompt_token_ids)} prompt tokens in {(first_at if first_count else end) - start:.2f} s"
@@ -64,14 +69,17 @@ def _answer_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
     """Every line is checked before the first runs. Each answer is written once those before it are."""
     lines = read_prompts(args.prompts, args.format, args.column)
     llm = load_model(args)
-    results = llm.completions([llm.encode(_as_asked(line.prompt, llm, args), line.name) for line in lines], **options)
+    prompts = [_as_asked(line.prompt, llm, args) for line in lines]
+    params = [options | line.options for line in lines]
+    results = llm.completions(prompts, params=params, names=[line.name for line in lines])
     if not is_first_rank(args):
         list(results)
         return
 
     start, count = time.perf_counter(), 0
-    for line, result in zip(lines, tqdm(results, total=len(lines), unit="prompt", disable=None), strict=True):
-        record = {"line": line.number, "input": line.record, "text": result.text, "finish_reason": result.finish_reason}
+    asked = [*itertools.chain(*([line] * line.options.get("n", 1) for line in lines))]
+    for line, result in zip(asked, tqdm(results, total=len(asked), unit="answer", disable=None), strict=True):
+        record = _record_of(line, result)
         with tqdm.external_write_mode():
             # Half a surrogate pair, which JSON allows and UTF-8 does not, goes back to being an escape.
             sys.stdout.buffer.write(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
@@ -79,6 +87,16 @@ def _answer_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
         count += len(result.token_ids)
     rate = count / (time.perf_counter() - start)
     print(f"[{llm.device}: {len(lines)} prompts, {count} new tokens at {rate:.1f} tokens/s]", file=sys.stderr)
+
+
+def _record_of(line: Line, result: "Completion") -> dict[str, Any]:
+    record = {"line": line.number, "input": line.record, "text": result.text, "finish_reason": result.finish_reason}
+    for prefix in ("", "prompt_"):
+        if getattr(result, f"{prefix}logprobs") is not None:
+            record |= {
+                prefix + name: getattr(result, prefix + name) for name in ("token_ids", "logprobs", "top_logprobs")
+            }
+    return record
 
 
 def _as_asked(prompt: Any, llm: "LLM", args: argparse.Namespace) -> Any:

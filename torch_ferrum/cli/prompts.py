@@ -5,7 +5,7 @@ import csv
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,11 @@ _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "c
 _DELIMITERS = ",;\t|"
 _COLUMN = "prompt"
 _TITLE_LINES = 5
+_OPENAI_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "response_format": "json_schema",
+}
 _JSON_START = re.compile(r'\{|\[\s*($|["{\[])')
 
 
@@ -25,6 +30,7 @@ class Line(NamedTuple):
     record: Any
     """The line's text, JSON value or cells, to be written beside the answer."""
     prompt: str | list[dict[str, Any]]
+    options: Mapping[str, Any] = {}
 
 
 class Header(NamedTuple):
@@ -116,12 +122,25 @@ def _json_line(number: int, name: str, record: Any) -> Line:
         case str(prompt) | {"prompt": str(prompt)}:
             if not prompt:
                 raise ValueError(f"{name} has an empty prompt")
-            return Line(number, name, record, prompt)
+            return Line(number, name, record, prompt, _options_in(name, record))
         case {"messages": messages} | messages if _is_chat(messages):
-            return Line(number, name, record, messages)
+            return Line(number, name, record, messages, _options_in(name, record))
     raise ValueError(
         f'{name} must be a string, {{"prompt": text}} or {{"messages": [{{"role": text, "content": text}}]}}'
     )
+
+
+def _options_in(name: str, record: Any) -> dict[str, Any]:
+    """The fields that are named like the runner's options. A null leaves the command's own value."""
+    from torch_ferrum.runner import SamplingParams  # takes seconds, and needs the models extra
+
+    fields = {key: value for key, value in record.items() if value is not None} if isinstance(record, dict) else {}
+    if openai_names := [key for key in _OPENAI_NAMES if key in fields]:
+        raise ValueError(f'{name} has "{openai_names[0]}", which is called "{_OPENAI_NAMES[openai_names[0]]}" here')
+    options = {key: value for key, value in fields.items() if key in SamplingParams.__dataclass_fields__}
+    if isinstance(biases := options.get("logit_bias"), dict):  # JSON's keys are strings
+        options["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
+    return options
 
 
 def _is_chat(value: Any) -> bool:

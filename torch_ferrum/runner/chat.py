@@ -1,5 +1,6 @@
 """Puts a chat through the model's chat template."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,12 +38,38 @@ def _text_of(name: str, role: str, content: Any) -> Any:
     raise ValueError(f'each content of {name} must be a string or a list of {{"type": "text", "text": text}}')
 
 
-def token_ids(name: str, messages: list[dict[str, Any]], tokenizer: Any) -> list[int]:
-    """The tokens that ask for the next turn."""
+def token_ids(
+    name: str,
+    messages: list[dict[str, Any]],
+    tokenizer: Any,
+    tools: Sequence[Any] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    continue_final_message: bool = False,
+) -> list[int]:
+    """The tokens that ask for the next turn, or for more of the last."""
     if not has_template(tokenizer):
         raise ValueError(f"{name} is a chat, but the model has no chat template")
+    if tools and tokenizer.chat_template and "tools" not in tokenizer.get_chat_template(tools=tools):
+        raise ValueError(f"{name} has tools, but the model's chat template would not show them to it")
+    if chat_template_kwargs:
+        _check_variables(chat_template_kwargs, tokenizer)
     quiet = {"tokenizer_kwargs": {"verbose": False}} if tokenizer.chat_template else {}
     try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **quiet)
+        return tokenizer.apply_chat_template(
+            messages,
+            tools=list(tools) if tools else None,
+            add_generation_prompt=not continue_final_message,
+            continue_final_message=continue_final_message,
+            return_dict=False,
+            **quiet,
+            **chat_template_kwargs or {},
+        )
     except Exception as error:  # a template is a program, and can fail in any way
         raise ValueError(f"the model's chat template refuses {name}: {error}") from error
+
+
+def _check_variables(variables: Mapping[str, Any], tokenizer: Any) -> None:
+    """They may come from a server's client, who must not swap the template or change how the text is tokenized."""
+    arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+    if taken := arguments & variables.keys():
+        raise ValueError(f"chat_template_kwargs takes the template's own variables, and {min(taken)!r} is not one")

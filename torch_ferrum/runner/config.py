@@ -1,7 +1,8 @@
 """The settings of a request and of an LLM, checked when they are made."""
 
+import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +13,9 @@ from torch_ferrum.ops.checks import require
 Settings = TypeVar("Settings", "SamplingParams", "EngineConfig")
 
 MAX_LOGPROBS = 1024
+MAX_SAMPLES = 2**16
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -25,6 +29,14 @@ def _check_integer(name: str, value: Any, least: int) -> None:
 
 def _check_number(name: str, value: Any, low: float, high: float, need: str) -> None:
     require(isinstance(value, numbers.Real) and low <= float(value) <= high, name, need, value)
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+def _is_list(value: object, is_item: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list | tuple) and all(map(is_item, value))
 
 
 def _check_top_count(name: str, value: Any) -> None:
@@ -61,6 +73,27 @@ class SamplingParams:
     """Whether the new text leaves out the tokens that the tokenizer marks special."""
     logprobs: int | None = None
     """Asks for each new token's log-probability, and those of this many of the likeliest tokens."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens."""
+    n: int = 1
+    """Results for each prompt. With a seed, they get that and the next ones."""
+    min_new_tokens: int = 0
+    """No stop token or string ends the text before it has this many tokens."""
+    logit_bias: Mapping[int, float] | None = None
+    presence_penalty: float = 0.0
+    """Subtracted from the logit of each token that is among the new ones."""
+    frequency_penalty: float = 0.0
+    """Subtracted once for each time that it is."""
+    json_schema: Any = None
+    """A dict, its JSON, or a pydantic model."""
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
+    """In llguidance's Lark, or GBNF."""
+    tools: Sequence[Any] | None = None
+    """JSON schemas or functions, for the chat template."""
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
 
     def __post_init__(self) -> None:
         _check_integer("max_new_tokens", self.max_new_tokens, 0)
@@ -76,9 +109,54 @@ class SamplingParams:
         require(texts, "stop", "be a string or a list of strings, none of them empty", self.stop)
         ids = self.stop_token_ids
         require(isinstance(ids, Collection) and all(map(is_integer, ids)), "stop_token_ids", "be a list of ids", ids)
-        skips = self.skip_special_tokens
-        require(isinstance(skips, bool), "skip_special_tokens", "be True or False", skips)
+        for name in ("skip_special_tokens", "continue_final_message"):
+            require(isinstance(getattr(self, name), bool), name, "be True or False", getattr(self, name))
         _check_top_count("logprobs", self.logprobs)
+        _check_top_count("prompt_logprobs", self.prompt_logprobs)
+        require(is_integer(self.n) and 0 < self.n <= MAX_SAMPLES, "n", f"be an integer from 1 to {MAX_SAMPLES}", self.n)
+        self._check_penalties()
+        self._check_constraint()
+        tools, variables = self.tools, self.chat_template_kwargs
+        are_tools = tools is None or _is_list(tools, lambda tool: isinstance(tool, dict) or callable(tool))
+        require(are_tools, "tools", "be a list of JSON schemas or functions", tools)
+        are_named = variables is None or (isinstance(variables, Mapping) and _is_list([*variables], _is_text))
+        require(are_named, "chat_template_kwargs", "be a dict with strings as keys", variables)
+
+    def _check_penalties(self) -> None:
+        least, most = self.min_new_tokens, self.max_new_tokens
+        _check_integer("min_new_tokens", least, 0)
+        if least > most:
+            raise ValueError(f"min_new_tokens must be at most max_new_tokens, which is {most}, got {least}")
+        _check_number("presence_penalty", self.presence_penalty, -2, 2, "be from -2 to 2")
+        _check_number("frequency_penalty", self.frequency_penalty, -2, 2, "be from -2 to 2")
+        if (biases := self.logit_bias) is not None:
+            is_by_id = isinstance(biases, Mapping) and all(map(is_integer, biases))
+            require(is_by_id, "logit_bias", "be a dict with integer token ids as keys", biases)
+            for bias in biases.values():
+                _check_number("logit_bias", bias, -math.inf, _FLOAT32.max, "hold finite numbers or -inf")
+
+    def _check_constraint(self) -> None:
+        if not (kind := self.constraint_kind):
+            return
+        if others := [name for name in CONSTRAINTS if name != kind and getattr(self, name) is not None]:
+            raise ValueError(f"{kind} and {others[0]} cannot be combined: a request takes one constraint")
+        value = getattr(self, kind)
+        if kind == "json_schema":
+            is_schema = isinstance(value, dict | str) or hasattr(value, "model_json_schema")
+            require(is_schema, kind, "be a dict, a JSON string or a pydantic model", value)
+        elif kind == "choices":
+            require(_is_list(value, _is_text) and len(value) > 0, kind, "be a list of one or more strings", value)
+        else:
+            require(_is_text(value), kind, "be a string", value)
+
+    @property
+    def constraint_kind(self) -> str | None:
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
+    @property
+    def chat_options(self) -> dict[str, Any]:
+        """Those that are set."""
+        return {name: value for name in CHAT_OPTIONS if (value := getattr(self, name))}
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ import functools
 import os
 import platform
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,13 +14,12 @@ from torch import Tensor
 
 from torch_ferrum.ops import backends, checks
 from torch_ferrum.quant.rounding import SCHEMES
-from torch_ferrum.runner import text
 from torch_ferrum.runner.async_calls import AsyncCall, Driver
 from torch_ferrum.runner.calls import Call
 from torch_ferrum.runner.config import EngineConfig, SamplingParams, from_options
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, page_limits
 from torch_ferrum.runner.engine.loop import Engine
-from torch_ferrum.runner.engine.request import Request
+from torch_ferrum.runner.intake import Intake
 from torch_ferrum.runner.loader import updates
 from torch_ferrum.runner.loader.loading import DType, LoadPlan, random_decoder
 from torch_ferrum.runner.loader.sources import Sources
@@ -112,7 +111,8 @@ class LLM:
         pages = page_limits(models, limits, lambda size, taken: self._affordable(size, taken + states))
         contexts = {"model's context": model.shape.context, "KV cache": next(iter(pages.values())) * PAGE_SIZE}
         contexts |= {"draft model's context": draft.shape.context} if draft else {}
-        self._context_limit, self.context_length = min(contexts.items(), key=lambda limit: limit[1])
+        _, self.context_length = context = min(contexts.items(), key=lambda limit: limit[1])
+        self._intake = Intake(model.shape, context, self._tokenizer, eos_tokens)
         self._engine = Engine(model, limits, pages, draft)
         self._driver = Driver(self._engine)
 
@@ -132,24 +132,25 @@ class LLM:
     def generate(self, prompts: Sequence[Prompt], max_new_tokens: Any = 256, **options: Any) -> list[Completion]:
         """Continues each prompt: a string, a list of token ids or a chat. `options` are the fields of `SamplingParams`.
 
-        `max_new_tokens` and `seed` may also be lists, with a value for each prompt.
+        `max_new_tokens` and `seed` may also be lists, with a value for each prompt. `params` is a list with a dict of
+        options for each prompt, over the call's own. `names` is what errors call the prompts.
         """
         return list(self.completions(prompts, max_new_tokens, **options))
 
     def completions(self, prompts: Sequence[Prompt], max_new_tokens: Any = 256, **options: Any) -> Completions:
         """Like `generate`, but yields each result, in order, as soon as it is ready."""
-        requests = self._requests(prompts, max_new_tokens, options)
+        requests = self._intake.batch(prompts, options | {"max_new_tokens": max_new_tokens})
         return Completions(Call(requests, self._engine, self._ranks), self._tokenizer)
 
     def stream(self, prompt: Prompt, max_new_tokens: int = 256, **options: Any) -> Stream:
         """Continues one prompt, yielding text as it comes. `options` are the fields of `SamplingParams`."""
-        request = self._request("the prompt", prompt, _params(max_new_tokens, **options), streams=True)
+        request = self._intake.stream(prompt, options | {"max_new_tokens": max_new_tokens})
         return Stream(Call([request], self._engine, self._ranks))
 
     async def agenerate(self, prompts: Sequence[Prompt], max_new_tokens: Any = 256, **options: Any) -> list[Completion]:
         """`generate` for asyncio. Cancelling it ends the work."""
         self._check_async()
-        requests = await asyncio.to_thread(self._requests, prompts, max_new_tokens, options)
+        requests = await asyncio.to_thread(self._intake.batch, prompts, options | {"max_new_tokens": max_new_tokens})
         await AsyncCall(requests, self._driver).wait()
         for request in requests:
             request.raise_fault()
@@ -158,16 +159,17 @@ class LLM:
     def astream(self, prompt: Prompt, max_new_tokens: int = 256, **options: Any) -> AsyncStream:
         """`stream` for asyncio. The prompt and the options are checked here, and the first read starts the work."""
         self._check_async()
-        request = self._request("the prompt", prompt, _params(max_new_tokens, **options), streams=True)
+        request = self._intake.stream(prompt, options | {"max_new_tokens": max_new_tokens})
         return AsyncStream(AsyncCall([request], self._driver, streams=True))
 
-    def encode(self, prompt: Prompt, name: str = "the prompt") -> list[int]:
-        """The token ids that the model would see. If it cannot take them, the error calls the prompt `name`."""
-        ids = text.encode(name, prompt, self._tokenizer)
-        if len(ids) > self.context_length:
-            raise ValueError(f"{name} has {len(ids)} tokens, but the {self._context_limit} holds {self.context_length}")
-        self._check_vocabulary(name, ids)
-        return ids
+    def score(self, prompts: Sequence[Prompt], continuations: Sequence[str | Sequence[int]]) -> list[list[float]]:
+        """For each pair, the log-probability of each token of the continuation, which is text or token ids."""
+        call = Call(self._intake.scoring(prompts, continuations), self._engine, self._ranks)
+        return [request.prompt_logprobs.chosen for request in call.finished_requests()]
+
+    def encode(self, prompt: Prompt, name: str = "the prompt", **options: Any) -> list[int]:
+        """The token ids that the model would see with these options. Errors call the prompt `name`."""
+        return self._intake.encode(name, prompt, from_options(SamplingParams, **options))
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """The logits `[T, vocabulary]` that follow each of T tokens, on the model's device and in its dtype."""
@@ -191,36 +193,6 @@ class LLM:
     def _check_async(self) -> None:
         if self._ranks:
             raise RuntimeError("asyncio does not work with tensor_parallel: the ranks would batch calls differently")
-
-    def _requests(self, prompts: Sequence[Prompt], max_new_tokens: Any, options: dict[str, Any]) -> list[Request]:
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        if prompts and isinstance(prompts[0], int | Mapping):
-            raise TypeError("generate takes a list of prompts; put a single chat or list of token ids in a list")
-        lengths = _per_prompt("max_new_tokens", max_new_tokens, len(prompts))
-        seeds = _per_prompt("seed", options.pop("seed", None), len(prompts))
-        return [
-            self._request(f"prompt {index}", prompt, _params(length, seed=seed, **options), streams=False)
-            for index, (prompt, length, seed) in enumerate(zip(prompts, lengths, seeds, strict=True))
-        ]
-
-    def _request(self, name: str, prompt: Prompt, options: SamplingParams, streams: bool) -> Request:
-        ids = self.encode(prompt, name)
-        self._check_vocabulary("stop_token_ids", list(options.stop_token_ids))
-        # The last new token is never fed back, so it needs no position.
-        max_length = min(len(ids) + options.max_new_tokens, self.context_length + 1)
-        request = Request(ids, max_length, options)
-        request.stop_tokens = frozenset(options.stop_token_ids).union(() if options.ignore_eos else self._eos_tokens)
-        if options.temperature:
-            request.seed = int(torch.randint(2**63 - 1, (), device="cpu") if options.seed is None else options.seed)
-        if streams or options.stop_strings:
-            request.text = text.TextStream(self.tokenizer, options.stop_strings, ids, options.skip_special_tokens)
-        return request
-
-    def _check_vocabulary(self, name: str, ids: list[int]) -> None:
-        size = self.model.shape.vocabulary
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < size:
-                raise ValueError(f"{name} has the token id {token}, outside the vocabulary of 0 to {size - 1}")
 
 
 def _device(name: Device, of_rank: bool = False) -> torch.device:
@@ -250,17 +222,6 @@ def _check_draft_vocabulary(model: LoadPlan, draft: LoadPlan) -> None:
     except FileNotFoundError:
         fits = False
     checks.require(fits, "draft_model", f"have the model's vocabulary of {size} tokens", got)
-
-
-def _params(max_new_tokens: int, **options: Any) -> SamplingParams:
-    return from_options(SamplingParams, max_new_tokens=max_new_tokens, **options)
-
-
-def _per_prompt(name: str, value: Any, prompts: int) -> Sequence[Any]:
-    if not isinstance(value, list | tuple | range):
-        return [value] * prompts
-    checks.require(len(value) == prompts, name, f"have one value for each of the {prompts} prompts", len(value))
-    return value
 
 
 def _no_tokenizer() -> Any:

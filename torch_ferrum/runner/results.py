@@ -13,6 +13,12 @@ def _raise(error: Exception) -> NoReturn:
     raise error
 
 
+def _prompt_logprobs(request: Request) -> tuple[list[float | None] | None, list[TopLogprobs | None] | None]:
+    """Nothing predicts the first token."""
+    chosen, best = request.prompt_logprobs.between(0, request.prompt_length)
+    return (None, None) if chosen is None or best is None else ([None, *chosen], [None, *best])
+
+
 class Completion:
     """The continuation of one prompt. It can be pickled and copied, and takes no model or tokenizer along."""
 
@@ -21,13 +27,17 @@ class Completion:
         self.token_ids = request.tokens[request.prompt_length :]
         """The new tokens, with the one that stopped them."""
         self.finish_reason = request.finish_reason
-        """`stop` for a stop token or string, and `length` for `max_new_tokens` or a full context."""
+        """`length` for `max_new_tokens` or a full context, else `stop`."""
         self.logprobs, self.top_logprobs = request.logprobs.between(0, len(self.token_ids))
+        self.prompt_logprobs, self.prompt_top_logprobs = _prompt_logprobs(request)
         self._text: str | Callable[[], str]
         if request.text:
             self._text = "".join(request.text.pieces)
         else:  # decoded on first use, so token ids need no tokenizer
-            prompt, end = request.prompt_length, -1 if self.finish_reason == "stop" else None
+            prompt, end = (
+                request.prompt_length,
+                -1 if self.token_ids and self.token_ids[-1] in request.stop_tokens else None,
+            )
             tokens, skips = request.tokens, request.params.skip_special_tokens
             self._text = lambda: text.continuation(tokenizer(), tokens[:prompt], tokens[prompt:end], skips)
 
@@ -74,3 +84,11 @@ class Progress:
     @property
     def top_logprobs(self) -> list[TopLogprobs] | None:
         return self._request.logprobs.between(0, len(self.token_ids))[1]
+
+    @property
+    def prompt_logprobs(self) -> list[float | None] | None:
+        return _prompt_logprobs(self._request)[0]
+
+    @property
+    def prompt_top_logprobs(self) -> list[TopLogprobs | None] | None:
+        return _prompt_logprobs(self._request)[1]

@@ -1,6 +1,7 @@
 """Turns prompts into token ids, and new tokens into text."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy
@@ -16,12 +17,14 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 12  # a character takes up to four, and a chat ends in a few special ones
 
 
-def encode(name: str, prompt: Prompt, tokenizer: Callable[[], Any]) -> list[int]:
+def encode(name: str, prompt: Prompt, tokenizer: Callable[[], Any], chat_options: Mapping[str, Any] = {}) -> list[int]:
     items: Any = prompt.tolist() if isinstance(prompt, Tensor | numpy.ndarray) else prompt
     if isinstance(items, bytes) or not isinstance(items, Sequence):
         raise TypeError(f"{name} must be a string, a list of token ids or a chat, got {type(prompt).__name__}")
     if not items:
         raise ValueError(f"{name} is empty")
+    if chat_options and not isinstance(items[0], Mapping):
+        raise ValueError(f"{min(chat_options)} needs a chat, and {name} is not one")
     if isinstance(items, str):
         _check_unicode(name, items)
         return _not_empty(name, _with_one_start_token(items, tokenizer()))
@@ -29,12 +32,28 @@ def encode(name: str, prompt: Prompt, tokenizer: Callable[[], Any]) -> list[int]
         messages = chat.checked_messages(name, items)
         for message in messages:
             _check_unicode(name, str(message["content"]))
-        return _not_empty(name, chat.token_ids(name, messages, tokenizer()))
+        return _not_empty(name, chat.token_ids(name, messages, tokenizer(), **chat_options))
     # Looking at each type once keeps this quick for long prompts.
     for item in dict(zip(map(type, items), items, strict=True)).values():
         if not is_integer(item):
             raise TypeError(f"{name} must hold integer token ids or chat messages, got {item!r}")
     return list(map(int, items))
+
+
+def encode_after(name: str, prompt: list[int], new: str | Sequence[int], tokenizer: Callable[[], Any]) -> list[int]:
+    """The tokens that add `new` to a prompt, whose own tokens stay as they are."""
+    if not isinstance(new, str):
+        if isinstance(new, Sequence) and any(isinstance(item, Mapping) for item in new[:1]):
+            raise TypeError(f"{name} must be a string or a list of token ids, got a chat")
+        return [] if isinstance(new, Sized) and not len(new) else encode(name, new, tokenizer)
+    _check_unicode(name, new)
+    plain = functools.partial(tokenizer().encode, add_special_tokens=False, verbose=False)
+    # SentencePiece would put a space before a text of its own. If a token spans the joint, a line break stands in.
+    for before in (decode(tokenizer(), prompt[-_CONTEXT_TOKENS:], skip_special_tokens=False), "\n"):
+        known, ids = plain(before), plain(before + new)
+        if ids[: len(known)] == known:
+            return ids[len(known) :]
+    return plain(new)
 
 
 def _with_one_start_token(text: str, tokenizer: Any) -> list[int]:
@@ -82,8 +101,9 @@ def _context_of(tokenizer: Any, prompt: Sequence[int], skip_special_tokens: bool
 
 def _decode_after(tokenizer: Any, context: list[int], ids: Sequence[int], skip_special_tokens: bool) -> str:
     known, text = (decode(tokenizer, each, skip_special_tokens) for each in (context, [*context, *ids]))
-    # A byte that is left incomplete spoils the characters before it in its run.
-    return text[len(known) :] if text.startswith(known) else decode(tokenizer, ids, skip_special_tokens)
+    # A byte that is left incomplete spoils the other characters of its run.
+    is_whole = text.startswith(known) and not (known.endswith(_BROKEN) and text.startswith(_BROKEN, len(known)))
+    return text[len(known) :] if is_whole else decode(tokenizer, ids, skip_special_tokens)
 
 
 class _Skipped(str):
@@ -101,13 +121,15 @@ class TextStream:
         self._tokenizer, self._stops, self._skips = tokenizer, stops, skip_special_tokens
         self._prompt_end = self._context = _context_of(tokenizer, prompt, skip_special_tokens)
         self._undecoded: list[int] = []
+        self._may_stop = True
         self._held: list[str] = []
         """Characters and skipped tokens that may turn out to start a stop string."""
 
     def blank(self) -> "TextStream":
         return TextStream(self._tokenizer, self._stops, self._prompt_end, self._skips)
 
-    def push(self, token: int) -> None:
+    def push(self, token: int, may_stop: bool = True) -> None:
+        self._may_stop = may_stop
         self._undecoded.append(token)
         text = self._new_text()
         if text and not text.endswith(_BROKEN):
@@ -115,7 +137,7 @@ class TextStream:
             self._release(text, is_last=False)
         elif self._stops:
             # The rest of a character may follow, unless the text before it already ends the stream.
-            if text and _find_stop([*self._held, *text[:-1]], self._stops)[1]:
+            if text and _find_stop([*self._held, *text[:-1]], self._stops, may_stop)[1]:
                 self.close()
             elif special := self._skipped_text(token):
                 if text:  # no character goes on after a special token
@@ -134,7 +156,7 @@ class TextStream:
 
     def _release(self, new: Sequence[str], is_last: bool) -> None:
         units = [*self._held, *new]
-        end, self.stopped = _find_stop(units, self._stops)
+        end, self.stopped = _find_stop(units, self._stops, self._may_stop)
         if is_last and not self.stopped:
             end = len(units)
         self._held = units[end:]
@@ -142,15 +164,16 @@ class TextStream:
             self.pieces.append(text)
 
 
-def _find_stop(units: list[str], stops: Sequence[str]) -> tuple[int, bool]:
+def _find_stop(units: list[str], stops: Sequence[str], may_stop: bool) -> tuple[int, bool]:
     """Where the first whole stop string starts, and True. Else where the first may yet start, and False."""
     first_open = len(units)
     for start, unit in enumerate(units if stops else ()):
         for stop in stops:
             if stop.startswith(unit) and (rest := _unmatched(stop, units[start:])) is not None:
-                if not rest:
+                if rest:
+                    first_open = min(first_open, start)
+                elif may_stop:
                     return start, True
-                first_open = min(first_open, start)
     return first_open, False
 
 

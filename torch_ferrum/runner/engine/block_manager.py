@@ -83,14 +83,15 @@ class BlockManager:
         return pages_for(min(length, cached + self._chunk_tokens) if pool.window else length)
 
     def _hashes(self, request: Request, tokens: int) -> list[bytes]:
-        if not self.caches_prefixes:
+        if not (self.caches_prefixes or request.group):
             return []
-        extend_hashes(request.page_hashes, request.tokens)
+        extend_hashes(request.page_hashes, request.tokens, b"" if self.caches_prefixes else b"%d" % request.group)
         return request.page_hashes[: tokens // PAGE_SIZE]
 
     def _cached_prefix(self, request: Request) -> list[bytes]:
         """The hashes of the longest prefix that every pool has."""
-        hashes = self._hashes(request, request.length - 1)  # the last token must run, to give the logits
+        predicted = request.unscored.start if request.unscored else request.length
+        hashes = self._hashes(request, predicted - 1)  # the token before it must run, to give the logits
         while (count := min(pool.longest_prefix(hashes) for pool in self.pools)) < len(hashes):
             hashes = hashes[:count]  # a shorter prefix needs other pages of a window
         return hashes

@@ -11,10 +11,10 @@ _FIRST_PAGES = 64
 _GROWTH = 1.25  # what a growth adds may stay unused
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> None:
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int], salt: bytes = b"") -> None:
     """Adds a hash for each further whole page of `tokens`. It covers that page and all before it."""
     ids = array("i", tokens[len(hashes) * PAGE_SIZE :])
-    data, size, digest = ids.tobytes(), PAGE_SIZE * ids.itemsize, hashes[-1] if hashes else b""
+    data, size, digest = ids.tobytes(), PAGE_SIZE * ids.itemsize, hashes[-1] if hashes else salt
     for end in range(size, len(data) + 1, size):
         hashes.append(digest := hashlib.sha256(digest + data[end - size : end]).digest())
 

@@ -33,6 +33,8 @@ class Hidden(NamedTuple):
     states: Tensor
     stays_put: bool
     """Whether every step with as many rows leaves them at this address, so that the head can be captured."""
+    all_states: Tensor | None = None
+    """Those of every token, in a step that scores prompts."""
 
 
 def run_model(memory: PagedMemory, ids: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
@@ -91,6 +93,10 @@ class Executor:
     def run(self, step: Step) -> Hidden:
         """Queues the forward pass of a step that draws one token for each request."""
         return self._run_decode(step) if step.only_decodes else self._run_prefill(step)
+
+    def run_scoring(self, step: Step) -> Hidden:
+        """Like `run` for a step with prompts, and keeps every token's hidden state."""
+        return self._run_prefill(step, keeps_all=True)
 
     def sample(self, hidden: Hidden) -> Samples:
         """Queues the head and the sampler."""
@@ -155,7 +161,7 @@ class Executor:
     def _replay_decode(self, shape: tuple[int, int]) -> Hidden:
         return Hidden(self.replay(("decode", shape), functools.partial(self._decode, *self._inputs)), True)
 
-    def _run_prefill(self, step: Step) -> Hidden:
+    def _run_prefill(self, step: Step, keeps_all: bool = False) -> Hidden:
         tokens, rows = sum(step.counts), len(step.requests)
         width = metadata.table_width(max(request.cached + count for request, count in zip(*step, strict=True)))
         is_captured = tokens <= self._pace.captured_tokens
@@ -164,7 +170,10 @@ class Executor:
         ids, last, *batch = self.upload(step.requests, rows, metadata.prepare_prefill(step, tokens, rows, width))
         if decoding := sum(request.row is not None for request in step.requests):
             ids[:decoding] = self.latest[:decoding]
-        forward = functools.partial(self._forward, ids, Batch(*batch), last)
+        forward = functools.partial(self._forward, ids, Batch(*batch), None if keeps_all else last)
+        if keeps_all:  # its head stays uncaptured, as another replay could overwrite the states
+            states = self.replay(("scoring", tokens, rows, width), forward) if is_captured else forward()
+            return Hidden(states[last], False, states)
         if not is_captured:
             return Hidden(forward(), False)
         return Hidden(self.replay(("prefill", tokens, rows, width), lambda: self._put(forward())), True)

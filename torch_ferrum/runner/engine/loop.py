@@ -17,13 +17,13 @@ from torch import Tensor
 from torch_ferrum import interrupts, memory
 from torch_ferrum.launch import bucket
 from torch_ferrum.runner.config import EngineConfig
-from torch_ferrum.runner.engine import warm_up
+from torch_ferrum.runner.engine import scoring, warm_up
 from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.kv_cache import Window, growing_memory
 from torch_ferrum.runner.engine.pace import Pace, pass_cost
 from torch_ferrum.runner.engine.prompt_logits import prompt_logits
 from torch_ferrum.runner.engine.request import Request
-from torch_ferrum.runner.engine.scheduler import Scheduler
+from torch_ferrum.runner.engine.scheduler import Scheduler, Step
 from torch_ferrum.runner.engine.speculation import DraftModel, PromptLookup, Speculator
 from torch_ferrum.runner.engine.transfer import Download, is_asynchronous
 from torch_ferrum.runner.engine.verifier import REJECTED, ROW_TOKENS, Verifier
@@ -50,6 +50,7 @@ class _Queued(NamedTuple):
     samples: Download
     drafts: list[int] | None = None
     """The draft tokens of each request, in a step that verifies some."""
+    scores: scoring.Scores | None = None
 
 
 class Engine:
@@ -140,39 +141,54 @@ class Engine:
         return result
 
     def _step(self, check_weights: bool) -> StepOutput:
+        output = StepOutput()
         # A device that is idle would wait for the check, so it gets a step first, which is taken back if need be.
         checks_later = check_weights and self._pace.lead and not self._queued and self._weights.is_in_place()
         if self.has_new_weights or (check_weights and not checks_later and self.check_weights()):
             if self._queued:
-                return self._collect()
+                return self._collect(output)
             self._forget_old_weights()
         self._take_added()
         lead = self._pace.lead
         if self.scheduler.waiting and not self._speculator:
             lead = max(lead, self._pace.backlog_lead)
         if len(self._queued) > lead:
-            return self._collect()
+            return self._collect(output)
         last = self._queued[-1] if self._queued else None
-        has_queued = self._queue_more_drafts(last.requests, last.drafts) if last and last.drafts else self._queue_next()
+        if last and last.drafts:
+            has_queued = self._queue_more_drafts(last.requests, last.drafts)
+        else:
+            has_queued = self._queue_next(output)
         if checks_later and self.check_weights():
             self._queued.clear()
             for request in self.scheduler.running:
                 request.length = len(request.tokens)
-        return self._collect() if len(self._queued) > (lead if has_queued else 0) else StepOutput()
+        return self._collect(output) if len(self._queued) > (lead if has_queued else 0) else output
 
-    def _queue_next(self) -> bool:
+    def _queue_next(self, output: StepOutput) -> bool:
         if not (step := self.scheduler.next_step()):
             return False
         self._grow_cache()
         if step.only_decodes and self._queue_drafts(step.requests, [0] * len(step.requests)):
             return True
         if step.only_decodes and step.counts[0] > 1:
-            samples = self.executor.run_multi_step(step)
+            samples = Download(self.executor.run_multi_step(step).tensors)
+            self._queued.append(_Queued(self.scheduler.advance(step), samples))
         else:
-            samples = self.executor.sample(self.executor.run(step))
-        download = Download(samples.tensors)
-        self._queued.append(_Queued(self.scheduler.advance(step), download))
+            self._queue_single(step, output)
         return True
+
+    def _queue_single(self, step: Step, output: StepOutput) -> None:
+        spans = [] if step.only_decodes else scoring.spans_in(step)
+        hidden = self.executor.run_scoring(step) if spans else self.executor.run(step)
+        requests = self.scheduler.advance(step)
+        if self.executor.sampler.mode.is_constrained:  # a mask depends on the last token; the device works meanwhile
+            while self._queued:
+                self._collect(output)
+            self.executor.sampler.send_masks(requests)
+        samples = Download(self.executor.sample(hidden).tensors)
+        scores = None if hidden.all_states is None else scoring.Scores(self._model, hidden.all_states, spans)
+        self._queued.append(_Queued(requests, samples, scores=scores))
 
     def _queue_more_drafts(self, requests: list[Request], drafts: list[int]) -> bool:
         """Until the host knows how many draft tokens were accepted, no other kind of step can follow."""
@@ -182,7 +198,9 @@ class Engine:
         return self._queue_drafts(requests, [count + 1 for count in drafts])
 
     def _queue_drafts(self, requests: list[Request], pending: list[int]) -> bool:
-        if not (self._speculator and (drafts := self._speculator.plan(requests, pending))):
+        if not self._speculator or any(request.constraint for request in requests):
+            return False
+        if not (drafts := self._speculator.plan(requests, pending)):
             return False
         samples = self._verifier.run(requests, drafts, follows_drafts=any(pending))
         for row, request in enumerate(requests):
@@ -190,9 +208,10 @@ class Engine:
         self._queued.append(_Queued(requests, Download(samples.tensors), drafts.counts))
         return True
 
-    def _collect(self) -> StepOutput:
+    def _collect(self, output: StepOutput) -> StepOutput:
         """Waits for the oldest queued step, and gives each request its tokens."""
-        (requests, samples, drafts), output = self._queued.popleft(), StepOutput()
+        requests, samples, drafts, scores = self._queued.popleft()
+        output.finished += scores.hand_out() if scores else []
         drawn, *logprobs = samples.wait()
         for row, (request, tokens) in enumerate(zip(requests, drawn.T.tolist(), strict=False)):
             if request.finish_reason:  # the step was queued before that was known
@@ -207,7 +226,7 @@ class Engine:
                 request.accept(token)
             if drafts:
                 request.length, request.cached = len(request.tokens), len(request.tokens) - 1
-            output.tokens[request] = request.tokens[known:]
+            output.tokens.setdefault(request, []).extend(request.tokens[known:])
             if request.finish_reason:
                 output.finished.append(request)
         if output.finished or self._aborted:

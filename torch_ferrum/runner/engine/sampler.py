@@ -1,6 +1,5 @@
 """Draws tokens on the device, with each row's own settings."""
 
-import functools
 from typing import NamedTuple
 
 import numpy
@@ -10,9 +9,14 @@ from torch import Tensor
 from torch_ferrum import ops
 from torch_ferrum.launch import ALIGNMENT
 from torch_ferrum.ops.sampling import SEED_STEP
+from torch_ferrum.runner.engine import penalties
 from torch_ferrum.runner.engine.logprobs import log_probabilities, top_width
+from torch_ferrum.runner.engine.penalties import Settings
 from torch_ferrum.runner.engine.request import Request
-from torch_ferrum.runner.engine.transfer import Mailbox, upload
+from torch_ferrum.runner.engine.token_masks import TokenMasks
+from torch_ferrum.runner.engine.transfer import Mailbox
+
+_MOST_COLUMNS = 9
 
 
 class Mode(NamedTuple):
@@ -21,6 +25,7 @@ class Mode(NamedTuple):
     settings: tuple[str, ...] = ()
     logprobs: int | None = None
     """How many of the best tokens come with log-probabilities, if any row wants those."""
+    is_constrained: bool = False
 
 
 class Samples(NamedTuple):
@@ -36,15 +41,22 @@ class Samples(NamedTuple):
         return [field for field in self if field is not None]
 
 
-Settings = dict[str, Tensor]
-"""The arguments of `ops.sample`, each with a value for every row. Greedy decoding has none."""
-
-
 def draw(logits: Tensor, settings: Settings, logprobs: int | None = None) -> Samples:
     """One token for each row."""
-    tokens = ops.sample(logits, **settings, reject_nan=True) if settings else ops.argmax(logits, reject_nan=True)
+    if settings:
+        scores, arguments = penalties.apply(logits, settings)
+        tokens = ops.sample(scores, **arguments, reject_nan=True)
+        penalties.note_drawn(settings, tokens)
+    else:
+        tokens = ops.argmax(logits, reject_nan=True)
     extras = () if logprobs is None else log_probabilities(logits, tokens, logprobs)
     return Samples(*(field[None] for field in (tokens, *extras)))
+
+
+def advanced(settings: Settings, draws: Tensor) -> Settings:
+    """With counters of their own, as they will be after some more draws."""
+    steps = {"seeds": SEED_STEP, "tokens_owed": -1}
+    return settings | {name: settings[name] + draws.long() * step for name, step in steps.items() if name in settings}
 
 
 class Sampler:
@@ -54,49 +66,71 @@ class Sampler:
         self.mode = Mode()
         self.settings: Settings = {}
         self._shape, self._device = (max_rows, vocabulary), device
-        self._mailbox = Mailbox(6 * (8 * max_rows + ALIGNMENT), device)
-
-    @functools.cached_property
-    def _seen(self) -> Tensor:
-        return torch.zeros(self._shape, dtype=torch.bool, device=self._device)
+        self._mailbox = Mailbox(_MOST_COLUMNS * (8 * max_rows + ALIGNMENT), device)
+        self._tables: dict[str, Tensor] = {}
+        self._masks: TokenMasks | None = None
 
     def prepare(self, requests: list[Request], rows: int, kept: int, moved_from: Tensor | None = None) -> None:
         """Gives the first of `rows` rows to `requests`. The first `kept` were there, or in the rows `moved_from`."""
-        self.settings = {}
-        self._prepare_settings(requests, rows, kept, moved_from)
-        tops = [request.params.logprobs for request in requests if request.params.logprobs is not None]
-        self.mode = Mode(tuple(self.settings), top_width(tops, self._shape[1]) if tops else None)
+        needs = frozenset().union(*{request.needs for request in requests})
+        former, self.settings = self.settings, {}
+        if needs - {"logprobs"}:
+            columns = _columns(requests, rows, needs, self._shape[1])
+            self.settings.update(zip(columns, self._mailbox.send(*columns.values()), strict=True))
+        for name in penalties.TABLES:
+            if name in needs:
+                self.settings[name] = self._table(name, requests, kept, moved_from, name in former)[:rows]
+        self._masks = self._masks or (TokenMasks(*self._shape, self._device) if "mask" in needs else None)
+        tops = [request.params.logprobs or 0 for request in requests] if "logprobs" in needs else []
+        self.mode = Mode(tuple(self.settings), top_width(tops, self._shape[1]) if tops else None, "mask" in needs)
+
+    def send_masks(self, requests: list[Request]) -> None:
+        """Must come before each draw in a constrained mode."""
+        assert self._masks
+        self._masks.send(requests)
 
     def draw(self, logits: Tensor) -> Samples:
-        return draw(logits, self.settings, self.mode.logprobs)
+        mask = {"mask": self._masks.unpack(*logits.shape)} if self._masks and self.mode.is_constrained else {}
+        return draw(logits, self.settings | mask, self.mode.logprobs)
 
-    def _prepare_settings(self, requests: list[Request], rows: int, kept: int, moved_from: Tensor | None) -> None:
-        params = [request.params for request in requests]
-        penalized = any(each.repetition_penalty != 1 for each in params)
-        if not (penalized or any(each.temperature for each in params)):
-            return
+    def _table(self, name: str, requests: list[Request], kept: int, moved: Tensor | None, was_used: bool) -> Tensor:
+        dtype, entries = penalties.TABLES[name]
+        if name not in self._tables:
+            self._tables[name] = torch.zeros(self._shape, dtype=dtype, device=self._device)
+        table = self._tables[name]
+        if not was_used:
+            table[:kept].zero_()
+        elif moved is not None:
+            table[: len(moved)] = table[moved]
+        if joined := requests[kept:]:
+            penalties.fill(
+                table[kept : len(requests)], [entries(each) if name in each.needs else {} for each in joined]
+            )
+        return table
 
-        def column(values: list, dtype: type, padding: int) -> numpy.ndarray:
-            return numpy.array(values + [padding] * (rows - len(values)), dtype)
 
-        # A seed depends only on the number of tokens drawn, whatever batches and preemptions came between.
-        seeds = [(each.seed + SEED_STEP * (each.length - each.prompt_length)) % 2**64 for each in requests]
-        columns = {
-            "seeds": column(seeds, numpy.uint64, 0).view(numpy.int64),
-            "temperature": column([each.temperature for each in params], numpy.float32, 0),
-            "top_k": column([min(max(each.top_k or 0, 0), self._shape[1]) for each in params], numpy.int32, 0),
-            "top_p": column([each.top_p for each in params], numpy.float32, 1),
-            "min_p": column([each.min_p for each in params], numpy.float32, 0),
-        }
-        if penalized:
-            columns["repetition_penalty"] = column([each.repetition_penalty for each in params], numpy.float32, 1)
-            self.settings["seen"] = self._seen[:rows]
-            self._track_seen(requests, kept, moved_from)
-        self.settings.update(zip(columns, self._mailbox.send(*columns.values()), strict=True))
+def _columns(requests: list[Request], rows: int, needs: frozenset[str], vocabulary: int) -> dict[str, numpy.ndarray]:
+    def column(values: list, dtype: type = numpy.float32, padding: int = 0) -> numpy.ndarray:
+        return numpy.array(values + [padding] * (rows - len(values)), dtype)
 
-    def _track_seen(self, requests: list[Request], kept: int, moved_from: Tensor | None) -> None:
-        seen = self._seen
-        if moved_from is not None:
-            seen[: len(moved_from)] = seen[moved_from]
-        for row, request in enumerate(requests[kept:], kept):
-            seen[row].zero_().index_fill_(0, upload(request.tokens, self._device), True)
+    params = [request.params for request in requests]
+    # A seed depends only on the number of tokens drawn, whatever batches and preemptions came between.
+    seeds = [(each.seed + SEED_STEP * (each.length - each.prompt_length)) % 2**64 for each in requests]
+    columns = {
+        "seeds": column(seeds, numpy.uint64).view(numpy.int64),
+        "temperature": column([each.temperature for each in params]),
+        "top_k": column([min(max(each.top_k or 0, 0), vocabulary) for each in params], numpy.int32),
+        "top_p": column([each.top_p for each in params], padding=1),
+        "min_p": column([each.min_p for each in params]),
+    }
+    if "seen" in needs:
+        columns["repetition_penalty"] = column([each.repetition_penalty for each in params], padding=1)
+    if "counts" in needs:
+        columns["presence_penalty"] = column([each.presence_penalty for each in params])
+        columns["frequency_penalty"] = column([each.frequency_penalty for each in params])
+    if "stops" in needs:
+        ends = [min(each.prompt_length + each.params.min_new_tokens, each.max_length) for each in requests]
+        columns["tokens_owed"] = column(
+            [end - each.length for end, each in zip(ends, requests, strict=True)], numpy.int64
+        )
+    return columns

@@ -55,7 +55,8 @@ class Scheduler:
             return None
         step, several = Step(list(self.running), counts), self._pace.decode_steps
         self._calm_steps = self._calm_steps + 1 if step.only_decodes else 0
-        if several > 1 and self._calm_steps > _CALM_STEPS and all(each.room >= several for each in self.running):
+        can_run_on = (each.room >= several and not each.constraint for each in self.running)
+        if several > 1 and self._calm_steps > _CALM_STEPS and all(can_run_on):
             return step._replace(counts=[several] * len(counts))
         return step
 

@@ -16,14 +16,13 @@ from numpy import int32, ndarray
 from torch import Tensor
 
 from torch_ferrum.launch import bucket
-from torch_ferrum.ops.sampling import SEED_STEP
-from torch_ferrum.runner.engine import metadata
+from torch_ferrum.runner.engine import metadata, penalties
 from torch_ferrum.runner.engine.executor import Executor, run_model
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE
 from torch_ferrum.runner.engine.metadata import Batch
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
-from torch_ferrum.runner.engine.sampler import Samples, Settings, draw
+from torch_ferrum.runner.engine.sampler import Samples, advanced, draw
 from torch_ferrum.runner.engine.scheduler import Step
 
 ROW_TOKENS = 16
@@ -96,10 +95,10 @@ class Verifier:
         else:
             ids = torch.where(offsets == 0, executor.latest[owners], forecasts[owners, distance])
 
-        settings = _advanced({name: each[owners] for name, each in executor.sampler.settings.items()}, distance)
-        if "seen" in settings:
+        settings = advanced({name: each[owners] for name, each in executor.sampler.settings.items()}, distance)
+        if histories := [name for name in penalties.HISTORIES if name in settings]:
             earlier = places[owners].minimum(places[owners, offsets][:, None])
-            settings["seen"].scatter_(1, ids[earlier], True)
+            penalties.note_drafts(settings, ids[earlier], offsets)
         logits = executor.memory.model.logits(run_model(executor.memory, ids, batch))
         drawn = draw(logits, settings, executor.sampler.mode.logprobs)
 
@@ -110,8 +109,8 @@ class Verifier:
         shifts.copy_(kept.sum(0))
         last = places[:, 0] + (shifts - 1).clamp(min=0)
         executor.keep(drawn.tokens[0][last])
-        if "seen" in settings:
-            executor.sampler.settings["seen"].copy_(settings["seen"][last])
+        for name in histories:
+            executor.sampler.settings[name].copy_(settings[name][last])
         return by_row._replace(tokens=by_row.tokens.masked_fill(kept == 0, REJECTED))
 
     def _ask_draft_model(self, count: int, batch: Batch, shifts: Tensor, is_real: Tensor) -> Tensor:
@@ -120,9 +119,8 @@ class Verifier:
         assert executor.draft_memory
         draft = executor.draft_memory.model
         size = min(draft.shape.vocabulary, executor.memory.model.shape.vocabulary)
-        settings = _advanced(executor.sampler.settings, shifts)
-        if "seen" in settings:
-            settings["seen"] = settings["seen"][:, :size].clone()
+        settings = advanced(executor.sampler.settings, shifts)
+        settings |= {name: settings[name][:, :size].clone() for name in penalties.TABLES if name in settings}
         ids = [executor.latest[: len(shifts)]]
         for ahead in range(count, -1, -1):  # the last pass only caches its token, in case all are accepted
             lengths = torch.add(batch.seq_lens, is_real, alpha=-ahead)
@@ -139,8 +137,3 @@ def _shifted(batch: Batch, owners: Tensor, by_row: Tensor, by_token: Tensor) -> 
     slots = torch.add(positions % PAGE_SIZE, batch.block_tables[:, owners, positions // PAGE_SIZE], alpha=PAGE_SIZE)
     slots = slots.masked_fill(batch.slots[:, : len(owners)] < 0, -1)
     return batch._replace(seq_lens=batch.seq_lens + by_row, positions=positions, slots=slots)
-
-
-def _advanced(settings: Settings, draws: Tensor) -> Settings:
-    """With seeds of their own, as they will be after some more draws."""
-    return settings and settings | {"seeds": settings["seeds"] + draws.long() * SEED_STEP}

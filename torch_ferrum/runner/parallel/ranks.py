@@ -69,7 +69,7 @@ class Ranks:
     def agree_on_requests(self, requests: list[Request], engine: Engine) -> None:
         """Seeds that each rank drew for itself give way to the first's. If one has new weights, all drop prefixes."""
         same = [
-            (each.tokens, sorted(each.stop_tokens), sorted(each.params.stop_strings), _numbers(each))
+            (each.tokens, each.first_scored, sorted(each.stop_tokens), sorted(each.params.stop_strings), _numbers(each))
             for each in requests
         ]
         own = [request.seed for request in requests], engine.check_weights()
@@ -85,4 +85,5 @@ class Ranks:
 
 
 def _numbers(request: Request) -> object:
-    return dataclasses.replace(request.params, stop=(), stop_token_ids=())
+    """The chat's options show in the tokens."""
+    return dataclasses.replace(request.params, stop=(), stop_token_ids=(), tools=None, chat_template_kwargs=None)
