@@ -17,7 +17,9 @@ DRAFT_CHANCE = 0.7
 """That a draft model's token is right, before any was verified."""
 _MATCH_CHANCES = (0.3, 0.4, 0.7, 0.8, 0.85, *[0.9] * 10, 0.95)
 """That a match of 1, 2, 3 or more tokens goes on for another, before any was seen."""
-_PRIOR_TRIALS, _REMEMBERED_TRIALS = 4, 32
+_PRIOR_TRIALS, _REMEMBERED_TRIALS = 2, 32
+_FALSE_START = 1.3
+"""The gain needed to start verifying while the host runs ahead, when a wrong match may waste a second step too."""
 
 
 class Forecast(NamedTuple):
@@ -116,6 +118,8 @@ class PromptLookup(Speculator):
         gains = sorted(gains, reverse=True)[: self._pace.verified_tokens - rows]
         expected = itertools.accumulate((chance for chance, _ in gains), initial=float(rows))
         speeds = [tokens / self._cost(pending, drafts) for drafts, tokens in enumerate(expected)]
+        if self._pace.lead and not any(pending):
+            speeds[0] *= _FALSE_START
         chosen = [row for _, row in gains[: speeds.index(max(speeds))]]
         return Drafts([chosen.count(row) for row in range(rows)], forecasts)
 
