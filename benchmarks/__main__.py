@@ -18,6 +18,7 @@ from benchmarks import (
     chart,
     compiled,
     engines,
+    features,
     growth,
     host,
     isolation,
@@ -60,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    whole_models = (models, quantized, engines, latency, shortcuts)
+    whole_models = (models, quantized, engines, latency, features, shortcuts)
     for module in (ceilings, kernels, *whole_models, compiled, startup, scaling, growth, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
@@ -81,9 +82,10 @@ def _parser() -> argparse.ArgumentParser:
         help=f"SHAPE, SHAPE:GPTQ or SHAPE:FP8 (default: {' '.join(engines.GPU_MODELS)})",
     )
     add("--settings", type=json.loads, default={}, metavar="JSON", help="further arguments of ferrum's LLM")
-    parsers["latency"].add_argument(
-        "--model", nargs="+", default=[], choices=SHAPES, help="shapes, with random weights"
-    )
+    for name in ("latency", "features"):
+        parsers[name].add_argument("--model", nargs="+", default=[], choices=SHAPES, help="shapes, with random weights")
+    add = parsers["features"].add_argument
+    add("--tokenizer", default=shortcuts.MODEL, help="a byte-level BPE, resized to the model (default: %(default)s)")
     add = parsers["shortcuts"].add_argument
     add("--model", default=shortcuts.MODEL, help="a trained chat model (default: %(default)s)")
     add("--draft-model", help="draft with this model (default: by prompt lookup)")
@@ -124,6 +126,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         every = shortcuts.jobs(options, args.model, args.draft_model)
     elif args.command == "latency":
         every = latency.jobs(options, args.model)
+    elif args.command == "features":
+        every = features.jobs(options, args.model, args.tokenizer)
     elif args.command == "growth":
         every = growth.jobs(options)
     elif args.command == "startup":

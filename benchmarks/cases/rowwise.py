@@ -58,6 +58,7 @@ def streaming(device: torch.device, rows: int, width: int, dtype: torch.dtype = 
     yield case("rms_norm", inputs(x, vector), 2, reference("rms_norm", eps=1e-6))
     yield case("layer_norm", inputs(x, vector, vector), 2, reference("layer_norm", eps=1e-5))
     yield case("softmax", inputs(x), 2, reference("softmax"))
+    yield case("logsumexp", inputs(x), 1, reference("logsumexp"))
     yield case("gelu", inputs(x), 2, F.gelu)
     yield case("gated_activation", inputs(x), 1.5, reference("gated_activation", activation="silu"))
     yield case("embedding_lookup", lambda: (*inputs(x)(), shuffled(rows)), 2, reference("embedding_lookup"))

@@ -101,6 +101,7 @@ BAD_VALUES = [
     ("causal_conv1d", {"cu_seqlens": None}, "slots", "[3]"),
     ("gated_delta_rule", {"q": half(9, 2, 257)}, "q", "257]"),
     ("gated_delta_rule", {"v": half(9, 3, 8)}, "v", "[9, 3, 8]"),
+    ("logsumexp", {"x": half(3, 0)}, "x", "[3, 0]"),
     ("argmax", {"logits": half(3, 0)}, "logits", "[3, 0]"),
     ("sample", {"seen": None}, "seen", "None"),
 ]

@@ -137,6 +137,7 @@ ALIGNED = [
     builtin("gated_rms_norm", "", norm.gated_heads, 4, 256, size=64),
     *ROUTED,
     *RECURRENT,
+    builtin("logsumexp", "", norm.rows, "logsumexp", 4, 256),
     builtin("argmax", "", sampling.logits, 2, 512),
     builtin("sample", "", sampling.sampled, 2, 512, *sampling.ALL),
 ]
@@ -180,6 +181,7 @@ EMPTY = [
     builtin("mixture_of_experts", "", experts.mixture, 0, 2, 4, 8, 8, "residual"),
     builtin("causal_conv1d", "", recurrent.convolution, [(0, 5)], 8),
     builtin("gated_delta_rule", "", recurrent.delta, [(0, 5)], 1, 2, 8, 8),
+    builtin("logsumexp", "", norm.rows, "logsumexp", 0, 8),
     builtin("argmax", "", sampling.logits, 0, 8),
     builtin("sample", "", sampling.sampled, 0, 8, *sampling.ALL),
 ]
@@ -220,6 +222,7 @@ FAR_CASES = [
     *(SAMPLES[op] for op in ("gated_activation", "gated_rms_norm", "top_k_softmax")),
     *ROUTED,
     *RECURRENT,
+    builtin("logsumexp", "", norm.rows, "logsumexp", 3, 37),
     builtin("argmax", "", sampling.logits, 3, 37),
 ]
 

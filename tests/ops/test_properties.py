@@ -90,7 +90,7 @@ def random_case(op, pick):
             return builtin(op, "", activation.values, *shape())
         case "gated_activation":
             return builtin(op, "", activation.values, *shape(), activation=one_of(*ACTIVATIONS))
-        case "rms_norm" | "fused_add_rms_norm" | "layer_norm" | "softmax":
+        case "rms_norm" | "fused_add_rms_norm" | "layer_norm" | "softmax" | "logsumexp":
             return builtin(op, "", norm.rows, op, *shape())
         case "gemm" | "gemm.out":
             extras = some_of("bias", "residual", "norm_weight") + ["out"] * (op == "gemm.out")

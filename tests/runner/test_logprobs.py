@@ -17,6 +17,7 @@ from tiny_models import (
 
 from torch_ferrum import LLM
 from torch_ferrum.runner.engine import scoring
+from torch_ferrum.runner.engine.logprobs import log_probabilities
 from torch_ferrum.runner.engine.scheduler import Scheduler
 from torch_ferrum.runner.engine.verifier import Verifier
 from torch_ferrum.runner.text import decode, encode_after
@@ -44,6 +45,16 @@ def test_logprobs_are_the_models_own_through_preemptions(load, llama, options, t
     assert [result.token_ids for result in results] == tokens(llm, prompts, 30, **options)
     for result in results:
         assert_result(model, result, top)
+
+
+@pytest.mark.parametrize(("vocabulary", "top"), [(4096, 8), (4096, 1), (1001, 4), (1002, 4), (320, 64)])
+def test_the_best_tokens_also_when_they_tie_or_crowd_together(vocabulary, top):
+    logits = torch.randn(3, vocabulary, generator=torch.Generator().manual_seed(0))
+    logits[1], logits[2, 130:140] = logits[1].round(), logits[2, 130:140] + 9
+    values, ids = log_probabilities(logits, torch.tensor([5, 6, 7]), top)
+    torch.testing.assert_close(values[:, 1:], logits.log_softmax(1).topk(top).values)
+    torch.testing.assert_close(values, logits.log_softmax(1).gather(1, ids))
+    assert [len(set(row)) for row in ids[:, 1:].tolist()] == [top] * 3
 
 
 def test_logprobs_of_accepted_drafts(load, llama, monkeypatch):

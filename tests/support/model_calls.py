@@ -108,6 +108,7 @@ def others():
     ferrum.argmax(logits)
     ferrum.sample(logits, torch.zeros(4, dtype=torch.int64), top_k=indices(4), top_p=torch.ones(4))
     ferrum.softmax(logits)
+    ferrum.logsumexp(logits)
     for case in {case.op: case for case in reversed(CASES) if BF16 in case.dtypes}.values():
         if "attention" not in case.op and not case.op.startswith(("gemm", "quantized_gemm", "mixture_of_experts")):
             case.function(**case.arguments(BF16))

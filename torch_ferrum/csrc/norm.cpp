@@ -105,6 +105,24 @@ void softmax(Tensor<T> out, Tensor<const T> x) {
   });
 }
 
+template <class T>
+void logsumexp(Tensor<float> out, Tensor<const T> x) {
+  constexpr Int PIECE = 4096;
+  const Int width = x.shape[1];
+  parallel(x.shape[0], 2 * width, [&](Int row) {
+    const T* from = x.at(row);
+    const float top = reduce(width, -INF, larger, [&](Int at, Int count) FERRUM_LAMBDA { return load(from + at, count); });
+    double total = 0;
+    for (Int start = 0; start < width; start += PIECE) {
+      total += reduce(std::min(PIECE, width - start), 0, plus, [&](Int at, Int count) FERRUM_LAMBDA {
+        const F32 value = load(from + start + at, count);
+        return exp_of_negative(value == top ? F32{} : value - top);  // `top` may be infinite
+      });
+    }
+    *out.at(row) = top + __builtin_log(total);
+  });
+}
+
 }  // namespace
 
 FERRUM_KERNEL(rms_norm)
@@ -112,5 +130,6 @@ FERRUM_KERNEL(fused_add_rms_norm)
 FERRUM_KERNEL(gated_rms_norm)
 FERRUM_KERNEL(layer_norm)
 FERRUM_KERNEL(softmax)
+FERRUM_KERNEL(logsumexp)
 
 }  // namespace ferrum::FERRUM_ISA

@@ -20,5 +20,9 @@ def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: 
     return native.launch("layer_norm", out.matrix(), x.matrix(), weight, bias, float(eps))
 
 
+def logsumexp(out: Spec, x: Spec) -> Launch:
+    return native.launch("logsumexp", native.flat(out), x.matrix(), dtype=x.dtype)
+
+
 def softmax(out: Spec, x: Spec) -> Launch:
     return native.launch("softmax", out.matrix(), x.matrix())

@@ -113,3 +113,20 @@ kernel void softmax_rows(constant Softmax& s, device T* out, const device T* x,
     store_floats(out + at, exp(load_floats(x + at, s.width - at, s.aligned) - row_max) * scale, s.width - at,
                  s.aligned);
 }
+
+template <typename T>
+kernel void logsumexp_rows(constant Softmax& s, device float* out, const device T* x,
+                           uint3 group [[threadgroup_position_in_grid]], uint3 size [[threads_per_threadgroup]],
+                           uint index [[thread_index_in_threadgroup]]) {
+  threadgroup uint scratch[kMaxSimdgroups];
+  const Team team = {scratch, index, size.x};
+  x += group.y * s.x_stride;
+
+  float thread_max = -INFINITY, thread_sum = 0;
+  for (long at = index; at < s.width; at += size.x) thread_max = max(thread_max, float(x[at]));
+  const float row_max = team_max(team, thread_max);
+  for (long at = index; at < s.width; at += size.x)
+    thread_sum += float(x[at]) == row_max ? 1.0f : exp(float(x[at]) - row_max);  // the max may be infinite
+  const float row_sum = team_sum(team, thread_sum);
+  if (index == 0) out[group.y] = row_max + log(row_sum);
+}

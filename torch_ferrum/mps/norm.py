@@ -59,5 +59,9 @@ def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: 
     return lambda out, x, weight, bias: norm(out, None, x, None, weight, bias)
 
 
+def logsumexp(out: Spec, x: Spec) -> Launch:
+    return _by_rows("logsumexp_rows", x, aligned=in_quads(x))
+
+
 def softmax(out: Spec, x: Spec) -> Launch:
     return _by_rows("softmax_rows", x, aligned=in_quads(x))

@@ -9,7 +9,7 @@ from torch_ferrum.ops.gemm import gemm
 from torch_ferrum.ops.inplace import add_inplace, scale_inplace
 from torch_ferrum.ops.kv_cache import kv_cache_append
 from torch_ferrum.ops.movement import copy_slice, embedding_lookup
-from torch_ferrum.ops.norm import fused_add_rms_norm, gated_rms_norm, layer_norm, rms_norm, softmax
+from torch_ferrum.ops.norm import fused_add_rms_norm, gated_rms_norm, layer_norm, logsumexp, rms_norm, softmax
 from torch_ferrum.ops.paged import decode_attention, paged_attention
 from torch_ferrum.ops.quantized import quantized_embedding_lookup, quantized_gemm
 from torch_ferrum.ops.recurrent import causal_conv1d, gated_delta_rule
@@ -35,6 +35,7 @@ __all__ = [
     "gemm",
     "kv_cache_append",
     "layer_norm",
+    "logsumexp",
     "merge_attention",
     "mixture_of_experts",
     "paged_attention",

@@ -1,5 +1,6 @@
 """Normalizations over the last dimension."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -32,6 +33,11 @@ def softmax(x: Tensor) -> Tensor:
     return _softmax(x)
 
 
+def logsumexp(x: Tensor) -> Tensor:
+    """`log(sum(exp(x)))` over the last dimension, in float32. Subtracted from a logit, it gives a log-probability."""
+    return _logsumexp(x)
+
+
 def rms_norm_reference(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     wide = x if weight is None else x.to(weight.dtype)
     return F.rms_norm(wide, x.shape[-1:], weight, eps).to(x.dtype)
@@ -54,6 +60,16 @@ def _layer_norm_reference(x: Tensor, weight: Tensor | None, bias: Tensor | None,
 def _check_softmax(x: Tensor) -> Tensor:
     checks.float_rows("x", x)
     return x.new_empty(x.shape)
+
+
+def _logsumexp_reference(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32)).logsumexp(-1)
+
+
+def _check_logsumexp(x: Tensor) -> Tensor:
+    checks.float_rows("x", x)
+    checks.require(x.shape[-1] > 0, "x", "have a last dimension of at least 1", x.shape)
+    return x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
 def _check_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -113,5 +129,8 @@ _layer_norm = define(
     _layer_norm_reference,
     _LAYOUTS,
     differentiable=True,
+)
+_logsumexp = define(
+    "logsumexp(Tensor x) -> Tensor", _check_logsumexp, _logsumexp_reference, _LAYOUTS, differentiable=True
 )
 _softmax = define("softmax(Tensor x) -> Tensor", _check_softmax, lambda x: x.softmax(-1), _LAYOUTS, differentiable=True)

@@ -1,7 +1,9 @@
 """Normalizations over the last dimension. A row stays in registers; only what exceeds `COLUMNS` is read again."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.activation import activate
@@ -22,6 +24,7 @@ from torch_ferrum.triton.common.language import (
 )
 from torch_ferrum.triton.runtime.launcher import Kernel
 
+_LOGSUMEXP_BLOCK = 4096
 _MAX_COLUMNS = 16384
 _MIN_TILE = 1024
 
@@ -102,6 +105,18 @@ def _norm(
             tl.store(total + start + column, value, more)
         rest = tl.load(weight + start + column, start + column < width) if weight is not None else None
         _store_affine(out, (value - mean) * scale, rest, bias, start + column, width, live)
+
+
+@triton.jit
+def _logsumexp(out: Pointer, x: Pointer, width: Extent, x_stride: Extent, BLOCK: Const, PDL: Const) -> None:
+    """Of each block of a row."""
+    begin(PDL)
+    blocks = tl.cast((width + BLOCK - 1) // BLOCK, tl.int64)
+    column = program() % blocks * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + program() // blocks * x_stride + column, column < width, -INF).to(tl.float32)
+    block_max = tl.max(values)
+    shift = tl.where(tl.abs(block_max) < INF, block_max, 0)
+    tl.store(out + program(), shift + tl.log(tl.sum(tl.exp(values - shift))))
 
 
 @triton.jit
@@ -212,6 +227,23 @@ def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> 
 def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:
     norm = _plan_norm(out, x, None, weight, bias, eps, centered=True)
     return lambda out, x, weight, bias: norm(out, None, x, None, weight, bias)
+
+
+def logsumexp(out: Spec, x: Spec) -> Launch:
+    """A row as wide as a vocabulary is spread over the GPU, and a second pass joins its blocks."""
+    (rows, width), (stride, _) = x.matrix().shape, x.matrix().strides
+    block = min(bucket(width), _LOGSUMEXP_BLOCK)
+    parts = Spec.dense((rows, triton.cdiv(width, block)), torch.float32, out.device)
+    first = Kernel(_logsumexp, parts.numel, parts, x, width=width, x_stride=stride, BLOCK=block)
+    if width <= block:
+        return first
+    rest = logsumexp(out, parts)
+
+    def run(out: Tensor, x: Tensor) -> None:
+        first(partial := parts.empty(), x)
+        rest(out, partial)
+
+    return run
 
 
 def softmax(out: Spec, x: Spec) -> Launch:

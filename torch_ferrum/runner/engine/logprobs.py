@@ -1,15 +1,19 @@
 """The model's own log-probabilities, before any penalty, temperature or filter, in float32."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
 from numpy import ndarray
 from torch import Tensor
 
+from torch_ferrum import ops
 from torch_ferrum.launch import bucket
 
 TopLogprobs = dict[int, float]
 """The likeliest token ids at one position, best first."""
+
+_GROUP_TOKENS = 128
 
 
 def top_width(counts: list[int], vocabulary: int) -> int:
@@ -21,8 +25,22 @@ def log_probabilities(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor,
     """`[rows, 1 + top]` twice: the log-probabilities of each row's token and of its `top` best, and their ids."""
     ids = tokens[:, None].clamp(min=0)
     if top:
-        ids = torch.cat([ids, logits.topk(top).indices], 1)
-    return logits.log_softmax(1, dtype=torch.float32).gather(1, ids), ids
+        ids = torch.cat([ids, _best_ids(logits, top)], 1)
+    return logits.gather(1, ids) - ops.logsumexp(logits)[:, None], ids
+
+
+def _best_ids(logits: Tensor, count: int) -> Tensor:
+    """Best first. They lie in the `count` groups with the largest peaks, and `topk` is slow on a whole vocabulary."""
+    rows, vocabulary = logits.shape
+    if count == 1:
+        return ops.argmax(logits)[:, None]
+    size = math.gcd(vocabulary, _GROUP_TOKENS)
+    if size == 1 or 4 * count * size > vocabulary:
+        return logits.topk(count).indices
+    groups = logits.view(rows, -1, size)
+    chosen = groups.amax(2).topk(count, sorted=False).indices
+    places = groups.gather(1, chosen[:, :, None].expand(-1, -1, size)).flatten(1).topk(count).indices
+    return torch.add(places % size, chosen.gather(1, places // size), alpha=size)
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.transfer import Download, upload
 from torch_ferrum.runner.models.decoder import Decoder
 
-_BLOCK_LOGITS = 2**26
+_BLOCK_LOGITS = 2**27
 """The most logits that exist at once."""
 
 

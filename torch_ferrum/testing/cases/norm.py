@@ -9,6 +9,7 @@ _ROW_ARGUMENTS = {
     "fused_add_rms_norm": ("weight",),
     "layer_norm": ("weight", "bias"),
     "softmax": (),
+    "logsumexp": (),
 }
 
 
@@ -39,6 +40,12 @@ def _masked(draw: Draw, width: int) -> Arguments:
     """Rows that begin with a long run of -inf, end with one, or hold nothing else."""
     x = draw.normal(3, width)
     x[0, :-3], x[1, 2:], x[2] = -math.inf, -math.inf, -math.inf
+    return {"x": x}
+
+
+def _not_finite(draw: Draw, width: int) -> Arguments:
+    x = draw.normal(4, width)
+    x[0, 1], x[1, -1], x[2, 0], x[2, -2], x[3] = math.inf, math.nan, math.inf, math.nan, math.nan
     return {"x": x}
 
 
@@ -74,4 +81,8 @@ CASES = [
     builtin("softmax", "all far below zero", rows, "softmax", 3, 37, mean=-1000),
     builtin("softmax", "masked", _masked, 100),
     builtin("softmax", "masked and very wide", _masked, 70_000),
+    *_common("logsumexp"),
+    builtin("logsumexp", "all far below zero", rows, "logsumexp", 3, 37, mean=-1000),
+    *(builtin("logsumexp", f"masked among {n}", _masked, n) for n in (100, 70_000)),
+    *(builtin("logsumexp", f"not finite among {n}", _not_finite, n) for n in (100, 9000)),
 ]
