@@ -5,15 +5,22 @@ from proving import run_python
 
 ANY_CARD = {
     "gluon attention.one_token",
-    "gluon attention",
+    "gluon attention.dense",
     "gluon gemm.narrow",
     "triton attention.one_token",
     "triton gemm.tiled",
-    "triton attention",
+    "triton attention.dense",
+    "triton attention.ragged",
+    "triton attention.schedule",
 }
 ANY_CARD |= {"gluon quantized.vector", "gluon quantized.narrow", "triton quantized.tiled", "triton quantized.lookup"}
 ANY_CARD |= {"gluon experts.by_pair", "triton experts.grouped", "triton recurrent.chunks", "triton recurrent.delta"}
-HOPPER = {"gluon gemm.hopper", "gluon quantized.hopper", "gluon attention.hopper"}
+HOPPER = {
+    "gluon gemm.hopper",
+    "gluon quantized.hopper",
+    "gluon attention.dense_hopper",
+    "gluon attention.ragged_hopper",
+}
 
 
 def offline(call, **environment):

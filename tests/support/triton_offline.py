@@ -85,9 +85,9 @@ def print_prefill_loads():
     """Prints how many loads of paged prefill attention are wide asynchronous copies, and how many take one element."""
     cache, table = torch.zeros(64, 16, 8, 128, dtype=torch.bfloat16), torch.zeros(1, 64, dtype=torch.int32)
     q, boundaries = torch.zeros(512, 32, 128, dtype=torch.bfloat16), torch.tensor([0, 512], dtype=torch.int32)
-    with asked_for(90) as variants:
+    with asked_for(80) as variants:
         ferrum.paged_attention(q, cache, cache, table, boundaries, boundaries[1:].clone())
-    (ptx,) = (variant.compile().asm["ptx"] for variant in variants)
+    (ptx,) = (variant.compile().asm["ptx"] for variant in variants if "ragged" in variant.function.fn.__name__)
     print(len(re.findall(r"cp\.async\.cg", ptx)), len(re.findall(r"ld\.global\S*16 ", ptx)))
 
 

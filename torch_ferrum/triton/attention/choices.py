@@ -1,4 +1,4 @@
-"""Tile shapes and key splits for the attention kernels."""
+"""Which tiles, warps, pipeline stages and splits attention gets, and the tuner's other candidates."""
 
 import functools
 import itertools
@@ -6,18 +6,29 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import triton
 
-from torch_ferrum.launch import Candidates, Launch, Spec, bucket, score_scale
-from torch_ferrum.triton.attention.online_softmax import MAX_SPLITS, split_keys
-from torch_ferrum.triton.runtime.device import hardware
+from torch_ferrum.launch import Candidates, Launch, Spec, bucket, key_reach, score_scale
+from torch_ferrum.triton.attention.rows import TileShape
+from torch_ferrum.triton.runtime.device import Hardware, hardware
 from torch_ferrum.triton.runtime.launcher import at_matmul_precision
 
-NO_WINDOW = 2**31 - 1
-_SHORT = 256
+UNLIMITED = 2**31 - 1
+"""As a window or a lookahead."""
+FEW_QUERIES = 4
+"""Of a dense sequence. Up to this many, each takes its own pass over the keys, as in decoding."""
+SCHEDULED = 0
+"""As a number of splits: those that the `schedule` gives each sequence."""
+_MOST_EVEN_SPLITS = 64
+_SHORT_CONTEXT = 256
+"""Keys that one program reads in the time that a merge's launch would take."""
+_LONG_CONTEXT, _LONG_PROMPT = 8192, 1024
+_WIDEST_BLOCK, _MOST_STAGES, _SPLITS_TO_BEAT_PIPELINE = 512, 4, 3
+_REGISTERS_FOR_BLOCKS = 160
 
 
-class Tile(NamedTuple):
+class Config(NamedTuple):
     rows: int
     """Query rows: several tokens, each with the heads that share a KV head."""
     keys: int
@@ -30,129 +41,237 @@ class Tile(NamedTuple):
 
 
 class Work(NamedTuple):
-    """One attention call, in the terms that decide its tiles."""
+    """One attention call, in the terms that decide its kernels."""
 
     out: Spec
+    """As `[tokens, H, dv]`."""
+    lse: Spec | None
+    q: Spec
+    sinks: Spec | None
     sequences: int
-    tokens: int
-    heads: int
     kv_heads: int
     keys: int
     """The most that a sequence may have."""
     scale: float | None
+    softcap: float | None
     window: int | None
-    has_gluon: bool = False
-    """Whether the device and the tensors' layout allow the op's Gluon kernel."""
+    lookahead: int
+    page: int = 0
     int8_cache: bool = False
+    boundaries: tuple[Spec | None, ...] = ()
+    """`cu_seqlens_q`, `seq_lens` and `cu_seqlens_k`, as the schedule takes them."""
+    boundaries_at: tuple[int, ...] = ()
+    """Their places among the op's tensors, or -1."""
 
     @property
-    def group(self) -> int:
-        return self.heads // self.kv_heads
+    def tokens(self) -> int:
+        return self.out.shape[0]
 
     @property
-    def decoding(self) -> bool:
-        return self.tokens <= 4 * self.sequences
+    def heads(self) -> int:
+        return self.out.shape[1]
 
     @property
-    def visible(self) -> int:
-        return min(self.keys, self.window or self.keys)
+    def d(self) -> int:
+        return self.q.shape[-1]
 
-    def heads_per_tile(self, tile: Tile) -> int:
-        return min(self.group, tile.rows)
+    @property
+    def dv(self) -> int:
+        return self.out.shape[2]
 
-    def programs(self, tile: Tile, token_tiles: int) -> int:
-        return token_tiles * self.kv_heads * triton.cdiv(self.group, self.heads_per_tile(tile)) * tile.splits
+    @property
+    def card(self) -> Hardware:
+        return hardware(self.out.device)
 
-    def arguments(self, tile: Tile) -> dict[str, Any]:
-        size, scale = self.out.shape[-1], score_scale(self.out, self.scale)
+    @property
+    def reach(self) -> int:
+        """The most keys that one query may see."""
+        return min(self.keys, (self.window or UNLIMITED) + self.lookahead)
+
+    @property
+    def band(self) -> dict[str, int]:
+        window, lookahead = key_reach(True, self.window, self.lookahead, UNLIMITED)
+        return {"window": window, "lookahead": lookahead}
+
+    @property
+    def has_whole_runs(self) -> bool:
+        """Whether 16 keys from a multiple of 16 on always lie in one block."""
+        return self.page % 16 == 0 or self.keys <= self.page
+
+    @property
+    def suits_hopper(self) -> bool:
+        """Whether the card, the dtype and the scale allow the `pipeline`, which cannot change the queries' sign."""
+        return self.card.capability == 90 and self.out.dtype.itemsize == 2 and score_scale(self.q, self.scale) > 0
+
+    def tile_shape(self, config: Config, precision: str = "ieee") -> TileShape:
+        scale, narrowest = score_scale(self.q, self.scale), 64 if config.gluon else 16
+        block_d, block_dv = (min(max(bucket(size), narrowest), _WIDEST_BLOCK) for size in (self.d, self.dv))
+        if config.gluon and self.d > 128 and not self.int8_cache:
+            block_d = triton.cdiv(self.d, 64) * 64
+        # A thread of the pipeline holds its share of the values, the scores, their weights and perhaps the queries.
+        registers = block_dv // 2 + config.keys // 2 + config.keys // 4 + block_d // 4
+        return TileShape(
+            kv_heads=self.kv_heads,
+            group=self.heads // self.kv_heads,
+            d=self.d,
+            dv=self.dv,
+            sign=(scale > 0) - (scale < 0),
+            windowed=self.window is not None,
+            page=self.page,
+            rows=config.rows,
+            keys=config.keys,
+            block_d=block_d,
+            block_dv=block_dv,
+            precision=precision,
+            q_in_registers=registers <= _REGISTERS_FOR_BLOCKS and not self.int8_cache,
+        )
+
+    def arguments(self, config: Config) -> dict[str, Any]:
         return {
-            # The running peak is taken before scaling, so the sign goes to the queries.
-            "scale": abs(scale) * math.log2(math.e) or 1.0,
-            "SIGN": (scale > 0) - (scale < 0),
-            "window": min(self.window or NO_WINDOW, NO_WINDOW),
-            "splits": tile.splits,
-            "ahead": tile.prefetch,
-            "SPLIT": tile.splits > 1,
-            "KV_HEADS": self.kv_heads,
-            "GROUP": self.group,
-            "TILE_HEADS": self.heads_per_tile(tile),
-            "D": size,
-            "BLOCK_M": tile.rows,
-            "BLOCK_N": tile.keys,
-            "BLOCK_D": max(bucket(size), 64 if tile.gluon else 16),
-            "THREADS": 32 * tile.warps,
-            "num_warps": tile.warps,
-            "num_stages": tile.stages,
+            **self.band,
+            "scale": abs(score_scale(self.q, self.scale)) * math.log2(math.e) or 1.0,
+            "softcap": self.softcap and self.softcap * math.log2(math.e),
+            "splits": config.splits,
+            "THREADS": 32 * config.warps,
+            "num_warps": config.warps,
+            "num_stages": config.stages,
         }
 
 
-def tiles(work: Work) -> list[Tile]:
+def cache_arguments(work: Work, k: Spec, v: Spec, block_table: Spec | None) -> dict[str, Any]:
+    strides = {"q_strides": work.q.strides[:2], "k_strides": k.strides, "v_strides": v.strides}
+    return {**strides, "table_stride": block_table.strides[0] if block_table else 0, "blocks": k.shape[0]}
+
+
+def _row_bytes(work: Work) -> int:
+    return max(bucket(work.d), 16) * work.out.dtype.itemsize
+
+
+def _is_heavy(work: Work) -> bool:
+    """Whether rows are too long to load far ahead."""
+    return _row_bytes(work) > 256 or work.out.dtype == torch.float32
+
+
+def _fallback(work: Work) -> Config:
+    return Config(16, 32 if _row_bytes(work) <= 512 else 16, 4, 1)
+
+
+def _fits(work: Work, config: Config) -> bool:
+    """Whether the pass in `tiles.py` has room for its queries, weights and stages."""
+    tile = work.tile_shape(config)
+    # Products that read shared memory by themselves keep the current stage there too.
+    stages = max(config.stages - (work.card.capability // 10 not in (9, 10)), 1)
+    elements = tile.rows * (tile.block_d + tile.keys) + stages * tile.keys * (tile.block_d + tile.block_dv)
+    return elements * work.out.dtype.itemsize + 2048 <= work.card.shared_bytes
+
+
+def _in_tiles(work: Work) -> list[Config]:
     """The default first, the fallback last."""
-    row_bytes = max(bucket(work.out.shape[-1]), 16) * work.out.dtype.itemsize
-    heavy = row_bytes > 256 or work.out.dtype.itemsize == 4
-    fallback = Tile(16, 32 if row_bytes <= 512 else 16, 4, 1)
-    if work.decoding and work.has_gluon and not heavy:
-        return [*_in_warps(work, row_bytes), fallback]
-    if work.decoding:
-        tile = fallback if heavy else Tile(16, 64, 4, 3)
-        # A heavy tile loads nothing ahead, so each of its steps costs more than a merge.
-        is_short = work.visible <= _SHORT and not heavy
-        splits = 1 if is_short else _splits(work, work.tokens * work.kv_heads / 2, tile.keys)
-        tile = tile._replace(prefetch=tile.keys * heavy)
-        return [*(tile._replace(splits=parts) for parts in _around(splits)), fallback]
-    if heavy:
-        wide = [Tile(128, 64, 8, 2)] * (hardware(work.out.device).capability == 90) + [Tile(64, 32, 4, 2)]
-        return [*wide, fallback] if row_bytes == 512 and work.out.dtype.itemsize == 2 else [fallback]
-    plain = [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), fallback]
-    return [Tile(128, 128, 4, 2, gluon=True), *plain] if work.has_gluon else plain
+    if not _is_heavy(work):
+        wide = [Config(128, 64, 8, 3), Config(64, 64, 4, 3), Config(128, 64, 8, 2)]
+    elif _row_bytes(work) == 512 and work.out.dtype.itemsize == 2:
+        wide = [Config(128, 64, 8, 2)] * (work.card.capability == 90) + [Config(64, 32, 4, 2)]
+    else:
+        wide = []
+    return [*[config for config in wide if _fits(work, config)][:2], _fallback(work)]
 
 
-def _splits(work: Work, programs: float, fewest_keys: int = 64) -> int:
+def for_dense(work: Work, has_pipeline: bool) -> list[Config]:
+    configs = [Config(128, 128, 4, 2, gluon=True)] * (has_pipeline and work.d <= 128) + _in_tiles(work)
+    # A few queries after a long context would leave most SMs idle.
+    portable = next(config for config in configs if not config.gluon)
+    tile = work.tile_shape(portable)
+    programs = work.sequences * triton.cdiv(work.tokens // work.sequences, tile.tokens) * tile.head_tiles
+    splits = _even_splits(work, programs, _SHORT_CONTEXT)
+    return [portable._replace(splits=splits), *configs] if splits >= _SPLITS_TO_BEAT_PIPELINE else configs
+
+
+def for_ragged(work: Work, has_pipeline: bool) -> list[Config]:
+    if not has_pipeline or (work.int8_cache and work.d > 256):
+        return _in_tiles(work)
+    # A consumer's registers hold 64 rows of 256 values at most, and an int8 producer's two blocks of codes.
+    rows, most_keys = (128, 128) if work.dv <= 128 else (128, 64) if work.dv <= 256 else (64, 32)
+    if work.int8_cache:
+        most_keys = min(most_keys, 8192 // max(bucket(work.d), 64))
+    shapes = (Config(rows, keys, 4, 1, SCHEDULED, gluon=True) for keys in (128, 64, 32) if keys <= most_keys)
+    configs = [config for config in shapes if pipeline_stages(work, work.tile_shape(config)).v >= 2][:2]
+    # Half blocks waste less at the ends of short sequences, and leave room for the queries in registers.
+    is_long = work.reach >= _LONG_CONTEXT or work.tokens >= _LONG_PROMPT * work.sequences
+    if len(configs) == 2 and 64 < work.d <= 128 and not (is_long or work.int8_cache):
+        configs.reverse()
+    return [*configs, *_in_tiles(work)]
+
+
+class StageCounts(NamedTuple):
+    q: int
+    k: int
+    v: int
+
+
+def pipeline_stages(work: Work, tile: TileShape) -> StageCounts:
+    """As many as fit. A second of queries lets the next item start at once, and keys are needed before values."""
+    q, k, v = (2 * size for size in (tile.rows * tile.block_d, tile.keys * tile.block_d, tile.keys * tile.block_dv))
+    room = work.card.shared_bytes - 1024  # for the barriers
+    q_stages = 2 if 2 * (q + k + v) <= room and not tile.q_in_registers else 1
+    v_stages = min((room - q_stages * q) // (k + v), _MOST_STAGES)
+    return StageCounts(q_stages, min((room - q_stages * q - v_stages * v) // k, _MOST_STAGES), v_stages)
+
+
+def _even_splits(work: Work, programs: float, fewest_keys: int = 64) -> int:
     """As many as give each SM one program."""
-    wanted = int(hardware(work.out.device).sm_count / programs)
-    return max(min(wanted, triton.cdiv(work.visible, fewest_keys), MAX_SPLITS), 1)
+    wanted = int(work.card.sm_count / programs)
+    return max(min(wanted, triton.cdiv(work.reach, fewest_keys), _MOST_EVEN_SPLITS), 1)
 
 
 def _around(splits: int) -> list[int]:
-    return [splits, max(splits // 2, 1), min(2 * splits, MAX_SPLITS)]
+    return [splits, max(splits // 2, 1), min(2 * splits, _MOST_EVEN_SPLITS)]
 
 
-def _in_warps(work: Work, row_bytes: int) -> list[Tile]:
-    programs = work.tokens * work.kv_heads * triton.cdiv(work.group, 8)
-    splits, waves = _splits(work, programs), triton.cdiv(programs, hardware(work.out.device).sm_count)
-    if work.visible <= _SHORT and (splits < 4 or row_bytes < 256):
-        splits = 1  # the merge's launch would cost more than it saves
+def for_decode(work: Work, is_regular: bool) -> list[Config]:
+    """For a pass for each token. `is_regular` says that the layout of the keys and values suits `warps.py`."""
+    heavy, fallback = _is_heavy(work), _fallback(work)
+    if is_regular and work.card.runs_gluon and not heavy and work.d == work.dv:
+        configs = _in_warps(work)
+    else:
+        config = fallback._replace(prefetch=fallback.keys) if heavy else Config(16, 64, 4, 3)
+        # A heavy tile loads nothing ahead, so each of its steps costs more than a merge.
+        is_short = work.reach <= _SHORT_CONTEXT and not heavy
+        splits = 1 if is_short else _even_splits(work, work.tokens * work.kv_heads / 2, config.keys)
+        configs = [config._replace(splits=parts) for parts in _around(splits)]
+    if work.boundaries:
+        scheduled = configs[0]._replace(splits=SCHEDULED, prefetch=0)
+        configs.insert(0 if _may_be_lopsided(work) else len(configs), scheduled)
+    return [*configs, fallback]
+
+
+def _may_be_lopsided(work: Work) -> bool:
+    """Whether one long sequence could hold up the rest for much longer than a schedule's two launches take."""
+    return work.sequences >= 4 and work.reach >= 2048 and work.sequences * work.reach >= 2**17
+
+
+def _in_warps(work: Work) -> list[Config]:
+    programs = work.tokens * work.kv_heads * triton.cdiv(work.heads // work.kv_heads, 8)
+    splits, waves = _even_splits(work, programs), triton.cdiv(programs, work.card.sm_count)
+    if work.reach <= _SHORT_CONTEXT and (splits < 4 or _row_bytes(work) < 256):
+        splits = 1
     # Four warps leave registers for a second program on the SM, which hides a short pass's start and end.
-    warps = 4 if work.visible <= (64 * splits if waves == 1 else 2048) else 8
-    if waves > 2 and work.visible <= _SHORT:
+    warps = 4 if work.reach <= (64 * splits if waves == 1 else 2048) else 8
+    if waves > 2 and work.reach <= _SHORT_CONTEXT:
         warps = 2
     shapes = itertools.product((warps, 8 if warps == 4 else 4), _around(splits))
-    return [Tile(8, 16 * count, count, 1, parts, 256 * (waves <= 2), gluon=True) for count, parts in shapes]
+    return [Config(8, 16 * count, count, 1, parts, 256 * (waves <= 2), gluon=True) for count, parts in shapes]
 
 
-def candidates(work: Work, kernel: Callable[[Spec, Tile, str], Launch]) -> Candidates:
-    """`kernel` plans the pass for a destination, a tile and a matmul precision."""
+def candidates(work: Work, configs: list[Config], launch: Callable[[Config, str], Launch]) -> Candidates:
+    """`launch` plans a config at a matmul precision. The first is the default, and the last is trusted."""
 
-    def plan(tile: Tile) -> Launch:
-        def attention(out: Spec) -> Launch:
-            return at_matmul_precision(work.out.dtype, functools.partial(kernel, out, tile))
+    def plan(config: Config) -> Launch:
+        return at_matmul_precision(work.out.dtype, functools.partial(launch, config))
 
-        return split_keys(work.out, tile.splits, attention)
-
-    named = [("tile-" + "-".join(str(int(field)) for field in tile), tile) for tile in tiles(work)]
+    names = ["tile-" + "-".join(str(int(field)) for field in config) for config in configs]
     sizes = f"{bucket(work.sequences)} sequences, {bucket(work.tokens)} tokens, {bucket(work.keys)} keys"
-    heads = f"{work.heads}/{work.kv_heads} heads of {work.out.shape[-1]}" + " in int8" * work.int8_cache
+    heads = f"{work.heads}/{work.kv_heads} heads of {work.d}" + f" and {work.dv}" * (work.dv != work.d)
+    heads += " in int8" * work.int8_cache
     problem = f"{str(work.out.dtype).removeprefix('torch.')} {sizes}, {heads}, window {work.window}"
-    options = {name: functools.partial(plan, tile) for name, tile in named}
-    return Candidates(problem, options, default=named[0][0], fallback=named[-1][0])
-
-
-def without_new_tensors(offer: Candidates, has_lse: bool) -> Candidates:
-    """Drops `lse` and `sinks`, which the kernels do not take yet."""
-
-    def plan(name: str) -> Launch:
-        launch = offer.options[name]()
-        return lambda out, *given: launch(out, *given[has_lse:-1])
-
-    options = {name: functools.partial(plan, name) for name in offer.options}
-    return Candidates(offer.problem, options, offer.default, offer.fallback)
+    options = {name: functools.partial(plan, config) for name, config in zip(names, configs, strict=True)}
+    return Candidates(problem, options, default=names[0], fallback=names[-1])

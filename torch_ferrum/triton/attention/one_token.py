@@ -1,10 +1,24 @@
 """Paged attention for one token at a time: `paged_attention` while decoding, and all of `decode_attention`."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from torch_ferrum.triton.attention import passes
-from torch_ferrum.triton.attention.online_softmax import assignment, empty_state, load_queries, share, store_rows
+from torch_ferrum.triton.attention.rows import Output, kv_head_of, load_queries, rows_of, store_partial, store_result
+from torch_ferrum.triton.attention.schedule import ITEM_COUNT, load_item
+from torch_ferrum.triton.attention.softmax import (
+    Band,
+    Scoring,
+    State,
+    empty_state,
+    modified,
+    poisoned_unless,
+    visible_keys,
+)
+from torch_ferrum.triton.attention.split_kv import even_share
+from torch_ferrum.triton.attention.tiles import Source, locate
 from torch_ferrum.triton.common.language import (
     INF,
     Block,
@@ -18,49 +32,48 @@ from torch_ferrum.triton.common.language import (
     prefetch_lines,
     prefetch_vector,
 )
-from torch_ferrum.triton.common.sequences import find_token, length_of, place
+from torch_ferrum.triton.common.sequences import find_token, length_of
 from torch_ferrum.triton.kv_cache import as_cached, cache_entry, store_heads
 from torch_ferrum.triton.rope import load_pairs, load_turn, rotated
+
+
+class _Rope(NamedTuple):
+    cos_sin: Pointer
+    positions: Count
 
 
 @triton.jit
 def _span(length: Block, window: Count, split: Block, splits: Count, APPENDS: Const) -> tuple[Block, Block]:
     """This split's cached keys. Splits meet at multiples of 16, so that a warp's keys never straddle two blocks."""
-    oldest = tl.maximum(length, window) - window
-    start, end = share(oldest // 16 * 16, length - APPENDS, split, splits, 16)
+    oldest, _ = visible_keys(Band(window, 0, length), length - 1, length - 1)
+    start, end = even_share(oldest // 16 * 16, length - APPENDS, split, splits, 16)
     return tl.maximum(start, oldest), end
 
 
 @triton.jit
-def _source(caches: Extents, block_table: Pointer, sequence: Block, table_stride: Count, blocks: Count) -> Extents:
-    return caches + (block_table + sequence.to(tl.int64) * table_stride, blocks)
-
-
-@triton.jit
-def _prefetch_keys(source: Extents, lane: Block, start: Block, end: Block, D: Const, BLOCK_SIZE: Const) -> None:
-    k, v, k_strides, v_strides, head, table, blocks = source
+def _prefetch_keys(source: Source, lane: Block, start: Block, end: Block, TILE: Const) -> None:
+    D: Const = TILE.d
     for first in range(start, end, lane.shape[0]):
         wanted = first + lane < end
-        block, offset, exists = place(table, first + lane, wanted, blocks, BLOCK_SIZE, True)
-        for d in tl.static_range(0, D, 1024 // k.dtype.element_ty.primitive_bitwidth):
-            prefetch_lines(cache_entry(k, k_strides, block, offset, head, d), wanted & exists)
-            prefetch_lines(cache_entry(v, v_strides, block, offset, head, d), wanted & exists)
+        block, offset, exists = locate(source, first + lane, wanted, TILE.page, True)
+        for d in tl.static_range(0, D, 1024 // source.k.dtype.element_ty.primitive_bitwidth):
+            prefetch_lines(cache_entry(source.k, source.k_strides, block, offset, source.head, d), wanted & exists)
+            prefetch_lines(cache_entry(source.v, source.v_strides, block, offset, source.head, d), wanted & exists)
 
 
 @triton.jit
-def _newest(
-    source: Extents, length: Block, rope: Extents, d: Block, BLOCK_SIZE: Const, R: Const, INTERLEAVED: Const
-) -> Extents:
-    """The turn of a sequence's last token, and its `place`."""
-    cos_sin, positions = rope
-    table, blocks = source[-2:]
+def _newest(source: Source, length: Block, rope: _Rope, d: Block, TILE: Const, R: Const, INTERLEAVED: Const) -> Extents:
+    """The turn of a sequence's last token, and where `locate` finds it."""
     position = tl.maximum(length - 1, 0)
-    turn = load_turn(cos_sin, position, positions, d, R, INTERLEAVED)
-    return turn, place(table, position, length > 0, blocks, BLOCK_SIZE)
+    turn = load_turn(rope.cos_sin, position, rope.positions, d, R, INTERLEAVED)
+    return turn, locate(source, position, length > 0, TILE.page)
 
 
 def _one_token(
     out: Pointer,
+    lse: Pointer,
+    partial: Pointer,
+    schedule: Pointer,
     q: Pointer,
     k_cache: Pointer,
     v_cache: Pointer,
@@ -70,6 +83,7 @@ def _one_token(
     cos_sin: Pointer,
     q_norm: Pointer,
     k_norm: Pointer,
+    sinks: Pointer,
     q_strides: Extents,
     k_strides: Extents,
     v_strides: Extents,
@@ -83,95 +97,107 @@ def _one_token(
     ahead: Count,
     window: Count,
     scale: Real,
+    softcap: Real,
     eps: Real,
     INDICES: Const,
     FIRST_STEP: Const,
     ATTEND: Const,
     PAGES: Const,
-    SIGN: Const,
-    SPLIT: Const,
     R: Const,
     INTERLEAVED: Const,
-    KV_HEADS: Const,
-    GROUP: Const,
-    TILE_HEADS: Const,
-    D: Const,
-    BLOCK_SIZE: Const,
-    BLOCK_M: Const,
-    BLOCK_N: Const,
-    BLOCK_D: Const,
     THREADS: Const,
-    PRECISION: Const,
+    TILE: Const,
     PDL: Const,
 ) -> None:
-    """With `cos_sin`, a new key and value follow the queries. They seed the first split's softmax, then are cached."""
-    let_next_kernel_start(PDL)
+    """With `cos_sin`, a new key and value follow the queries. They seed one split's softmax, and then are cached.
+
+    A program is a head tile, within an item of the schedule or, without one, within a split of a token.
+    """
     APPENDS: Const = cos_sin is not None
-    splits = splits if SPLIT else 1
-    row, d, lane = INDICES(BLOCK_M, BLOCK_D, THREADS)
-    token, kv_head, split, step, head, live = assignment(row, splits, KV_HEADS, GROUP, TILE_HEADS)
-    live &= step == 0
+    GUESSES: Const = PDL and schedule is None
+    D: Const = TILE.d
+    row, d, _, lane = INDICES(TILE, THREADS)
+    head_tile, index = tl.program_id(0) % TILE.head_tiles, tl.program_id(0) // TILE.head_tiles
+    if schedule is None:
+        let_next_kernel_start(PDL)
+        splits = 1 if partial is None else splits
+        token, split, slot = index // splits, index % splits, index
+    else:
+        await_earlier_kernels(PDL)
+        let_next_kernel_start(PDL)
+        count, item = tl.load(schedule + ITEM_COUNT), load_item(schedule, index)
+        if (index >= count) | (item.tokens == 0):
+            return
+        token, splits, slot = item.token, item.splits, item.slot
+    rows, kv_head = rows_of(row, head_tile, 1, TILE), kv_head_of(head_tile, TILE)
     q += token.to(tl.int64) * q_strides[0]
-    heads = q + head[:, None] * q_strides[1]
-    caches = (k_cache, v_cache, k_strides, v_strides, kv_head)
-    if PDL:
+    heads, live = q + rows.head[:, None] * q_strides[1], rows.live[:, None]
+    if GUESSES:
         # The length and the table rarely change in the kernel just before. Read now, they are only a guess.
         likely = length_of(seq_lens, token, token < sequences, capacity, True)[0]
         early, late = _span(likely, window, split, splits, APPENDS)
-        guess = _source(caches, block_table, token, table_stride, blocks)
+        guess = Source(k_cache, v_cache, k_strides, v_strides, kv_head, token, block_table, table_stride, blocks)
         if PAGES is not None:
-            guessed = PAGES(guess, early, late, BLOCK_SIZE, True)
-        _prefetch_keys(guess, lane, early, tl.minimum(late, early + ahead), D, BLOCK_SIZE)
+            guessed = PAGES(guess, early, late, TILE, True)
+        _prefetch_keys(guess, lane, early, tl.minimum(late, early + ahead), TILE)
         prefetch_vector(q_norm, D, lane)
         prefetch_vector(k_norm, D, lane)
         if APPENDS:
             prefetch_vector(cos_sin + tl.maximum(tl.minimum(likely, positions) - 1, 0).to(tl.int64) * R, R, lane)
         else:
             prefetch_vector(cu_seqlens + tl.minimum(token, sequences), 1, lane)
-            prefetch_lines(heads + d, live[:, None] & (d < D) & (d % 32 == 0))
-    await_earlier_kernels(PDL)
+            prefetch_lines(heads + d, live & (d < D) & (d % 32 == 0))
+        await_earlier_kernels(PDL)
 
     # Each trip to memory is a good part of the kernel's time, so all loads go by the guess and start together.
-    loaded, rope = None, (cos_sin, positions)
+    loaded, rope = None, _Rope(cos_sin, positions)
     if APPENDS:
-        own = q + (KV_HEADS * GROUP + kv_head) * q_strides[1]
-        queries = load_pairs(heads, live[:, None], d, q_norm, D, R, INTERLEAVED)
+        own = q + (TILE.heads + kv_head) * q_strides[1]
+        queries = load_pairs(heads, live, d, q_norm, D, R, INTERLEAVED)
         key = load_pairs(own, d < D, d, k_norm, D, R, INTERLEAVED)
-        v = tl.load(own + KV_HEADS * q_strides[1] + d, d < D, 0.0)
-        if PDL:
-            newest = _newest(guess, likely, rope, d, BLOCK_SIZE, R, INTERLEAVED)
+        v = tl.load(own + TILE.kv_heads * q_strides[1] + d, d < D, 0.0)
+        if GUESSES:
+            newest = _newest(guess, likely, rope, d, TILE, R, INTERLEAVED)
     else:
-        block = load_queries(heads, live, d, SIGN, D)
-    if PDL and PAGES is not None:
-        moved = PAGES(guess, early, late, BLOCK_SIZE, False)[1] != guessed[1]
-        loaded = FIRST_STEP(guess, guessed, (early, late), D, BLOCK_D)
-    sequence, length, sound = find_token(cu_seqlens, seq_lens, lane, token, sequences, tokens, capacity)
-    source = _source(caches, block_table, sequence, table_stride, blocks)
-    start, end = _span(length, window, split, splits, APPENDS)
-    is_wrong = (sequence != token) | (length != likely) if PDL else None
-    if PDL and PAGES is not None:
+        block = load_queries(q + rows.head * q_strides[1], rows.live, d, TILE)
+    if GUESSES and PAGES is not None:
+        moved = PAGES(guess, early, late, TILE, False).block != guessed.block
+        loaded = FIRST_STEP(guess, guessed, early, late, TILE)
+    if schedule is None:
+        sequence, length, sound = find_token(cu_seqlens, seq_lens, lane, token, sequences, tokens, capacity)
+        start, end = _span(length, window, split, splits, APPENDS)
+        seeds = (split == 0) & (length > 0)
+    else:
+        sequence, length, sound = item.sequence, item.position + 1, item.sound
+        start, end = item.start, tl.minimum(item.end, length - APPENDS)
+        seeds = (item.end == length) & (start < length)
+    source = Source(k_cache, v_cache, k_strides, v_strides, kv_head, sequence, block_table, table_stride, blocks)
+    is_wrong = (sequence != token) | (length != likely) if GUESSES else None
+    if GUESSES and PAGES is not None:
         is_wrong |= tl.max(tl.max(tl.max(moved.to(tl.int32), 2), 1), 0) > 0
-    if not PDL or is_wrong:
+    if not GUESSES or is_wrong:
         if APPENDS:
-            newest = _newest(source, length, rope, d, BLOCK_SIZE, R, INTERLEAVED)
+            newest = _newest(source, length, rope, d, TILE, R, INTERLEAVED)
         if PAGES is not None:
-            loaded = FIRST_STEP(source, PAGES(source, start, end, BLOCK_SIZE, False), (start, end), D, BLOCK_D)
+            loaded = FIRST_STEP(source, PAGES(source, start, end, TILE, False), start, end, TILE)
 
-    values, peak, total = empty_state(row, d)
+    state, scoring = empty_state(row, d), Scoring(scale, softcap)
     if APPENDS:
-        turn, slot = newest
+        turn, place_of_newest = newest
         _, _, is_in_table = turn
-        page, offset, exists = slot
-        block = (rotated(queries, turn, d, eps, D, R, INTERLEAVED) * SIGN).to(v.dtype)
+        page, offset, exists = place_of_newest
+        block = ((rotated(queries, turn, d, eps, D, R, INTERLEAVED) * TILE.sign).to(v.dtype),)
         k = rotated(key, turn, d, eps, D, R, INTERLEAVED).to(v.dtype)
         sound &= (length == 0) | (exists & is_in_table)
-        seeds = (split == 0) & (length > 0)
-        peak = tl.where(seeds, tl.sum(block.to(tl.float32) * as_cached(k, k_cache).to(tl.float32), 1) * scale, -INF)
-        values += tl.where(seeds, as_cached(v, v_cache).to(tl.float32), 0.0)
-        total = tl.where(peak == peak, seeds.to(tl.float32), float("nan"))
-    state = (values, peak, tl.where(sound, total, float("nan")))
-    state = ATTEND(block, state, source, start, end, loaded, scale, D, BLOCK_SIZE, BLOCK_N, PRECISION)
-    store_rows(out, state, token.to(tl.int64) * KV_HEADS * GROUP + head, live, d, split, splits, D, SPLIT)
+        score, factor = modified(tl.sum(block[0].to(tl.float32) * as_cached(k, k_cache).to(tl.float32), 1), scoring)
+        row_max = tl.where(seeds, score * factor, -INF)
+        values = state.acc + tl.where(seeds, as_cached(v, v_cache).to(tl.float32), 0.0)
+        state = State(values, row_max, tl.where(row_max == row_max, seeds.to(tl.float32), float("nan")))
+    state = ATTEND(block, poisoned_unless(sound, state), source, start, end, loaded, scoring, TILE)
+    if partial is not None and (schedule is None or splits > 1):
+        store_partial(partial, state, slot, splits, rows, d, TILE)
+    else:
+        store_result(Output(out, lse, sinks), state, token, rows, d, TILE.heads, D)
     if APPENDS:
         store_heads(cache_entry(k_cache, k_strides, page, offset, kv_head, 0), k_strides[3], k, seeds & sound, d, D)
         store_heads(cache_entry(v_cache, v_strides, page, offset, kv_head, 0), v_strides[3], v, seeds & sound, d, D)

@@ -4,20 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import triton
-import triton.language as tl
 from triton.experimental import gluon
 
-from torch_ferrum.triton.attention import online_softmax, warps
-from torch_ferrum.triton.common.language import Block, Const
-
-
-@triton.jit
-def _indices(BLOCK_M: Const, BLOCK_D: Const, THREADS: Const) -> tuple[Block, Block, Block]:
-    return tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, THREADS)
-
+from torch_ferrum.triton.attention import tiles, warps
 
 _PARTS = ("INDICES", "PAGES", "FIRST_STEP", "ATTEND")
-_IN_TILES = (_indices, None, None, online_softmax.attend)
+_IN_TILES = (tiles.indices, None, None, tiles.attend)
 _IN_WARPS = (warps.indices, warps.pages_at, warps.first_step, warps.attend)
 
 

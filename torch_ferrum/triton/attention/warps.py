@@ -4,17 +4,36 @@ Each warp takes 16 keys at a time from memory straight into the registers that t
 running softmax: the warps meet only at the end. Keys fill the instruction's 16 rows, and query heads its 8 columns.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from torch_ferrum.triton.attention.online_softmax import fold, mask_in_bits
-from torch_ferrum.triton.common.language import INF, Block, Const, Extents, Pointer, Real
-from torch_ferrum.triton.common.sequences import place
+from torch_ferrum.triton.attention.softmax import Scoring, State, finite, load_bias, modified, softmax_step
+from torch_ferrum.triton.attention.tiles import Source, locate
+from torch_ferrum.triton.common.language import INF, Block, Const, Extents, Pointer
 from torch_ferrum.triton.common.warps import along, as_pairs, product_layout, threads, unpaired
 from torch_ferrum.triton.kv_cache import cache_entry, widen
 
 KEYS, HEADS = gl.constexpr(16), gl.constexpr(8)
+
+
+class Pages(NamedTuple):
+    """Each warp's first position in a step, and where `locate` finds it."""
+
+    position: Block
+    block: Block
+    offset: Block
+    exists: Block
+
+
+class Loaded(NamedTuple):
+    """A step's keys and values: their words, and in an int8 cache their scales."""
+
+    pages: Pages
+    k: Extents
+    v: Extents
 
 
 @gluon.constexpr_function
@@ -41,36 +60,33 @@ def _swap_eights(block: Block) -> Block:
 
 
 @gluon.jit
-def indices(BLOCK_M: Const, BLOCK_D: Const, THREADS: Const) -> tuple[Block, Block, Block]:
-    ROWS: Const = gl.SliceLayout(0, _merge_layout(gl.num_warps(), BLOCK_D))
-    lane = threads(THREADS)
-    return gl.arange(0, BLOCK_M, gl.SliceLayout(1, ROWS)), gl.arange(0, BLOCK_D, gl.SliceLayout(0, ROWS))[None, :], lane
+def indices(TILE: Const, THREADS: Const) -> tuple[Block, ...]:
+    """As `tiles.indices`. Values must be as wide as keys."""
+    ROWS: Const = gl.SliceLayout(0, _merge_layout(gl.num_warps(), TILE.block_d))
+    d = gl.arange(0, TILE.block_d, gl.SliceLayout(0, ROWS))[None, :]
+    return gl.arange(0, TILE.rows, gl.SliceLayout(1, ROWS)), d, d, threads(THREADS)
 
 
 @gluon.jit
-def pages_at(source: Extents, first: Block, end: Block, BLOCK_SIZE: Const, EARLY: Const) -> tuple[Block, ...]:
-    """Each warp's first position in the step that holds `first`, and its `place`."""
+def pages_at(source: Source, first: Block, end: Block, TILE: Const, EARLY: Const) -> Pages:
+    """Of the step that holds position `first`."""
     position = first // KEYS * KEYS + along(gl.num_warps(), 0, product_layout(gl.num_warps())) * KEYS
-    if source[5] is None:
-        block, offset, exists = position * 0 + source[6], position.to(gl.int64), position < end
-    else:
-        block, offset, exists = place(source[5], position, position < end, source[6], BLOCK_SIZE, EARLY)
-    return position, block, offset, exists
+    block, offset, exists = locate(source, position, position < end, TILE.page, EARLY)
+    return Pages(position, block, offset, exists)
 
 
 @gluon.jit
 def _load(
-    cache: Pointer, strides: Extents, head: Block, pages: Extents, span: Extents, D: Const, SIZE: Const, LAYOUT: Const
+    cache: Pointer, strides: Extents, head: Block, pages: Pages, start: Block, end: Block, TILE: Const, LAYOUT: Const
 ) -> Extents:
-    """The words of the heads, and in an int8 cache their scales."""
     PER_WORD: Const = 32 // cache.dtype.element_ty.primitive_bitwidth
     position, block, offset, exists = pages
-    key, word = along(KEYS, 1, LAYOUT), along(SIZE // PER_WORD, 2, LAYOUT)
+    key, word = along(KEYS, 1, LAYOUT), along(TILE.block_d // PER_WORD, 2, LAYOUT)
     rows = gl.convert_layout(cache_entry(cache, strides, block, offset, head, 0), LAYOUT, assert_trivial=True)
-    position = gl.convert_layout(gl.where(exists, position, span[1]), LAYOUT, assert_trivial=True) + key
-    rows, wanted = as_pairs(rows + key * strides[1]), (position >= span[0]) & (position < span[1])
-    loaded = (gl.load(rows + word, wanted & (word < D // PER_WORD), 0, eviction_policy="evict_first"),)
-    return loaded if PER_WORD == 2 else (loaded[0], gl.load(rows + D // PER_WORD, wanted, 0))
+    position = gl.convert_layout(gl.where(exists, position, end), LAYOUT, assert_trivial=True) + key
+    rows, wanted = as_pairs(rows + key * strides[1]), (position >= start) & (position < end)
+    loaded = (gl.load(rows + word, wanted & (word < TILE.d // PER_WORD), 0, eviction_policy="evict_first"),)
+    return loaded if PER_WORD == 2 else (loaded[0], gl.load(rows + TILE.d // PER_WORD, wanted, 0))
 
 
 @gluon.jit
@@ -85,88 +101,84 @@ def _floats(loaded: Extents, DTYPE: Const) -> Block:
 
 
 @gluon.jit
-def _keys(source: Extents, pages: Extents, span: Extents, D: Const, SIZE: Const) -> Extents:
-    LAYOUT: Const = gl.DotOperandLayout(
-        0, product_layout(gl.num_warps()), source[0].dtype.element_ty.primitive_bitwidth // 4
-    )
-    return _load(source[0], source[2], source[4], pages, span, D, SIZE, LAYOUT)
+def _keys(source: Source, pages: Pages, start: Block, end: Block, TILE: Const) -> Extents:
+    RUN: Const = source.k.dtype.element_ty.primitive_bitwidth // 4
+    LAYOUT: Const = gl.DotOperandLayout(0, product_layout(gl.num_warps()), RUN)
+    return _load(source.k, source.k_strides, source.head, pages, start, end, TILE, LAYOUT)
 
 
 @gluon.jit
-def _values(source: Extents, pages: Extents, span: Extents, D: Const, SIZE: Const) -> Extents:
-    LAYOUT: Const = _values_layout(gl.num_warps(), SIZE, source[1].dtype.element_ty.primitive_bitwidth // 4)
-    return _load(source[1], source[3], source[4], pages, span, D, SIZE, LAYOUT)
+def _values(source: Source, pages: Pages, start: Block, end: Block, TILE: Const) -> Extents:
+    LAYOUT: Const = _values_layout(gl.num_warps(), TILE.block_d, source.v.dtype.element_ty.primitive_bitwidth // 4)
+    return _load(source.v, source.v_strides, source.head, pages, start, end, TILE, LAYOUT)
 
 
 @gluon.jit
-def first_step(source: Extents, pages: Extents, span: Extents, D: Const, BLOCK_D: Const) -> Extents:
+def first_step(source: Source, pages: Pages, start: Block, end: Block, TILE: Const) -> Loaded:
     """Starts the first loads, so that they arrive while the query is prepared."""
-    return pages, _keys(source, pages, span, D, BLOCK_D), _values(source, pages, span, D, BLOCK_D)
+    return Loaded(pages, _keys(source, pages, start, end, TILE), _values(source, pages, start, end, TILE))
 
 
 @gluon.jit
 def attend(
-    q: Block,
-    state: Extents,
-    source: Extents,
+    q: Extents,
+    state: State,
+    source: Source,
     start: Block,
     end: Block,
-    loaded: Extents,
-    scale: Real,
-    D: Const,
-    BLOCK_SIZE: Const,
-    BLOCK_N: Const,
-    PRECISION: Const,
+    loaded: Loaded,
+    scoring: Scoring,
+    TILE: Const,
     mask: Pointer = None,
-) -> tuple[Block, Block, Block]:
-    """As `online_softmax.attend`. A block must hold a multiple of 16 keys."""
+) -> State:
+    """As `tiles.attend`, for rows that see all the keys. A block must hold a multiple of 16 of those."""
     WARPS: Const = gl.num_warps()
-    SIZE: Const = q.shape[1]
+    SIZE: Const = TILE.block_d
+    DTYPE: Const = q[0].dtype
     PRODUCT: Const = product_layout(WARPS)
     QUERY: Const = gl.DotOperandLayout(1, PRODUCT, 8)
-    query = gl.convert_layout(q.permute(1, 0), gl.SliceLayout(0, QUERY))[None, :, :]
+    query = gl.convert_layout(q[0].permute(1, 0), gl.SliceLayout(0, QUERY))[None, :, :]
     query = gl.broadcast(query, along(WARPS, 0, QUERY))[0]
     pages, keys, values = loaded
     sums = gl.zeros((WARPS, SIZE, HEADS), gl.float32, PRODUCT)
-    peak = gl.full((WARPS, HEADS), -INF, gl.float32, gl.SliceLayout(1, PRODUCT))
-    total = gl.zeros_like(peak)
+    row_max = gl.full((WARPS, HEADS), -INF, gl.float32, gl.SliceLayout(1, PRODUCT))
+    row_sum = gl.zeros_like(row_max)
     if mask is not None:
         mask = gl.convert_layout(mask.permute(1, 0), gl.SliceLayout(0, PRODUCT))[None, :, :]
-    following = pages_at(source, start + BLOCK_N, end, BLOCK_SIZE, False)
-    for first in range(start // KEYS * KEYS, end, BLOCK_N):
-        position, exists = pages[0] + along(KEYS, 1, PRODUCT), pages[3]
-        added = mask_in_bits(mask + position, position < end) if mask is not None else None
-        rows = gl.convert_layout(_floats(keys, q.dtype), gl.DotOperandLayout(0, PRODUCT, 8), assert_trivial=True)
+    following = pages_at(source, start + TILE.keys, end, TILE, False)
+    for first in range(start // KEYS * KEYS, end, TILE.keys):
+        position, exists = pages.position + along(KEYS, 1, PRODUCT), pages.exists
+        bias = load_bias(mask + position, position < end) if mask is not None else None
+        rows = gl.convert_layout(_floats(keys, DTYPE), gl.DotOperandLayout(0, PRODUCT, 8), assert_trivial=True)
         scores = mma_v2(rows, query, gl.zeros((WARPS, KEYS, HEADS), gl.float32, PRODUCT))
-        if mask is not None:
-            scores = scores * scale + added
+        scores, factor = modified(scores, scoring, bias)
         scores = gl.where((position >= start) & (position < end), gl.where(exists, scores, float("nan")), -INF)
-        pages, following = following, pages_at(source, first + 2 * BLOCK_N, end, BLOCK_SIZE, False)
-        keys = _keys(source, pages, (start, end), D, SIZE)
-        weights, decay, peak, total = fold(scores, peak, total, scale if mask is None else 1.0)
-        weights = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(1, PRODUCT, 2))
-        turned = _swap_eights(_floats(values, q.dtype)).permute(0, 2, 1)
+        pages, following = following, pages_at(source, first + 2 * TILE.keys, end, TILE, False)
+        keys = _keys(source, pages, start, end, TILE)
+        weights, decay, row_max, row_sum = softmax_step(scores, factor, row_max, row_sum)
+        weights = gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(1, PRODUCT, 2))
+        turned = _swap_eights(_floats(values, DTYPE)).permute(0, 2, 1)
         turned = gl.convert_layout(turned, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
         sums = mma_v2(turned, weights, sums * decay[:, None, :])
-        values = _values(source, pages, (start, end), D, SIZE)
-    return _merged(state, _swap_eights(sums.permute(0, 2, 1)), peak, total)
+        values = _values(source, pages, start, end, TILE)
+    return _across_warps(state, _swap_eights(sums.permute(0, 2, 1)), row_max, row_sum)
 
 
 @gluon.jit
-def _merged(state: Extents, sums: Block, peaks: Block, totals: Block) -> tuple[Block, Block, Block]:
+def _across_warps(state: State, sums: Block, maxes: Block, row_sums: Block) -> State:
     """Adds each warp's part to the state."""
-    values, peak, total = state
+    values, row_max, row_sum = state
     MERGE: Const = _merge_layout(sums.shape[0], sums.shape[2])
     PLAIN: Const = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    ROW: Const = row_max.type.layout
     # Stored first, these share the one barrier that the sums need.
-    shared_peaks = gl.allocate_shared_memory(gl.float32, peaks.shape, PLAIN, peaks)
-    shared_totals = gl.allocate_shared_memory(gl.float32, peaks.shape, PLAIN, totals)
+    shared_maxes = gl.allocate_shared_memory(gl.float32, maxes.shape, PLAIN, maxes)
+    shared_row_sums = gl.allocate_shared_memory(gl.float32, maxes.shape, PLAIN, row_sums)
     sums = gl.convert_layout(sums, MERGE)
-    peaks, totals = shared_peaks.load(gl.SliceLayout(2, MERGE)), shared_totals.load(gl.SliceLayout(2, MERGE))
-    higher = gl.maximum(gl.convert_layout(peak, gl.SliceLayout(0, peaks.type.layout)), gl.max(peaks, 0))
-    base = gl.where(higher == -INF, 0.0, higher)
-    weights = gl.exp2(peaks - base[None, :])
-    decay = gl.exp2(peak - gl.convert_layout(base, peak.type.layout))
-    total = total * decay + gl.convert_layout(gl.sum(totals * weights, 0), peak.type.layout)
+    maxes, row_sums = shared_maxes.load(gl.SliceLayout(2, MERGE)), shared_row_sums.load(gl.SliceLayout(2, MERGE))
+    higher = gl.maximum(gl.convert_layout(row_max, gl.SliceLayout(0, maxes.type.layout)), gl.max(maxes, 0))
+    weights = gl.exp2(maxes - finite(higher)[None, :])
+    decay = gl.exp2(row_max - gl.convert_layout(finite(higher), ROW))
+    row_sum = row_sum * decay + gl.convert_layout(gl.sum(row_sums * weights, 0), ROW)
     values = values * decay[:, None] + gl.sum(sums * weights[:, :, None], 0)
-    return values, gl.convert_layout(higher, peak.type.layout), total
+    return State(values, gl.convert_layout(higher, ROW), row_sum)

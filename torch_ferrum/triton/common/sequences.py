@@ -30,25 +30,30 @@ def place(
 
 
 @triton.jit
+def first_tile(token: Block, sequence: Block, TOKENS: Const) -> Block:
+    """A number for a sequence's first tile that needs no running sum: each sequence may end in a partial tile."""
+    return token // TOKENS + sequence * (TOKENS > 1)
+
+
+@triton.jit
 def find_sequence(
     cu_seqlens: Pointer, lane: Block, tile: Block, sequences: Count, tokens: Count, TOKENS: Const
 ) -> tuple[Block, ...]:
     """The sequence that owns a tile, the tile's first token, the sequence's end, and whether `cu_seqlens` is sound.
 
-    Padding counts as one more sequence. Each may end in a partial tile, so sequence s starts at tile
-    `cu_seqlens[s] // TOKENS + s`, unless tiles are single tokens. If unsound, tiles cover the tokens evenly.
+    Padding counts as one more sequence. If `cu_seqlens` is unsound, tiles cover the tokens evenly.
     """
     before, faults = lane * 0, lane * 0
     for first in range(0, sequences + 1, lane.shape[0]):
         s = first + lane
         start, end = tl.load(cu_seqlens + s, s <= sequences, tokens), tl.load(cu_seqlens + s + 1, s < sequences, tokens)
-        before += ((s <= sequences) & (start // TOKENS + s * (TOKENS > 1) <= tile)).to(tl.int32)
+        before += ((s <= sequences) & (first_tile(start, s, TOKENS) <= tile)).to(tl.int32)
         faults |= ((start > end) | ((s == 0) & (start != 0))).to(tl.int32)
     sound = tl.max(faults, 0) == 0
     sequence = tl.where(sound, tl.sum(before, 0) - 1, sequences)
     start = tl.load(cu_seqlens + sequence, sound, 0).to(tl.int32)
     end = tl.load(cu_seqlens + sequence + 1, sequence < sequences, tokens).to(tl.int32)
-    return sequence, start + (tile - start // TOKENS - sequence * sound * (TOKENS > 1)) * TOKENS, end, sound
+    return sequence, start + (tile - first_tile(start, sequence * sound, TOKENS)) * TOKENS, end, sound
 
 
 @triton.jit

@@ -33,6 +33,7 @@ sync_warps = _find(f"{_GLUON}:barrier", f"{_GLUON}:thread_barrier")
 tma_load = _find(f"{_TMA}:async_load", f"{_TMA}:async_copy_global_to_shared")
 tma_async_store = _find(f"{_TMA}:async_store", f"{_TMA}:async_copy_shared_to_global")
 cp_async = _find(f"{_CP_ASYNC}:async_load", f"{_CP_ASYNC}:async_copy_global_to_shared")
+reinterpreted = _find(*(f"{_GLUON}:shared_memory_descriptor.{name}" for name in ("reinterpret", "_reinterpret")))
 
 _GluonSource = _find("experimental.gluon:GluonASTSource", "experimental.gluon._runtime:GluonASTSource")
 _CudaLauncher = _find("backends.nvidia.driver:CudaLauncher")
