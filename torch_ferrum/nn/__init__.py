@@ -1,6 +1,6 @@
 """`torch.nn` modules over the ops."""
 
-from torch_ferrum.nn.attention import KVCache, PagedAttention, PagedBatch, Queries
+from torch_ferrum.nn.attention import KVCache, PagedAttention, PagedBatch, Queries, SharedPrefixes
 from torch_ferrum.nn.embedding import Embedding
 from torch_ferrum.nn.experts import Experts, MixtureOfExperts
 from torch_ferrum.nn.linear import GatedMLP, Linear
@@ -24,5 +24,6 @@ __all__ = [
     "Queries",
     "RMSNorm",
     "RecurrentState",
+    "SharedPrefixes",
     "StackedLinear",
 ]

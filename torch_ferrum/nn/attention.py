@@ -1,5 +1,6 @@
 """Causal self-attention over a paged KV cache."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,21 @@ class Queries(NamedTuple):
     slots: Tensor
 
 
+class SharedPrefixes(NamedTuple):
+    """For cascade attention: neighbouring sequences that start with the same blocks read them once, as one sequence.
+
+    Such a group has its first member's row of the block table, and its other rows have no queries.
+    """
+
+    cu_seqlens: Tensor
+    """Of the groups' queries."""
+    lengths: Tensor
+    """Of the groups' prefixes: whole blocks, all before the queries."""
+    own_block_table: Tensor
+    """Each sequence's blocks after its prefix."""
+    own_lengths: Tensor
+
+
 class PagedBatch(NamedTuple):
     """The sequences of one forward pass. Without `queries`, each has one new token."""
 
@@ -35,6 +51,8 @@ class PagedBatch(NamedTuple):
     queries: Queries | None = None
     state_slots: Tensor | None = None
     """Where each sequence keeps its state in recurrent layers."""
+    shared_prefixes: SharedPrefixes | None = None
+    """Needs `queries`. Layers with a window leave it aside."""
 
 
 class PagedAttention(torch.nn.Module):
@@ -86,7 +104,7 @@ class PagedAttention(torch.nn.Module):
         """Appends the keys and values of `x [tokens, width]` to the cache, and attends."""
         qkv = self.qkv_proj(x, norm).view(-1, (1 + self.gated) * self.heads + 2 * self.kv_heads, self.head_size)
         qkv, gates = qkv.split(self.heads + 2 * self.kv_heads, 1) if self.gated else (qkv, None)
-        cos_sin, table, lengths, queries, _ = batch
+        cos_sin, table, lengths, queries = batch.cos_sin, batch.block_table, batch.seq_lens, batch.queries
         norms: dict[str, Any] = {}
         if self.q_norm and self.k_norm:
             norms = {"q_norm": self.q_norm.weight, "k_norm": self.k_norm.weight, "eps": self.q_norm.eps}
@@ -97,7 +115,16 @@ class PagedAttention(torch.nn.Module):
         else:
             q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, **norms)
             ops.kv_cache_append(k, v, *cache, queries.slots)
-            attended = ops.paged_attention(q, *cache, table, queries.cu_seqlens, lengths, self.scale, self.window)
+            if batch.shared_prefixes and self.window is None:
+                attended = self._cascade(q, cache, table, queries, batch.shared_prefixes)
+            else:
+                attended = ops.paged_attention(q, *cache, table, queries.cu_seqlens, lengths, self.scale, self.window)
         if gates is not None:
             attended = ops.gated_activation(gates.flatten(1), "sigmoid", attended.flatten(1))
         return self.o_proj(attended.flatten(1), residual=residual)
+
+    def _cascade(self, q: Tensor, cache: KVCache, table: Tensor, queries: Queries, shared: SharedPrefixes) -> Tensor:
+        attend = functools.partial(ops.paged_attention, q, *cache, scale=self.scale, return_lse=True)
+        prefix = attend(table, shared.cu_seqlens, shared.lengths, lookahead=len(q))  # every query sees all of it
+        own = attend(shared.own_block_table, queries.cu_seqlens, shared.own_lengths)
+        return ops.merge_attention(*prefix, *own)[0]

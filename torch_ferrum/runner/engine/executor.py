@@ -12,6 +12,7 @@ from torch_ferrum import ops
 from torch_ferrum.launch import ALIGNMENT, bucket
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import metadata
+from torch_ferrum.runner.engine.cascade import Group
 from torch_ferrum.runner.engine.kv_cache import PagedMemory, Window
 from torch_ferrum.runner.engine.metadata import Batch
 from torch_ferrum.runner.engine.pace import Pace
@@ -68,7 +69,7 @@ class Executor:
         self.memory, self.draft_memory, model, windows = memory, draft_memory, memory.model, memory.pages
         self._model, self._pace, self._captures = model, pace, captures
         rows, tokens = bucket(config.max_rows), bucket(max(config.chunk_tokens, pace.verified_tokens))
-        per_row = len(windows) * metadata.table_width(model.shape.context) + _INTEGERS_PER_ROW
+        per_row = (len(windows) + 1) * metadata.table_width(model.shape.context) + _INTEGERS_PER_ROW
         self._mailbox = Mailbox(4 * ((4 + len(windows)) * (tokens + ALIGNMENT) + (rows + 1) * per_row), model.device)
         self.sampler = Sampler(rows, model.shape.vocabulary, model.device)
         self.latest = torch.zeros(rows, dtype=torch.int64, device=model.device)
@@ -90,8 +91,10 @@ class Executor:
     def forget_captures(self) -> None:
         self._captured.clear()
 
-    def run(self, step: Step) -> Hidden:
-        """Queues the forward pass of a step that draws one token for each request."""
+    def run(self, step: Step, groups: list[Group] | None = None) -> Hidden:
+        """Queues the forward pass of a step that draws one token for each request. `groups` share prefixes."""
+        if groups:
+            return self._run_cascade(step, groups)
         return self._run_decode(step) if step.only_decodes else self._run_prefill(step)
 
     def run_scoring(self, step: Step) -> Hidden:
@@ -170,13 +173,28 @@ class Executor:
         ids, last, *batch = self.upload(step.requests, rows, metadata.prepare_prefill(step, tokens, rows, width))
         if decoding := sum(request.row is not None for request in step.requests):
             ids[:decoding] = self.latest[:decoding]
-        forward = functools.partial(self._forward, ids, Batch(*batch), None if keeps_all else last)
         if keeps_all:  # its head stays uncaptured, as another replay could overwrite the states
+            forward = functools.partial(self._forward, ids, Batch(*batch))
             states = self.replay(("scoring", tokens, rows, width), forward) if is_captured else forward()
             return Hidden(states[last], False, states)
-        if not is_captured:
-            return Hidden(forward(), False)
-        return Hidden(self.replay(("prefill", tokens, rows, width), lambda: self._put(forward())), True)
+        return self._run_ragged(ids, Batch(*batch), last, ("prefill", tokens, rows, width) if is_captured else None)
+
+    def _run_cascade(self, step: Step, groups: list[Group]) -> Hidden:
+        tokens, rows = sum(step.counts), len(step.requests)
+        width = metadata.table_width(max(request.cached + count for request, count in zip(*step, strict=True)))
+        if is_captured := step.only_decodes and tokens <= self._pace.captured_tokens:
+            tokens = rows = self._pace.padded(rows)
+        arrays = metadata.prepare_cascade(step, groups, [*self.memory.pages].index(None), tokens, rows, width)
+        ids, last, *fields = self.upload(step.requests, rows, arrays)
+        if decoding := sum(request.row is not None for request in step.requests):
+            ids[last[:decoding]] = self.latest[:decoding].to(ids.dtype)
+        shape = ("cascade", *(array.shape for array in arrays))
+        return self._run_ragged(ids, Batch(*fields), last, shape if is_captured else None)
+
+    def _run_ragged(self, ids: Tensor, batch: Batch, last: Tensor, capture: Hashable | None) -> Hidden:
+        if capture is None:
+            return Hidden(self._forward(ids, batch, last), False)
+        return Hidden(self.replay(capture, lambda: self._put(self._forward(ids, batch, last))), True)
 
     def _captured_shape(self, tokens: int, rows: int, width: int) -> tuple[int, int, int]:
         """Only idle tokens cost time, so rows and widths come in few sizes."""

@@ -18,6 +18,7 @@ from torch_ferrum import interrupts, memory
 from torch_ferrum.launch import bucket
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import scoring, warm_up
+from torch_ferrum.runner.engine.cascade import Cascade, Group
 from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.kv_cache import Window, growing_memory
 from torch_ferrum.runner.engine.pace import Pace, pass_cost
@@ -171,16 +172,18 @@ class Engine:
         self._grow_cache()
         if step.only_decodes and self._queue_drafts(step.requests, [0] * len(step.requests)):
             return True
+        if (groups := self._cascade.groups(step)) and step.only_decodes:
+            step = step._replace(counts=[1] * len(step.requests))
         if step.only_decodes and step.counts[0] > 1:
             samples = Download(self.executor.run_multi_step(step).tensors)
             self._queued.append(_Queued(self.scheduler.advance(step), samples))
         else:
-            self._queue_single(step, output)
+            self._queue_single(step, groups, output)
         return True
 
-    def _queue_single(self, step: Step, output: StepOutput) -> None:
+    def _queue_single(self, step: Step, groups: list[Group], output: StepOutput) -> None:
         spans = [] if step.only_decodes else scoring.spans_in(step)
-        hidden = self.executor.run_scoring(step) if spans else self.executor.run(step)
+        hidden = self.executor.run_scoring(step) if spans else self.executor.run(step, groups)
         requests = self.scheduler.advance(step)
         if self.executor.sampler.mode.is_constrained:  # a mask depends on the last token; the device works meanwhile
             while self._queued:
@@ -271,7 +274,7 @@ class Engine:
         self.scheduler = Scheduler(config, self._page_limits, pace, 2 * ROW_TOKENS * bool(self._speculator))
         memory_of = functools.partial(growing_memory, page_limits=self._page_limits, slot_limit=config.max_rows)
         self.executor = Executor(memory_of(self._model), config, pace, memory_of(draft) if draft else None)
-        self._verifier = Verifier(self.executor, pace)
+        self._verifier, self._cascade = Verifier(self.executor, pace), Cascade(self.executor.memory)
         self._watch_weights()
         for request in self._requests:
             request.rewind()

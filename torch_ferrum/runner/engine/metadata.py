@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_ferrum import nn
 from torch_ferrum.launch import ALIGNMENT, bucket
+from torch_ferrum.runner.engine.cascade import Group
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, PagedMemory, pages_for
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.scheduler import Step
@@ -16,7 +17,7 @@ NARROWEST_CONTEXT = 256
 
 
 class Batch(NamedTuple):
-    """The sequences of a pass, on the device. Without the last three fields, each has one new token."""
+    """The sequences of a pass, on the device. Without `cu_seqlens`, each has one new token."""
 
     block_tables: Tensor
     """`[pools, rows, width]`."""
@@ -26,16 +27,22 @@ class Batch(NamedTuple):
     positions: Tensor | None = None
     slots: Tensor | None = None
     """`[pools, tokens or more]`."""
+    group_cu_seqlens: Tensor | None = None
+    """With the next three, `nn.SharedPrefixes` for the pool without a window."""
+    prefix_lens: Tensor | None = None
+    own_block_table: Tensor | None = None
+    own_lens: Tensor | None = None
 
     def for_layers(self, memory: PagedMemory) -> list[nn.PagedBatch]:
-        by_window = {}
+        by_window, shared = {}, self[-len(nn.SharedPrefixes._fields) :]
+        prefixes = None if self.own_lens is None else nn.SharedPrefixes._make(shared)
         for pool, window in enumerate(memory.pages):
             queries = None
             if self.cu_seqlens is not None and self.positions is not None and self.slots is not None:
                 queries = nn.Queries(self.cu_seqlens, self.positions, self.slots[pool, : len(self.positions)])
             cos_sin = memory.cos_sin[-1 if window else 0]
             by_window[window] = nn.PagedBatch(
-                cos_sin, self.block_tables[pool], self.seq_lens, queries, self.state_slots
+                cos_sin, self.block_tables[pool], self.seq_lens, queries, self.state_slots, prefixes
             )
         return [by_window[layer.cache_spec.window] for layer in memory.model.blocks]
 
@@ -75,6 +82,28 @@ def prepare_prefill(step: Step, tokens: int, rows: int, width: int) -> list[ndar
     slots = numpy.full((len(tables), _aligned(tokens)), -1, int32)
     slots[:, : len(owners)] = tables[:, owners, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
     return [ids, cu_seqlens[1:] - 1, tables, _state_slots(requests, rows), lengths, cu_seqlens, positions, slots]
+
+
+def prepare_cascade(step: Step, groups: list[Group], pool: int, tokens: int, rows: int, width: int) -> list[ndarray]:
+    """As `prepare_prefill`, with each group's members next to each other, and with every field of a `Batch`.
+
+    The last rows stay in the step's order, so only the forward pass sees another.
+    """
+    order = [member for group in groups for member in group.members]
+    arrays = prepare_prefill(Step(*([each[row] for row in order] for each in step)), tokens, rows, width)  # type: ignore[arg-type]
+    _, last, tables, _, lengths, cu_seqlens, *_ = arrays
+    last[order] = last[: len(order)].copy()
+
+    group_starts, shared = numpy.full(rows + 1, cu_seqlens[-1], int32), numpy.zeros(rows, int32)
+    prefix_lengths, first = numpy.zeros(rows, int32), 0
+    for members, pages in groups:
+        end = first + len(members)
+        group_starts[first], group_starts[first + 1 : end] = cu_seqlens[first], cu_seqlens[end]
+        shared[first:end], prefix_lengths[first : min(first + 1, end)] = pages, pages * PAGE_SIZE
+        first = end
+    own_lengths = lengths - shared * PAGE_SIZE
+    columns = numpy.minimum(shared[:, None] + numpy.arange(table_width(int(own_lengths.max()))), width - 1)
+    return [*arrays, group_starts, prefix_lengths, numpy.take_along_axis(tables[pool], columns, 1), own_lengths]
 
 
 def _aligned(columns: int) -> int:

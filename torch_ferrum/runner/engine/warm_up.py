@@ -11,8 +11,9 @@ from torch_ferrum.launch import bucket
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.quant.heads import pack_heads
 from torch_ferrum.runner.config import EngineConfig, SamplingParams
+from torch_ferrum.runner.engine.cascade import Group
 from torch_ferrum.runner.engine.executor import Executor
-from torch_ferrum.runner.engine.kv_cache import PagedMemory, pages_for, windows_of
+from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, PagedMemory, pages_for, windows_of
 from torch_ferrum.runner.engine.metadata import NARROWEST_CONTEXT
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import BlockTable, Request
@@ -56,10 +57,10 @@ def _step(
     return Step(requests, [count] * rows)
 
 
-def _run(executor: Executor, step: Step) -> None:
+def _run(executor: Executor, step: Step, groups: list[Group] | None = None) -> None:
     for request in step.requests:
         request.tables *= len(executor.memory.pages)
-    executor.sample(executor.run(step))
+    executor.sample(executor.run(step, groups))
 
 
 def _steps(config: EngineConfig, contexts: list[int], max_cached: int, pages: Iterator[int]) -> Iterable[Step]:
@@ -94,6 +95,11 @@ def compile_steps(model: Decoder, config: EngineConfig) -> None:
     with compile_ahead(model.device):
         for step in reversed([*split, *single, *steps]):  # the sampling kernels take longest, so they start first
             _run(executor, step)
+        if None in executor.memory.pages:
+            for rows, count in itertools.product({min(2, config.max_rows), config.max_rows}, (1, 2)):
+                if rows * count <= config.chunk_tokens and (shared := min(_CONTEXTS[-1], context) // PAGE_SIZE - 1) > 0:
+                    step = _step(rows, count, (shared + 1) * PAGE_SIZE, pages, decodes=count == 1)
+                    _run(executor, step, [Group(list(range(rows)), shared)])
 
 
 @interrupts.in_inference_mode()
