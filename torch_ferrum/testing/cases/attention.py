@@ -124,6 +124,7 @@ _LONG = [(1, 2_100), (260, 260), (1, 3), (70, 600)]
 NARROWER_VALUES = ((48, 20), (192, 128), (576, 512))
 
 CASES = [
+    *with_and_without_lse(_OP, "sinks, softcap and a bias", with_sinks, _biased, softcap=2.0),
     builtin(_OP, "causal, with a bias", _biased),
     builtin(_OP, "causal, with an added mask", _masked, "added", (2, 4, 19), 2, 4, 2, 19, 19, 32, causal=True),
     builtin(_OP, "padding mask", _masked, "bool", (3, 1, 1), 3, 2, 2, 70, 150, 16),
@@ -150,7 +151,6 @@ CASES = [
     builtin(_OP, "scores beyond float16", attended, 1, 2, 1, 40, 40, 64, std=200, causal=True),
     builtin(_OP, "token-major views", _token_major),
     *(builtin(_OP, f"head size {size}", attended, 1, 2, 1, 35, 70, size, causal=True) for size in UNUSUAL_HEAD_SIZES),
-    *with_and_without_lse(_OP, "sinks, softcap and a bias", with_sinks, _biased, softcap=2.0),
     *with_and_without_lse(_OP, "sinks, long prefill", with_sinks, attended, 1, 4, 1, 515, 515, 128, causal=True),
     builtin(_OP, "softcap, long prefill", attended, 1, 4, 1, 300, 300, 128, causal=True, softcap=1.5),
     builtin(_OP, "softcap far above the scores", attended, 1, 2, 1, 40, 40, 32, softcap=1e4),

@@ -98,6 +98,7 @@ _LONG = [(1, 2_100), (260, 260), (1, 3), (70, 600)]
 _PAGED, _LSE, _DECODE = "paged_attention", "paged_attention.lse", "decode_attention"
 
 CASES = [
+    *with_and_without_lse(_PAGED, "sinks and softcap", with_sinks, paged, _MIXED, 4, 2, 32, softcap=2.0),
     builtin(_PAGED, "mixed", paged, _MIXED, 4, 2, 32),
     builtin(_PAGED, "mixed, padded, int64", paged, _MIXED, 4, 2, 32, padding=70, scale=0.3, index=torch.int64),
     builtin(_PAGED, "mixed and long", paged, _LONG, 8, 2, 128, order=HEAD_MAJOR),
@@ -118,7 +119,6 @@ CASES = [
     builtin(_PAGED, "71 heads over 1", paged, [(1, 40), (3, 20)], 71, 1, 64),
     builtin(_PAGED, "scores beyond float16", _large_scores),
     *(builtin(_PAGED, f"head size {size}", paged, [(1, 20), (18, 35)], 2, 1, size) for size in UNUSUAL_HEAD_SIZES),
-    *with_and_without_lse(_PAGED, "sinks and softcap", with_sinks, paged, _MIXED, 4, 2, 32, softcap=2.0),
     builtin(_PAGED, "lookahead", paged, _MIXED, 4, 2, 32, lookahead=3),
     builtin(_PAGED, "window on both sides", paged, [(200, 420), (1, 300)], 2, 1, 16, window=70, lookahead=50),
     builtin(_PAGED, "not causal", paged, [(4, 700), (30, 4), (3, 0)], 4, 2, 32, lookahead=2**63 - 1),
@@ -136,6 +136,7 @@ CASES = [
         )
         for size, narrower in NARROWER_VALUES
     ),
+    builtin(_DECODE, "norms and sinks", with_sinks, decoded, [1, 16, 17, 40], 4, 2, 32, *NORMS, eps=0.5),
     builtin(_DECODE, "norms", decoded, [1, 16, 17, 40], 4, 2, 32, *NORMS, eps=0.5),
     builtin(_DECODE, "one sequence", decoded, [21], 9, 3, 64, order=HEAD_MAJOR),
     builtin(_DECODE, "padding rows, int64", decoded, [0, 9, 0], 4, 4, 32, scale=0.3, index=torch.int64),
