@@ -22,23 +22,28 @@ from torch_ferrum.runner import LLM, EngineConfig
 from torch_ferrum.runner.loader.loading import random_decoder
 
 PROMPT_TOKENS, NEW_TOKENS, SCORED_TOKENS = 128, 128, 8192
-_PERSON = {
-    "name": {"type": "string", "maxLength": 24},
-    "age": {"type": "integer", "minimum": 0, "maximum": 120},
-    "role": {"enum": ["author", "editor", "reader"]},
-    "tags": {"type": "array", "items": {"type": "string", "maxLength": 12}, "maxItems": 3},
-}
-SCHEMA = {
-    "type": "array",
-    "items": {"type": "object", "properties": _PERSON, "required": [*_PERSON], "additionalProperties": False},
-    "minItems": 12,
-}
-"""Too long to end within the new tokens."""
+
+
+def _people(**text_limits: int) -> dict[str, Any]:
+    """A schema that is too long to end within the new tokens."""
+    text = {"type": "string", **text_limits}
+    fields = {
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "role": {"enum": ["author", "editor", "reader"]},
+        "name": text,
+        "tags": {"type": "array", "items": text, "maxItems": 3},
+    }
+    person = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
+    return {"type": "array", "items": person, "minItems": 12}
+
+
 DECODING: dict[str, tuple[dict[str, Any], dict[int, float | None]]] = {
     "logprobs-0": ({"logprobs": 0}, {1: 0.97, 64: 0.97}),
     "logprobs-5": ({"logprobs": 5}, {1: 0.97, 64: 0.97}),
     "penalties": ({"presence_penalty": 0.5, "frequency_penalty": 0.5}, {64: None}),
-    "json-schema": ({"json_schema": SCHEMA}, {1: None, 64: 0.9}),
+    "json-schema": ({"json_schema": _people()}, {1: None, 64: 0.9}),
+    # Random weights seldom end a string. A limit makes them pass through the structure, and is the costliest to mask.
+    "json-schema-short-strings": ({"json_schema": _people(maxLength=20)}, {64: 0.9}),
 }
 """The options of each row, and its target at each batch size."""
 

@@ -12,6 +12,7 @@ from tiny_models import (
     LIMITS,
     VOCABULARY,
     assert_no_page_taken,
+    count_calls,
     edit_config,
     oracle,
     oracle_logits,
@@ -20,7 +21,9 @@ from tiny_models import (
 )
 
 from torch_ferrum import LLM
+from torch_ferrum.runner.engine import speculation
 from torch_ferrum.runner.engine.executor import Executor
+from torch_ferrum.runner.engine.loop import Engine
 
 END = VOCABULARY - 1
 PET = {"properties": {"name": {"type": "string", "maxLength": 4}, "legs": {"enum": [0, 2, 4]}}}
@@ -86,6 +89,26 @@ def test_greedy_takes_the_best_allowed_token_and_free_neighbours_are_untouched(l
     rows = oracle_logits(oracle(model), prompts[1] + held.token_ids[:-1])[-12:].log_softmax(-1)[:, digits]
     assert held.token_ids == [digits[best] for best in rows.argmax(-1)]
     assert held.logprobs == pytest.approx(rows.amax(-1).tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("wrong", [END, 0, 16], ids=["end", "not allowed", "allowed"])
+def test_drafts_save_steps_under_a_constraint(load, model, monkeypatch, wrong):
+    prompts, options = (
+        random_prompts(3, 20),
+        {"temperature": 1, "seed": 1, "params": [{"regex": "([0-9]{3}[a-h]){25}"}, {}]},
+    )
+    expected = tokens(load(model), prompts, [120, 50], **options)
+    texts = [prompt + new for prompt, new in zip(prompts, expected, strict=True)]
+
+    def look_up(known, most):
+        ahead = enumerate(next(text for text in texts if text[: len(known)] == known)[len(known) :][:most], len(known))
+        return speculation.Forecast(16, [wrong if at % 11 == 0 else token for at, token in ahead])
+
+    monkeypatch.setattr(speculation, "look_up", look_up)
+    llm, steps = load(model, speculate=True), count_calls(monkeypatch, Engine, "_collect")
+    assert tokens(llm, prompts, [120, 50], **options) == expected
+    assert len(steps) < 60
+    assert_no_page_taken(llm)
 
 
 def test_ends(load, model):

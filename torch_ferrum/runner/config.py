@@ -142,7 +142,9 @@ class SamplingParams:
             raise ValueError(f"{kind} and {others[0]} cannot be combined: a request takes one constraint")
         value = getattr(self, kind)
         if kind == "json_schema":
-            is_schema = isinstance(value, dict | str) or hasattr(value, "model_json_schema")
+            is_schema = isinstance(value, dict | str) or (
+                isinstance(value, type) and hasattr(value, "model_json_schema")
+            )
             require(is_schema, kind, "be a dict, a JSON string or a pydantic model", value)
         elif kind == "choices":
             require(_is_list(value, _is_text) and len(value) > 0, kind, "be a list of one or more strings", value)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,16 @@ class Constraint:
         self.error = self.matcher.get_error()
         return "constraint failed" if self.error else "stop"
 
+    def after_each(self, drafts: Sequence[int]) -> list["Constraint | None"]:
+        """As it would be after each draft token. Those that cannot be accepted get None."""
+        states: list[Constraint | None] = []
+        state = self
+        for token in drafts[: self.matcher.validate_tokens(list(drafts))]:
+            state = Constraint(state.matcher, self.vocabulary)
+            state.accept(token)
+            states.append(state)
+        return states + [None] * (len(drafts) - len(states))
+
     def reset(self) -> None:
         vars(self).pop("matcher", None)
 
@@ -45,11 +56,14 @@ class ConstraintCompiler:
     def __init__(self, tokenizer: Callable[[], Any], vocabulary: int, end_tokens: frozenset[int]) -> None:
         self._tokens = functools.cache(functools.partial(_token_trie, tokenizer, vocabulary, end_tokens))
         self._compile = functools.lru_cache(_KEPT_GRAMMARS)(functools.partial(_compile, self._tokens))
+        self._first_use = threading.Lock()
 
     def constraint_of(self, params: SamplingParams) -> Constraint | None:
         if not (kind := params.constraint_kind):
             return None
-        return Constraint(self._compile(kind, _source(kind, getattr(params, kind))), self._tokens().vocab_size)
+        with self._first_use:  # the trie takes a second to build, which threads that come together must not repeat
+            vocabulary = self._tokens().vocab_size
+        return Constraint(self._compile(kind, _source(kind, getattr(params, kind))), vocabulary)
 
 
 def fill_bitmasks(constraints: Sequence[Constraint | None], rows: numpy.ndarray) -> None:
@@ -94,10 +108,14 @@ def _source(kind: str, value: Any) -> str:
     if isinstance(value, str):
         return value
     try:
-        value = value.model_json_schema() if hasattr(value, "model_json_schema") else value
-        return json.dumps(value, allow_nan=False, ensure_ascii=False)
+        return json.dumps(_schema_of(value) if isinstance(value, type) else value, allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{kind} is not JSON: {error}") from None
+
+
+@functools.lru_cache(_KEPT_GRAMMARS)
+def _schema_of(model: Any) -> Any:
+    return model.model_json_schema()
 
 
 def _compile(tokens: Callable[[], "LLTokenizer"], kind: str, source: str) -> "LLMatcher":

@@ -157,7 +157,7 @@ class Engine:
             return self._collect(output)
         last = self._queued[-1] if self._queued else None
         if last and last.drafts:
-            has_queued = self._queue_more_drafts(last.requests, last.drafts)
+            has_queued = self._queue_more_drafts(last.requests, last.drafts, output)
         else:
             has_queued = self._queue_next(output)
         if checks_later and self.check_weights():
@@ -170,7 +170,7 @@ class Engine:
         if not (step := self.scheduler.next_step()):
             return False
         self._grow_cache()
-        if step.only_decodes and self._queue_drafts(step.requests, [0] * len(step.requests)):
+        if step.only_decodes and self._queue_drafts(step.requests, [0] * len(step.requests), output):
             return True
         if (groups := self._cascade.groups(step)) and step.only_decodes:
             step = step._replace(counts=[1] * len(step.requests))
@@ -186,30 +186,29 @@ class Engine:
         hidden = self.executor.run_scoring(step) if spans else self.executor.run(step, groups)
         requests = self.scheduler.advance(step)
         if self.executor.sampler.mode.is_constrained:  # a mask depends on the last token; the device works meanwhile
-            while self._queued:
-                self._collect(output)
+            self._collect_all(output)
             self.executor.sampler.send_masks(requests)
         samples = Download(self.executor.sample(hidden).tensors)
         scores = None if hidden.all_states is None else scoring.Scores(self._model, hidden.all_states, spans)
         self._queued.append(_Queued(requests, samples, scores=scores))
 
-    def _queue_more_drafts(self, requests: list[Request], drafts: list[int]) -> bool:
+    def _queue_more_drafts(self, requests: list[Request], drafts: list[int], output: StepOutput) -> bool:
         """Until the host knows how many draft tokens were accepted, no other kind of step can follow."""
         if not self.scheduler.can_repeat(requests):
             return False
         self._grow_cache()
-        return self._queue_drafts(requests, [count + 1 for count in drafts])
+        return self._queue_drafts(requests, [count + 1 for count in drafts], output)
 
-    def _queue_drafts(self, requests: list[Request], pending: list[int]) -> bool:
-        if not self._speculator or any(request.constraint for request in requests):
+    def _queue_drafts(self, requests: list[Request], pending: list[int], output: StepOutput) -> bool:
+        if not (self._speculator and (drafts := self._speculator.plan(requests, pending))):
             return False
-        if not (drafts := self._speculator.plan(requests, pending)):
-            return False
-        samples = self._verifier.run(requests, drafts, follows_drafts=any(pending))
-        for row, request in enumerate(requests):
-            request.row = row
+        samples = self._verifier.run(requests, drafts, any(pending), functools.partial(self._collect_all, output))
         self._queued.append(_Queued(requests, Download(samples.tensors), drafts.counts))
         return True
+
+    def _collect_all(self, output: StepOutput) -> None:
+        while self._queued:
+            self._collect(output)
 
     def _collect(self, output: StepOutput) -> StepOutput:
         """Waits for the oldest queued step, and gives each request its tokens."""

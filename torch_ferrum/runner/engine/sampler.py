@@ -85,9 +85,9 @@ class Sampler:
         self.mode = Mode(tuple(self.settings), top_width(tops, self._shape[1]) if tops else None, "mask" in needs)
 
     def send_masks(self, requests: list[Request]) -> None:
-        """Must come before each draw in a constrained mode."""
+        """Must come before each draw in a constrained mode, once the host has all tokens of the requests."""
         assert self._masks
-        self._masks.send(requests)
+        self._masks.send([None if each.finish_reason else each.constraint for each in requests])
 
     def draw(self, logits: Tensor) -> Samples:
         mask = {"mask": self._masks.unpack(*logits.shape)} if self._masks and self.mode.is_constrained else {}

@@ -4,8 +4,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from torch_ferrum.runner.constraints import fill_bitmasks
-from torch_ferrum.runner.engine.request import Request
+from torch_ferrum.runner.constraints import Constraint, fill_bitmasks
 from torch_ferrum.runner.engine.transfer import host_buffer, is_asynchronous
 
 
@@ -15,11 +14,11 @@ class TokenMasks:
         bits_of_bytes = numpy.unpackbits(numpy.arange(256, dtype=numpy.uint8), bitorder="little")
         self._unpacked = torch.from_numpy(bits_of_bytes).view(torch.int64).to(device)
 
-    def send(self, requests: list[Request]) -> None:
-        """For the next token of each request, in the first rows. The host must have all their tokens."""
-        target = self._bits[: len(requests)]
+    def send(self, constraints: list[Constraint | None]) -> None:
+        """Into the first rows. None allows every token."""
+        target = self._bits[: len(constraints)]
         staged = host_buffer(target.numel(), target.device).view(target.shape)
-        fill_bitmasks([None if each.finish_reason else each.constraint for each in requests], staged.numpy())
+        fill_bitmasks(constraints, staged.numpy())
         target.copy_(staged, non_blocking=is_asynchronous(target.device))
 
     def unpack(self, rows: int, vocabulary: int) -> Tensor:

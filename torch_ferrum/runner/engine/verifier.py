@@ -8,6 +8,7 @@ been none, and the device shifts each row by its count.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy
@@ -16,6 +17,7 @@ from numpy import int32, ndarray
 from torch import Tensor
 
 from torch_ferrum.launch import bucket
+from torch_ferrum.runner.constraints import Constraint
 from torch_ferrum.runner.engine import metadata, penalties
 from torch_ferrum.runner.engine.executor import Executor, run_model
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE
@@ -24,6 +26,8 @@ from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.sampler import Samples, advanced, draw
 from torch_ferrum.runner.engine.scheduler import Step
+from torch_ferrum.runner.engine.token_masks import TokenMasks
+from torch_ferrum.runner.engine.transfer import Download
 
 ROW_TOKENS = 16
 """The most tokens that a step verifies for one request: its last, and the draft tokens after it."""
@@ -71,8 +75,21 @@ class Verifier:
         self._executor, self._pace = executor, pace
         self._accepted = torch.zeros_like(executor.latest, dtype=torch.int32)
 
-    def run(self, requests: list[Request], drafts: Drafts, follows_drafts: bool) -> Samples:
-        """Queues a step. With `follows_drafts`, the host has yet to count the tokens of the step before."""
+    @functools.cached_property
+    def _handover(self) -> tuple[Tensor, Tensor, TokenMasks]:
+        """The ids, hidden states and masks that pass between the captures of a step with constraints."""
+        model, tokens = self._executor.memory.model, bucket(self._pace.verified_tokens)
+        ids = torch.zeros(tokens, dtype=torch.int64, device=model.device)
+        hidden = torch.empty(tokens, model.shape.width, dtype=model.dtype, device=model.device)
+        return ids, hidden, TokenMasks(tokens, model.shape.vocabulary, model.device)
+
+    def run(
+        self, requests: list[Request], drafts: Drafts, follows_drafts: bool, catch_up: Callable[[], None]
+    ) -> Samples:
+        """Queues a step. With `follows_drafts`, the host has yet to count the tokens of the step before.
+
+        If masks are needed, it calls `catch_up`, which must give the requests the tokens of all earlier steps.
+        """
         step = Step(requests, [count + 1 for count in drafts.counts])
         tokens, rows = self._pace.padded(sum(step.counts)), bucket(len(requests))
         longest = max(request.cached for request in requests) + 2 * ROW_TOKENS
@@ -82,24 +99,58 @@ class Verifier:
         if not follows_drafts:
             self._accepted.zero_()
         passes = drafts.counts[0] if self._executor.draft_memory else 0
-        verify = functools.partial(self._verify, passes, Batch(*inputs[: len(batch)]), _Layout(*inputs[len(batch) :]))
-        return self._executor.replay(("verify", passes, tokens, rows, width, self._executor.sampler.mode), verify)
+        sequences, layout = Batch(*inputs[: len(batch)]), _Layout(*inputs[len(batch) :])
+        key, replay = (passes, tokens, rows, width, self._executor.sampler.mode), self._executor.replay
+        for row, request in enumerate(requests):
+            request.row = row
+        if not self._executor.sampler.mode.is_constrained:
+            return replay(("verify", key), functools.partial(self._verify, passes, sequences, layout))
+
+        all_ids, all_hidden, masks = self._handover
+        ids, hidden = all_ids[:tokens], all_hidden[:tokens]
+        replay(("propose", key), lambda: ids.copy_(self._propose(passes, self._shifted(sequences, layout), layout)))
+        proposed = Download([ids])
+        replay(
+            ("check", key),
+            lambda: hidden.copy_(run_model(self._executor.memory, ids, self._shifted(sequences, layout))),
+        )
+        catch_up()
+        masks.send(_constraints_of_tokens(step, *proposed.wait()))
+        return replay(("accept", key), lambda: self._accept(ids, hidden, layout, masks))
 
     def _verify(self, draft_passes: int, batch: Batch, layout: _Layout) -> Samples:
-        executor, (owners, offsets, places, present, forecasts) = self._executor, layout
-        shifts = self._accepted[: len(places)]
-        shift = shifts[owners]
-        batch, distance = _shifted(batch, owners, shifts, shift), shift + offsets
-        if draft_passes:
-            ids = self._ask_draft_model(draft_passes, batch, shifts, present[:, 0])[owners, offsets]
-        else:
-            ids = torch.where(offsets == 0, executor.latest[owners], forecasts[owners, distance])
+        batch = self._shifted(batch, layout)
+        ids = self._propose(draft_passes, batch, layout)
+        return self._accept(ids, run_model(self._executor.memory, ids, batch), layout)
 
-        settings = advanced({name: each[owners] for name, each in executor.sampler.settings.items()}, distance)
+    def _shifted(self, batch: Batch, layout: _Layout) -> Batch:
+        assert batch.positions is not None
+        assert batch.slots is not None
+        owners, shifts = layout.owners, self._accepted[: len(layout.places)]
+        positions = batch.positions + shifts[owners]
+        pages = batch.block_tables[:, owners, positions // PAGE_SIZE]
+        slots = torch.add(positions % PAGE_SIZE, pages, alpha=PAGE_SIZE)
+        slots = slots.masked_fill(batch.slots[:, : len(owners)] < 0, -1)
+        return batch._replace(seq_lens=batch.seq_lens + shifts, positions=positions, slots=slots)
+
+    def _propose(self, draft_passes: int, batch: Batch, layout: _Layout) -> Tensor:
+        """The step's ids: each row's last token, and its draft tokens."""
+        owners, offsets, places, present, forecasts = layout
+        shifts = self._accepted[: len(places)]
+        if draft_passes:
+            return self._ask_draft_model(draft_passes, batch, shifts, present[:, 0])[owners, offsets]
+        return torch.where(offsets == 0, self._executor.latest[owners], forecasts[owners, shifts[owners] + offsets])
+
+    def _accept(self, ids: Tensor, hidden: Tensor, layout: _Layout, masks: TokenMasks | None = None) -> Samples:
+        executor, (owners, offsets, places, present, _) = self._executor, layout
+        shifts = self._accepted[: len(places)]
+        if settings := {name: each[owners] for name, each in executor.sampler.settings.items()}:
+            settings = advanced(settings, shifts[owners] + offsets)
         if histories := [name for name in penalties.HISTORIES if name in settings]:
             earlier = places[owners].minimum(places[owners, offsets][:, None])
             penalties.note_drafts(settings, ids[earlier], offsets)
-        logits = executor.memory.model.logits(run_model(executor.memory, ids, batch))
+        logits = executor.memory.model.logits(hidden)
+        settings |= {"mask": masks.unpack(*logits.shape)} if masks else {}
         drawn = draw(logits, settings, executor.sampler.mode.logprobs)
 
         by_row = Samples(*(field[0][places.T] for field in drawn.tensors))
@@ -130,10 +181,13 @@ class Verifier:
         return torch.stack(ids, 1)
 
 
-def _shifted(batch: Batch, owners: Tensor, by_row: Tensor, by_token: Tensor) -> Batch:
-    assert batch.positions is not None
-    assert batch.slots is not None
-    positions = batch.positions + by_token
-    slots = torch.add(positions % PAGE_SIZE, batch.block_tables[:, owners, positions // PAGE_SIZE], alpha=PAGE_SIZE)
-    slots = slots.masked_fill(batch.slots[:, : len(owners)] < 0, -1)
-    return batch._replace(seq_lens=batch.seq_lens + by_row, positions=positions, slots=slots)
+def _constraints_of_tokens(step: Step, ids: ndarray) -> list[Constraint | None]:
+    """What holds the draw after each of the step's ids."""
+    constraints: list[Constraint | None] = []
+    for request, count in zip(*step, strict=True):
+        if request.constraint and not request.finish_reason:
+            drafts = ids[len(constraints) + 1 : len(constraints) + count].tolist()
+            constraints += [request.constraint, *request.constraint.after_each(drafts)]
+        else:
+            constraints += [None] * count
+    return constraints

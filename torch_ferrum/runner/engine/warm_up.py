@@ -23,6 +23,7 @@ from torch_ferrum.runner.models.decoder import Decoder
 
 _GREEDY = SamplingParams()
 _SAMPLING = (SamplingParams(temperature=1), SamplingParams(repetition_penalty=2))
+_RARER_SAMPLING = (SamplingParams(logprobs=8), SamplingParams(presence_penalty=1), SamplingParams(regex=""))
 _CONTEXTS = (NARROWEST_CONTEXT, 1024, 4096)
 _MAX_CACHED_TOKENS = 2**16
 
@@ -117,6 +118,8 @@ def run_steps(model: Decoder, config: EngineConfig) -> None:
         tensor.copy_(pack_heads(heads) if tensor.dtype == torch.int8 else heads)
     for step in _steps(config, contexts, max_cached, itertools.cycle(range(pages))):
         _run(executor, step)
+    for rows, params in itertools.product(_sizes(config.max_rows), _RARER_SAMPLING):
+        _run(executor, _step(rows, 1, 1, itertools.repeat(0), decodes=True, params=params))
 
 
 def capture_steps(executor: Executor, config: EngineConfig, pace: Pace) -> None:
