@@ -28,6 +28,7 @@ from benchmarks import (
     quantized,
     random_gguf,
     scaling,
+    server,
     shortcuts,
     startup,
     sweep,
@@ -61,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    whole_models = (models, quantized, engines, latency, features, shortcuts)
+    whole_models = (models, quantized, engines, latency, features, server, shortcuts)
     for module in (ceilings, kernels, *whole_models, compiled, startup, scaling, growth, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
@@ -82,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"SHAPE, SHAPE:GPTQ or SHAPE:FP8 (default: {' '.join(engines.GPU_MODELS)})",
     )
     add("--settings", type=json.loads, default={}, metavar="JSON", help="further arguments of ferrum's LLM")
-    for name in ("latency", "features"):
+    for name in ("latency", "features", "server"):
         parsers[name].add_argument("--model", nargs="+", default=[], choices=SHAPES, help="shapes, with random weights")
     add = parsers["features"].add_argument
     add("--tokenizer", default=shortcuts.MODEL, help="a byte-level BPE, resized to the model (default: %(default)s)")
@@ -124,6 +125,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         every = quantized.jobs(options, args.model, args.tokens, args.llama_bench, args.text, scratch)
     elif args.command == "shortcuts":
         every = shortcuts.jobs(options, args.model, args.draft_model)
+    elif args.command == "server":
+        every = server.jobs(options, args.model)
     elif args.command == "latency":
         every = latency.jobs(options, args.model)
     elif args.command == "features":
@@ -158,7 +161,7 @@ def main() -> int:
     if args.command == "engines" and device.type == "mps":
         parser.error("engines is for the CPU and CUDA")
     device = torch.device("cuda", device.index or 0) if device.type == "cuda" else device
-    rounds = args.rounds or (3 if args.command in ("models", "quantized", "engines", "scaling") else 7)
+    rounds = args.rounds or (3 if args.command in ("models", "quantized", "engines", "server", "scaling") else 7)
     options = Options(device, rounds, args.only, args.skip, args.peers, args.prepare)
 
     with tempfile.TemporaryDirectory() as scratch:

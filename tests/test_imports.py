@@ -16,6 +16,7 @@ LAYERS = [
     {"ops"},
     {"nn", "flash_attn", "memory", "testing"},
     {"runner", "compile"},
+    {"server"},
     {"cli"},
     {"__main__"},
 ]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _KEPT_GRAMMARS = 64
 # Given the choice, small models write white space without end.
-_JSON_LAYOUT: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_LAYOUT: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Constraint:
@@ -122,7 +122,7 @@ def _compile(tokens: Callable[[], "LLTokenizer"], kind: str, source: str) -> "LL
     library, trie = _llguidance(), tokens()
     try:
         if kind == "json_schema":
-            grammar = library.LLMatcher.grammar_from_json_schema(source, defaults=_JSON_LAYOUT)
+            grammar = library.LLMatcher.grammar_from_json_schema(source, defaults=JSON_LAYOUT)
         else:
             grammar = library.grammar_from("choice" if kind == "choices" else kind, source)
         # Verbose errors quote the text so far, and end up in logs.

@@ -78,17 +78,19 @@ class LLM:
             _check_speculation(small.decoder, True)
             _check_draft_vocabulary(plan, small)
             draft = small.load(progress)
-        self._updater = plan.updater
+        self._updater, self.generation_config = plan.updater, sources.generation_config()
         self._start(plan.config, plan.load(progress), bounds, plan.eos_tokens, plan.tokenizer, draft)
 
     @classmethod
-    def from_config(cls, config: Any, device: Device = None, dtype: DType = None, **limits: Any) -> "LLM":
-        """A model with random weights and no tokenizer, from a transformers config."""
+    def from_config(
+        cls, config: Any, device: Device = None, dtype: DType = None, *, tokenizer: Any = None, **limits: Any
+    ) -> "LLM":
+        """A model with random weights, from a transformers config. Without a `tokenizer`, it has only token ids."""
         bounds, llm = from_options(EngineConfig, **limits), cls.__new__(cls)
         model = random_decoder(config, _device(device), dtype, bounds)
         _check_speculation(model, bounds.speculate)
-        llm._updater = updates.WeightUpdater(model)
-        llm._start(config, model, bounds, as_set(config.eos_token_id), _no_tokenizer)
+        llm._updater, llm.generation_config = updates.WeightUpdater(model), {}
+        llm._start(config, model, bounds, as_set(config.eos_token_id), lambda: tokenizer or _no_tokenizer())
         return llm
 
     def _start(

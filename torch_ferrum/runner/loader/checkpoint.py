@@ -7,7 +7,7 @@ import transformers
 from torch_ferrum.runner.loader import quantized_safetensors
 from torch_ferrum.runner.loader.files import CONFIG, Files
 from torch_ferrum.runner.loader.stored import Stored
-from torch_ferrum.runner.loader.tokenizer import end_tokens, load_tokenizer
+from torch_ferrum.runner.loader.tokenizer import end_tokens, generation_config, load_tokenizer
 from torch_ferrum.runner.loader.weight_names import text_part
 from torch_ferrum.runner.models.families import check_family
 
@@ -44,6 +44,9 @@ class Checkpoint:
 
     def end_tokens(self) -> frozenset[int]:
         return end_tokens(self._files)
+
+    def generation_config(self) -> dict[str, Any]:
+        return generation_config(self._files)
 
     def tensors(self) -> dict[str, Stored]:
         files, fields = self._files, self.stored_config()

@@ -41,6 +41,10 @@ class Sources(NamedTuple):
         own = tokenizer.end_tokens(self.adapter.files) if self.adapter else frozenset()
         return self.checkpoint.end_tokens() | own
 
+    def generation_config(self) -> dict[str, Any]:
+        own = tokenizer.generation_config(self.adapter.files) if self.adapter else {}
+        return self.checkpoint.generation_config() | own
+
     def tokenizer(self) -> Any:
         """An adapter's own comes first, as training may have added tokens or a chat template."""
         if self.adapter and tokenizer.has_tokenizer(self.adapter.files):

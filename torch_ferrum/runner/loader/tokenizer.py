@@ -27,10 +27,13 @@ def load_tokenizer(files: Files, fields: dict[str, Any], model_name: str) -> Any
         raise ValueError(f"the tokenizer of {files.name} cannot be read: {error}") from error
 
 
+def generation_config(files: Files) -> dict[str, Any]:
+    return files.json(GENERATION_CONFIG) if files.has(GENERATION_CONFIG) else {}
+
+
 def end_tokens(files: Files) -> frozenset[int]:
     """A chat model's config may lack the token that ends a turn. The generation config or the tokenizer names it."""
-    listed = files.json(GENERATION_CONFIG).get("eos_token_id") if files.has(GENERATION_CONFIG) else None
-    return as_set(listed) | as_set(_tokenizer_end(files))
+    return as_set(generation_config(files).get("eos_token_id")) | as_set(_tokenizer_end(files))
 
 
 def _tokenizer_end(files: Files) -> int | None:

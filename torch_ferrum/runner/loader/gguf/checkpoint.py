@@ -21,6 +21,13 @@ from torch_ferrum.runner.loader.gguf.tokenizer import end_tokens, tokenizer_of
 from torch_ferrum.runner.loader.stored import Converted, Stored, matrices_of
 
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 _NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER_NAMES = {
     "attn_norm": "input_layernorm",
@@ -63,6 +70,10 @@ class GgufCheckpoint:
 
     def end_tokens(self) -> frozenset[int]:
         return frozenset(end_tokens(self._header.fields))
+
+    def generation_config(self) -> dict[str, Any]:
+        stored = {name: self._header.fields.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+        return {name: value for name, value in stored.items() if value is not None}
 
     def tensors(self) -> dict[str, Stored]:
         """By their names in transformers' checkpoints."""
