@@ -317,3 +317,8 @@ def test_a_file_from_llama_cpp(file, device):
     prompt = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     (result,) = llm.generate([chat], 24)
     check_greedy(twin(llm, torch.float32), [prompt], [result.token_ids], len(result.token_ids))
+
+
+def test_the_sampling_settings_of_a_file_are_its_generation_config(llama, tmp_path):
+    write(llama, path := tmp_path / "model.gguf", fields={"general.sampling.temp": 0.5, "general.sampling.top_k": 20})
+    assert LLM(path, "cpu").generation_config == {"temperature": 0.5, "top_k": 20}

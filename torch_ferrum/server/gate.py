@@ -58,7 +58,7 @@ class Gate:
             # A request counts as one sequence until its body tells more. The endpoint adds the others.
             with contextlib.ExitStack() as request.state.places, contextlib.suppress(ClientDisconnect):
                 request.state.places.enter_context(self.admission.place(int(request.method == "POST")))
-                await self._serve_while_connected(scope, await self._body(request), receive, send)
+                await self._serve_while_connected(request, await self._body(request), send)
         except ApiError as error:
             await error.response()(scope, receive, send)
 
@@ -82,13 +82,17 @@ class Gate:
                 raise too_large
         return bytes(body)
 
-    async def _serve_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _serve_while_connected(self, request: Request, body: bytes, send: Send) -> None:
         """After the body, the only message that can come is that the client has left."""
 
         async def replay() -> Message:
             return {"type": "http.request", "body": body}
 
-        work, departure = asyncio.ensure_future(self.app(scope, replay, send)), asyncio.ensure_future(receive())
+        async def serve() -> None:
+            with request.state.places:  # frees them before the client's next request can come
+                await self.app(request.scope, replay, send)
+
+        work, departure = asyncio.create_task(serve()), asyncio.ensure_future(request.receive())
         try:
             await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -88,7 +88,8 @@ class Generation(ABC):
 
     def _open(self, ids: list[int], draw: int) -> AsyncStream:
         seed = self._options.get("seed")
-        return self._model.llm.astream(ids, **self._options | {"seed": None if seed is None else seed + draw})
+        options = self._options if seed is None else self._options | {"seed": seed + draw}  # as `generate` does for n
+        return self._model.llm.astream(ids, **options)
 
     def _usage(self, new_tokens: int) -> Json:
         prompts = sum(map(len, self._prompts))

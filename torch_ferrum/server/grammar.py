@@ -65,7 +65,9 @@ class ReplyGrammar:
         return "\n".join([start, *self._rules])
 
     def _thought(self, template: Template, events: list[dict[str, Any]]) -> str:
-        field = next((template["fields"][name] for name in REASONING_FIELDS if name in template["fields"]), {})
+        field: dict[str, Any] = next(
+            (template["fields"][name] for name in REASONING_FIELDS if name in template["fields"]), {}
+        )
         opener, closer = _first(field.get("open")), _first(field.get("close"))
         kinds = [event["type"] for event in events if event["field"] in REASONING_FIELDS]
         if not closer or kinds[-1:] == ["region_close"]:

@@ -73,7 +73,8 @@ class ServedModel:
 
 def _sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """The model's own, and else OpenAI's."""
-    defaults = {"temperature": 1.0} | {name: config[name] for name in _CONFIGURED if config.get(name) is not None}
+    defaults = {name: config[name] for name in _CONFIGURED if config.get(name) is not None}
+    defaults.setdefault("temperature", 1.0)
     if config.get("do_sample") is False:
         defaults["temperature"] = 0.0
     try:
