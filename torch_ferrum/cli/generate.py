@@ -70,8 +70,8 @@ def _answer_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
     lines = read_prompts(args.prompts, args.format, args.column)
     llm = load_model(args)
     prompts = [_as_asked(line.prompt, llm, args) for line in lines]
-    params = [options | line.options for line in lines]
-    results = llm.completions(prompts, params=params, names=[line.name for line in lines])
+    params = [line.options or None for line in lines]
+    results = llm.completions(prompts, params=params, names=[line.name for line in lines], **options)
     if not is_first_rank(args):
         list(results)
         return

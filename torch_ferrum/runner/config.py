@@ -1,5 +1,6 @@
 """The settings of a request and of an LLM, checked when they are made."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -151,11 +152,11 @@ class SamplingParams:
         else:
             require(_is_text(value), kind, "be a string", value)
 
-    @property
+    @functools.cached_property
     def constraint_kind(self) -> str | None:
         return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
-    @property
+    @functools.cached_property
     def chat_options(self) -> dict[str, Any]:
         """Those that are set."""
         return {name: value for name in CHAT_OPTIONS if (value := getattr(self, name))}

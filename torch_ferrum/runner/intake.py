@@ -36,22 +36,24 @@ class Intake:
         lengths, seeds, owns, names = (
             _per_prompt(name, shared.pop(name), len(prompts)) for name in ("max_new_tokens", "seed", "params", "names")
         )
-        requests = []
+        requests: list[Request] = []
+        checked: dict[str, SamplingParams] = {}
         for index, (prompt, length, seed, own) in enumerate(zip(prompts, lengths, seeds, owns, strict=True)):
-            name = names[index] or f"prompt {index}"
-            checks.require(own is None or isinstance(own, Mapping), "params", "hold a dict for each prompt", own)
-            with _blamed_on(name) if own else contextlib.nullcontext():
-                params = from_options(
-                    SamplingParams, **{"max_new_tokens": length, "seed": seed, **shared, **(own or {})}
-                )
-                self._check_options(params)
+            name, common = names[index] or f"prompt {index}", {"max_new_tokens": length, "seed": seed} | shared
+            if own is not None:
+                checks.require(isinstance(own, Mapping), "params", "hold a dict for each prompt", own)
+                with _blamed_on(name):
+                    params = self._params({**common, **own})
+            elif (key := repr((length, seed))) in checked:
+                params = checked[key]
+            else:
+                params = checked[key] = self._params(common)
             requests += self._samples(name, prompt, params)
         return requests
 
     def stream(self, prompt: Prompt, options: dict[str, Any]) -> Request:
-        params = from_options(SamplingParams, **options)
+        params = self._params(options)
         checks.require(params.n == 1, "n", "be 1 in a stream", params.n)
-        self._check_options(params)
         return self._samples("the prompt", prompt, params, streams=True)[0]
 
     def _samples(self, name: str, prompt: Prompt, params: SamplingParams, streams: bool = False) -> list[Request]:
@@ -82,11 +84,13 @@ class Intake:
             requests.append(Request(ids, len(ids), _SCORING, first_scored=len(prompt)))
         return requests
 
-    def _check_options(self, params: SamplingParams) -> None:
-        """What only the model can tell."""
+    def _params(self, options: dict[str, Any]) -> SamplingParams:
+        """Also checked for what only the model can tell."""
+        params = from_options(SamplingParams, **options)
         self._check_vocabulary("stop_token_ids", params.stop_token_ids)
         self._check_vocabulary("logit_bias", params.logit_bias or ())
         self._constraints.constraint_of(params)
+        return params
 
     def _checked(self, name: str, ids: list[int]) -> list[int]:
         limit, length = self._context

@@ -52,7 +52,8 @@ class Scores:
 
     def hand_out(self) -> list[Request]:
         """Waits for the device. Returns the requests that finish with this."""
-        (values, ids), start, finished = self._download.wait(), 0, []
+        (values, ids), start = self._download.wait(), 0
+        finished: list[Request] = []
         for request, positions, _ in self._spans:
             rows = slice(start, start := start + len(positions))
             if not request.finish_reason:
