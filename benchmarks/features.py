@@ -18,8 +18,7 @@ from benchmarks.options import Options
 from benchmarks.report import OURS, Ratio, Row
 from benchmarks.shapes import SHAPES
 from benchmarks.shortcuts import PLAIN
-from torch_ferrum.runner import LLM, EngineConfig
-from torch_ferrum.runner.loader.loading import random_decoder
+from torch_ferrum.runner import LLM
 
 PROMPT_TOKENS, NEW_TOKENS, SCORED_TOKENS = 128, 128, 8192
 
@@ -51,10 +50,9 @@ DECODING: dict[str, tuple[dict[str, Any], dict[int, float | None]]] = {
 def jobs(options: Options, models: Sequence[str], tokenizer: str) -> Iterator[Job]:
     @functools.lru_cache(1)
     def load(model: str) -> LLM:
-        config, limits, llm = SHAPES[model].config(), EngineConfig(reuse_prefixes=False), LLM.__new__(LLM)
-        text = functools.partial(_tokenizer_of_size, tokenizer, config.vocab_size)
-        llm._start(config, random_decoder(config, options.device, DTYPE, limits), limits, frozenset([0]), text)
-        return llm
+        config = SHAPES[model].config()
+        config.eos_token_id, text = 0, _tokenizer_of_size(tokenizer, config.vocab_size)
+        return LLM.from_config(config, options.device, DTYPE, tokenizer=text, reuse_prefixes=False)
 
     def decode(model: str, batch: int, settings: Mapping[str, Any], target: float | None, row: Row) -> None:
         _time_decoding(load(model), batch, settings, options, row)

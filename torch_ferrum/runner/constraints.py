@@ -11,11 +11,11 @@ import numpy
 from torch_ferrum.runner.config import SamplingParams
 
 if TYPE_CHECKING:
-    from llguidance import JsonCompileOptions, LLExecutor, LLMatcher, LLTokenizer
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 _KEPT_GRAMMARS = 64
 # Given the choice, small models write white space without end.
-JSON_LAYOUT: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Constraint:
