@@ -87,6 +87,14 @@ def test_answers_are_those_of_generate(plain):
     ]
 
 
+def test_only_a_continued_message_starts_with_a_space(plain):
+    llm, client = plain
+    fields = {"max_tokens": 2, "logit_bias": {llm.encode(" ")[0]: 100}}
+    assert both_ways(client, **fields) == [("", " ", [], "length")]
+    begun = [*CHAT, {"role": "assistant", "content": "It"}]
+    assert both_ways(client, messages=begun, continue_final_message=True, **fields) == [("", "  ", [], "length")]
+
+
 def test_without_max_tokens_an_answer_may_fill_the_context(client, llm):
     reply = chat(client, [{"role": "user", "content": "x" * 600}], ignore_eos=True)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (llm.context_length + 1, "length")
@@ -172,6 +180,16 @@ def test_parsing_does_not_depend_on_where_the_text_is_cut(llm, name):
         assert (texts, parser.calls) == ([thought, content], len(calls))
 
 
+def test_a_family_whose_calls_are_not_json(tmp_path):
+    llm = serving.load(serving.save_model(tmp_path, "qwen3_5_text", tags=[]), Scripted)
+    call = "<tool_call>\n<function=weather>\n<parameter=hourly>\ntrue\n</parameter>\n</function>\n</tool_call>"
+    llm.script, fields = f"Wait.\n\n{call}\n{call}", {"logit_bias": dict.fromkeys(range(256, 320), -100)}
+    with serving.client_of(llm) as client:
+        calls = [("weather", {"hourly": True})] * 2
+        assert both_ways(client, tools=[WEATHER], **fields) == [("", "Wait.", calls, "tool_calls")]
+        assert both_ways(client, tools=[WEATHER], max_tokens=50, **fields) == [("", llm.script[:50], [], "length")]
+
+
 def test_a_template_of_ones_own(tmp_path):
     call = {"open_pattern": r"@(?P<name>\w+)\n", "close": ";", "repeats": True, "content": "kv-lines"}
     call["transform"] = {"function": {"name": "{name}", "arguments": "{content}"}}
@@ -211,7 +229,9 @@ def test_a_random_model_keeps_to_the_tool_choice(any_client, choice, names):
     finished = [(content, calls) for _, content, calls, reason in choices if reason == "tool_calls"]
     assert len(finished) >= 6  # the others went on calling until the context was full
     assert_valid([call for _, calls in finished for call in calls], names)
-    assert all(not content and (len(calls) == 1 or names != {"weather"}) for content, calls in finished)
+    assert not any(content for content, _ in finished)
+    if names == {"weather"} or fields != NO_THOUGHT:  # a named tool, or a format that is strange to the model
+        assert {len(calls) for _, calls in finished} == {1}
 
 
 def test_a_random_model_keeps_to_the_response_format(any_client):

@@ -164,3 +164,16 @@ def test_a_failure_hits_one_request_and_logs_no_prompt(tmp_path, caplog):
             list(complete(client, ["fine", "private Z"], stream=True))
         assert "".join(chunk.choices[0].text for chunk in bystander) == expected.choices[0].text
     assert ("FloatingPointError" in caplog.text, "private" in caplog.text) == (True, False)
+
+
+def test_health_tells_when_the_device_has_failed(client, llm, monkeypatch):
+    def fail(**options):
+        raise RuntimeError("private")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(llm._engine, "step", fail)
+        with pytest.raises(openai.InternalServerError, match="the server failed with RuntimeError"):
+            complete(client)
+        with pytest.raises(openai.InternalServerError, match="503"):
+            serving.sequences_of(client)
+    assert serving.sequences_of(client) == 0

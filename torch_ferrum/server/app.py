@@ -65,7 +65,7 @@ def create_app(
                 generation = kind(model, body) if is_quick else await asyncio.to_thread(kind, model, body)
             return generation.streamed(pause) if body.stream else await generation.whole()
         except Exception as error:
-            return ApiError.of(error).response()
+            return model.failure(error).response()
 
     @app.post("/v1/chat/completions")
     async def chat(body: ChatRequest, http: fastapi.Request) -> Response:
@@ -86,6 +86,7 @@ def create_app(
 
     @app.get(HEALTH)
     async def health() -> Response:
+        await model.check_health()
         return json_response({"status": "ok", "sequences": admission.sequences})
 
     return app

@@ -26,12 +26,15 @@ class ChatGeneration(Generation):
         is_constrained = tools.restricts or schema is not None
         if tools.allowed and not tools.is_required:
             _check_can_choose(model, is_constrained)
+        if tools.is_required and not grammar.is_own_call_format(tokenizer, model.response_template):
+            tools = tools._replace(max_calls=1)  # in a strange format, a model goes on calling instead of ending
         ids = encode_chat(model, request, tools)
         options = model.options(request) | {
             "max_new_tokens": model.max_new_tokens(request, [ids], model.llm.generation_config.get("max_new_tokens")),
             "logprobs": request.top_logprobs if request.logprobs else None,
         }
         self._tools, self._vocabulary = tools, model.vocabulary if request.logprobs else None
+        self._continues = request.continue_final_message
         self._template: Template | None = model.response_template
         if is_constrained:
             self._template = grammar.reading_template(self._template, tools, schema)
@@ -51,12 +54,14 @@ class ChatGeneration(Generation):
         if self._template:
             parser = ReplyParser(tokenizer, self._template, self._prompt, tools.shown, tools.max_calls)
         opening: Json = {"role": "assistant"}
+        # A SentencePiece model's first word comes with a space, which the chat template puts there itself.
+        space = "" if self._continues else " "
 
         def write(delta: Delta) -> Json | None:
-            nonlocal opening
-            reason = delta.finish_reason
-            message = parser.feed(delta.text, reason) if parser else {CONTENT: delta.text} if delta.text else {}
-            message, opening = opening | message, {}
+            nonlocal opening, space
+            text, reason = delta.text.removeprefix(space), delta.finish_reason
+            message = parser.feed(delta.text, reason) if parser else {CONTENT: text} if text else {}
+            message, opening, space = opening | message, {}, "" if delta.text else space
             logprobs = self._vocabulary and _logprobs(self._vocabulary, delta)
             if not (message or logprobs or reason):
                 return None

@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from torch_ferrum.runner import AsyncStream, Completion, Delta
-from torch_ferrum.server.errors import ApiError, json_response, refusals
+from torch_ferrum.server.errors import json_response, refusals
 from torch_ferrum.server.protocol import Request
 from torch_ferrum.server.served_model import ServedModel
 
@@ -74,7 +74,7 @@ class Generation(ABC):
                 usage = self._usage(sum(len(stream.token_ids) for stream in self._streams))
                 yield _event({**head, "choices": [], "usage": usage})
         except Exception as error:  # the status has been sent
-            yield _event(ApiError.of(error).body())
+            yield _event(self._model.failure(error).body())
         yield "data: [DONE]\n\n"
 
     async def _chunks(self, index: int, stream: AsyncStream, pause: Callable[[], float]) -> AsyncGenerator[Json, None]:

@@ -103,11 +103,12 @@ class ReplyParser:
                     call = {"index": self.calls, "id": _call_id(), "type": "function", "function": function}
                     delta.setdefault(CALLS, []).append(call)
                     self.calls += 1
+            self._unparsed.clear()
         elif kind == "region_chunk":
             _append(delta, REASONING if field in REASONING_FIELDS else CONTENT, self._strippers[field](event["text"]))
-        elif field == CONTENT:  # it closes when a call opens, and that call's text is not parsed yet
-            return
-        self._unparsed.clear()
+            self._unparsed = ["".join(self._unparsed).rpartition(event["text"])[2]]
+        elif field != CONTENT:  # that closes when a call opens, whose text is not parsed yet
+            self._unparsed.clear()
 
 
 def _append(delta: dict[str, Any], name: str, text: str) -> None:

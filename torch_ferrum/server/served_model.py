@@ -21,6 +21,7 @@ class ServedModel:
         self.response_template = response_template or replies.template_of(llm)
         if self.response_template:
             llm.tokenizer.get_response_parser(self.response_template, prefix="")  # checks it
+        self._is_suspect = False
         self._defaults = _sampling_defaults(llm.generation_config)
 
     @functools.cached_property
@@ -45,6 +46,20 @@ class ServedModel:
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
             raise ApiError(f"this server has the model {self.name!r}, not {name!r}", "model", 404, "model_not_found")
+
+    def failure(self, error: Exception) -> ApiError:
+        reported = ApiError.of(error)
+        self._is_suspect |= reported.status >= 500
+        return reported
+
+    async def check_health(self) -> None:
+        """A device may fail for good. So after a failure, the model must give a token to count as well again."""
+        if self._is_suspect:
+            try:
+                await self.llm.agenerate([[0]], 1)
+            except Exception as error:
+                raise ApiError(f"the model fails with {type(error).__name__}", status=503) from None
+            self._is_suspect = False
 
     def options(self, request: Request) -> dict[str, Any]:
         """Those of `LLM.generate` that both endpoints take."""
