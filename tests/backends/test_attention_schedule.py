@@ -91,3 +91,9 @@ def test_one_long_sequence_does_not_hold_up_the_rest():
     keys = [item.end - item.start for item in items]
     assert max(keys) < 1.25 * sum(keys) / WORKERS
     assert keys[-20:] == [900] * 10 + [300] * 10
+
+
+@pytest.mark.parametrize("window", [1, UNLIMITED])
+def test_an_empty_item_has_no_keys(window):
+    items, _ = scheduled([(0, 500), (TILE, 96), (TILE, 96)], window=window, ordered=False)
+    assert {(item.start, item.end) for item in items if not item.tokens} == {(0, 0)}

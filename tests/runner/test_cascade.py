@@ -58,3 +58,16 @@ def test_other_families(family, load, tmp_path, monkeypatch):
     for prompt, new_tokens in zip(prompts, tokens(llm, prompts, 20), strict=True):
         assert_greedy(model, prompt, new_tokens)
     assert steps
+
+
+@pytest.mark.parametrize("feature", ["kv_cache_dtype", "speculate", "draft_model"])
+def test_samples_and_their_logprobs_beside_other_features(feature, load, llama, monkeypatch):
+    settings = {feature: {"kv_cache_dtype": "int8", "speculate": True, "draft_model": llama}[feature]}
+    options = {"n": 2, "temperature": 0.7, "seed": 1, "logprobs": 1, "frequency_penalty": 0.5}
+    expected = load(llama, **settings).generate(interleaved_prompts(), 12, **options)
+    monkeypatch.setattr(cascade, "WORTHWHILE_BYTES", 1)
+    llm, steps = load(llama, **settings), count_calls(monkeypatch, Executor, "_run_cascade")
+    for result, alone in zip(llm.generate(interleaved_prompts(), 12, **options), expected, strict=True):
+        assert result.token_ids == alone.token_ids
+        assert result.logprobs == pytest.approx(alone.logprobs, abs=0.05 if feature == "kv_cache_dtype" else 1e-3)
+    assert steps

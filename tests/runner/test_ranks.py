@@ -16,6 +16,7 @@ from test_quantized_checkpoints import convert
 from tiny_models import FAMILIES, LIMITS, config_of, edit_config, every_expert, random_prompts, save, tokens
 
 from torch_ferrum import LLM
+from torch_ferrum.runner.engine import cascade
 from torch_ferrum.runner.models.families import architecture_of
 from torch_ferrum.runner.parallel.shards import Shard
 
@@ -147,6 +148,30 @@ def test_quantized_experts(pair, tmp_path):
 
 def test_a_draft_model(pair, llama):
     assert_like_one_process(pair, llama, draft_model=llama)
+
+
+def with_shared_prefixes(folder, **settings):
+    """Sharing saves a rank with one KV head 8 KiB, and a rank with two 16 KiB. It would reorder the tokens."""
+    prefix, *tails = random_prompts(32, 3, 9, 5)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cascade, "WORTHWHILE_BYTES", 12 << 10)
+        return tokens(LLM(folder, "cpu", **LIMITS, **settings), [prefix + tails[0], tails[1], prefix + tails[2]], 9)
+
+
+def test_ranks_with_unequal_parts_group_requests_alike(pair, tmp_path):
+    save(tmp_path, num_attention_heads=6, num_key_value_heads=3, hidden_size=48)
+    assert pair.run(with_shared_prefixes, tmp_path, tensor_parallel=True) == [with_shared_prefixes(tmp_path)] * 2
+
+
+def costs(folder):
+    return LLM(folder, "cpu", tensor_parallel=True, draft_model=folder / "draft", **LIMITS)._engine._costs
+
+
+def test_ranks_with_unequal_parts_plan_drafts_by_the_same_costs(pair, tmp_path):
+    save(tmp_path, num_attention_heads=6, num_key_value_heads=3, hidden_size=48)
+    save(tmp_path / "draft")
+    first, second = pair.run(costs, tmp_path)
+    assert first == second
 
 
 def disagree(folder):

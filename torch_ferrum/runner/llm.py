@@ -19,6 +19,7 @@ from torch_ferrum.runner.calls import Call
 from torch_ferrum.runner.config import EngineConfig, SamplingParams, from_options
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, page_limits
 from torch_ferrum.runner.engine.loop import Engine
+from torch_ferrum.runner.engine.pace import Costs
 from torch_ferrum.runner.intake import Intake
 from torch_ferrum.runner.loader import updates
 from torch_ferrum.runner.loader.loading import DType, LoadPlan, random_decoder
@@ -115,7 +116,9 @@ class LLM:
         contexts |= {"draft model's context": draft.shape.context} if draft else {}
         _, self.context_length = context = min(contexts.items(), key=lambda limit: limit[1])
         self._intake = Intake(model.shape, context, self._tokenizer, eos_tokens)
-        self._engine = Engine(model, limits, pages, draft)
+        costs = Costs.of(model, draft)
+        costs = self._ranks.agree("calls", None, costs)[0] if self._ranks else costs
+        self._engine = Engine(model, limits, pages, costs, draft)
         self._driver = Driver(self._engine)
 
     def _affordable(self, size: int, promised: int = 0) -> int:

@@ -26,10 +26,9 @@ class Group(NamedTuple):
 class Cascade:
     """Looks anew only when the batch changes, as decoding adds no page that others could share."""
 
-    def __init__(self, memory: PagedMemory) -> None:
-        shape, has_pool = memory.model.shape, None in memory.pages
-        self._pool = [*memory.pages].index(None) if has_pool else None
-        self._token_bytes = 2 * shape.kv_heads * shape.head_size * memory.model.cache_dtype.itemsize
+    def __init__(self, memory: PagedMemory, token_bytes: int) -> None:
+        self._pool = [*memory.pages].index(None) if None in memory.pages else None
+        self._token_bytes = token_bytes
         self._decoding: list[Request] = []
         self._groups: list[Group] = []
 

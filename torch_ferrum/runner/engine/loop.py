@@ -21,7 +21,7 @@ from torch_ferrum.runner.engine import scoring, warm_up
 from torch_ferrum.runner.engine.cascade import Cascade, Group
 from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.kv_cache import Window, growing_memory
-from torch_ferrum.runner.engine.pace import Pace, pass_cost
+from torch_ferrum.runner.engine.pace import Costs
 from torch_ferrum.runner.engine.prompt_logits import prompt_logits
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.scheduler import Scheduler, Step
@@ -63,11 +63,16 @@ class Engine:
     """If so, the next step drops what was computed with the old ones."""
 
     def __init__(
-        self, model: Decoder, config: EngineConfig, page_limits: Mapping[Window, int], draft: Decoder | None = None
+        self,
+        model: Decoder,
+        config: EngineConfig,
+        page_limits: Mapping[Window, int],
+        costs: Costs,
+        draft: Decoder | None = None,
     ) -> None:
         self._model, self._draft, self._config, self._page_limits = model, draft, config, page_limits
         self._models = [model, draft] if draft else [model]
-        self._pace = Pace.of(model)
+        self._costs, self._pace = costs, costs.pace
         self._stream: Any = contextlib.nullcontext()
         if is_asynchronous(model.device):
             self._stream = torch.accelerator.current_stream(model.device)
@@ -267,13 +272,12 @@ class Engine:
         self._queued.clear()
         self._speculator: Speculator | None = None
         if draft or config.speculate:
-            self._speculator = (
-                DraftModel(pace, pass_cost(draft) / pass_cost(self._model)) if draft else PromptLookup(pace)
-            )
+            self._speculator = DraftModel(pace, self._costs.draft_pass) if draft else PromptLookup(pace)
         self.scheduler = Scheduler(config, self._page_limits, pace, 2 * ROW_TOKENS * bool(self._speculator))
         memory_of = functools.partial(growing_memory, page_limits=self._page_limits, slot_limit=config.max_rows)
         self.executor = Executor(memory_of(self._model), config, pace, memory_of(draft) if draft else None)
-        self._verifier, self._cascade = Verifier(self.executor, pace), Cascade(self.executor.memory)
+        self._verifier = Verifier(self.executor, pace)
+        self._cascade = Cascade(self.executor.memory, self._costs.token_bytes)
         self._watch_weights()
         for request in self._requests:
             request.rewind()

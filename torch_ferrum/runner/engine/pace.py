@@ -59,6 +59,24 @@ class Pace(NamedTuple):
         return min(size + -size % unit, bucket(size))
 
 
+class Costs(NamedTuple):
+    """All that the engine knows of a model's size when it plans a step.
+
+    Ranks may hold unequal parts of a model, but must take the same steps, so they all use the first one's.
+    """
+
+    pace: Pace
+    draft_pass: float
+    """The time of the draft model's pass over that of the model's."""
+    token_bytes: int
+    """Of one token's keys and values in one layer."""
+
+    @classmethod
+    def of(cls, model: Decoder, draft: Decoder | None) -> "Costs":
+        token_bytes = 2 * model.shape.kv_heads * model.shape.head_size * model.cache_dtype.itemsize
+        return cls(Pace.of(model), pass_cost(draft) / pass_cost(model) if draft else 0, token_bytes)
+
+
 def pass_cost(model: Decoder) -> int:
     """The time of a pass over one token, as the bytes that the device could read meanwhile."""
     return model.weight_bytes + len(model.layers) * _GPU_LAYER_BYTES * is_asynchronous(model.device)

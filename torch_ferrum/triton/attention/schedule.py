@@ -306,6 +306,8 @@ def _list_tile(
     passed, lane = token - own.token, tl.arange(0, MAX_SPLITS)
     height, position = tl.minimum(tl.maximum(own.tokens - passed, 0), TOKENS), own.length - own.tokens + passed
     start, end = _keys_of(own.length, position, height, window, lookahead)
+    # An empty item lies past its sequence's end, where the block table may have ended too.
+    start, end = tl.where(height > 0, start, 0), tl.where(height > 0, end, 0)
     # Splits meet at multiples of 16, so that no run of 16 keys straddles two blocks of the cache.
     origin = start // 16 * 16
     units = tl.cdiv(end - origin, SPLIT_UNIT)
