@@ -58,6 +58,14 @@ def _step(
     return Step(requests, [count] * rows)
 
 
+def _lopsided(rows: int, count: int, length: int, pages: Iterator[int]) -> Step:
+    """Only the first request is that long. With a `count` of 0 they decode, and otherwise read that many tokens."""
+    decodes, count = count == 0, min(max(count, 1), length)
+    step = _step(rows, count, count, pages, decodes)
+    step.requests[0] = _step(1, count, length, pages, decodes).requests[0]
+    return step
+
+
 def _run(executor: Executor, step: Step, groups: list[Group] | None = None) -> None:
     for request in step.requests:
         request.tables *= len(executor.memory.pages)
@@ -93,8 +101,15 @@ def compile_steps(model: Decoder, config: EngineConfig) -> None:
     single = (_step(rows, 1, length, pages, decodes) for rows, length in shapes for decodes in (True, False))
     # The merge of the splits depends on their number, which falls as the batch grows.
     split = (_step(rows, 1, min(_CONTEXTS[1], context), pages, decodes=True) for rows in _sizes(config.max_rows))
+    # One long sequence among short ones has attention schedule its work.
+    mixes = itertools.product(_sizes(config.max_rows), {min(length, context) for length in (2048, 8192)}, (0, 1, 2))
+    lopsided = (
+        _lopsided(rows, count, length, pages) for rows, length, count in mixes if rows * count <= config.chunk_tokens
+    )
     with compile_ahead(model.device):
-        for step in reversed([*split, *single, *steps]):  # the sampling kernels take longest, so they start first
+        for step in reversed(
+            [*lopsided, *split, *single, *steps]
+        ):  # the sampling kernels take longest, so they start first
             _run(executor, step)
         if None in executor.memory.pages:
             for rows, count in itertools.product({min(2, config.max_rows), config.max_rows}, (1, 2)):
