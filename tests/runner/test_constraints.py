@@ -7,7 +7,6 @@ import sys
 
 import pytest
 import transformers
-from test_gguf import tokenizer_fields, write
 from tiny_models import (
     LIMITS,
     VOCABULARY,
@@ -164,6 +163,8 @@ def test_a_tokenizer_with_more_tokens_than_its_model(model, tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_gguf_tokenizers(kind, llama, tmp_path):
+    from test_gguf import tokenizer_fields, write  # skips without the gguf package
+
     if kind == "llama":
         pieces = ["▁", "a", "b", "ab", "▁a", "n", "o", "no"]
         names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
