@@ -18,11 +18,8 @@ class ChatGeneration(Generation):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: ServedModel, request: ChatRequest) -> None:
-        tokenizer, tools, schema = (
-            model.llm.tokenizer,
-            ToolChoice.of(request),
-            request.response_format.required_schema(),
-        )
+        tokenizer, tools = model.llm.tokenizer, ToolChoice.of(request)
+        schema = request.response_format.required_schema()
         is_constrained = tools.restricts or schema is not None
         if tools.allowed and not tools.is_required:
             _check_can_choose(model, is_constrained)
