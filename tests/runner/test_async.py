@@ -1,12 +1,13 @@
 """agenerate, astream, and ending work from another thread."""
 
 import asyncio
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from tiny_models import assert_no_page_taken, count_calls, random_prompts, tokens
+from tiny_models import assert_no_page_taken, count_calls, edit_config, random_prompts, tokens
 
 from torch_ferrum.runner.engine.executor import Executor
 
@@ -122,6 +123,42 @@ def test_a_stream_ends_when_it_is_dropped_or_its_loop_closes(load, llama, monkey
     assert_idle(llm)
     loop.close()
     assert (request.finish_reason, gate.steps) == ("cancelled", 1)
+
+
+MIXED = [
+    {},
+    {"logprobs": 3, "temperature": 1},
+    {"prompt_logprobs": 1, "frequency_penalty": -1},
+    {"regex": "([0-9]{2}[a-h]){3,}", "temperature": 1},
+    {"regex": "(123)+", "logprobs": 0, "repetition_penalty": 1.2},
+    {"logit_bias": {7: 30}, "stop_token_ids": [7], "min_new_tokens": 5},
+]
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+def test_streams_with_mixed_options_come_and_go(load, folder, speculate):
+    edit_config(folder, eos_token_id=300)
+    alone, llm, draw = load(folder), load(folder, kv_cache_tokens=256, speculate=speculate), random.Random(0)
+    (shared,) = random_prompts(70)
+
+    async def client(seed):
+        prompt, count = [*shared[: draw.randrange(70)], seed], draw.randrange(5, 50)
+        options, patience = draw.choice(MIXED) | {"seed": seed}, draw.choice([3, 99, 99])
+        stream, got = llm.astream(prompt, count, **options), []
+        async for delta in stream.deltas():
+            if len(got := got + delta.token_ids) > patience:
+                stream.close()
+        return prompt, count, options, patience, got, stream
+
+    async def main():
+        return await asyncio.gather(*map(client, range(60)))
+
+    for prompt, count, options, patience, got, stream in asyncio.run(main()):
+        (expected,) = alone.generate([prompt], count, **options)
+        assert got == expected.token_ids[: len(got) if len(got) > patience else None]
+        assert stream.prompt_logprobs == pytest.approx(expected.prompt_logprobs, abs=1e-3)
+        assert (stream.logprobs or [])[: len(got)] == pytest.approx((expected.logprobs or [])[: len(got)], abs=1e-3)
+    assert_idle(llm)
 
 
 @pytest.mark.parametrize("error", [FloatingPointError, torch.OutOfMemoryError])
