@@ -130,3 +130,10 @@ def test_many_sequences(device):
     expected = (weights @ v_cache[:, :, 0].float()).half()
     assert_near(fused, expected)
     assert_near(ferrum.paged_attention(qkv[:, :1], k_cache, v_cache, table, rows, lengths), expected)
+
+
+def test_one_block_of_many_millions_of_tokens(kernel_device):
+    """As a cache without pages is. 256 such blocks would hold more than 2 ** 31."""
+    q, row = (Draw(torch.float16).normal(*shape, 1, 16).to(kernel_device) for shape in ([2], [1, 1]))
+    cache, bounds = row.expand(1, 2**24, 1, 16), torch.tensor([0, 2, -1], device=kernel_device)
+    assert_near(ferrum.paged_attention(q, cache, cache, bounds[None, :1], bounds[:2], bounds[1:2]), row[0].expand_as(q))

@@ -194,7 +194,9 @@ def for_ragged(work: Work, has_pipeline: bool) -> list[Config]:
     if work.int8_cache:
         most_keys = min(most_keys, 8192 // max(bucket(work.d), 64))
     shapes = (Config(rows, keys, 4, 1, SCHEDULED, gluon=True) for keys in (128, 64, 32) if keys <= most_keys)
-    configs = [config for config in shapes if pipeline_stages(work, work.tile_shape(config)).v >= 2][:2]
+    # An int8 producer hands over keys and values together. With two stages, it and the consumers would deadlock.
+    fewest_stages = 3 if work.int8_cache else 2
+    configs = [config for config in shapes if pipeline_stages(work, work.tile_shape(config)).v >= fewest_stages][:2]
     # Half blocks waste less at the ends of short sequences, and leave room for the queries in registers.
     is_long = work.reach >= _LONG_CONTEXT or work.tokens >= _LONG_PROMPT * work.sequences
     if len(configs) == 2 and 64 < work.d <= 128 and not (is_long or work.int8_cache):

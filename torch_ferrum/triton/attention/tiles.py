@@ -62,11 +62,11 @@ def indices(TILE: Const, THREADS: Const) -> tuple[Block, ...]:
 
 @triton.jit
 def _has_its_blocks(source: Source, start: Block, end: Block, PAGE: Const) -> Block:
-    faults = tl.zeros((256,), tl.int32)
-    for first in range(start // PAGE, tl.where(start < end, tl.cdiv(end, PAGE), 0), 256):
-        position = (first + tl.arange(0, 256)) * PAGE
-        _, _, exists = locate(source, position, position < end, PAGE)
-        faults |= ((position < end) & ~exists).to(tl.int32)
+    faults, entries = tl.zeros((256,), tl.int32), tl.where(start < end, (end - 1) // PAGE + 1, 0)
+    for first in range(start // PAGE, entries, 256):
+        entry = first + tl.arange(0, 256)
+        _, _, exists = locate(source, entry, entry < entries, 1)
+        faults |= ((entry < entries) & ~exists).to(tl.int32)
     return tl.max(faults) == 0
 
 
