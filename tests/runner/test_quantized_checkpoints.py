@@ -1,5 +1,8 @@
 """`quantize=`, and quantized safetensors checkpoints, which are packed here one field at a time."""
 
+import collections
+import itertools
+
 import pytest
 import tiny_models
 import torch
@@ -9,6 +12,8 @@ from tiny_models import LIMITS, edit_config, edit_weights
 
 from torch_ferrum import LLM, nn
 from torch_ferrum.cli import main
+from torch_ferrum.runner.loader.sources import Sources
+from torch_ferrum.runner.loader.stored import HOST
 
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -121,6 +126,25 @@ def test_symmetric_gptq_labelled_with_the_other_version(bits, written, label, fo
     monkeypatch.setitem(FORMATS, "mislabelled", (settings | {"sym": True, "checkpoint_format": label}, pack))
     weights = convert(folder, "mislabelled")
     torch.testing.assert_close(held_weights(LLM(folder, "cpu", **LIMITS)), weights, rtol=0, atol=0)
+
+
+def test_modules_of_one_shape_keep_their_own_formats(folder, device, monkeypatch):
+    """Their tensors differ only in their values."""
+    kinds = [gptq(4, 32, "gptq", symmetric=each, shuffled=order) for order in (False, True) for each in (True, False)]
+    turns = collections.defaultdict(lambda: itertools.cycle(pack for _, pack in kinds))
+    monkeypatch.setitem(FORMATS, "mixed", (kinds[0][0], lambda shape: next(turns[shape])(shape)))
+    weights = convert(folder, "mixed")
+    torch.testing.assert_close(held_weights(LLM(folder, device, **LIMITS)), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_weight_is_the_same_in_pieces_and_in_a_batch(name, folder, device):
+    convert(folder, name)
+    source = Sources.find(str(folder), None, None).checkpoint.tensors()[f"{DOWN}.weight"]
+    pieces = list(source.pieces(16, HOST))
+    workshop = device if device.type == "cuda" else HOST
+    assert len(pieces) == 4 and torch.equal(torch.cat([*source.pieces(48, workshop)]).cpu(), torch.cat(pieces))
+    assert torch.equal(source.batch.convert([source.batch.module] * 3, workshop).cpu(), torch.cat(pieces * 3))
 
 
 def test_modules_that_stay_float(folder, llama, load):

@@ -1,10 +1,8 @@
-"""Weights that are `scale * (code - zero)` by groups of columns: GPTQ, AWQ, compressed-tensors and FP8.
-
-Many threads load at once, so the bulk of the work is in numpy: each torch op would start a team of threads of its own.
-"""
+"""Weights that are `scale * (code - zero)` by groups of columns: GPTQ, AWQ, compressed-tensors and FP8."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +12,44 @@ from torch_ferrum.quant.layout import GROUPS, Layout
 from torch_ferrum.quant.packing import BlockType, Fields
 
 
+def on_arrays(function: Callable[..., Any], *tensors: Tensor) -> Tensor:
+    """`function(xp, *arrays)`, where `xp` is torch on a GPU and numpy on the host.
+
+    Many threads load at once, and on the host each torch op would start a team of threads of its own.
+    """
+    if tensors[0].is_cpu:
+        return torch.from_numpy(function(np, *(tensor.numpy() for tensor in tensors)))
+    return function(torch, *tensors)
+
+
+def transposed(words: Tensor) -> Tensor:
+    """A dense copy of a stack of matrices, each transposed."""
+    if not words.is_cpu:
+        return words.mT.contiguous()
+    # Padding keeps rows that are a power of two apart from evicting each other.
+    return torch.from_numpy(np.pad(words.numpy(), ((0, 0), (0, 0), (0, 17)))[..., :-17].swapaxes(1, 2).copy())
+
+
 def split_nibbles(octets: Tensor) -> Tensor:
     """Along the last dimension, the lower first."""
-    wide = octets.numpy().astype(np.int16, order="C")
-    return torch.from_numpy((wide | wide << 4) & 0x0F0F).view(torch.uint8)
+
+    def spread(xp: Any, narrow: Any) -> Any:
+        wide = xp.asarray(narrow, dtype=xp.int16)
+        return (wide | wide << 4) & 0x0F0F
+
+    return on_arrays(spread, octets).contiguous().view(torch.uint8)
 
 
 def split_words(words: Tensor, bits: int) -> Tensor:
     """The 4- or 8-bit fields of int32 words along the last dimension, the lowest first."""
     octets = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     return octets if bits == 8 else split_nibbles(octets)
+
+
+def _columns(matrix: Tensor, indices: Tensor) -> Tensor:
+    if matrix.is_cpu:
+        return torch.from_numpy(matrix.numpy().take(indices.numpy(), 1))
+    return matrix.index_select(1, indices.to(matrix.device))
 
 
 class Grouping(NamedTuple):
@@ -46,17 +72,18 @@ class Grouping(NamedTuple):
         sizes = sorted(set(in_order.unique_consecutive(return_counts=True)[1].tolist()))
         raise ValueError(f"each group must have a multiple of {GROUPS[-1]} columns, got groups of {sizes}")
 
-    def blocks(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> tuple[BlockType, Tensor]:
+    def blocks(self, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> tuple[BlockType, Tensor]:
         """From uint8 codes, one or two to a byte, with scales and, for unsigned codes, zero points `[N, groups]`."""
         layout, count = self.layout, len(self.sources)
         if self.order is not None:
             codes = codes if codes.shape[1] == len(self.order) else split_nibbles(codes)
-            codes = torch.from_numpy(codes.numpy().take(self.order.numpy(), 1))
+            codes = _columns(codes, self.order)
         scales = scales.to(layout.scale_dtype)
         terms = scales[..., None] if zeros is None else torch.stack([scales, -scales * zeros], -1)
-        fields = codes.numpy(), terms.numpy().take(self.sources.numpy(), 1).view(np.uint8)
-        blocks = np.concatenate([field.reshape(len(codes), count, -1) for field in fields], -1)
-        return _block_type(layout, codes.shape[1] // count), torch.from_numpy(blocks).flatten(1)
+        octets = _columns(terms, self.sources).view(-1).view(torch.uint8)
+        fields = (field.reshape(len(codes), count, -1) for field in (codes, octets))
+        blocks = on_arrays(lambda xp, *both: xp.concatenate(both, -1), *fields)
+        return _block_type(layout, codes.shape[1] // count), blocks.flatten(1)
 
 
 @functools.cache

@@ -80,7 +80,7 @@ def _projection(planned: nn.Linear, sources: list[Stored], device: torch.device)
             nn.QuantizedLinear(*sizes, str(first.layout), **options) if first.layout else nn.Linear(*sizes, **options)
         )
         if first.order is not None:
-            module.order = first.order.to(device)
+            module.order = first.order.to(device, copy=True)
         module.constant_weight = planned.constant_weight
         return module
 

@@ -1,18 +1,18 @@
 """GPTQ, AWQ, compressed-tensors and FP8 checkpoints, which store each quantized weight as several tensors."""
 
+import hashlib
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torch_ferrum.csrc.repack import repack
 from torch_ferrum.ops.checks import require
-from torch_ferrum.quant.grouped import Grouping, split_words
-from torch_ferrum.runner.engine.transfer import is_asynchronous
-from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, Converted, Stored, StoredTensor
+from torch_ferrum.quant.grouped import Grouping, on_arrays, split_words, transposed
+from torch_ferrum.runner.loader.repacking import Field, Format
+from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, Stored, StoredTensor, contents
 
 _SETTINGS: dict[str, dict[str, Collection[object]]] = {
     "gptq": {"bits": (4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "format": ("gptq", "gptq_v2")},
@@ -24,6 +24,9 @@ _SETTINGS: dict[str, dict[str, Collection[object]]] = {
 """By `quant_method`, the values that a field may have if it is present."""
 _UNSUPPORTED = ("transform_config", "is_marlin_format", "adapter")
 _FOR_ACTIVATIONS = ("input_scale", "input_zero_point", "input_scale_ub", "output_scale", "k_scale", "v_scale")
+_ZERO_POINTS = ("qzeros", "weight_zero_point")
+_DECIDING = (*_ZERO_POINTS, "g_idx", "weight_g_idx", "weight_shape")
+"""The tensors whose values, and not only their shapes, bear on a module's format."""
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 """The nibble of a word that holds each of its eight rows."""
 
@@ -42,37 +45,68 @@ def check_settings(settings: Any) -> None:
 
 def gather(stored: Mapping[str, StoredTensor], settings: dict[str, Any]) -> dict[str, Stored]:
     """Puts one weight in place of the tensors of each quantized module."""
-    left = {name: tensor for name, tensor in stored.items() if name.rpartition(".")[2] not in _FOR_ACTIVATIONS}
-    weights: dict[str, Stored] = {}
+    left: dict[str, Stored] = {}
+    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, tensor in stored.items():
         path, _, field = name.rpartition(".")
-        if field == "qweight":
-            reader = _awq if settings["quant_method"] == "awq" else _gptq
-        elif field == "weight_packed" or (field == "weight" and tensor.dtype in ("F8_E4M3", "I8")):
-            reader = _packed_integers if field == "weight_packed" else _bytes
-        else:
+        if field not in _FOR_ACTIVATIONS:
+            left[name] = modules[path][field] = tensor
+    digests, formats = _digests(stored), dict[tuple, tuple[Format, list[str]]]()
+    for path, tensors in modules.items():
+        if not (reader := _reader(tensors, settings)):
             continue
-        try:
-            weights[f"{path}.weight"] = reader(_Module(path, left), settings)
-        except ValueError as error:
-            raise ValueError(f"quantized weight {path}: {error}") from None
-    return {**left, **weights}
+        key = tuple((field, each.dtype, *each.shape, digests.get(f"{path}.{field}")) for field, each in tensors.items())
+        if key not in formats:
+            try:
+                formats[key] = reader(module := _Module(tensors), settings), module.taken
+            except ValueError as error:
+                raise ValueError(f"quantized weight {path}: {error}") from None
+        format, taken = formats[key]
+        for field in taken:
+            del left[f"{path}.{field}"]
+        left[f"{path}.weight"] = format.weight(path, tensors)
+    return left
+
+
+def _reader(tensors: Mapping[str, StoredTensor], settings: dict[str, Any]) -> Callable[..., Format] | None:
+    if "qweight" in tensors:
+        return _awq if settings["quant_method"] == "awq" else _gptq
+    if "weight_packed" in tensors:
+        return _packed_integers
+    return _bytes if "weight" in tensors and tensors["weight"].dtype in ("F8_E4M3", "I8") else None
+
+
+def _digests(stored: Mapping[str, StoredTensor]) -> dict[str, bytes | None]:
+    """Of the deciding tensors. Packed zero points that vary have none, as any such values give the same format."""
+    deciding = {name: each for name, each in stored.items() if name.endswith(_DECIDING) and each.dtype in DTYPES}
+    return {
+        name: None
+        if name.endswith(_ZERO_POINTS) and tensor.dtype == "I32" and not _is_one_word(data)
+        else hashlib.sha256(data).digest()
+        for (name, tensor), data in zip(deciding.items(), contents(deciding.values()), strict=True)
+    }
+
+
+def _is_one_word(data: bytearray) -> bool:
+    """Whether all words of four bytes are the same."""
+    return data[4:] == data[:-4]
 
 
 class _Module:
-    """Takes a module's tensors out of those that are left."""
+    """The tensors of a module, and which of them its format accounts for."""
 
-    def __init__(self, path: str, left: dict[str, StoredTensor]) -> None:
-        self.path, self._left = path, left
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self.tensors, self.taken = tensors, list[str]()
 
     def has(self, field: str) -> bool:
-        return f"{self.path}.{field}" in self._left
+        return field in self.tensors
 
     def take(self, field: str, dtypes: Collection[str], *shape: int | None) -> StoredTensor:
         """None stands for any size, and no sizes for any shape."""
         if not self.has(field):
             raise ValueError(f"the checkpoint has no {field} for it")
-        tensor = self._left.pop(f"{self.path}.{field}")
+        tensor = self.tensors[field]
+        self.taken.append(field)
         require(tensor.dtype in dtypes, field, f"have dtype {' or '.join(dtypes)}", tensor.dtype)
         fits = len(shape) == len(tensor.shape) and all(a in (None, b) for a, b in zip(shape, tensor.shape, strict=True))
         wanted = f"have shape [{', '.join(str(size or 'any') for size in shape)}]"
@@ -94,38 +128,24 @@ class _Module:
             size = columns // count
         return torch.arange(columns) // size
 
+    def zero_points_are(self, zeros: Field, point: int) -> bool:
+        tensor = self.tensors[zeros.name]
+        (data,) = contents([tensor])
+        return _is_one_word(data) and bool((zeros.by_row(tensor.read()[None]) == point).all())
 
-def _weight(
-    rows: int,
-    groups: Tensor,
-    kind: str,
-    bits: int,
-    codes: Callable[[int], Iterator[Tensor]],
-    scales: StoredTensor,
-    by_row: Callable[[Tensor], Tensor],
-    zeros: Callable[[], Tensor] | None = None,
-) -> Converted:
-    """`by_row` turns the stored scales into `[N, groups]`, which is also the shape of the zero points."""
-    if zeros and (zeros() == 1 << bits - 1).all():
-        zeros = None
-    grouping = Grouping.of("uint" if zeros else kind, bits, DTYPES[scales.dtype], groups)
-
-    def pieces(step: int, device: torch.device) -> Iterator[Tensor]:
-        all_scales, all_zeros = by_row(scales.read()), zeros() if zeros else None
-        for start, piece in zip(range(0, rows, step), codes(step), strict=True):
-            run = slice(start, start + step)
-            blocks = grouping.blocks(piece, all_scales[run], None if all_zeros is None else all_zeros[run])
-            yield repack(*blocks, is_asynchronous(device))
-
-    return Converted([rows, len(groups)], pieces, grouping.layout, grouping.order)
+    def format(
+        self, rows: int, groups: Tensor, kind: str, bits: int, codes: Field, scales: Field, zeros: Field | None = None
+    ) -> Format:
+        if zeros and self.zero_points_are(zeros, 1 << bits - 1):
+            zeros = None
+        grouping = Grouping.of("uint" if zeros else kind, bits, DTYPES[self.tensors[scales.name].dtype], groups)
+        return Format((rows, len(groups)), grouping, codes.name == "qweight", codes, scales, zeros)
 
 
-def _turned(words: Tensor) -> Tensor:
-    """The bytes of the transpose. Padding keeps rows that are a power of two apart from evicting each other."""
-    return torch.from_numpy(np.pad(words.numpy(), ((0, 0), (0, 17)))[:, :-17].T.copy().view(np.uint8))
+_TRANSPOSED_SCALES = Field("scales", lambda scales: scales.mT)
 
 
-def _gptq(module: _Module, settings: dict[str, Any]) -> Converted:
+def _gptq(module: _Module, settings: dict[str, Any]) -> Format:
     scales = module.take("scales", FLOATS, None, None)
     count, rows = scales.shape
     words, points = module.take("qweight", ["I32"], None, rows), module.take("qzeros", ["I32"], count, None)
@@ -135,35 +155,30 @@ def _gptq(module: _Module, settings: dict[str, Any]) -> Converted:
     # Version 1 stores each zero point less one, wrapping round.
     shift = int(str(settings.get("checkpoint_format") or settings.get("format")).lower() != "gptq_v2")
 
-    def codes(step: int) -> Iterator[Tensor]:
-        return (_turned(piece) for piece in words.read().split(step, 1))
-
-    def zeros() -> Tensor:
-        stored, middle = split_words(points.read(), bits).T, 1 << bits - 1
-        # A symmetric zero point is the middle code, whichever version the file claims to be.
-        if settings.get("sym") is not False and any((stored == code).all() for code in (middle - 1, middle)):
-            return torch.full_like(stored, middle)
-        return stored + shift & (1 << bits) - 1
-
-    return _weight(rows, groups, "int", bits, codes, scales, torch.t, zeros)
+    codes = Field("qweight", lambda stored: transposed(stored).view(torch.uint8))
+    as_stored, middle = Field("qzeros", lambda stored: split_words(stored, bits).mT), 1 << bits - 1
+    # A symmetric zero point is the middle code, whichever version the file claims to be.
+    if settings.get("sym") is not False and any(module.zero_points_are(as_stored, at) for at in (middle - 1, middle)):
+        return module.format(rows, groups, "int", bits, codes, _TRANSPOSED_SCALES)
+    zeros = Field("qzeros", lambda stored: as_stored.by_row(stored) + shift & (1 << bits) - 1)
+    return module.format(rows, groups, "int", bits, codes, _TRANSPOSED_SCALES, zeros)
 
 
-def _awq(module: _Module, settings: dict[str, Any]) -> Converted:
+def _awq(module: _Module, settings: dict[str, Any]) -> Format:
     words = module.take("qweight", ["I32"], None, None)
     columns, rows = words.shape[0], 8 * words.shape[1]
     scales = module.take("scales", FLOATS, None, rows)
-    points = module.take("qzeros", ["I32"], scales.shape[0], rows // 8)
-
-    def by_row(piece: Tensor) -> Tensor:
-        turned = _turned(piece).numpy().view(np.int32)
-        nibbles = np.stack([(turned >> 4 * place).astype(np.uint8) for place in _AWQ_PLACES], 1) & 15
-        return torch.from_numpy(nibbles).flatten(0, 1)
-
-    def codes(step: int) -> Iterator[Tensor]:
-        return map(by_row, words.read().split(step // 8, 1))
-
+    module.take("qzeros", ["I32"], scales.shape[0], rows // 8)
     groups = module.groups("g_idx", columns, scales.shape[0], settings.get("group_size"))
-    return _weight(rows, groups, "int", 4, codes, scales, torch.t, lambda: by_row(points.read()))
+    codes, zeros = (Field(name, _awq_rows) for name in ("qweight", "qzeros"))
+    return module.format(rows, groups, "int", 4, codes, _TRANSPOSED_SCALES, zeros)
+
+
+def _awq_rows(stored: Tensor) -> Tensor:
+    def nibbles(xp: Any, words: Any) -> Any:
+        return xp.stack([xp.asarray(words >> 4 * place, dtype=xp.uint8) for place in _AWQ_PLACES], 2) & 15
+
+    return on_arrays(nibbles, transposed(stored)).flatten(1, 2)
 
 
 def _schemes(settings: dict[str, Any], field: str) -> list[Any]:
@@ -172,54 +187,41 @@ def _schemes(settings: dict[str, Any], field: str) -> list[Any]:
     return [scheme[field] for scheme in schemes if scheme.get(field)]
 
 
-def _packed_integers(module: _Module, settings: dict[str, Any]) -> Converted:
+def _packed_integers(module: _Module, settings: dict[str, Any]) -> Format:
     rows, columns = module.take("weight_shape", ("I32", "I64"), 2).read().tolist()
     words = module.take("weight_packed", ["I32"], rows, None)
     bits = 32 * words.shape[1] / max(columns, 1)
     require(bits in (4, 8), "weight_packed", f"hold 4 or 8 bits for each of {columns} columns", words.shape)
     bits = int(bits)
-    scales = module.take("weight_scale", FLOATS)
-    count, by_row = _scale_grid(scales, rows, None)
+    count, scales = _scale_grid(module, "weight_scale", rows, None)
     groups = module.groups("weight_g_idx", columns, count, next(iter(_schemes(settings, "group_size")), None))
-
-    def codes(step: int) -> Iterator[Tensor]:
-        return (piece.view(torch.uint8) for piece in words.pieces(step))
-
-    if not module.has("weight_zero_point"):
-        return _weight(rows, groups, "int", bits, codes, scales, by_row)
-    points = module.take("weight_zero_point", ["I32"], math.ceil(rows * bits / 32), count)
-
-    def zeros() -> Tensor:
-        return split_words(points.read().T, bits).T[:rows]
-
-    return _weight(rows, groups, "int", bits, codes, scales, by_row, zeros)
+    codes, zeros = Field("weight_packed", lambda stored: stored.view(torch.uint8)), None
+    if module.has("weight_zero_point"):
+        module.take("weight_zero_point", ["I32"], math.ceil(rows * bits / 32), count)
+        zeros = Field("weight_zero_point", lambda stored: split_words(stored.mT, bits).mT[:, :rows])
+    return module.format(rows, groups, "int", bits, codes, scales, zeros)
 
 
-def _bytes(module: _Module, settings: dict[str, Any]) -> Converted:
+def _bytes(module: _Module, settings: dict[str, Any]) -> Format:
     """FP8, or compressed-tensors' unpacked integers."""
     values = module.take("weight", ("F8_E4M3", "I8"), None, None)
     (rows, columns), is_float = values.shape, values.dtype == "F8_E4M3"
     block = settings.get("weight_block_size") or next(iter(_schemes(settings, "block_structure")), None)
-    scales = module.take("weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale", FLOATS)
-    count, by_row = _scale_grid(scales, rows, block and block[0])
+    field = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"
+    count, scales = _scale_grid(module, field, rows, block and block[0])
     if module.has("weight_zero_point"):
         points = module.take("weight_zero_point", DTYPES).read().float()
         require(not points.any(), "weight_zero_point", "be zero for weights that are not packed", float(points.max()))
-
-    def codes(step: int) -> Iterator[Tensor]:
-        for piece in values.pieces(step):
-            if is_float and (piece.view(torch.uint8).numpy() & 0x7F).max() == 0x7F:
-                raise ValueError(f"quantized weight {module.path} holds NaN")
-            yield piece.view(torch.uint8) if is_float else piece.view(torch.uint8) ^ 128
-
+    codes = Field("weight", lambda stored: stored.view(torch.uint8) if is_float else stored.view(torch.uint8) ^ 128)
     groups = module.groups("weight_g_idx", columns, count, block and block[1])
-    return _weight(rows, groups, "fp" if is_float else "int", 8, codes, scales, by_row)
+    return module.format(rows, groups, "fp" if is_float else "int", 8, codes, scales)
 
 
-def _scale_grid(scales: StoredTensor, rows: int, block_rows: int | None) -> tuple[int, Callable[[Tensor], Tensor]]:
-    """For a scale per tensor, row, group or block: the groups in a row, and a function that gives each row its own."""
+def _scale_grid(module: _Module, field: str, rows: int, block_rows: int | None) -> tuple[int, Field]:
+    """For a scale per tensor, row, group or block: the groups in a row, and how to give each row its own."""
+    scales = module.take(field, FLOATS)
     down, across = [*scales.shape, 1, 1][:2]
     height = 1 if down == rows else rows if down == 1 else block_rows or 1
     fits = len(scales.shape) <= 2 and math.ceil(rows / height) == down
     require(fits, "the scales", f"have one row, {rows} rows or one for each block of rows", scales.shape)
-    return across, lambda grid: grid.view(down, across).repeat_interleave(height, 0)[:rows]
+    return across, Field(field, lambda grids: grids.view(-1, down, across).repeat_interleave(height, 1)[:, :rows])

@@ -1,7 +1,9 @@
 """The weights in a checkpoint's files, before they are read."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,12 +33,14 @@ class StoredTensor(NamedTuple):
     layout: None = None
     order: None = None
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
     def read_into(self, data: Tensor, start: int) -> None:
         """Fills `data`, host bytes, from byte `start` of the tensor on."""
         with self.path.open("rb") as file:
-            file.seek(self.offset + start)
-            if file.readinto(data.numpy().data) != len(data):
-                raise ValueError(f"{self.path} was truncated while it was being read")
+            _read(file, self.offset + start, data.numpy().data)
 
     def pieces(self, rows: int, device: torch.device = HOST) -> Iterator[Tensor]:
         length, *row = self.shape or [1]
@@ -50,6 +54,47 @@ class StoredTensor(NamedTuple):
         return next(self.pieces(math.prod(self.shape[:1])))
 
 
+def _read(file: BufferedReader, offset: int, data: memoryview | bytearray) -> None:
+    file.seek(offset)
+    if file.readinto(data) != len(data):
+        raise ValueError(f"{file.name} was truncated while it was being read")
+
+
+def _with_files(tensors: Iterable[StoredTensor]) -> Iterator[tuple[StoredTensor, BufferedReader]]:
+    """Opens a file once for each run of its tensors."""
+    for path, run in itertools.groupby(tensors, lambda tensor: tensor.path):
+        with path.open("rb") as file:
+            yield from ((tensor, file) for tensor in run)
+
+
+def contents(tensors: Iterable[StoredTensor]) -> Iterator[bytearray]:
+    for tensor, file in _with_files(tensors):
+        _read(file, tensor.offset, data := bytearray(tensor.nbytes))
+        yield data
+
+
+def read_stack(tensors: Sequence[StoredTensor], device: torch.device) -> Tensor:
+    """Tensors of one shape and dtype, in one transfer."""
+    first = tensors[0]
+    data = host_buffer(len(tensors) * first.nbytes, device)
+    for (tensor, file), row in zip(_with_files(tensors), data.numpy().reshape(len(tensors), -1), strict=True):
+        _read(file, tensor.offset, row.data)
+    return data.to(device).view(DTYPES[first.dtype]).view(len(tensors), *first.shape)
+
+
+class StoredModule(NamedTuple):
+    path: str
+    tensors: Mapping[str, StoredTensor]
+    """By the last part of their names."""
+
+
+class Batch(NamedTuple):
+    """How to read a weight together with the others that have the same `convert`, which stacks their rows."""
+
+    convert: Callable[[Sequence[StoredModule], torch.device], Tensor]
+    module: StoredModule
+
+
 class Converted(NamedTuple):
     """A weight that takes work on its way in. With a layout, its pieces come packed. They may be on the host."""
 
@@ -58,6 +103,7 @@ class Converted(NamedTuple):
     layout: Layout | None = None
     order: Tensor | None = None
     """As in `nn.QuantizedLinear`."""
+    batch: Batch | None = None
 
 
 Stored = StoredTensor | Converted

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,11 +17,12 @@ from torch_ferrum.ops import backends
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.engine.transfer import host_buffer, is_asynchronous
 from torch_ferrum.runner.loader import parameters
-from torch_ferrum.runner.loader.stored import FLOATS, HOST, Converted, Stored, StoredTensor, check_floats
+from torch_ferrum.runner.loader.stored import FLOATS, HOST, Batch, Converted, Stored, StoredTensor, check_floats
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.layers import OffsetNorm
 
 _CONVERTED_PIECES = 2  # times as large as plain ones, as each takes dozens of ops
+_BATCHED_PIECES = 8  # on a GPU, where a batch need not stay in a cache
 _AT_ONCE = contextlib.nullcontext()
 _READERS = 8  # one thread copies from the page cache far slower than a GPU's bus takes data
 
@@ -74,6 +75,22 @@ def fill(source: Stored, weight: Tensor, piece_size: int, turn: AbstractContextM
         start += len(piece)
 
 
+def _in_batches(
+    weights: Iterable[tuple[Stored, Tensor]], size: int
+) -> Iterator[tuple[Stored, Tensor] | list[tuple[Batch, Tensor]]]:
+    """Gathers the small weights that convert alike into lists of up to `size` elements."""
+    waiting: dict[object, list[tuple[Batch, Tensor]]] = {}
+    for source, weight in weights:
+        if isinstance(source, Converted) and source.batch and (most := size // math.prod(source.shape)) > 1:
+            batch = waiting.setdefault(source.batch.convert, [])
+            batch.append((source.batch, weight))
+            if len(batch) == most:
+                yield waiting.pop(source.batch.convert)
+        else:
+            yield source, weight
+    yield from waiting.values()
+
+
 @contextlib.contextmanager
 def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Iterator[None]:
     """Reads the weights in other threads while the block runs."""
@@ -81,6 +98,7 @@ def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Ite
     local = threading.local()
     turn = _AT_ONCE if backends.module(model.device, "runtime.device").THREAD_SAFE else threading.Lock()
     workshop = _workshop(model.device)
+    batch_size = piece_size * (_CONVERTED_PIECES if workshop == HOST else _BATCHED_PIECES)
 
     @torch.inference_mode()
     def read(source: StoredTensor, index: int, piece: Tensor) -> int:
@@ -100,7 +118,18 @@ def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Ite
         fill(source, weight, _CONVERTED_PIECES * piece_size, turn)
         return weight.nbytes
 
-    def submit(source: Stored, weight: Tensor) -> list[Future[int]]:
+    @torch.inference_mode()
+    def convert_batch(batch: list[tuple[Batch, Tensor]]) -> int:
+        stacked = batch[0][0].convert([each.module for each, _ in batch], workshop)
+        with turn:
+            for (_, weight), rows in zip(batch, stacked.chunk(len(batch)), strict=True):
+                weight.copy_(rows)
+        return stacked.nbytes
+
+    def submit(work: tuple[Stored, Tensor] | list[tuple[Batch, Tensor]]) -> list[Future[int]]:
+        if isinstance(work, list):
+            return [readers.submit(convert_batch, work)]
+        source, weight = work
         if isinstance(source, Converted):
             return [readers.submit(convert, source, weight)]
         return [readers.submit(read, source, *piece) for piece in enumerate(weight.view(-1).split(piece_size))]
@@ -109,8 +138,8 @@ def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Ite
     try:
         with tqdm(desc="Loading", total=model.weight_bytes, unit="B", unit_scale=True, disable=not progress) as bar:
             with turn:
-                weights = parameters.stored_weights(model)
-                jobs = [job for name, weight in weights for job in submit(stored[name], weight)]
+                weights = ((stored[name], weight) for name, weight in parameters.stored_weights(model))
+                jobs = [job for work in _in_batches(weights, batch_size) for job in submit(work)]
                 yield
             for job in jobs:
                 bar.update(job.result())

@@ -1,0 +1,88 @@
+"""From the tensors of a quantized module to a packed weight, on the GPU if there is one.
+
+A mixture has tens of thousands of small modules. Converting each alone would take far longer than reading it, so those
+of one format go through the same ops together.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ferrum.csrc.repack import repack
+from torch_ferrum.quant.grouped import Grouping, on_arrays
+from torch_ferrum.quant.layout import TILE
+from torch_ferrum.runner.loader.stored import Batch, Converted, StoredModule, StoredTensor, read_stack
+
+_DEVICE_TURN = threading.Lock()
+"""A conversion's temporaries are several times its input. In turns, all readers use the same memory for them."""
+
+
+class Field(NamedTuple):
+    name: str
+    by_row: Callable[[Tensor], Tensor]
+    """From a stack of the stored tensors to `[modules, rows, :]`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """All that modules of one kind and shape have in common."""
+
+    shape: tuple[int, int]
+    grouping: Grouping
+    is_transposed: bool
+    """Whether the weight's rows run along the last dimension of the stored codes."""
+    codes: Field
+    scales: Field
+    zeros: Field | None
+
+    def weight(self, path: str, tensors: Mapping[str, StoredTensor]) -> Converted:
+        module, grouping = StoredModule(path, tensors), self.grouping
+        batch = None if self.shape[0] % TILE else Batch(self._convert, module)
+        return Converted(
+            list(self.shape),
+            lambda step, device: self._pieces(module, step, device),
+            grouping.layout,
+            grouping.order,
+            batch,
+        )
+
+    def _convert(self, modules: Sequence[StoredModule], device: torch.device) -> Tensor:
+        codes = read_stack([module.tensors[self.codes.name] for module in modules], device)
+        return self._pack(modules, codes, self._terms(modules, device))
+
+    def _pieces(self, module: StoredModule, step: int, device: torch.device) -> Iterator[Tensor]:
+        codes, terms = module.tensors[self.codes.name], self._terms([module], device)
+        if self.is_transposed:
+            pieces = iter(read_stack([codes], device)[0].split(step * codes.shape[1] // self.shape[0], 1))
+        else:
+            pieces = codes.pieces(step, device)
+        for start, piece in zip(range(0, self.shape[0], step), pieces, strict=True):
+            yield self._pack([module], piece[None], [each[start : start + step] for each in terms])
+
+    def _terms(self, modules: Sequence[StoredModule], device: torch.device) -> list[Tensor]:
+        """The scales and any zero points, `[all modules' rows, groups]`."""
+        return [
+            field.by_row(read_stack([module.tensors[field.name] for module in modules], device)).flatten(0, 1)
+            for field in (self.scales, self.zeros)
+            if field
+        ]
+
+    def _pack(self, modules: Sequence[StoredModule], stored: Tensor, terms: list[Tensor]) -> Tensor:
+        with contextlib.nullcontext() if stored.is_cpu else _DEVICE_TURN:
+            codes = self.codes.by_row(stored)
+            if self.grouping.layout.kind == "fp":
+                _check_no_nan(modules, codes)
+            kind, blocks = self.grouping.blocks(codes.flatten(0, 1), *terms)
+            return repack(kind, blocks) if blocks.is_cpu else kind.read(blocks).pack()
+
+
+def _check_no_nan(modules: Sequence[StoredModule], codes: Tensor) -> None:
+    largest = on_arrays(lambda xp, octets: xp.amax(octets & 0x7F, (1, 2)), codes)
+    for module, magnitude in zip(modules, largest.tolist(), strict=True):
+        if magnitude == 0x7F:
+            raise ValueError(f"quantized weight {module.path} holds NaN")
