@@ -214,6 +214,26 @@ def test_a_write_to_a_numpy_array_is_refused():
         ferrum.capture(lambda x: torch.from_numpy(np.zeros(3)).add_(x), torch.ones(3))
 
 
+@pytest.mark.parametrize("finish", [torch.neg, lambda total: total[1:]], ids=["used", "returned"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.frombuffer(bytearray(12), dtype=torch.float32),
+        lambda: torch.asarray(bytearray(12), dtype=torch.float32),
+        lambda: torch.from_dlpack(np.zeros(3, np.float32)),
+    ],
+    ids=["frombuffer", "asarray", "from_dlpack"],
+)
+def test_a_tensor_over_a_buffer_may_be_written_only_if_it_was_made_beforehand(make, finish):
+    x, kept = torch.ones(3), make()
+    with pytest.raises(RuntimeError, match="must not write to a NumPy array or a buffer"):
+        ferrum.capture(lambda x: finish(make().add_(x)), x)
+    assert torch.equal(ferrum.capture(lambda x: finish(make() + x), x).replay(), finish(x))
+    step = ferrum.capture(lambda x: finish(kept.add_(x)), x)
+    for count in (1, 2):
+        assert torch.equal(step(x), finish(count * x)) and torch.equal(kept, count * x)
+
+
 def test_a_compiled_function_is_recorded_as_its_ops(fresh_compiler):
     compiled = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: lambda x: (x * 0,), fullgraph=True)
     for _ in range(2):  # before and after it is compiled

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import safetensors.torch
@@ -305,6 +306,15 @@ def test_safetensors_saves_and_loads_the_model(tmp_path, device):
     safetensors.torch.load_model(other, tmp_path / "saved")
     torch.testing.assert_close(other.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert_same_logits(other, plain)
+
+
+def test_the_state_dict_goes_to_another_process_as_torchs_own_does(device):
+    model = build("llama", device)
+    ferrum.accelerate(model)
+    state = model.state_dict()
+    ForkingPickler.dumps(state)  # as a queue does, which moves a CPU tensor to shared memory
+    for name, weight in model.named_parameters():
+        assert state[name].data_ptr() == weight.data_ptr() and weight.is_shared()
 
 
 @pytest.mark.parametrize(("family", "strict"), [("llama", False), ("llama", True), ("mixtral", False)])

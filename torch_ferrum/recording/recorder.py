@@ -68,7 +68,7 @@ class _Recorder(EagerDispatchMode):
         storage = output.untyped_storage()
         if storage in self._literals and storage.resizable():
             self.written.add(storage)  # the caller may change it
-        if storage not in self.buffers or type(output) is not Tensor:
+        if type(output) is not Tensor or not (storage in self.buffers or self._writes_to_foreign(storage)):
             return output
         view = self._view(output)
         self.returned.add(view.buffer)
@@ -77,9 +77,24 @@ class _Recorder(EagerDispatchMode):
     def resets(self) -> list[TorchStep]:
         """Steps that give each tensor made from Python data its first values again, if the function changes them."""
         changed = [literal for storage, literal in self._literals.items() if storage in self.written]
-        if not all(literal.untyped_storage().resizable() for literal in changed):
-            raise RuntimeError("a captured function must not write to a NumPy array: make its tensor beforehand")
+        if any(map(self._writes_to_foreign, self._literals)) or not self._foreign_targets_live_on():
+            raise RuntimeError(
+                "a captured function must not write to a NumPy array or a buffer: make its tensor beforehand"
+            )
         return [TorchStep(aten.copy_.default, ((self._view(each), each.clone()), {}), [None]) for each in changed]
+
+    def _writes_to_foreign(self, storage: UntypedStorage | None) -> bool:
+        """Memory that is not torch's might be new in each call, or kept between them."""
+        return storage is not None and storage in self.written and not storage.resizable()
+
+    def _foreign_targets_live_on(self) -> bool:
+        """No mode sees `frombuffer` or `from_dlpack`, but a tensor that only the recording holds was made during it."""
+        targets = {each: weakref.ref(each.storage) for each in self.used if self._writes_to_foreign(each.storage)}
+        for buffer in targets:
+            buffer.storage = None
+        for buffer, storage in targets.items():
+            buffer.storage = storage()
+        return all(buffer.storage is not None for buffer in targets)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,6 +1,7 @@
 """Keeps a gate and an up weight in one allocation, so that one product does for both."""
 
 import collections
+import traceback
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch.nn import Module
 from torch.utils import dlpack
 
 from torch_ferrum import interrupts
+
+_WHOLE_STORAGE_SAVERS = ("safetensors.", "huggingface_hub.")
+"""Their functions that save or load a model refuse a tensor that is part of a storage."""
 
 
 def _is_dense(weight: Tensor) -> bool:
@@ -56,7 +60,13 @@ def stack(mlp: Module, gate: Tensor, up: Tensor, users: collections.Counter[int]
 
 
 def _split_storage(module: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Gives each half a storage of its own over the same memory. safetensors refuses a part of a storage."""
+    """Gives each half a storage of its own over the same memory, if a saver that needs that has asked for the state.
+
+    Nobody else may get one: it cannot be sent to another process, and `share_memory_` would free its memory.
+    """
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    if not any(caller.startswith(_WHOLE_STORAGE_SAVERS) for caller in callers):
+        return
     for name, _ in module.named_parameters(recurse=False):
         half = state.get(prefix + name)
         if type(half) is Tensor and not half.is_meta and half.untyped_storage().nbytes() == 2 * half.nbytes:

@@ -46,8 +46,15 @@ def can_run(x: Any, others: Iterable[Any]) -> bool:
     for each in others:
         if type(each) not in _PLAIN or each.dtype is not dtype or (is_tracked and each.requires_grad):
             return False
-    is_supported = dtype in checks.FLOATS and kind in backends.PACKAGES
+    is_supported = dtype in checks.FLOATS and (kind == "cpu" or _has_kernels(x.device))
     return is_supported and not torch.is_autocast_enabled(kind) and forward_ad_level() < 0
+
+
+def _has_kernels(device: torch.device) -> bool:
+    return not (backends.objection if is_dynamo_compiling() else _objection)(device)
+
+
+_objection = functools.cache(backends.objection)
 
 
 def is_refusal(error: Exception) -> bool:
