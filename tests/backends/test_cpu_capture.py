@@ -234,6 +234,12 @@ def test_a_tensor_over_a_buffer_may_be_written_only_if_it_was_made_beforehand(ma
         assert torch.equal(step(x), finish(count * x)) and torch.equal(kept, count * x)
 
 
+def test_a_write_to_a_tensor_that_the_function_unpickles_is_refused():
+    pickled = pickle.dumps(torch.zeros(3))
+    with pytest.raises(RuntimeError, match="make its tensor beforehand"):
+        ferrum.capture(lambda x: pickle.loads(pickled).add_(x).neg(), torch.ones(3))
+
+
 def test_a_compiled_function_is_recorded_as_its_ops(fresh_compiler):
     compiled = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: lambda x: (x * 0,), fullgraph=True)
     for _ in range(2):  # before and after it is compiled

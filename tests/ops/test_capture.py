@@ -259,3 +259,16 @@ def test_recording_changes_no_setting_that_compiled_functions_depend_on():
     with torch.no_grad():
         guard = torch._C._dynamo.guards.GlobalStateGuard()
     assert ferrum.capture(guard.check, device="cpu").outputs
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Linear, ferrum.nn.Linear])
+@pytest.mark.parametrize(
+    "change", [torch.nn.Module.half, lambda model: setattr(model.weight, "data", model.weight * 2)]
+)
+def test_a_replay_never_uses_a_parameters_old_data(change, layer, device):
+    model, x = layer(8, 8, device=device), torch.randn(2, 8, device=device)
+    step = ferrum.capture(model, x)
+    torch.testing.assert_close(step(x), model(x))
+    change(model)
+    with pytest.raises(RuntimeError, match="capture it again"):
+        step(x)

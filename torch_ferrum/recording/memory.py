@@ -4,7 +4,9 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from torch_ferrum.torch_internals import schema, tree_leaves
 
@@ -12,25 +14,43 @@ Storages = weakref.WeakSet[UntypedStorage]
 
 
 class Addresses:
-    """Keeps storages alive, and knows where their memory was. `share_memory_` and `resize_` move it."""
+    """Keeps storages alive, and knows where their memory was. `share_memory_` and `resize_` move it.
 
-    def __init__(self, storages: Iterable[UntypedStorage]) -> None:
+    A parameter leaves its storage when its `.data` is set, as `Module.to` does.
+    """
+
+    def __init__(self, storages: Iterable[UntypedStorage], parameters: Iterable[Tensor]) -> None:
+        self._parameters = list(parameters)
+        self._homes = list(map(_home, self._parameters))
         self._storages = list(dict.fromkeys(storages))
         self._sizes = [storage.nbytes() for storage in self._storages]
         self.update()
 
     def update(self) -> None:
-        self._addresses = [*map(UntypedStorage.data_ptr, self._storages)]
+        self._addresses = self._current()
 
     def have_moved(self) -> bool:
-        return [*map(UntypedStorage.data_ptr, self._storages)] != self._addresses
+        return self._current() != self._addresses
 
-    def require_sizes(self) -> None:
+    def _current(self) -> list[int]:
+        return [*map(UntypedStorage.data_ptr, self._storages), *map(Tensor.data_ptr, self._parameters)]
+
+    def require_followable(self) -> None:
+        if list(map(_home, self._parameters)) != self._homes:
+            raise RuntimeError("a parameter that the captured function uses has been given new data: capture it again")
         for storage, size in zip(self._storages, self._sizes, strict=True):
             if storage.nbytes() < size:
                 raise RuntimeError(
                     f"a tensor that the captured function uses has shrunk from {size} to {storage.nbytes()} bytes"
                 )
+
+
+def _home(tensor: Tensor) -> tuple[UntypedStorage, int]:
+    return tensor.untyped_storage(), int(tensor.storage_offset())
+
+
+def parameters_among(values: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in tree_leaves(values) if type(leaf) is Parameter and leaf.layout == torch.strided)
 
 
 def written_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> Iterator[Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from torch_ferrum.recording.memory import Storages, written_arguments
+from torch_ferrum.recording.memory import Storages, parameters_among, written_arguments
 from torch_ferrum.torch_internals import EagerDispatchMode, tree_leaves
 
 
@@ -22,6 +22,7 @@ class Observer(EagerDispatchMode):
         self.written = Storages()
         self.used: set[UntypedStorage] = set()
         """The memory that the function did not make itself."""
+        self.parameters: set[Tensor] = set()
         self.constants: list[tuple[Tensor, Tensor]] = []
         """Each such tensor in the host's memory, and the values that went into the graph."""
 
@@ -34,6 +35,7 @@ class Observer(EagerDispatchMode):
         if func is torch.ops.aten.lift_fresh.default:  # from `torch.tensor` and its like
             self._made.add(args[0].untyped_storage())
         given = _plain_tensors((args, kwargs))
+        self.parameters.update(parameters_among(given))
         self.used.update(tensor.untyped_storage() for tensor in given if tensor.untyped_storage() not in self._made)
         for tensor in _plain_tensors([*written_arguments(func, args, kwargs)]):
             self.written.add(tensor.untyped_storage())

@@ -12,7 +12,7 @@ from torch_ferrum import interrupts
 from torch_ferrum.recording import arena, host_reads
 from torch_ferrum.recording.arena import Buffer, View
 from torch_ferrum.recording.diversion import Diversion
-from torch_ferrum.recording.memory import Addresses, Storages, written_arguments
+from torch_ferrum.recording.memory import Addresses, Storages, parameters_among, written_arguments
 from torch_ferrum.recording.replay import Binder, KernelStep, Recording, Step, TorchStep
 from torch_ferrum.torch_internals import (
     UNDECLARED_VIEWS,
@@ -58,6 +58,7 @@ class _Recorder(EagerDispatchMode):
         self.used: set[Buffer] = set()
         self.returned: set[Buffer] = set()
         self.written = Storages()
+        self.parameters: set[Tensor] = set()
         self._literals: dict[UntypedStorage, Tensor] = {}
 
     def launch(self, kernel: Any, tensors: Sequence[Tensor | None]) -> None:
@@ -77,19 +78,20 @@ class _Recorder(EagerDispatchMode):
     def resets(self) -> list[TorchStep]:
         """Steps that give each tensor made from Python data its first values again, if the function changes them."""
         changed = [literal for storage, literal in self._literals.items() if storage in self.written]
-        if any(map(self._writes_to_foreign, self._literals)) or not self._foreign_targets_live_on():
+        if any(map(self._writes_to_foreign, self._literals)) or not self._targets_live_on():
             raise RuntimeError(
                 "a captured function must not write to a NumPy array or a buffer: make its tensor beforehand"
             )
         return [TorchStep(aten.copy_.default, ((self._view(each), each.clone()), {}), [None]) for each in changed]
 
-    def _writes_to_foreign(self, storage: UntypedStorage | None) -> bool:
+    def _writes_to_foreign(self, storage: UntypedStorage) -> bool:
         """Memory that is not torch's might be new in each call, or kept between them."""
-        return storage is not None and storage in self.written and not storage.resizable()
+        return storage in self.written and not storage.resizable()
 
-    def _foreign_targets_live_on(self) -> bool:
-        """No mode sees `frombuffer` or `from_dlpack`, but a tensor that only the recording holds was made during it."""
-        targets = {each: weakref.ref(each.storage) for each in self.used if self._writes_to_foreign(each.storage)}
+    def _targets_live_on(self) -> bool:
+        """No mode sees `frombuffer` or unpickling, but a tensor that only the recording holds was made during it."""
+        held = (each for each in self.used if each.storage is not None and each.storage in self.written)
+        targets = {each: weakref.ref(each.storage) for each in held}
         for buffer in targets:
             buffer.storage = None
         for buffer, storage in targets.items():
@@ -100,6 +102,7 @@ class _Recorder(EagerDispatchMode):
         kwargs = kwargs or {}
         if func is aten.lift_fresh.default:  # from `torch.tensor` and its like
             self._literals[args[0].untyped_storage()] = args[0].detach()
+        self.parameters.update(parameters_among((args, kwargs)))
         if torch.Tag.inplace_view not in func.tags:
             self.written.update(tensor.untyped_storage() for tensor in written_arguments(func, args, kwargs))
         with self:
@@ -179,7 +182,7 @@ def record(
     shared: Recording | None,
     borrow: bool,
 ) -> tuple[Recording, Result]:
-    """`borrow` changes nothing here: following the caller's memory costs little."""
+    """Even with `borrow` it follows the caller's memory, which costs little."""
     recorder = _Recorder(device)
     with diversion.to(recorder.launch), interrupts.under(host_reads.NoHostReads()), interrupts.dispatching_to(recorder):
         result = _uncompiled(function)
@@ -190,7 +193,8 @@ def record(
     for buffer in recorder.returned:
         if buffer.storage is None:
             buffer.allocate(device)
-    addresses = Addresses(buffer.storage for buffer in recorder.used if buffer.storage is not None)
+    storages = (buffer.storage for buffer in recorder.used if buffer.storage is not None)
+    addresses = Addresses(storages, () if borrow else recorder.parameters)
     dead = [buffer for buffer in recorder.intermediates if buffer.storage is None]
     memory = arena.place(dead, shared.memory if shared else None, device)
     recording = Recording(steps, memory, addresses, recorder.written, diversion, bind)

@@ -50,7 +50,7 @@ class Recording:
         if self._diversion.sink is not None:
             raise RuntimeError("a captured function cannot be replayed while another is being captured")
         if self._addresses.have_moved():
-            self._addresses.require_sizes()
+            self._addresses.require_followable()
             self._runs = self._bound()
             self._addresses.update()
         for run in self._runs:

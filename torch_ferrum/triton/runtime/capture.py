@@ -31,7 +31,8 @@ class Graph:
     def __init__(self, graph: torch.cuda.CUDAGraph, observer: Observer) -> None:
         self.pool = graph.pool()
         self.written = observer.written
-        self._graph, self._addresses, self._constants = graph, Addresses(observer.used), observer.constants
+        self._graph, self._constants = graph, observer.constants
+        self._addresses = Addresses(observer.used, observer.parameters)
 
     def replay(self) -> None:
         if self._addresses.have_moved():
