@@ -160,6 +160,7 @@ def test_bad_prompt(llm, prompt, message, monkeypatch):
 
 
 BAD_OPTIONS = {
+    "ignore_eos": ["false"],
     "max_new_tokens": [-1, 2.5, None, [1, 2]],
     "temperature": [-0.1, math.nan, math.inf, "1"],
     "top_k": [-2, 0.5],
@@ -184,6 +185,9 @@ def test_bad_option(llm, name, value, monkeypatch):
 def test_a_lone_prompt_needs_its_list(llm):
     with pytest.raises(TypeError, match="list of prompts"):
         llm.generate([1, 2, 3])
+    for mapping in ({"role": "user", "content": "Hi"}, {"input_ids": [[1, 2]]}):
+        with pytest.raises(TypeError, match="list of prompts, got a mapping"):
+            llm.generate(mapping)
 
 
 def test_a_prompt_must_fit_the_kv_cache(llama):

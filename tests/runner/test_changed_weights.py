@@ -34,12 +34,19 @@ def assign_inference_tensor(model, module, new):
             module.weight = torch.nn.Parameter(new.clone(), False)
 
 
+def step_to(model, module, new):
+    module.weight.grad = module.weight - new
+    torch.optim.SGD([module.weight], lr=1, fused=True).step()
+
+
 IN_PLACE = {
     "copy_": lambda model, module, new: module.weight.copy_(new),
     "through a view": lambda model, module, new: module.weight.view(-1).copy_(new.view(-1)),
     "through .data": lambda model, module, new: module.weight.data.copy_(new),
     "in inference mode": write_in_inference_mode,
     "load_state_dict": assign_state,
+    "state_dict's .data": lambda model, module, new: module.state_dict()["weight"].data.copy_(new),
+    "fused optimizer": step_to,
 }
 REPLACING = {
     ".data": lambda model, module, new: setattr(module.weight, "data", new.clone()),

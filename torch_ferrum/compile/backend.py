@@ -1,5 +1,6 @@
 """What `torch.compile(backend="ferrum")` calls."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +9,14 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torch_ferrum import inductor_internals as inductor
+from torch_ferrum.compile import draws
 from torch_ferrum.compile.graph import hint
 from torch_ferrum.compile.judge import Judge
-from torch_ferrum.compile.rewrites import REORDERING, Rewrites
+from torch_ferrum.compile.rewrites import Rewrites
 
 ALWAYS = "ferrum.always"
 _HOOK = "joint_custom_pre_pass"
 _SMALL_ELEMENTS = 2**12
-_EAGER_RANDOM_NUMBERS = {"fallback_random": True}
-"""Inductor's own generator gives other numbers for a seed, and needs a kernel to seed it."""
 
 
 def _name(node: Node) -> str:
@@ -57,17 +57,18 @@ class Backend:
         inputs: Sequence[Any],
         mode: str | None = None,
         options: dict[str, Any] | None = None,
+        inner_compile: Any = None,
         **compiler_arguments: Any,
     ) -> Any:
         _fix_constants(module.graph)
         options = dict(options or {})
         judge = Judge(always=bool(options.pop(ALWAYS, False)))
-        settings = _EAGER_RANDOM_NUMBERS | _settings_for_fewer_launches(module.graph)
-        settings |= {name: getattr(inductor.config, name) for name in REORDERING}  # so that they are restored
+        settings = draws.SETTINGS | _settings_for_fewer_launches(module.graph)
         settings |= inductor.settings_of(mode, options)
         earlier = settings.get(_HOOK, getattr(inductor.config, _HOOK)) or []
         settings[_HOOK] = Rewrites(judge, earlier if isinstance(earlier, Sequence) else [earlier])
-        return inductor.compile_fx(module, inputs, config_patches=settings, **compiler_arguments)
+        inner = functools.partial(draws.compile_in_order, inner_compile or inductor.compile_fx_inner)
+        return inductor.compile_fx(module, inputs, inner, config_patches=settings, **compiler_arguments)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""

@@ -6,17 +6,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from torch_ferrum.compile import attention, conv, gemm, lookalikes, norm
-from torch_ferrum.compile.graph import arguments, calls
 from torch_ferrum.compile.judge import Judge
-from torch_ferrum.inductor_internals import FUSED_ATTENTION, CustomGraphPass, config, hash_of_files, is_erased
+from torch_ferrum.inductor_internals import CustomGraphPass, hash_of_files, is_erased
 from torch_ferrum.ops.inductor import protect_writes
-
-REORDERING = ("reorder_for_locality", "reorder_for_peak_memory")
-"""Inductor's settings that would reorder random draws in torch 2.11. A graph with several turns them off."""
 
 applied: collections.Counter[str] = collections.Counter()
 """Rewrites made in this process, by kind. A graph from Inductor's cache adds none."""
@@ -27,12 +22,6 @@ def _sources_digest() -> bytes:
     package = Path(__file__).parent.parent
     files = (file for pattern in ("compile/*.py", "ops/**/*.py", "*/advantage.py") for file in package.glob(pattern))
     return hash_of_files(tuple(sorted(map(str, files))))
-
-
-def _draws(node: Node) -> bool:
-    if calls(node, *FUSED_ATTENTION):
-        return bool(arguments(node)["dropout_p"])
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 class Rewrites(CustomGraphPass):
@@ -51,9 +40,6 @@ class Rewrites(CustomGraphPass):
         lookalikes.hide(graph)
         gemm.promise_constant_weights(graph)
         protect_writes(graph)
-        if sum(map(_draws, graph.nodes)) > 1:
-            for name in REORDERING:
-                setattr(config, name, False)
 
     def uuid(self) -> Any:
         """Part of Inductor's cache key. None turns the cache off."""

@@ -110,6 +110,7 @@ class SamplingParams:
         require(texts, "stop", "be a string or a list of strings, none of them empty", self.stop)
         ids = self.stop_token_ids
         require(isinstance(ids, Collection) and all(map(is_integer, ids)), "stop_token_ids", "be a list of ids", ids)
+        require(not isinstance(self.ignore_eos, str), "ignore_eos", "be True or False", self.ignore_eos)
         for name in ("skip_special_tokens", "continue_final_message"):
             require(isinstance(getattr(self, name), bool), name, "be True or False", getattr(self, name))
         _check_top_count("logprobs", self.logprobs)

@@ -115,6 +115,8 @@ def _blamed_on(name: str) -> Iterator[None]:
 
 
 def _listed(name: str, items: Any) -> list[Any]:
+    if isinstance(items, Mapping):  # such as a message, or a tokenizer's result
+        raise TypeError(f"expected a list of {name}, got a mapping with the keys {', '.join(map(repr, items))}")
     items = [items] if isinstance(items, str) else list(items)
     if items and isinstance(items[0], int | Mapping):
         raise TypeError(f"expected a list of {name}; put a single chat or list of token ids in a list")

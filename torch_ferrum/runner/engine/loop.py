@@ -148,6 +148,8 @@ class Engine:
 
     def _step(self, check_weights: bool) -> StepOutput:
         output = StepOutput()
+        if self._added and not self._requests and self.scheduler.blocks.caches_prefixes:  # so the device is idle
+            self.has_new_weights = self.has_new_weights or self._weights.reads_differently()
         # A device that is idle would wait for the check, so it gets a step first, which is taken back if need be.
         checks_later = check_weights and self._pace.lead and not self._queued and self._weights.is_in_place()
         if self.has_new_weights or (check_weights and not checks_later and self.check_weights()):

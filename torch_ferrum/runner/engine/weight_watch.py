@@ -1,4 +1,4 @@
-"""Notices that a model's weights have changed, in a few dozen microseconds and without reading them."""
+"""Notices that a model's weights have changed, in a few dozen microseconds."""
 
 import itertools
 import operator
@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import torch_internals
+from torch_ferrum.runner.engine.transfer import Download
+
+_SAMPLED_BYTES = 256
 
 
 class _WatchedParameter(torch.nn.Parameter):
@@ -31,6 +34,9 @@ class WeightWatch:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._versions = list(map(torch_internals.version, self._counted))
+        dense = (tensor.detach() for tensor in self._tensors if tensor.is_contiguous() and tensor.numel())
+        self._starts = [tensor.view(-1).view(torch.uint8)[:_SAMPLED_BYTES] for tensor in dense]
+        self._sample = self._current_sample()
 
     @property
     def sees_writes(self) -> bool:
@@ -48,6 +54,14 @@ class WeightWatch:
 
     def has_changed(self) -> bool:
         return self.has_moved() or list(map(torch_internals.version, self._counted)) != self._versions
+
+    def reads_differently(self) -> bool:
+        """Compares the start of each tensor, which waits for the device. Torch counts no write by a fused optimizer."""
+        return not (self.is_in_place() and self._current_sample() == self._sample)
+
+    def _current_sample(self) -> bytes:
+        (sample,) = Download([torch.cat(self._starts)]).wait()
+        return sample.tobytes()
 
     def _current_members(self) -> list[object]:
         return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
