@@ -134,7 +134,7 @@ def count_unrehearsed(name):
     parameters.allocate(model)
     transfer.is_asynchronous = lambda device: False  # no pinned memory here
     warm_up.compile_ahead = lambda device: contextlib.nullcontext()
-    with asked_for(90) as rehearsed:
+    with asked_for(90) as warmed_up:
         warm_up.compile_steps(model, limits)
     draw, pages = random.Random(0), itertools.repeat(0)
     with asked_for(90) as needed, torch.inference_mode():
@@ -144,4 +144,4 @@ def count_unrehearsed(name):
             rows, length, decodes = int(2 ** draw.uniform(0, 8)), int(2 ** draw.uniform(0, 13)), draw.random() < 0.5
             count = 1 if decodes else min(int(2 ** draw.uniform(0, 10)), limits.chunk_tokens // rows, length)
             warm_up._run(executor, warm_up._step(rows, count, length, pages, decodes))
-    print(len(needed), len(set(needed) - set(rehearsed)))
+    print(len(needed), len(set(needed) - set(warmed_up)))

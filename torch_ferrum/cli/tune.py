@@ -71,7 +71,7 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def _print_table(results: Sequence[tuning.Result]) -> None:
+def _print_table(results: Sequence[tuning.TunedProblem]) -> None:
     if not results:
         return
     rows, gains = [("op", "problem", "default", "before us", "choice", "after us", "gain")], []

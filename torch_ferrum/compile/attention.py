@@ -36,7 +36,7 @@ from torch_ferrum.ops import layout
 from torch_ferrum.ops.rope import MAX_HEAD_SIZE
 
 
-class Attention(NamedTuple):
+class AttentionMatch(NamedTuple):
     """Its tensors all have three dimensions, or all four."""
 
     end: Node
@@ -50,7 +50,7 @@ class Attention(NamedTuple):
     """Whether the mask is True where a key is hidden."""
 
 
-def _match_fused(node: Node) -> Attention | None:
+def _match_fused(node: Node) -> AttentionMatch | None:
     given, used = arguments(node), [user for user in node.users if user.users]
     q, k, v = given["query"], given["key"], given["value"]
     if given["dropout_p"] or len(used) != 1 or not calls(used[0], operator.getitem) or operand(used[0], 1) != 0:
@@ -58,7 +58,7 @@ def _match_fused(node: Node) -> Attention | None:
     # Torch aligns the first query with the first key, and we the last with the last.
     if isinstance(given["scale"], Node) or (given["is_causal"] and not same(value(q).shape[2:3], value(k).shape[2:3])):
         return None
-    return Attention(
+    return AttentionMatch(
         used[0], q, k, v, given["scale"], given.get("attn_mask") or given.get("attn_bias"), given["is_causal"]
     )
 
@@ -80,11 +80,9 @@ def _softmax_input(weights: Node, dtype: torch.dtype) -> Node | None:
                 return None
             steps.append(operand(steps[-1]))
         scores = _softmax_input(operand(weights, 2), dtype)
-        return (
-            scores
-            if scores is source(steps[4], dtype) and operand(steps[3], 1) == -math.inf and is_over_last(steps[1])
-            else None
-        )
+        _, any_key, _, is_masked, compared = steps
+        is_plain = scores is source(compared, dtype) and operand(is_masked, 1) == -math.inf and is_over_last(any_key)
+        return scores if is_plain else None
     if not calls(weights, aten.div) or weights.kwargs:
         return None
     powers, row_sum = operand(weights), operand(weights, 1)
@@ -128,7 +126,7 @@ def _untransposed(turned: Node) -> Node:
     return keys
 
 
-def _match_written_out(node: Node) -> Attention | None:
+def _match_written_out(node: Node) -> AttentionMatch | None:
     """From the product with the values, back to the product of queries and keys."""
     shaped = [*onwards(node, lambda user: calls(user, *RESHAPES))][:2][-1]
     end = [*onwards(shaped, lambda user: calls(user, CAST))][:2][-1]
@@ -160,7 +158,7 @@ def _match_written_out(node: Node) -> Attention | None:
             (q, q_scale), (turned, k_scale) = (_unscaled(side, dtype) for side in sides)  # type: ignore[arg-type]
             if calls(turned, aten.permute):
                 k = source(_untransposed(turned), dtype)
-                return Attention(end, q, k, source(v, dtype), scale * q_scale * k_scale, mask, mask_hides=hides)
+                return AttentionMatch(end, q, k, source(v, dtype), scale * q_scale * k_scale, mask, mask_hides=hides)
     return None
 
 

@@ -48,7 +48,7 @@ def _settings_for_fewer_launches(graph: Graph) -> dict[str, Any]:
     return {"unroll_reductions_threshold": 1}  # it cannot share a kernel with the next reduction
 
 
-class Backend:
+class CompileBackend:
     __name__ = "ferrum"
 
     def __call__(
@@ -75,4 +75,4 @@ class Backend:
         inductor.reset_cudagraph_trees()
 
 
-backend = Backend()
+backend = CompileBackend()

@@ -113,7 +113,7 @@ def _half(whole: Node, index: int) -> Node | None:
     return None
 
 
-def _norm_before(x: Node) -> norm.Norm | None:
+def _norm_before(x: Node) -> norm.NormMatch | None:
     """A weighted norm that only products use."""
     while _keeps_rows(x):
         x = operand(x)

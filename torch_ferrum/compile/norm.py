@@ -25,13 +25,13 @@ from torch_ferrum.compile.judge import Judge, can_take, spec
 from torch_ferrum.ops import layout
 
 
-class Norm(NamedTuple):
+class NormMatch(NamedTuple):
     x: Node
     weight: Node | None
     eps: float
 
 
-def match(end: Node) -> Norm | None:
+def match(end: Node) -> NormMatch | None:
     """`x * rsqrt(mean(x * x) + eps) * weight` in any order, with casts to float32 and back anywhere."""
     dtype = value(end).dtype
     product = source(end, dtype)
@@ -46,7 +46,7 @@ def match(end: Node) -> Norm | None:
             if eps is None or not can_take(end, x) or not only_feeds(factor, scaled):
                 continue
             if weight is None or (can_take(end, weight) and same(value(weight).shape, value(x).shape[-1:])):
-                return Norm(x, weight, eps)
+                return NormMatch(x, weight, eps)
     return None
 
 

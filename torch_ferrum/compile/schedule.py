@@ -24,7 +24,7 @@ _CALLS_FROM_PYTHON = {"triton.cudagraphs": False, "cpp_wrapper": False, "fx_wrap
 _calls = itertools.count()
 
 
-class Buffer(NamedTuple):
+class GraphBuffer(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -38,7 +38,7 @@ class KernelCall(NamedTuple):
     origin: str
     """`ferrum`, `inductor`, or `torch` for an op of its own, which counts once even if its library launches more."""
     name: str
-    buffers: tuple[Buffer, ...]
+    buffers: tuple[GraphBuffer, ...]
 
     def __str__(self) -> str:
         return f"{self.origin:<8}  {self.name}({', '.join(buffer.name for buffer in self.buffers)})"
@@ -48,7 +48,7 @@ class KernelCall(NamedTuple):
 class Schedule:
     kernels: list[KernelCall] = field(default_factory=list)
     """In the order of their launches."""
-    buffers: list[Buffer] = field(default_factory=list)
+    buffers: list[GraphBuffer] = field(default_factory=list)
     """The inputs, weights included, and each allocation."""
 
     def __repr__(self) -> str:
@@ -64,16 +64,16 @@ class _Watcher(TorchDispatchMode):
         self.schedule = Schedule()
         self.unwatched = 0
         """Graphs that were compiled, and have not been seen to run."""
-        self._known: dict[torch.UntypedStorage, Buffer] = {}
+        self._known: dict[torch.UntypedStorage, GraphBuffer] = {}
 
-    def buffers(self, values: Any, is_input: bool = False) -> tuple[Buffer, ...]:
+    def buffers(self, values: Any, is_input: bool = False) -> tuple[GraphBuffer, ...]:
         tensors = [value for value in tree_leaves(values) if isinstance(value, Tensor)]
         for tensor in tensors:
             if tensor.untyped_storage() not in self._known:
                 name = (
                     f"{'in' if is_input else 'buf'}{sum(each.is_input == is_input for each in self.schedule.buffers)}"
                 )
-                self.schedule.buffers.append(Buffer(name, tuple(tensor.shape), tensor.dtype, is_input))
+                self.schedule.buffers.append(GraphBuffer(name, tuple(tensor.shape), tensor.dtype, is_input))
                 self._known[tensor.untyped_storage()] = self.schedule.buffers[-1]
         return tuple(dict.fromkeys(self._known[tensor.untyped_storage()] for tensor in tensors))
 

@@ -48,19 +48,19 @@ struct Token {
 // Worse than every token that may be drawn, and better than the rest.
 constexpr Token NO_LIMIT{-INF, -1};
 
-// A search passes over a group of this many tokens after one look at its peaks, the largest score in each lane.
+// A search passes over a group of this many tokens after one look at its maxima, the largest score in each lane.
 constexpr Int GROUP = 16 * LANES;
 
 // One row's scores, padded to whole groups with -inf, which also marks the tokens that are never drawn.
 struct Draw {
-  const float *scores, *peaks;
+  const float *scores, *maxima;
   Int size;
   float temperature;
   std::uint64_t key;
   Token best = find_best();
 
   Token find_best() const {
-    const Int group = index_of_largest(peaks, ceil_div(size, GROUP) * LANES) / LANES * GROUP;
+    const Int group = index_of_largest(maxima, ceil_div(size, GROUP) * LANES) / LANES * GROUP;
     const Int index = group + index_of_largest(scores + group, GROUP);
     return {scores[index], std::int32_t(index)};
   }
@@ -74,7 +74,7 @@ struct Draw {
   template <class Body>
   FERRUM_INLINE void each_before(const Token& limit, const Body& body) const {
     for (Int group = 0; group * GROUP < size; ++group) {
-      if (!any(load(peaks + group * LANES) >= limit.score)) continue;
+      if (!any(load(maxima + group * LANES) >= limit.score)) continue;
       for (Int at = group * GROUP; at < (group + 1) * GROUP; at += LANES) {
         if (const I32 which = ranks_before(at, limit); any(which)) body(at, which);
       }
@@ -175,12 +175,12 @@ std::uint64_t next_key(std::uint64_t& seed) {
 
 // Returns whether a token that is not masked was NaN.
 template <class T>
-bool write_scores(float* scores, float* peaks, const T* logits, Int size, const bool* penalized, float penalty,
+bool write_scores(float* scores, float* maxima, const T* logits, Int size, const bool* penalized, float penalty,
                   const bool* mask) {
   I32 has_nan{};
   std::fill(scores + size, scores + round_up(size, GROUP), -INF);
-  for (Int start = 0; start < size; start += GROUP, peaks += LANES) {
-    F32 peak = splat(-INF);
+  for (Int start = 0; start < size; start += GROUP, maxima += LANES) {
+    F32 lane_max = splat(-INF);
     each_vector(std::min(GROUP, size - start), [&](Int offset, Int count) FERRUM_LAMBDA {
       const Int at = start + offset;
       F32 score = load(logits + at, count);
@@ -190,9 +190,9 @@ bool write_scores(float* scores, float* peaks, const T* logits, Int size, const 
       has_nan |= score != score;
       score = max(score, splat(-INF));
       store(scores + at, score);
-      peak = max(score, peak);
+      lane_max = max(score, lane_max);
     });
-    store(peaks, peak);
+    store(maxima, lane_max);
   }
   return any(has_nan);
 }
@@ -204,19 +204,19 @@ void sample(Tensor<Int> out, Tensor<const T> logits, Tensor<std::uint64_t> seeds
   constexpr Int MAX_WORKERS = 32;  // bounds the workspace
   const Int rows = logits.shape[0], size = logits.shape[1], padded = round_up(size, GROUP);
   const Int slots = std::min(rows, MAX_WORKERS);
-  const Int peak_count = padded / GROUP * LANES;
-  float* floats = workspace.take<float>(slots * (padded + peak_count));
+  const Int maxima_count = padded / GROUP * LANES;
+  float* floats = workspace.take<float>(slots * (padded + maxima_count));
   Token* scratch = workspace.take<Token>(top_k ? slots * size : 0);
   if (workspace.measuring) return;
 
   const Int workers = std::min<Int>(slots, thread_count());
   parallel(workers, rows / workers * size * 2, [&](Int worker) {
-    float *scores = floats + worker * (padded + peak_count), *peaks = scores + padded;
+    float *scores = floats + worker * (padded + maxima_count), *maxima = scores + padded;
     for (Int row = worker; row < rows; row += workers) {
       const auto setting = [&](Tensor<const float> values, float absent) { return values ? *values.at(row) : absent; };
-      const bool has_nan = write_scores(scores, peaks, logits.at(row), size, penalty ? seen.at(row) : nullptr,
+      const bool has_nan = write_scores(scores, maxima, logits.at(row), size, penalty ? seen.at(row) : nullptr,
                                         setting(penalty, 1), mask ? mask.at(row) : nullptr);
-      const Draw draw{scores, peaks, size, setting(temperature, 1), next_key(*seeds.at(row))};
+      const Draw draw{scores, maxima, size, setting(temperature, 1), next_key(*seeds.at(row))};
       Int token = draw.best.index;
       if (draw.best.score == -INF || (reject_nan && has_nan)) {
         token = -1;

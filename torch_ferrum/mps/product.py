@@ -23,14 +23,14 @@ from torch_ferrum.quant.layout import TILE, Layout
 TILE_THREADS = 128
 
 
-class TileShape(NamedTuple):
+class OutputTile(NamedTuple):
     """The rows and columns of the output that one threadgroup computes."""
 
     m: int
     n: int
 
 
-TILES = (TileShape(16, 32), TileShape(32, 64), TileShape(64, 64))
+TILES = (OutputTile(16, 32), OutputTile(32, 64), OutputTile(64, 64))
 _STREAMS = 4
 """The weight's rows that one simdgroup multiplies, as in gemm.metal."""
 
@@ -79,7 +79,7 @@ class Product(NamedTuple):
             kernel = self._kernel("gemm.multiply_vectors", grid, together)
         return kernel if self.ids else lambda *tensors: kernel(*tensors, None)
 
-    def by_tiles(self, tile: TileShape) -> Launch:
+    def by_tiles(self, tile: OutputTile) -> Launch:
         # Every tile in a row of tiles would repeat the norm, so it gets its own kernel.
         normed = Spec.dense(self.x.shape, self.x.dtype, self.x.device)
         norm = rms_norm(normed, self.x, self.norm_weight, self.eps) if self.norm_weight and normed.numel else None
@@ -101,7 +101,7 @@ class Product(NamedTuple):
 
         return run
 
-    def _tile_kernel(self, tile: TileShape) -> Shader:
+    def _tile_kernel(self, tile: OutputTile) -> Shader:
         rows, columns = self.out.matrix().shape
         tiles = expert_tiles(rows, self.weight.shape[0], tile.m) if self.ids else divide_up(rows, tile.m)
         grid = Grid.of_groups(TILE_THREADS, divide_up(columns * (1 + self.gated), tile.n), tiles)

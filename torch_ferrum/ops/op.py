@@ -151,7 +151,9 @@ class Op:
         position = {at: len(output_specs) + index for index, at in enumerate(self.tensors)}
         written = [position[at] for at in self.written]
         if isinstance(launch, Candidates):
-            call = tuning.Call(self.name, device, len(outputs), written, functools.partial(backends.module, device))
+            call = tuning.TunedCall(
+                self.name, device, len(outputs), written, functools.partial(backends.module, device)
+            )
             launch = tuning.choose(launch, call)
         if copied:
             staged = {position[at]: Staging(spec, specs[at]) for at, spec in copied.items()}

@@ -18,6 +18,8 @@ _READ_OUTLASTS_THE_HOST = 2**24
 """The same for elements that are only read."""
 _ROWS_PER_READ = 256
 """Reading a weight takes as long as multiplying it by about this many rows."""
+_DECODE_QUERIES, _MAX_HEAD_SIZE = 4, 128
+"""Up to this many queries, attention only reads its keys. With more, we gain only on heads up to this size."""
 _MAX_MASKED_ATTENTION = 2**28
 """cuDNN's masked kernel is faster than ours, so we gain only by the launches around it: up to these multiplications."""
 _MAX_CONV_K, _MAX_CONV = 256, 2**23
@@ -54,9 +56,9 @@ def norm(x: Spec, *, captured: bool) -> bool:
 def attention(q: Spec, k: Spec, *, masked: bool, written_out: bool, repeated: bool, captured: bool) -> bool:
     """`repeated` says that Inductor would copy each KV head for its GQA group."""
     products = 2 * q.numel * k.shape[-2]
-    if products <= _TINY or (q.shape[-2] <= 4 and q.dtype != torch.float32):
+    if products <= _TINY or (q.shape[-2] <= _DECODE_QUERIES and q.dtype != torch.float32):
         return True
-    if not _has_fast_path(q, k) or q.shape[-1] > 128:
+    if not _has_fast_path(q, k) or q.shape[-1] > _MAX_HEAD_SIZE:
         return False
     if masked:
         return (written_out or (repeated and captured)) and products <= _MAX_MASKED_ATTENTION

@@ -14,6 +14,8 @@ from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COPY_BYTES = 8192
 _SIDE = 64
+_SHORTEST_TRANSPOSED = _SIDE // 4
+"""With a shorter side, most of a tile would be empty."""
 
 
 @triton.jit
@@ -81,7 +83,7 @@ def relayout(target: Spec, source: Spec) -> Launch:
     if (
         1 not in source.strides[:last]
         or size not in _WORDS
-        or min(target.shape[last], target.shape[source.strides.index(1)]) < 16
+        or min(target.shape[last], target.shape[source.strides.index(1)]) < _SHORTEST_TRANSPOSED
     ):
         return torch.Tensor.copy_  # type: ignore[return-value]
     first = (last, source.strides.index(1))

@@ -35,7 +35,7 @@ def _places(tensors: dict[str, Any], names: tuple[str, ...]) -> tuple[int, ...]:
 
 def _by_tokens(work: Work, tensors: dict[str, Any], eps: float = 0.0, interleaved: bool = False) -> Candidates:
     k_cache, v_cache, block_table = tensors["k_cache"], tensors["v_cache"], tensors["block_table"]
-    positions, turned = tensors["cos_sin"].shape if "cos_sin" in tensors else (0, 0)
+    positions, rotary_dim = tensors["cos_sin"].shape if "cos_sin" in tensors else (0, 0)
     reorder = operator.itemgetter(*_places(tensors, _ONE_TOKEN_TENSORS))
 
     def launch(config: Config, precision: str) -> Launch:
@@ -56,7 +56,7 @@ def _by_tokens(work: Work, tensors: dict[str, Any], eps: float = 0.0, interleave
                 positions=positions,
                 ahead=config.prefetch,
                 eps=eps,
-                R=turned,
+                R=rotary_dim,
                 INTERLEAVED=interleaved,
                 TILE=tile,
             )

@@ -13,7 +13,7 @@ CIRCUMSTANCES = (IndexError, torch.OutOfMemoryError)
 """Errors that speak of the caller's indices or of the machine, not of a kernel."""
 
 
-class Call(NamedTuple):
+class TunedCall(NamedTuple):
     """The call for which a candidate is needed. Positions count the tensors that its launch takes."""
 
     op: str

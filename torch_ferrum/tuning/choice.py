@@ -10,8 +10,8 @@ from torch import Tensor
 from torch_ferrum import interrupts
 from torch_ferrum.launch import Candidates, Launch
 from torch_ferrum.tuning import store
-from torch_ferrum.tuning.call import CIRCUMSTANCES, Call, TuningError, log, summary
-from torch_ferrum.tuning.search import Result
+from torch_ferrum.tuning.call import CIRCUMSTANCES, TunedCall, TuningError, log, summary
+from torch_ferrum.tuning.search import TunedProblem
 from torch_ferrum.tuning.session import Session
 
 DEFAULT_BUDGET = 600.0
@@ -37,8 +37,8 @@ def forget_choices() -> None:
 
 @interrupts.contextmanager
 def enabled(
-    budget: float = DEFAULT_BUDGET, retune: bool = False, on_result: Callable[[Result], object] | None = None
-) -> Iterator[list[Result]]:
+    budget: float = DEFAULT_BUDGET, retune: bool = False, on_result: Callable[[TunedProblem], object] | None = None
+) -> Iterator[list[TunedProblem]]:
     """In this block, in all threads, an op's first call on each problem tunes it. Gives the list of results so far.
 
     `budget` limits the seconds spent on tuning. A problem with a saved result is left alone unless `retune` is set.
@@ -69,7 +69,7 @@ def offered(run: Callable[[], object]) -> list[Candidates]:
     return seen
 
 
-def choose(candidates: Candidates, call: Call) -> Launch:
+def choose(candidates: Candidates, call: TunedCall) -> Launch:
     _require(candidates, call, "fallback", candidates.fallback)
     _require(candidates, call, "default", candidates.default)
     if pick := _innermost(_pickers):
@@ -80,7 +80,7 @@ def choose(candidates: Candidates, call: Call) -> Launch:
     return _tuning_first(session, candidates, call) if session else _saved_or_default(candidates, call)
 
 
-def _require(candidates: Candidates, call: Call, role: str, name: str) -> None:
+def _require(candidates: Candidates, call: TunedCall, role: str, name: str) -> None:
     if name not in candidates.options:
         among = ", ".join(candidates.options) or "none"
         raise TuningError(f"ferrum.{call.op} ({candidates.problem}): the {role} {name!r} is not a candidate: {among}")
@@ -104,7 +104,7 @@ def _innermost(stack: dict[object, Item]) -> Item | None:
     return next(reversed([*stack.values()]), None)
 
 
-def _tuning_first(session: Session, candidates: Candidates, call: Call) -> Launch:
+def _tuning_first(session: Session, candidates: Candidates, call: TunedCall) -> Launch:
     """Tunes when launched, not when planned: a plan made during a capture is kept, and serves later calls too."""
     settled: Launch | None = None
 
@@ -117,7 +117,7 @@ def _tuning_first(session: Session, candidates: Candidates, call: Call) -> Launc
     return launch
 
 
-def _default(candidates: Candidates, call: Call) -> Launch:
+def _default(candidates: Candidates, call: TunedCall) -> Launch:
     """A back end that loads a kernel at its first launch may find only then that it needs the next candidate."""
     first_that_loads = getattr(call.backend("runtime.device"), "first_that_loads", None)
     if first_that_loads is None:
@@ -137,7 +137,7 @@ def _warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def _saved_or_default(candidates: Candidates, call: Call) -> Launch:
+def _saved_or_default(candidates: Candidates, call: TunedCall) -> Launch:
     name, build_default = store.saved(call, candidates.problem), functools.partial(_default, candidates, call)
     if name is None or name == candidates.default or name not in candidates.options:
         return build_default()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.launch import Candidates, Launch
-from torch_ferrum.tuning.call import CIRCUMSTANCES, Call, Inconclusive, TuningError, log, summary
+from torch_ferrum.tuning.call import CIRCUMSTANCES, Inconclusive, TunedCall, TuningError, log, summary
 from torch_ferrum.tuning.trial import Trial
 
 MIN_GAIN = 0.03
@@ -21,7 +21,7 @@ PATIENCE = 0.5
 """Seconds after which a race stops, once it has had its least number of rounds."""
 
 
-class Result(NamedTuple):
+class TunedProblem(NamedTuple):
     """What tuning found for one problem."""
 
     op: str
@@ -35,13 +35,13 @@ class Result(NamedTuple):
 
 
 class Search:
-    def __init__(self, candidates: Candidates, call: Call, deadline: float) -> None:
+    def __init__(self, candidates: Candidates, call: TunedCall, deadline: float) -> None:
         self._candidates, self._call, self._deadline = candidates, call, deadline
         self._title = f"ferrum.{call.op} ({candidates.problem})"
         self._launches: dict[str, Launch] = {}
         self._dropped: dict[str, str] = {}
 
-    def run(self, tensors: Sequence[Tensor | None]) -> Result:
+    def run(self, tensors: Sequence[Tensor | None]) -> TunedProblem:
         """Never writes to `tensors`."""
         candidates, trial = self._candidates, Trial(self._call, tensors)
         self._build(trial)
@@ -54,7 +54,7 @@ class Search:
             rematch = self._race(trial, finalists, FINAL_ROUNDS)
             choice, seconds = self._winner(rematch), seconds | rematch
         seconds = {name: value for name, value in seconds.items() if name not in self._dropped}
-        return Result(self._call.op, candidates.problem, candidates.default, choice, seconds, self._dropped)
+        return TunedProblem(self._call.op, candidates.problem, candidates.default, choice, seconds, self._dropped)
 
     def _build(self, trial: Trial) -> None:
         for name, build in self._candidates.options.items():

@@ -11,20 +11,20 @@ from torch_ferrum import interrupts
 from torch_ferrum.launch import Candidates
 from torch_ferrum.torch_internals import is_in_dispatch_mode
 from torch_ferrum.tuning import store
-from torch_ferrum.tuning.call import Call, Inconclusive, log, summary
-from torch_ferrum.tuning.search import Result, Search
+from torch_ferrum.tuning.call import Inconclusive, TunedCall, log, summary
+from torch_ferrum.tuning.search import Search, TunedProblem
 
 _one_at_a_time = threading.RLock()
 
 
 class Session:
-    def __init__(self, budget: float, retune: bool, on_result: Callable[[Result], object] | None) -> None:
-        self.results: list[Result] = []
+    def __init__(self, budget: float, retune: bool, on_result: Callable[[TunedProblem], object] | None) -> None:
+        self.results: list[TunedProblem] = []
         self._seconds_left, self._retune, self._on_result = budget, retune, on_result
         self._settled: set[store.Key] = set()
         self._warned: set[store.Key] = set()
 
-    def settle(self, candidates: Candidates, call: Call, tensors: Sequence[Tensor | None]) -> bool:
+    def settle(self, candidates: Candidates, call: TunedCall, tensors: Sequence[Tensor | None]) -> bool:
         """Tunes the problem if it is still open and this call allows. Returns whether no later call need try."""
         if call.backend("runtime.device").is_capturing() or torch.compiler.is_compiling() or is_in_dispatch_mode():
             return False
@@ -48,7 +48,7 @@ class Session:
                 self._on_result(result)
             return True
 
-    def _search(self, candidates: Candidates, call: Call, tensors: Sequence[Tensor | None]) -> Result:
+    def _search(self, candidates: Candidates, call: TunedCall, tensors: Sequence[Tensor | None]) -> TunedProblem:
         deadline = time.monotonic() + self._seconds_left
         try:
             with interrupts.inference_mode():

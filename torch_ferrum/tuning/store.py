@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_ferrum.tuning.call import Call, log, summary
+from torch_ferrum.tuning.call import TunedCall, log, summary
 
 FORMAT_VERSION = 1
 LOCK_SECONDS = 30
@@ -32,13 +32,13 @@ def results_file() -> Path:
     return Path(os.path.expanduser(os.environ.get("FERRUM_CACHE_DIR") or default), f"tuning-v{FORMAT_VERSION}.jsonl")
 
 
-def saved(call: Call, problem: str) -> str | None:
+def saved(call: TunedCall, problem: str) -> str | None:
     """The saved choice. With no results at all, this spares the work of making a key."""
     choices = _loaded(results_file())
     return choices.get(key(call, problem)) if choices else None
 
 
-def key(call: Call, problem: str) -> Key:
+def key(call: TunedCall, problem: str) -> Key:
     backend = call.backend("runtime.device")
     facts = {**backend.describe(call.device), "torch": torch.__version__, "kernels": _source_digest(backend)}
     return Key(", ".join(f"{name} {value}" for name, value in facts.items()), call.op, problem)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch
 from torch_ferrum.tuning import acceptance
-from torch_ferrum.tuning.call import Call, Inconclusive
+from torch_ferrum.tuning.call import Inconclusive, TunedCall
 from torch_ferrum.tuning.scratch import Scratch, bits, span_bytes
 
 SMALL = 64 << 20
@@ -21,7 +21,7 @@ FOOTPRINT = 6
 
 
 class Trial:
-    def __init__(self, call: Call, tensors: Sequence[Tensor | None]) -> None:
+    def __init__(self, call: TunedCall, tensors: Sequence[Tensor | None]) -> None:
         present = {at: tensor for at, tensor in enumerate(tensors) if tensor is not None and tensor.numel()}
         self._fresh = [at for at in present if at < call.outputs]
         self._mutated = [at for at in present if at in call.written]
@@ -107,7 +107,7 @@ class Trial:
         return (memory != self._start[at]) & ~(memory.isnan() & self._start[at].isnan())
 
 
-def _require_room(call: Call, copied: Sequence[Tensor]) -> None:
+def _require_room(call: TunedCall, copied: Sequence[Tensor]) -> None:
     for tensor in copied:
         if span_bytes(tensor) > max(SMALL, SPARSEST * tensor.nbytes):
             raise Inconclusive(f"it writes a sparse view, whose copy would take {span_bytes(tensor) >> 20} MiB")

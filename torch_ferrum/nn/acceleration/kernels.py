@@ -61,4 +61,4 @@ class MLP:
         return None if both is None else self.last.run(ops.gemm(x, both, None, self.activation, None, True))
 
 
-Kernel = Projection | Norm | MLP
+Replacement = Projection | Norm | MLP

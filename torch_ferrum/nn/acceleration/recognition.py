@@ -9,10 +9,10 @@ import torch
 from torch.nn import Module
 
 from torch_ferrum.nn.acceleration import terms
-from torch_ferrum.nn.acceleration.kernels import MLP, Kernel, Norm, Projection
+from torch_ferrum.nn.acceleration.kernels import MLP, Norm, Projection, Replacement
 from torch_ferrum.nn.acceleration.premises import ABSENT, Premises
 from torch_ferrum.nn.acceleration.symbols import Setting, require
-from torch_ferrum.nn.acceleration.terms import INPUT, Linear, Term, Weight
+from torch_ferrum.nn.acceleration.terms import INPUT, Affine, Term, Weight
 from torch_ferrum.nn.acceleration.tracing import Tracer
 from torch_ferrum.ops import checks
 
@@ -45,7 +45,7 @@ def prove(module: Module, own_class: type[Module], assume_eval: bool = False) ->
     """Matches the forward of `own_class` with a kernel."""
     tracer = Tracer(module, assume_eval)
 
-    def match(dtype: torch.dtype) -> Kernel | None:
+    def match(dtype: torch.dtype) -> Replacement | None:
         # Code may ask for its input's width. If it is a match, that is one of the sizes of a weight.
         for width in dict.fromkeys(size for each in module.parameters() for size in each.shape):
             setting = Setting(dtype, width)
@@ -91,12 +91,12 @@ def _is_vector(weight: Weight | None) -> bool:
     return weight is None or weight.get().dim() == 1
 
 
-def _kernel_of(product: Linear) -> Projection:
+def _kernel_of(product: Affine) -> Projection:
     return Projection(product.weight, product.transposed, product.bias)
 
 
 def _projection(term: Term) -> Projection | None:
-    return _kernel_of(term) if isinstance(term, Linear) and term.x == INPUT and _is_vector(term.bias) else None
+    return _kernel_of(term) if isinstance(term, Affine) and term.x == INPUT and _is_vector(term.bias) else None
 
 
 def _norm(term: Term) -> Norm | None:
@@ -115,7 +115,7 @@ def _norm(term: Term) -> Norm | None:
 
 def _mlp(term: Term, weights: list[Weight]) -> MLP | None:
     """If either of two projections could be the gate, it is the one that comes first in `weights`."""
-    if not isinstance(term, Linear) or not _is_vector(term.bias):
+    if not isinstance(term, Affine) or not _is_vector(term.bias):
         return None
     hidden, last = term.x, _kernel_of(term)
     products = {each for each in terms.walk(hidden) if _projection(each)}

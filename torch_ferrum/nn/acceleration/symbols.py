@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from torch_ferrum.nn.acceleration import terms
-from torch_ferrum.nn.acceleration.terms import Linear, Node, Term, Weight
+from torch_ferrum.nn.acceleration.terms import Affine, Node, Term, Weight
 
 
 class UnprovenError(Exception):
@@ -212,7 +212,7 @@ def _linear(x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
     stored = _transpose(weight).term if transposed else weight.term
     if not isinstance(stored, Weight) or stored.get().dim() != 2 or x.dtype is not x._setting.dtype:
         refuse()
-    product = Linear(x.term, stored, transposed, None)
+    product = Affine(x.term, stored, transposed, None)
     return _result(product if bias is None else terms.add(product, bias.term), x, width=stored.get().shape[transposed])
 
 

@@ -25,7 +25,7 @@ class Node(NamedTuple):
     operands: Any = ()
 
 
-class Linear(NamedTuple):
+class Affine(NamedTuple):
     x: "Term"
     weight: Weight
     transposed: bool
@@ -33,12 +33,12 @@ class Linear(NamedTuple):
     bias: Weight | None
 
 
-class Product(NamedTuple):
+class Monomial(NamedTuple):
     coefficient: float
     powers: frozenset[tuple["Term", int]]
 
 
-Term = Node | Linear | Product | Weight | float
+Term = Node | Affine | Monomial | Weight | float
 INPUT = Node("input")
 
 
@@ -51,7 +51,7 @@ def walk(term: Any) -> Iterator[Any]:
 
 def add(left: Term, right: Term) -> Term:
     for product, bias in ((left, right), (right, left)):
-        if isinstance(product, Linear) and product.bias is None and isinstance(bias, Weight):
+        if isinstance(product, Affine) and product.bias is None and isinstance(bias, Weight):
             return product._replace(bias=bias)
     return Node("add", frozenset((left, right)))
 
@@ -61,7 +61,7 @@ def multiply(*factors: Term) -> Term:
     for factor in factors:
         if isinstance(factor, float):
             coefficient *= factor
-        elif isinstance(factor, Product):
+        elif isinstance(factor, Monomial):
             coefficient *= factor.coefficient
             powers.update(dict(factor.powers))
         else:
@@ -70,7 +70,7 @@ def multiply(*factors: Term) -> Term:
     return (
         next(iter(powers))
         if (coefficient, powers.total()) == (1, 1)
-        else Product(coefficient, frozenset(powers.items()))
+        else Monomial(coefficient, frozenset(powers.items()))
     )
 
 

@@ -70,7 +70,8 @@ def _may_vanish(node: Node) -> bool:
 def resolve(marker: Node) -> None:
     source = marker.all_input_nodes[0]
     if not _has_own_memory(source, marker.meta["val"]):
-        source = _clone(source, marker.args[2])
+        *_, memory_format = marker.args
+        source = _clone(source, memory_format)
     marker.replace_all_uses_with(source)
     marker.graph.erase_node(marker)
 

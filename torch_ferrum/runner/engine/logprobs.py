@@ -30,7 +30,7 @@ def log_probabilities(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor,
 
 
 def _best_ids(logits: Tensor, count: int) -> Tensor:
-    """Best first. They lie in the `count` groups with the largest peaks, and `topk` is slow on a whole vocabulary."""
+    """Best first. They lie in the `count` groups with the largest maxima, and `topk` is slow on a whole vocabulary."""
     rows, vocabulary = logits.shape
     if count == 1:
         return ops.argmax(logits)[:, None]

@@ -9,6 +9,9 @@ from torch_ferrum.runner.models.decoder import Decoder
 _GPU_LAYER_BYTES = 48 << 20  # a GPU reads about this much in the time that a layer's launches take
 _GPU_STALL_BYTES = 4 << 30  # and this much while the host takes a step
 
+_SMALL_MODEL_BYTES = 2**32
+"""Below this, a model's steps are so short that the host's time counts."""
+
 
 class Pace(NamedTuple):
     """The defaults suit a device that computes while the host waits."""
@@ -38,7 +41,7 @@ class Pace(NamedTuple):
     def of(cls, model: Decoder) -> "Pace":
         if not is_asynchronous(model.device):
             return cls()
-        is_small = model.weight_bytes < 2**32  # its steps are so short that the host's time counts
+        is_small = model.weight_bytes < _SMALL_MODEL_BYTES
         return cls(
             lead=1,
             backlog_lead=3 if is_small else 1,

@@ -15,7 +15,7 @@ _BLOCK_LOGITS = 2**27
 """The most logits that exist at once."""
 
 
-class Span(NamedTuple):
+class ScoredSpan(NamedTuple):
     """Tokens of one prompt that a step scores."""
 
     request: Request
@@ -24,13 +24,13 @@ class Span(NamedTuple):
     """Where the hidden state that predicts the first of them is among the step's."""
 
 
-def spans_in(step: Step) -> list[Span]:
+def spans_in(step: Step) -> list[ScoredSpan]:
     spans, row = [], 0
     for request, count in zip(*step, strict=True):
         if request.prompt_logprobs.top is not None:
             wanted, first = request.unscored, request.cached + 1
             if positions := range(max(wanted.start, first), min(wanted.stop, first + count)):
-                spans.append(Span(request, positions, row + positions.start - first))
+                spans.append(ScoredSpan(request, positions, row + positions.start - first))
         row += count
     return spans
 
@@ -38,7 +38,7 @@ def spans_in(step: Step) -> list[Span]:
 class Scores:
     """Queues the head over the spans' rows of `states`, a block at a time."""
 
-    def __init__(self, model: Decoder, states: Tensor, spans: list[Span]) -> None:
+    def __init__(self, model: Decoder, states: Tensor, spans: list[ScoredSpan]) -> None:
         rows = [row + offset for _, positions, row in spans for offset in range(len(positions))]
         tokens = [token for request, at, _ in spans for token in request.tokens[at.start : at.stop]]
         vocabulary = model.shape.vocabulary

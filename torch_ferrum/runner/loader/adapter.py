@@ -21,7 +21,9 @@ _VARIANT = re.compile(
     r"use_\w+|\w+_config|layer_replication|alora_invocation_tokens|target_parameters|trainable_token_indices"
 )
 _HARMLESS = ("use_rslora", "use_dora", "eva_config", "loftq_config", "runtime_config", "velora_config")
-_FACTOR = re.compile(r"(.+)\.lora_(A|B|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+_FACTOR = re.compile(
+    r"(?P<module>.+)\.lora_(?P<part>A|B|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?"
+)
 
 
 class Adapter:
@@ -49,7 +51,7 @@ class Adapter:
         factors: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for name, tensor in self._tensors.items():
             if factor := _FACTOR.fullmatch(name):
-                factors[factor[1]][factor[2]] = tensor
+                factors[factor["module"]][factor["part"]] = tensor
             elif (own := _replaced(name)) not in {*base, HEAD}:
                 raise self._refusal(f"the model has no place for its tensor {name}")
             else:

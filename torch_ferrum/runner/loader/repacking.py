@@ -16,7 +16,7 @@ from torch import Tensor
 from torch_ferrum.csrc.repack import repack
 from torch_ferrum.quant.grouped import Grouping, on_arrays
 from torch_ferrum.quant.layout import TILE
-from torch_ferrum.runner.loader.stored import Batch, Converted, StoredModule, StoredTensor, read_stack
+from torch_ferrum.runner.loader.stored import BatchedRead, Converted, StoredModule, StoredTensor, read_stack
 
 _DEVICE_TURN = threading.Lock()
 """A conversion's temporaries are several times its input. In turns, all readers use the same memory for them."""
@@ -42,7 +42,7 @@ class Format:
 
     def weight(self, path: str, tensors: Mapping[str, StoredTensor]) -> Converted:
         module, grouping = StoredModule(path, tensors), self.grouping
-        batch = None if self.shape[0] % TILE else Batch(self._convert, module)
+        batch = None if self.shape[0] % TILE else BatchedRead(self._convert, module)
         return Converted(
             list(self.shape),
             lambda step, device: self._pieces(module, step, device),

@@ -88,7 +88,7 @@ class StoredModule(NamedTuple):
     """By the last part of their names."""
 
 
-class Batch(NamedTuple):
+class BatchedRead(NamedTuple):
     """How to read a weight together with the others that have the same `convert`, which stacks their rows."""
 
     convert: Callable[[Sequence[StoredModule], torch.device], Tensor]
@@ -103,7 +103,7 @@ class Converted(NamedTuple):
     layout: Layout | None = None
     order: Tensor | None = None
     """As in `nn.QuantizedLinear`."""
-    batch: Batch | None = None
+    batch: BatchedRead | None = None
 
 
 Stored = StoredTensor | Converted

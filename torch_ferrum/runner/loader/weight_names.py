@@ -19,7 +19,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _OTHER_PREFIX = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
 _MIXTRAL = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
-_STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+_STACK = re.compile(r"(?P<module>.*\.experts)\.(?P<kind>gate_up|down)_proj")
 _QUERIES = re.compile(r".*\.self_attn\.q_proj\.(weight|bias)")
 
 Weight = TypeVar("Weight")
@@ -52,7 +52,7 @@ def _experts(name: str, source: Stored) -> Iterator[tuple[str, Stored]]:
     if stack := _STACK.fullmatch(name):
         if not isinstance(source, StoredTensor) or len(source.shape) != 3:
             raise ValueError(f"weight {name} must be a stack of float matrices, got {source.shape}")
-        yield from matrices_of(name, source, stack[1], stack[2]).items()
+        yield from matrices_of(name, source, stack["module"], stack["kind"]).items()
     else:
         yield name, source
 
@@ -60,11 +60,11 @@ def _experts(name: str, source: Stored) -> Iterator[tuple[str, Stored]]:
 def expert_matrices(name: str, tensor: Tensor, experts: int) -> Iterator[tuple[str, Tensor]]:
     """Takes a stack of experts in memory apart."""
     if stack := _STACK.fullmatch(name):
-        parts = len(stack[2].split("_"))
+        parts = len(stack["kind"].split("_"))
         fits = tensor.dim() == 3 and len(tensor) == experts
         require(fits, f"weight {name}", f"stack the matrices of {experts} experts", tensor.shape)
         matrices = (matrix for expert in tensor for matrix in expert.tensor_split(parts))
-        yield from zip(expert_names(stack[1], experts, stack[2]), matrices, strict=True)
+        yield from zip(expert_names(stack["module"], experts, stack["kind"]), matrices, strict=True)
     else:
         yield name, tensor
 

@@ -17,7 +17,7 @@ from torch_ferrum.ops import backends
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.engine.transfer import host_buffer, is_asynchronous
 from torch_ferrum.runner.loader import parameters
-from torch_ferrum.runner.loader.stored import FLOATS, HOST, Batch, Converted, Stored, StoredTensor, check_floats
+from torch_ferrum.runner.loader.stored import FLOATS, HOST, BatchedRead, Converted, Stored, StoredTensor, check_floats
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.layers import OffsetNorm
 
@@ -77,9 +77,9 @@ def fill(source: Stored, weight: Tensor, piece_size: int, turn: AbstractContextM
 
 def _in_batches(
     weights: Iterable[tuple[Stored, Tensor]], size: int
-) -> Iterator[tuple[Stored, Tensor] | list[tuple[Batch, Tensor]]]:
+) -> Iterator[tuple[Stored, Tensor] | list[tuple[BatchedRead, Tensor]]]:
     """Gathers the small weights that convert alike into lists of up to `size` elements."""
-    waiting: dict[object, list[tuple[Batch, Tensor]]] = {}
+    waiting: dict[object, list[tuple[BatchedRead, Tensor]]] = {}
     for source, weight in weights:
         if isinstance(source, Converted) and source.batch and (most := size // math.prod(source.shape)) > 1:
             batch = waiting.setdefault(source.batch.convert, [])
@@ -119,14 +119,14 @@ def reading(model: Decoder, stored: Mapping[str, Stored], progress: bool) -> Ite
         return weight.nbytes
 
     @torch.inference_mode()
-    def convert_batch(batch: list[tuple[Batch, Tensor]]) -> int:
+    def convert_batch(batch: list[tuple[BatchedRead, Tensor]]) -> int:
         stacked = batch[0][0].convert([each.module for each, _ in batch], workshop)
         with turn:
             for (_, weight), rows in zip(batch, stacked.chunk(len(batch)), strict=True):
                 weight.copy_(rows)
         return stacked.nbytes
 
-    def submit(work: tuple[Stored, Tensor] | list[tuple[Batch, Tensor]]) -> list[Future[int]]:
+    def submit(work: tuple[Stored, Tensor] | list[tuple[BatchedRead, Tensor]]) -> list[Future[int]]:
         if isinstance(work, list):
             return [readers.submit(convert_batch, work)]
         source, weight = work

@@ -7,8 +7,8 @@ from torch_ferrum.testing.case import Arguments, Draw, builtin
 
 
 def convolved(draw: Draw, shape: tuple[int, ...], filters: int, taps: tuple[int, ...], **options: Any) -> Arguments:
-    depth = (shape[1] // options.get("groups", 1), *taps)
-    weight = draw.normal(filters, *depth, std=math.prod(depth) ** -0.5)
+    filter_shape = (shape[1] // options.get("groups", 1), *taps)
+    weight = draw.normal(filters, *filter_shape, std=math.prod(filter_shape) ** -0.5)
     return {"x": draw.normal(*shape), "weight": weight, "bias": draw.normal(filters), **options}
 
 

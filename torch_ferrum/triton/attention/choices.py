@@ -26,11 +26,15 @@ _SHORT_CONTEXT = 256
 _LONG_CONTEXT, _LONG_PROMPT = 8192, 1024
 _WIDEST_BLOCK, _MOST_STAGES, _SPLITS_TO_BEAT_PIPELINE = 512, 4, 3
 _REGISTERS_FOR_BLOCKS = 160
+_LIGHT_ROW_BYTES = 256
+_LOPSIDED_SEQUENCES, _LOPSIDED_REACH, _LOPSIDED_KEYS = 4, 2048, 2**17
+_SHORT_PASS_KEYS, _SHORT_WAVE_KEYS = 64, 2048
+"""Of one program: if all run at once, and if they take several waves."""
 
 
 class Config(NamedTuple):
     rows: int
-    """Query rows: several tokens, each with the heads that share a KV head."""
+    """Query rows: several tokens, each with the heads of a GQA group."""
     keys: int
     warps: int
     stages: int
@@ -149,7 +153,7 @@ def _row_bytes(work: Work) -> int:
 
 def _is_heavy(work: Work) -> bool:
     """Whether rows are too long to load far ahead."""
-    return _row_bytes(work) > 256 or work.out.dtype == torch.float32
+    return _row_bytes(work) > _LIGHT_ROW_BYTES or work.out.dtype == torch.float32
 
 
 def _fallback(work: Work) -> Config:
@@ -248,7 +252,8 @@ def for_decode(work: Work, is_regular: bool) -> list[Config]:
 
 def _may_be_lopsided(work: Work) -> bool:
     """Whether one long sequence could hold up the rest for much longer than a schedule's two launches take."""
-    return work.sequences >= 4 and work.reach >= 2048 and work.sequences * work.reach >= 2**17
+    has_many_keys = work.sequences * work.reach >= _LOPSIDED_KEYS
+    return work.sequences >= _LOPSIDED_SEQUENCES and work.reach >= _LOPSIDED_REACH and has_many_keys
 
 
 def _in_warps(work: Work) -> list[Config]:
@@ -257,7 +262,7 @@ def _in_warps(work: Work) -> list[Config]:
     if work.reach <= _SHORT_CONTEXT and (splits < 4 or _row_bytes(work) < 256):
         splits = 1
     # Four warps leave registers for a second program on the SM, which hides a short pass's start and end.
-    warps = 4 if work.reach <= (64 * splits if waves == 1 else 2048) else 8
+    warps = 4 if work.reach <= (_SHORT_PASS_KEYS * splits if waves == 1 else _SHORT_WAVE_KEYS) else 8
     if waves > 2 and work.reach <= _SHORT_CONTEXT:
         warps = 2
     shapes = itertools.product((warps, 8 if warps == 4 else 4), _around(splits))

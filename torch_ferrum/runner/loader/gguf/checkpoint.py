@@ -38,7 +38,7 @@ _LAYER_NAMES = {
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
     "ffn_gate_inp": "mlp.gate",
 }
-_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
+_EXPERTS = re.compile(r"blk\.(?P<layer>\d+)\.ffn_(?P<kind>gate|up|down|gate_up)_exps\.weight")
 
 
 class GgufCheckpoint:
@@ -81,7 +81,7 @@ class GgufCheckpoint:
         for name, entry in self._header.tensors.items():
             interleaved = self._config.model_type in ("llama", "mixtral") and re.search(r"\.attn_[qk]\.", name)
             if (stack := _EXPERTS.fullmatch(name)) and len(entry.shape) == 3:
-                matrices = matrices_of(name, entry.data, f"model.layers.{stack[1]}.mlp.experts", stack[2])
+                matrices = matrices_of(name, entry.data, f"model.layers.{stack['layer']}.mlp.experts", stack["kind"])
                 for part, data in matrices.items():
                     stored[part] = _weight(entry._replace(shape=[data.shape[0], entry.shape[2]], data=data), None)
             elif name != ROPE_DIVISORS:
@@ -106,8 +106,8 @@ class GgufCheckpoint:
 
 def _translate(name: str) -> str:
     path, _, kind = name.rpartition(".")
-    if (layer := re.fullmatch(r"blk\.(\d+)\.(\w+)", path)) and layer[2] in _LAYER_NAMES:
-        return f"model.layers.{layer[1]}.{_LAYER_NAMES[layer[2]]}.{kind}"
+    if (layer := re.fullmatch(r"blk\.(?P<index>\d+)\.(?P<part>\w+)", path)) and layer["part"] in _LAYER_NAMES:
+        return f"model.layers.{layer['index']}.{_LAYER_NAMES[layer['part']]}.{kind}"
     return f"{_NAMES[path]}.{kind}" if path in _NAMES else name
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from torch_ferrum.ops.checks import require
-from torch_ferrum.runner.loader.gguf.header import Header, field
+from torch_ferrum.runner.loader.gguf.header import GgufHeader, field
 from torch_ferrum.runner.loader.stored import FLOATS
 
 ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
@@ -27,7 +27,7 @@ _UNREAD_ROPE_SCALING = ("yarn_attn_factor", "yarn_ext_factor")
 """llama.cpp's converter copies them from a config, but for these architectures llama.cpp derives its own."""
 
 
-def config_of(header: Header) -> Any:
+def config_of(header: GgufHeader) -> Any:
     fields, tensors = header
     family = field(fields, "general.architecture", str)
     if family not in ARCHITECTURES:

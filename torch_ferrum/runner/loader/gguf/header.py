@@ -33,12 +33,12 @@ class Entry(NamedTuple):
     """For a block type, its bytes by row."""
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     fields: dict[str, Any]
     tensors: dict[str, Entry]
 
 
-class _Cursor:
+class _FieldReader:
     def __init__(self, data: mmap.mmap) -> None:
         self.data, self.at, self.subject = data, 0, "the header"
 
@@ -75,18 +75,18 @@ class _Cursor:
         return list(self.numbers(_SCALARS[kind], count))
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     with path.open("rb") as file:
         if (magic := file.read(4)) != b"GGUF":
             raise ValueError(f"{path} is not a GGUF file: it starts with {magic!r}")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
-                return _parse(_Cursor(data), path)
+                return _parse(_FieldReader(data), path)
             except ValueError as error:
                 raise ValueError(f"{path}: {error}") from None
 
 
-def _parse(cursor: _Cursor, path: Path) -> Header:
+def _parse(cursor: _FieldReader, path: Path) -> GgufHeader:
     _, version = cursor.numbers("I", 2)
     if version not in (2, 3):
         raise ValueError(f"the version must be 2 or 3, in little-endian order, got {version}")
@@ -111,10 +111,10 @@ def _parse(cursor: _Cursor, path: Path) -> Header:
         name: _entry(name, shape, kind, path, start + offset, len(cursor.data))
         for name, (shape, kind, offset) in described.items()
     }
-    return Header(fields, tensors)
+    return GgufHeader(fields, tensors)
 
 
-def _name(cursor: _Cursor, what: str, index: int, seen: dict[str, Any]) -> str:
+def _name(cursor: _FieldReader, what: str, index: int, seen: dict[str, Any]) -> str:
     cursor.subject = f"the name of {what} {index}"
     name = cursor.text()
     cursor.subject = f"{what} {name[:100]}"
