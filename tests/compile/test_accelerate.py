@@ -147,6 +147,20 @@ def test_an_accelerated_model_compiles(fresh_compiler):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_compiled_projection_stays_our_op_on_each_device(device, fresh_compiler):
+    model, x, calls = torch.nn.Linear(8, 8, device=device), torch.randn(2, 8, device=device), []
+
+    def noting(graph, inputs):
+        calls.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    with torch.no_grad():
+        expected = model(x)
+        ferrum.accelerate(model)
+        torch.testing.assert_close(torch.compile(model, backend=noting, fullgraph=True)(x), expected)
+    assert any("ferrum.gemm" in call for call in calls)
+
+
 def test_training_still_works():
     plain, fast = build("gpt2"), build("gpt2")
     ferrum.accelerate(fast)

@@ -20,11 +20,10 @@ def objection(device: torch.device) -> str | None:
         return None
     if torch.version.hip:  # ROCm's torch calls its GPUs cuda
         return "torch_ferrum has kernels for NVIDIA's GPUs, and this torch is built for ROCm"
-    if (capability := torch.cuda.get_device_capability(device)) < OLDEST_CAPABILITY:
+    gpu = torch.cuda.get_device_properties(device)  # a constant to Dynamo, which traces this
+    if (capability := (gpu.major, gpu.minor)) < OLDEST_CAPABILITY:
         needed, present = ("sm_{}{}".format(*each) for each in (OLDEST_CAPABILITY, capability))
-        return (
-            f"torch_ferrum needs a GPU of {needed} or later, and the {torch.cuda.get_device_name(device)} is {present}"
-        )
+        return f"torch_ferrum needs a GPU of {needed} or later, and the {gpu.name} is {present}"
     return None
 
 
