@@ -180,6 +180,11 @@ def test_the_level_of_forward_mode():
         assert torch_internals.forward_ad_level() == 0
 
 
+def test_a_transform_is_noticed():
+    assert not torch_internals.is_transformed()
+    assert torch.vmap(lambda x: x * torch_internals.is_transformed())(torch.ones(1))
+
+
 def test_decomposing(internals):
     assert internals.decompose(aten.flatten.using_ints, torch.ones(2, 3)).shape == (6,)
     assert internals.decompose(aten.neg.default, torch.ones(1)) is NotImplemented

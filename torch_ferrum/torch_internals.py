@@ -51,6 +51,8 @@ UNDECLARED_VIEWS = {
 increment_version = find("torch:_C._increment_version", torch.autograd.graph.increment_version)
 forward_ad_level = functools.partial(getattr, torch.autograd.forward_ad, "_current_level", 0)
 """Negative if no tensor can have a tangent."""
+is_transformed = find("torch:_C._are_functorch_transforms_active", lambda: False)
+"""Whether the caller runs under `vmap`, `grad` or another of `torch.func`."""
 hold_cuda_stream = find("torch.cuda:_sleep", lambda cycles: None)
 has_amx = find("torch.cpu:_is_amx_tile_supported", lambda: False)
 enable_amx = find("torch.cpu:_init_amx", lambda: False)

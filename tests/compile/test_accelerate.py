@@ -161,6 +161,14 @@ def test_a_compiled_projection_stays_our_op_on_each_device(device, fresh_compile
     assert any("ferrum.gemm" in call for call in calls)
 
 
+def test_derivatives_pass_through_vmap():
+    """A batched tensor says that it needs no gradient, whatever it wraps."""
+    model, x = torch.nn.Linear(4, 3).requires_grad_(False), torch.randn(2, 4)
+    ferrum.accelerate(model)
+    gradient = torch.func.grad(lambda x: torch.vmap(model)(x).sum())(x)
+    torch.testing.assert_close(gradient, model.weight.sum(0).expand(2, 4))
+
+
 def test_training_still_works():
     plain, fast = build("gpt2"), build("gpt2")
     ferrum.accelerate(fast)

@@ -110,6 +110,16 @@ def test_any_norm_gives_what_calling_it_gives(kind):
         torch.testing.assert_close(module(x, *arguments(), norm=norm), module(norm(x), *arguments()))
 
 
+@pytest.mark.parametrize("other", [nn.LayerNorm(16, 1e-6), OnePlusNorm(16), nn.RMSNorm(16, 0.1), None], ids=str)
+@torch.no_grad()
+def test_a_norm_that_a_kernel_applies_cannot_be_swapped_for_another_kind(other):
+    *_, (attention, paged), (recurrent, stateful) = takers_of_a_norm().items()
+    attention.q_norm, attention.k_norm, recurrent.norm = nn.RMSNorm(16), other, nn.LayerNorm(16)
+    for module, arguments in ((attention, paged), (recurrent, stateful)):
+        with pytest.raises(ValueError, match="norm must be of the class RMSNorm"):
+            module(torch.randn(3, 32), *arguments())
+
+
 @pytest.mark.parametrize("kind", [nn.RMSNorm, torch.nn.RMSNorm])
 def test_a_plain_rms_norm_is_fused(kind):
     with torch.profiler.profile() as profile:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ferrum import ops
 from torch_ferrum.nn.linear import Linear
-from torch_ferrum.nn.norm import Norm, RMSNorm
+from torch_ferrum.nn.norm import Norm, RMSNorm, inner_eps
 from torch_ferrum.quant.heads import SCALE_BYTES
 
 
@@ -106,8 +106,11 @@ class PagedAttention(torch.nn.Module):
         qkv, gates = qkv.split(self.heads + 2 * self.kv_heads, 1) if self.gated else (qkv, None)
         cos_sin, table, lengths, queries = batch.cos_sin, batch.block_table, batch.seq_lens, batch.queries
         norms: dict[str, Any] = {}
-        if self.q_norm and self.k_norm:
-            norms = {"q_norm": self.q_norm.weight, "k_norm": self.k_norm.weight, "eps": self.q_norm.eps}
+        q_norm: Any = self.q_norm
+        k_norm: Any = self.k_norm
+        if q_norm is not None or k_norm is not None:
+            eps = inner_eps("q_norm and k_norm", q_norm, k_norm)
+            norms = {"q_norm": q_norm.weight, "k_norm": k_norm.weight, "eps": eps}
         if queries is None:
             attended = ops.decode_attention(
                 qkv, cos_sin, *cache, table, lengths, scale=self.scale, window=self.window, **norms

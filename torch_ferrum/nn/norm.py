@@ -28,14 +28,25 @@ def apply_unless_fusable(x: Tensor, norm: Any) -> tuple[Tensor, RMSNorm | None]:
     """A product's input, and the norm that is left for it to fuse. It can fuse only a plain, weighted RMSNorm."""
     if norm is None:
         return x, None
+    is_fusable = _is_rms(norm) and "forward" not in norm.__dict__ and not has_forward_hooks(norm)
+    return (x, norm) if is_fusable else (norm(x), None)
+
+
+def _is_rms(norm: Any) -> bool:
     forward = getattr(type(norm), "forward", None)
-    is_rms = forward is RMSNorm.forward or (
+    return forward is RMSNorm.forward or (
         forward is torch.nn.RMSNorm.forward
         and norm.elementwise_affine
         and norm.eps is not None
         and len(norm.normalized_shape) == 1
     )
-    return (x, norm) if is_rms and "forward" not in norm.__dict__ and not has_forward_hooks(norm) else (norm(x), None)
+
+
+def inner_eps(names: str, *norms: Any) -> float:
+    """Of the norms that a layer applies inside a kernel, where no other kind can take their place."""
+    if not all(_is_rms(norm) and norm.eps == norms[0].eps for norm in norms):
+        raise ValueError(f"{names} must be of the class RMSNorm, with a weight and one eps, got {norms}")
+    return norms[0].eps
 
 
 def weight_and_eps(norm: RMSNorm | None) -> tuple[Tensor | None, float]:

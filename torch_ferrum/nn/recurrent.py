@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_ferrum import ops
 from torch_ferrum.nn.attention import PagedBatch
 from torch_ferrum.nn.linear import Linear
-from torch_ferrum.nn.norm import Norm, RMSNorm
+from torch_ferrum.nn.norm import Norm, RMSNorm, inner_eps
 
 
 class RecurrentState(NamedTuple):
@@ -64,10 +64,11 @@ class GatedDeltaNet(torch.nn.Module):
         if batch.state_slots is None:
             raise ValueError("GatedDeltaNet needs a batch with state_slots")
         sequences = (batch.state_slots, batch.seq_lens, batch.queries.cu_seqlens if batch.queries else None)
+        eps = inner_eps("norm", self.norm)
         qkv, gate, b, a = self.in_proj(x, norm).split(self.widths, 1)
         qkv = ops.causal_conv1d(qkv, self.conv1d.weight[:, 0], state.inputs, *sequences, self.activation)
         sizes = (self.key_size, self.key_size, self.value_size)
         q, k, v = (part.unflatten(1, (-1, n)) for part, n in zip(qkv.split(self._qkv_widths, 1), sizes, strict=True))
         out = ops.gated_delta_rule(q, k, v, a, b, self.A_log.float(), self.dt_bias.float(), state.memory, *sequences)
-        normed = ops.gated_rms_norm(out.flatten(1), gate, self.norm.weight, self.norm.eps)
+        normed = ops.gated_rms_norm(out.flatten(1), gate, self.norm.weight, eps)
         return self.out_proj(normed, residual=residual)

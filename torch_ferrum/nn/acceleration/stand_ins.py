@@ -23,7 +23,7 @@ from torch_ferrum.nn.acceleration.recognition import Proof
 from torch_ferrum.nn.acceleration.symbols import true_name
 from torch_ferrum.nn.acceleration.tracing import STANDS_IN_FOR
 from torch_ferrum.ops import backends, checks
-from torch_ferrum.torch_internals import forward_ad_level
+from torch_ferrum.torch_internals import forward_ad_level, is_transformed
 
 PROOF = "_ferrum_proof"
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -38,7 +38,7 @@ _LINEAR_FORWARD, _LINEAR = (
 
 
 def can_run(x: Any, others: Iterable[Any]) -> bool:
-    """Otherwise the module's own code runs: for derivatives, autocast, and tensors that our ops do not take."""
+    """Otherwise the module's own code runs: for derivatives, vmap, autocast, and tensors that our ops do not take."""
     is_tracked = torch.is_grad_enabled()
     if type(x) not in _PLAIN or (is_tracked and x.requires_grad):
         return False
@@ -47,7 +47,7 @@ def can_run(x: Any, others: Iterable[Any]) -> bool:
         if type(each) not in _PLAIN or each.dtype is not dtype or (is_tracked and each.requires_grad):
             return False
     is_supported = dtype in checks.FLOATS and (kind == "cpu" or _has_kernels(x.device))
-    return is_supported and not torch.is_autocast_enabled(kind) and forward_ad_level() < 0
+    return is_supported and not torch.is_autocast_enabled(kind) and forward_ad_level() < 0 and not is_transformed()
 
 
 def _has_kernels(device: torch.device) -> bool:
