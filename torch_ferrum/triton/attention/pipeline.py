@@ -111,6 +111,32 @@ def _start_scores(queries: Extents, keys: Stages, count: Block, TILE: Const) -> 
     return scores
 
 
+@gluon.constexpr_function
+def _products_unless_skipped(count: int) -> str:
+    """PTX for `count` outputs, and as many values, factors and flags."""
+    moves = "".join(f"mov.b32 ${at}, ${count + at};" for at in range(count))
+    products = "".join(f"mul.f32 ${at}, ${at}, ${2 * count + at};" for at in range(count))
+    return f"{{ .reg .pred p; {moves} setp.eq.s32 p, ${3 * count}, 0; @p bra.uni skip; {products} skip: }}"
+
+
+@gluon.jit
+def _decayed(values: Block, decay: Block) -> Block:
+    """A row max soon stops growing, so a warp mostly finds that all its factors are 1, and skips the products."""
+    COUNT: Const = values.shape[1] // 2
+    decay = gl.convert_layout(decay, gl.SliceLayout(1, values.type.layout))
+    VOTE: Const = """{ .reg .pred p; setp.neu.f32 p, $2, 1.0; setp.neu.or.f32 p, $3, 1.0, p;
+        vote.sync.any.pred p, p, -1; selp.s32 $0, 1, 0, p; mov.b32 $1, $0; }"""
+    wanted = gl.inline_asm_elementwise(VOTE, "=r,=r,r,r", [decay], gl.int32, False, 2)
+    OPERANDS: Const = _operands(COUNT)
+    arguments = [values, decay[:, None], wanted[:, None]]
+    return gl.inline_asm_elementwise(_products_unless_skipped(COUNT), OPERANDS, arguments, gl.float32, False, COUNT)
+
+
+@gluon.constexpr_function
+def _operands(count: int) -> str:
+    return ",".join(["=r"] * count + ["r"] * 3 * count)
+
+
 @gluon.jit
 def _weigh(
     scores: Block, first: Block, task: Task, scoring: Scoring, row_max: Block, row_sum: Block, TILE: Const, ROW: Const
@@ -164,7 +190,7 @@ def attend(
     for first in range(task.first + TILE.keys, task.band.end, TILE.keys):
         _await_turn(CONSUMER, task.paired)
         scoring_product = _start_scores(queries, k, count + 1, TILE)
-        values *= gl.convert_layout(decay, PER_ROW)[:, None]
+        values = _decayed(values, decay)
         await_full(v, count)
         summing = hopper.warpgroup_mma(weights, _matrix(v, count, V_PART, TILE.keys), values, is_async=True)
         pass_turn(CONSUMER, task.paired)
