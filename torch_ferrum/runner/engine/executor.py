@@ -182,8 +182,11 @@ class Executor:
     def _run_cascade(self, step: Step, groups: list[Group]) -> Hidden:
         tokens, rows = sum(step.counts), len(step.requests)
         width = metadata.table_width(max(request.cached + count for request, count in zip(*step, strict=True)))
-        if is_captured := step.only_decodes and tokens <= self._pace.captured_tokens:
+        is_captured = tokens <= self._pace.captured_tokens
+        if is_captured and step.only_decodes:
             tokens = rows = self._pace.padded(rows)
+        elif is_captured:
+            tokens, rows, width = self._captured_shape(tokens, rows, width)
         arrays = metadata.prepare_cascade(step, groups, [*self.memory.pages].index(None), tokens, rows, width)
         ids, last, *fields = self.upload(step.requests, rows, arrays)
         if decoding := sum(request.row is not None for request in step.requests):

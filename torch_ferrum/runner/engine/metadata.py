@@ -90,7 +90,8 @@ def prepare_cascade(step: Step, groups: list[Group], pool: int, tokens: int, row
     The last rows stay in the step's order, so only the forward pass sees another.
     """
     order = [member for group in groups for member in group.members]
-    arrays = prepare_prefill(Step(*([each[row] for row in order] for each in step)), tokens, rows, width)  # type: ignore[arg-type]
+    grouped = Step([step.requests[row] for row in order], [step.counts[row] for row in order])
+    arrays = prepare_prefill(grouped, tokens, rows, width)
     _, last, tables, _, lengths, cu_seqlens, *_ = arrays
     last[order] = last[: len(order)].copy()
 
@@ -102,7 +103,9 @@ def prepare_cascade(step: Step, groups: list[Group], pool: int, tokens: int, row
         shared[first:end], prefix_lengths[first : min(first + 1, end)] = pages, pages * PAGE_SIZE
         first = end
     own_lengths = lengths - shared * PAGE_SIZE
-    columns = numpy.minimum(shared[:, None] + numpy.arange(table_width(int(own_lengths.max()))), width - 1)
+    # Only decoding goes by the table's width. Elsewhere another width would be one more capture.
+    own_width = table_width(int(own_lengths.max())) if step.only_decodes else width
+    columns = numpy.minimum(shared[:, None] + numpy.arange(own_width), width - 1)
     return [*arrays, group_starts, prefix_lengths, numpy.take_along_axis(tables[pool], columns, 1), own_lengths]
 
 
