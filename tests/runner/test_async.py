@@ -30,12 +30,12 @@ class Gate:
         self.reached, self.opened, self.steps = threading.Event(), threading.Event(), 0
         run = Executor.run
 
-        def held(executor, step):
+        def held(executor, *args):
             self.steps += 1
             if self.steps == 1:
                 self.reached.set()
                 assert self.opened.wait(60)
-            return run(executor, step)
+            return run(executor, *args)
 
         monkeypatch.setattr(Executor, "run", held)
 
@@ -60,7 +60,7 @@ def test_async_calls_share_batches_and_give_the_blocking_results(load, llama, mo
         assert [token for delta in deltas for token in delta.token_ids] == result.token_ids
         assert [value for delta in deltas for value in delta.logprobs] == pytest.approx(result.logprobs, abs=1e-3)
         assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + [result.finish_reason]
-    assert max(len(step.requests) for _, step in steps) > 1
+    assert max(len(step.requests) for _, step, *_ in steps) > 1
     assert_idle(llm)
 
 
@@ -166,10 +166,10 @@ def test_a_failing_call_fails_alone(load, llama, monkeypatch, error):
     llm, run = load(llama), Executor.run
     (expected,) = tokens(llm, [[6]], 20)
 
-    def short_of_memory(executor, step):
+    def short_of_memory(executor, step, *rest):
         if any(request.tokens[0] == 5 for request in step.requests):
             raise error
-        return run(executor, step)
+        return run(executor, step, *rest)
 
     if error is FloatingPointError:
         assert 5 not in expected
