@@ -28,6 +28,7 @@ def _in_clusters(rows, n):
     "case",
     [
         named("gemm", "norm and gate, 8 rows"),
+        named("quantized_gemm", "fp8 norm and gate, 100 rows"),
         *(named("gemm", f"ragged tiles, {rows} x 70 x {k}") for rows, k in ((1, 9_224), (2, 4_616), (3, 4_616))),
         named("gemm", "long K, 7 rows"),
         named("gemm", "1 x 67 x 83"),

@@ -18,6 +18,8 @@ ANY_CARD |= {"gluon experts.by_pair", "triton experts.grouped", "triton recurren
 HOPPER = {
     "gluon gemm.hopper",
     "gluon quantized.hopper",
+    "gluon quantized.eight_bit.product",
+    "triton quantized.eight_bit.activations",
     "gluon attention.dense_hopper",
     "gluon attention.ragged_hopper",
 }

@@ -22,8 +22,9 @@ from torch_ferrum.nn import QuantizedLinear, RMSNorm
 from torch_ferrum.quant import ggml
 from torch_ferrum.quant.layout import Layout
 from torch_ferrum.quant.packing import Unpacked
+from torch_ferrum.quant.rounding import round_activations
 from torch_ferrum.testing import Draw, builtin, check_all
-from torch_ferrum.testing.cases.quantized import LAYOUTS, product
+from torch_ferrum.testing.cases.quantized import LAYOUTS, eight_bit, product
 
 Q4 = "int4-g32-f16"
 
@@ -61,6 +62,17 @@ def test_rounding_x_costs_less_than_symmetric_bytes_would(layout, rows, device):
     symmetric = reference(**arguments | {"x": ((blocks / step).round() * step).view_as(x)})
     actual = ferrum.quantized_gemm(**arguments | {"x": x.to(device), "weight": arguments["weight"].to(device)})
     assert relative_error(actual, exact) < relative_error(symmetric, exact)
+
+
+@pytest.mark.parametrize(("activations", "largest_error"), [("fp8", 16 / 448), ("int8", 0.5 / 127)])
+def test_rounding_to_eight_bits_errs_by_half_a_step_and_leaves_the_kits_x(activations, largest_error):
+    draw = Draw(torch.float64)
+    x = draw.normal(50, 512) * draw.normal(50, 1).exp()
+    error = (round_activations(x, activations) - x).abs() / x.abs().amax(1, keepdim=True)
+    assert 0.9 * largest_error < error.max() <= 1.001 * largest_error
+    arguments = eight_bit(draw, Q4, activations, 9, 16, 512, "norm_weight")
+    weighed = arguments["x"] * arguments["norm_weight"]
+    assert torch.equal(round_activations(weighed, activations), weighed)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -112,6 +124,7 @@ def test_a_table_past_32_bits(device):
         ({"layout": "int6-g32-f16"}, "layout must be a name like"),
         ({"layout": "int8-g32-f16"}, r"weight must have shape \[2, groups, 544\]"),
         ({"out_features": 64}, r"weight must have shape \[4, groups, 288\]"),
+        ({"activations": "fp4"}, "activations must be one of"),
         ({"out_features": -1}, "out_features must not be negative"),
         ({"out_features": 30}, "out_features must be a multiple of 32 when gated"),
         ({"x": torch.zeros(2, 3, 96).half()}, "x must have the weight's 64 columns"),

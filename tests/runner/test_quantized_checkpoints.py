@@ -147,6 +147,45 @@ def test_a_weight_is_the_same_in_pieces_and_in_a_batch(name, folder, device):
     assert torch.equal(source.batch.convert([source.batch.module] * 3, workshop).cpu(), torch.cat(pieces * 3))
 
 
+def inputs_in(*schemes):
+    return {"config_groups": {str(at): {"input_activations": scheme} for at, scheme in enumerate(schemes)}}
+
+
+def activations_of(module):
+    return {each.activations for each in module.modules() if isinstance(each, nn.QuantizedLinear)}
+
+
+FP8_INPUTS, INT8_INPUTS = ({"num_bits": 8, "type": kind, "strategy": "token"} for kind in ("float", "int"))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "option", "expected"),
+    [
+        ("fp8-block", {}, None, "fp8"),
+        ("fp8-block", {}, "float", "float"),
+        ("fp8-channel", inputs_in(FP8_INPUTS), None, "fp8"),
+        ("fp8-channel", inputs_in(None), None, "float"),
+        ("fp8-channel", inputs_in(FP8_INPUTS, None), None, "float"),
+        ("compressed-int8", inputs_in(INT8_INPUTS), None, "int8"),
+        ("compressed-int8", inputs_in(INT8_INPUTS | {"symmetric": False}), None, "float"),
+        ("compressed-int8", inputs_in(INT8_INPUTS | {"strategy": "group"}), None, "float"),
+        ("gptq-v1", {}, None, "float"),
+        ("gptq-v1", {}, "fp8", "fp8"),
+    ],
+)
+def test_activations_are_as_declared_unless_chosen(name, settings, option, expected, folder):
+    convert(folder, name)
+    edit_config(folder, quantization_config=FORMATS[name][0] | settings)
+    assert activations_of(LLM(folder, "cpu", activations=option, **LIMITS).model) == {expected}
+
+
+def test_the_head_rounds_no_activations(llama):
+    model = LLM(llama, "cpu", quantize="fp8", activations="fp8", **LIMITS).model
+    assert activations_of(model.layers) == {"fp8"} and activations_of(model.lm_head) == {"float"}
+    with pytest.raises(ValueError, match="activations must be one of"):
+        LLM(llama, "cpu", activations="fp4")
+
+
 def test_modules_that_stay_float(folder, llama, load):
     model = oracle_with(llama, convert(folder, "awq", skip=("0.self_attn.k_proj", "1.mlp.up_proj", "layers.2.")))
     assert_runs_like(load(folder), model)
@@ -216,6 +255,7 @@ def test_the_command_line_quantizes(llama, capsys):
             "cpu",
             "--quantize",
             "int4",
+            "--activations=fp8",
             "--max-new-tokens=9",
         ]
     )

@@ -76,6 +76,8 @@ def products():
     _mlp(SHAPES["qwen3-0.6b"], 32, BF16)  # in clusters of four, on Hopper
     for layout, rows in [*itertools.product([USUAL_LAYOUT], (1, 16, 256)), (LARGEST_LAYOUT, 64), (LARGEST_LAYOUT, 256)]:
         _mlp(SHAPES["qwen3-0.6b"], rows, BF16, layout)
+    for rows in (16, 64, PROMPT):
+        _mlp(LLAMA, rows, BF16, "fp8-g256-f32", "fp8")
     (experts, used), hidden, inner = QWEN_MOE.experts, QWEN_MOE.hidden, QWEN_MOE.intermediate
     for tokens, layout in itertools.product((1, 64, PROMPT), (None, USUAL_LAYOUT)):
         sizes = ((2 * inner, hidden), (hidden, inner))
@@ -84,13 +86,14 @@ def products():
         ferrum.mixture_of_experts(empty(tokens, hidden), *routing, *stacks, gate_up_layout=layout, down_layout=layout)
 
 
-def _mlp(shape, rows, dtype, layout=None):
+def _mlp(shape, rows, dtype, layout=None, activations="float"):
     first = {"activation": "silu", "gated": True, "norm_weight": empty(shape.hidden, dtype=dtype)}
     second = {"residual": empty(rows, shape.hidden, dtype=dtype)}
     for (n, k), fused in zip(shape.projections[2:], (first, second), strict=True):
         x = empty(rows, k, dtype=dtype)
         if layout:
-            ferrum.quantized_gemm(x, packed(layout, n=n, k=k), layout, n, constant_weight=True, **fused)
+            weight = packed(layout, n=n, k=k)
+            ferrum.quantized_gemm(x, weight, layout, n, constant_weight=True, activations=activations, **fused)
         else:
             ferrum.gemm(x, empty(n, k, dtype=dtype), constant_weight=True, **fused)
 

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from torch_ferrum.quant.rounding import SCHEMES
+from torch_ferrum.quant.rounding import ACTIVATION_FORMATS, SCHEMES
 
 if TYPE_CHECKING:
     from torch_ferrum.runner import LLM
@@ -23,6 +23,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--device", help="such as cpu, cuda, cuda:1 or mps (default: cuda if it has kernels, else cpu)")
     group.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
     group.add_argument("--quantize", choices=SCHEMES, help="pack a float checkpoint's weights while it loads")
+    group.add_argument(
+        "--activations",
+        choices=ACTIVATION_FORMATS,
+        help="how far packed products may round their input (default: as the checkpoint declares)",
+    )
     group.add_argument("--kv-cache-dtype", choices=["int8"], help="default: the model's dtype")
     group.add_argument("--speculate", action="store_true", help="draft tokens from earlier text; speeds up rewriting")
     group.add_argument("--draft-model", metavar="MODEL", help="draft tokens with this smaller model")
@@ -37,7 +42,7 @@ def is_first_rank(args: argparse.Namespace) -> bool:
 def load_model(args: argparse.Namespace) -> "LLM":
     from torch_ferrum.runner import LLM  # takes seconds, and needs the models extra
 
-    names = ("revision", "adapter", "kv_cache_dtype", "speculate", "draft_model", "tensor_parallel")
+    names = ("activations", "revision", "adapter", "kv_cache_dtype", "speculate", "draft_model", "tensor_parallel")
     options = {name: getattr(args, name) for name in names}
     options["progress"] = sys.stderr.isatty() and is_first_rank(args)
     return LLM(args.model, args.device, args.dtype, args.quantize, **options)

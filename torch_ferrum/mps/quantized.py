@@ -9,7 +9,7 @@ from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Shader, is_wide
 
 
 def quantized_gemm(out: Spec, x: Spec, weight: Spec, layout: str, out_features: int, *steps: Any) -> Candidates:
-    return candidates(Product(out, x, weight, *steps[:-1])._replace(layout=layout))
+    return candidates(Product(out, x, weight, *steps[:-2])._replace(layout=layout))
 
 
 def quantized_embedding_lookup(out: Spec, table: Spec, layout: str, table_rows: int, ids: Spec, dtype: Any) -> Launch:

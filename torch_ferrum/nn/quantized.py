@@ -69,9 +69,11 @@ class QuantizedLinear(_Packed):
     """`Linear` with a weight packed in `layout`.
 
     With `reordered`, column i of the packed weight meets column `order[i]` of x, as GPTQ's act-order needs.
+    `activations` is as in `ops.quantized_gemm`. Like the activation, it is not part of the saved state.
     """
 
     order: Tensor | None
+    activations = "float"
 
     def __init__(
         self,
@@ -85,13 +87,16 @@ class QuantizedLinear(_Packed):
         activation: str = "none",
         gated: bool = False,
         reordered: bool = False,
+        activations: str = "float",
     ) -> None:
         super().__init__(out_features, in_features, layout, device)
+        checks.one_of("activations", activations, rounding.ACTIVATION_FORMATS)
         self.in_features, self.out_features = in_features, out_features
         self.bias = torch.nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
         self.register_buffer("order", torch.arange(in_features, device=device).int() if reordered else None)
         self.activation = activation
         self.gated = gated
+        self.activations = activations
         self.constant_weight = False
 
     @classmethod
@@ -144,11 +149,11 @@ class QuantizedLinear(_Packed):
             columns = (x if norm is None else norm(x)).reshape(-1, self.in_features).T
             x, norm = ops.embedding_lookup(columns, self.order).T.reshape(x.shape), None
         steps = (self.bias, self.activation, residual, self.gated, *weight_and_eps(norm), self.constant_weight)
-        return ops.quantized_gemm(x, self.weight, self.layout, self.out_features, *steps, out=out)
+        return ops.quantized_gemm(x, self.weight, self.layout, self.out_features, *steps, self.activations, out=out)
 
     def extra_repr(self) -> str:
         steps = f"bias={self.bias is not None}, activation={self.activation}, gated={self.gated}"
-        return f"{super().extra_repr()}, {steps}, reordered={self.order is not None}"
+        return f"{super().extra_repr()}, {steps}, reordered={self.order is not None}, activations={self.activations}"
 
 
 class QuantizedEmbedding(_Packed):

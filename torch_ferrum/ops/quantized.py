@@ -12,6 +12,7 @@ from torch_ferrum.ops.layout import records, rows
 from torch_ferrum.ops.registry import define, define_with_out
 from torch_ferrum.quant.layout import TILE, Layout
 from torch_ferrum.quant.packing import unpack
+from torch_ferrum.quant.rounding import ACTIVATION_FORMATS
 
 
 def quantized_gemm(
@@ -26,18 +27,20 @@ def quantized_gemm(
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     constant_weight: bool = False,
+    activations: str = "float",
     *,
     out: Tensor | None = None,
 ) -> Tensor:
     """`gemm` with a weight of `out_features` rows, packed in `layout`. When gated, they must be a multiple of 32.
 
     For integer weights, each block of 32 values of x may be rounded, after the norm, to 256 or more even steps that
-    span it. An infinity in x may then give NaN.
+    span it. With `activations` of "fp8" or "int8", each row may instead be rounded to that format, with one scale, as
+    `quant.rounding.round_activations` does. An infinity in x may then give NaN.
     """
     args = (x, weight, layout, out_features, bias, activation, residual, gated, norm_weight, eps, constant_weight)
     if out is None:
-        return _gemm(*args)
-    _gemm_out(*args, out=out)
+        return _gemm(*args, activations)
+    _gemm_out(*args, activations, out=out)
     return out
 
 
@@ -48,8 +51,9 @@ def quantized_embedding_lookup(
     return _lookup(table, layout, table_rows, ids, dtype)
 
 
-def _gemm_reference(x: Tensor, weight: Tensor, layout: str, out_features: int, *steps: Any) -> Tensor:
-    return gemm_reference(x, unpack(weight, Layout.parse(layout), out_features).dequantize().to(x.dtype), *steps)
+def _gemm_reference(x: Tensor, weight: Tensor, layout: str, out_features: int, *options: Any) -> Tensor:
+    """Rounds nothing, so it is the result for every x that the allowed roundings leave as it is."""
+    return gemm_reference(x, unpack(weight, Layout.parse(layout), out_features).dequantize().to(x.dtype), *options[:-1])
 
 
 def _lookup_reference(table: Tensor, layout: str, table_rows: int, ids: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -66,7 +70,9 @@ def _packed_width(name: str, packed: Tensor, layout: str, rows_name: str, count:
     return packed.shape[1] * parsed.group
 
 
-def _output_shape(x: Tensor, weight: Tensor, layout: str, out_features: int, *steps: Any) -> tuple[int, ...]:
+def _output_shape(x: Tensor, weight: Tensor, layout: str, out_features: int, *options: Any) -> tuple[int, ...]:
+    *steps, activations = options
+    checks.one_of("activations", activations, ACTIVATION_FORMATS)
     checks.float_rows("x", x)
     k, gated = _packed_width("weight", weight, layout, "out_features", out_features), steps[3]
     checks.require(x.shape[-1] == k, "x", f"have the weight's {k} columns", x.shape)
@@ -84,7 +90,8 @@ def _check_lookup(table: Tensor, layout: str, table_rows: int, ids: Tensor, dtyp
 
 _ARGUMENTS = (
     'Tensor x, Tensor weight, str layout, SymInt out_features, Tensor? bias=None, str activation="none", '
-    "Tensor? residual=None, bool gated=False, Tensor? norm_weight=None, float eps=1e-6, bool constant_weight=False"
+    "Tensor? residual=None, bool gated=False, Tensor? norm_weight=None, float eps=1e-6, bool constant_weight=False, "
+    'str activations="float"'
 )
 _LAYOUTS = {"x": rows, "weight": records, "residual": rows, "out": rows}
 _gemm, _gemm_out = define_with_out("quantized_gemm", _ARGUMENTS, _output_shape, _gemm_reference, _LAYOUTS)

@@ -1,4 +1,4 @@
-"""Quantizes float weights by rounding each to the nearest level. It needs no calibration data."""
+"""Quantizes float weights and activations by rounding each to the nearest level. It needs no calibration data."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,9 @@ from torch_ferrum.quant.layout import BLOCK, Layout, widest_group
 from torch_ferrum.quant.packing import Unpacked
 
 SCHEMES = ("int4", "int8", "fp8")
+ACTIVATION_FORMATS = ("float", "fp8", "int8")
+LEAST_MAGNITUDE = 2.0**-100
+"""Stands in for a row's largest if that is smaller, and its reciprocal might overflow."""
 
 
 def layout_for(scheme: str, columns: int) -> Layout:
@@ -30,3 +33,14 @@ def round_to(layout: Layout, weight: Tensor) -> Unpacked:
     else:
         codes = levels.round_().clamp_(lowest, -lowest - 1).to(torch.int8).view(torch.uint8) + layout.middle
     return Unpacked(layout, codes.flatten(1), scales)
+
+
+def round_activations(x: Tensor, activations: str) -> Tensor:
+    """The most that `quantized_gemm` may do to x. A row has one scale, which puts its largest magnitude at the top."""
+    if activations == "float":
+        return x
+    top = torch.finfo(torch.float8_e4m3fn).max if activations == "fp8" else torch.iinfo(torch.int8).max
+    largest = x.float().abs().amax(-1, keepdim=True).clamp(min=LEAST_MAGNITUDE)
+    levels = x.float() * (top / largest)
+    levels = levels.to(torch.float8_e4m3fn) if activations == "fp8" else levels.round()
+    return (levels.double() * largest / top).to(x.dtype)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.ops import backends, checks
-from torch_ferrum.quant.rounding import SCHEMES
+from torch_ferrum.quant.rounding import ACTIVATION_FORMATS, SCHEMES
 from torch_ferrum.runner.async_calls import AsyncCall, Driver
 from torch_ferrum.runner.calls import Call
 from torch_ferrum.runner.config import EngineConfig, SamplingParams, from_options
@@ -46,6 +46,8 @@ class LLM:
     drafts the next tokens. With `tensor_parallel`, each process that torchrun started holds a part of the model, and
     all must make the same calls. `progress` shows a bar while loading. `limits` are the fields of `EngineConfig`.
     `revision` is a branch, tag or commit on the Hub. `adapter` names a PEFT LoRA to merge in, before any quantizing.
+    `activations` says how far packed products may round their input: `float`, `fp8` or `int8`, by default as the
+    checkpoint declares.
     """
 
     _ranks: "Ranks | None" = None
@@ -57,6 +59,7 @@ class LLM:
         dtype: DType = None,
         quantize: str | None = None,
         *,
+        activations: str | None = None,
         revision: str | None = None,
         adapter: str | os.PathLike | None = None,
         draft_model: str | os.PathLike | None = None,
@@ -65,6 +68,8 @@ class LLM:
         **limits: Any,
     ) -> None:
         checks.require(quantize in (None, *SCHEMES), "quantize", f"be None or one of {', '.join(SCHEMES)}", quantize)
+        if activations is not None:
+            checks.one_of("activations", activations, ACTIVATION_FORMATS)
         checks.require(isinstance(tensor_parallel, bool), "tensor_parallel", "be True or False", tensor_parallel)
         bounds, device = from_options(EngineConfig, **limits), _device(device, of_rank=tensor_parallel)
         if tensor_parallel:
@@ -72,10 +77,10 @@ class LLM:
 
             self._ranks = Ranks(device)
         sources = Sources.find(model, revision, adapter)
-        plan, draft = LoadPlan(sources, device, dtype, quantize, bounds, self._ranks), None
+        plan, draft = LoadPlan(sources, device, dtype, quantize, bounds, self._ranks, activations), None
         _check_speculation(plan.decoder, bounds.speculate or draft_model is not None)
         if draft_model is not None:
-            small = LoadPlan(Sources.find(draft_model), device, dtype, quantize, bounds, self._ranks)
+            small = LoadPlan(Sources.find(draft_model), device, dtype, quantize, bounds, self._ranks, activations)
             _check_speculation(small.decoder, True)
             _check_draft_vocabulary(plan, small)
             draft = small.load(progress)

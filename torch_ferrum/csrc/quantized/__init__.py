@@ -32,6 +32,7 @@ def quantized_gemm(
     norm_weight: Spec | None,
     eps: float,
     constant_weight: bool,
+    activations: str,
 ) -> Launch | Candidates:
     tensors = (out.matrix(), x.matrix(), weight, bias, native.matrix(residual), norm_weight)
     settings = (*layout_fields(layout), ACTIVATIONS.index(activation), gated, float(eps))

@@ -9,6 +9,7 @@ from torch_ferrum.ops import checks
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.warm_up import compile_steps
 from torch_ferrum.runner.loader import packed, parameters, weights
+from torch_ferrum.runner.loader.quantized_safetensors import declared_activations
 from torch_ferrum.runner.loader.sources import Sources
 from torch_ferrum.runner.loader.tokenizer import as_set
 from torch_ferrum.runner.loader.updates import WeightUpdater
@@ -35,6 +36,7 @@ class LoadPlan:
         quantize: str | None,
         limits: EngineConfig,
         ranks: "Ranks | None",
+        activations: str | None = None,
     ) -> None:
         self.config, self.tokenizer, self._limits = sources.checkpoint.config(), sources.tokenizer, limits
         shape, dtype = architecture_of(self.config), _dtype(dtype, self.config)
@@ -57,6 +59,8 @@ class LoadPlan:
             self._take_shard(ranks)
         else:
             packed.install(self.decoder, self._stored)
+        declared = declared_activations(getattr(self.config, "quantization_config", None))
+        packed.allow_rounding(self.decoder, activations or declared)
 
     def load(self, progress: bool) -> Decoder:
         parameters.allocate(self.decoder)

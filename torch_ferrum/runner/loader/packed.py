@@ -58,6 +58,13 @@ def install(model: Decoder, stored: Mapping[str, Stored]) -> None:
                 model.set_submodule(path, _projection(module, sources, model.device))
 
 
+def allow_rounding(model: Decoder, activations: str) -> None:
+    """Not in the head, whose errors reach the logits undamped."""
+    for module in model.layers.modules():
+        if isinstance(module, nn.QuantizedLinear):
+            module.activations = activations
+
+
 def _check_stackable(names: list[str], sources: list[Stored]) -> None:
     for name, source in zip(names, sources, strict=True):
         if source.order is not None:

@@ -43,6 +43,24 @@ def check_settings(settings: Any) -> None:
         require(not settings.get(field), f"{method}'s {field}", "be empty, as it is not supported", settings.get(field))
 
 
+def declared_activations(settings: dict[str, Any] | None) -> str:
+    """The format that the checkpoint's makers round activations to, if it is the same for all its modules."""
+    if settings and settings["quant_method"] in ("fp8", "fbgemm_fp8"):
+        return "fp8"
+    groups = ((settings or {}).get("config_groups") or {}).values()
+    formats = {_activation_format(group.get("input_activations") or {}) for group in groups}
+    return formats.pop() if len(formats) == 1 else "float"
+
+
+def _activation_format(scheme: dict[str, Any]) -> str:
+    """We have one symmetric scale for each token. Integers lose much by that if they were meant to have more."""
+    if scheme.get("num_bits") != 8:
+        return "float"
+    if scheme.get("type") == "float":
+        return "fp8"
+    return "int8" if scheme.get("strategy") in ("tensor", "token") and scheme.get("symmetric", True) else "float"
+
+
 def gather(stored: Mapping[str, StoredTensor], settings: dict[str, Any]) -> dict[str, Stored]:
     """Puts one weight in place of the tensors of each quantized module."""
     left: dict[str, Stored] = {}

@@ -56,6 +56,24 @@ def product(
     return arguments | weight | {"x": x.flatten(-2).to(draw.dtype)}
 
 
+def eight_bit(
+    draw: Draw, layout: str, activations: str, rows: int, n: int, k: int, *extras: str, **options: Any
+) -> Arguments:
+    """After the norm, each row of x is already a scale times levels of that format, the highest among them.
+
+    Each block is 16 even steps, so `product`'s rounding leaves it as it is too.
+    """
+    arguments = product(draw, layout, rows, n, k, *extras, **options)
+    steps, ends = draw.integers(rows, k // BLOCK, BLOCK, high=16), draw.permutation(BLOCK)[:2]
+    steps[..., ends] = torch.tensor([0, 15])
+    levels = (steps - 8) * 2.0 ** draw.integers(rows, k // BLOCK, 1, low=2, high=6 if activations == "fp8" else 4)
+    highest = torch.arange(rows), draw.integers(rows, high=k // BLOCK)
+    levels[highest] = (steps[highest] - 1) * 32.0 if activations == "fp8" else steps[highest] + 112.0
+    scales = (2 * draw.integers(rows, 1, high=2) - 1) * 2.0 ** draw.integers(rows, 1, low=-8, high=-5)
+    x = levels.flatten(1) * scales / arguments.get("norm_weight", 1)
+    return arguments | {"x": x.to(draw.dtype), "activations": activations}
+
+
 def lookup(draw: Draw, layout: str, rows: int, width: int, *shape: int, **options: Any) -> Arguments:
     table = {"table": packed(draw, layout, rows, width), "layout": layout, "table_rows": rows, "dtype": draw.dtype}
     return movement.lookup(draw, rows, 0, *shape, **options) | table
@@ -86,6 +104,12 @@ def _out_is_residual(draw: Draw) -> Arguments:
 
 
 _Q4, _Q4_K = "int4-g32-f16", "uint4-g256-f16-s32"
+_FP8 = "fp8-g256-f32"
+EIGHT_BIT = [
+    *((layout, "fp8") for layout in (_FP8, "fp8-g128-f32", "int4-g128-f16")),
+    *((layout, "int8") for layout in ("int8-g256-f32", "int4-g128-f16")),
+]
+"""Layouts, and the activations with which 8-bit tensor cores can multiply them."""
 _ALL = ("bias", "residual", "norm_weight")
 _LAYER: Arguments = {"activation": "silu", "gated": True, "eps": 1e-5, "constant_weight": True}
 _GEMM, _OUT, _LOOKUP = "quantized_gemm", "quantized_gemm.out", "quantized_embedding_lookup"
@@ -111,6 +135,12 @@ CASES = [
     ),
     *(builtin(_GEMM, f"off-centre blocks, {rows} rows", _off_centre, rows) for rows in (1, 6)),
     *(builtin(_GEMM, f"norm beyond float16, {rows} rows", _large_activations, rows) for rows in (1, 6)),
+    *(builtin(_GEMM, f"{name} by {kind}", eight_bit, name, kind, 300, 75, 512, "bias") for name, kind in EIGHT_BIT),
+    *(
+        builtin(_GEMM, f"fp8 norm and gate, {rows} rows", eight_bit, _FP8, "fp8", rows, 2 * 176, 768, *_ALL, **_LAYER)
+        for rows in (13, 100)
+    ),
+    builtin(_GEMM, "fp8 long K", eight_bit, _FP8, "fp8", 40, 40, 14_336, "residual"),
     builtin(_OUT, "everything fused", product, _Q4, (2, 3), 32, 64, *_ALL, "out", activation="gelu", gated=True),
     *(builtin(_OUT, f"into padded rows, {rows} rows", _out_window, rows) for rows in (1, 5, 400)),
     builtin(_OUT, "into residual", _out_is_residual),

@@ -9,6 +9,8 @@ from torch_ferrum.quant.layout import Layout
 from torch_ferrum.triton.gemm import after_norm, candidates, without_norm
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.choices import Config, configs
+from torch_ferrum.triton.quantized.eight_bit import rounding_candidates
+from torch_ferrum.triton.quantized.eight_bit.choices import is_faster
 from torch_ferrum.triton.quantized.lookup import decode_rows
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.quantized.vector import PackedVector
@@ -35,11 +37,15 @@ def quantized_gemm(
     norm_weight: Spec | None,
     eps: float,
     constant_weight: bool,
+    activations: str,
 ) -> Candidates:
     packed, decoded = Packed(weight, Layout.parse(layout)), Spec.dense((out_features, x.shape[-1]), x.dtype, x.device)
     tensors = (out.matrix(), x.matrix(), decoded, bias, residual and residual.matrix(), norm_weight)
     problem = Problem(*tensors, activation, gated, eps, constant_weight)
-    return candidates(problem, configs(packed, problem), functools.partial(_plan, packed), layout)
+    unrounded = candidates(problem, configs(packed, problem), functools.partial(_plan, packed), layout)
+    if is_faster(packed.layout, problem, activations):
+        return rounding_candidates(packed, problem, activations, unrounded)
+    return unrounded
 
 
 def quantized_embedding_lookup(

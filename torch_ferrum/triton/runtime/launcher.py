@@ -23,6 +23,7 @@ TYPE_NAMES = {
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "fp8e4nv",
     torch.bool: "u1",
     torch.uint8: "u8",
     torch.int8: "i8",
@@ -51,7 +52,7 @@ class TmaDescriptor:
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
         name, shape = TYPE_NAMES[spec.dtype], list(spec.shape)
-        layout = NVMMASharedLayout.get_default_for(block, tl.dtype(name))
+        layout = NVMMASharedLayout.get_default_for(block, tl.str_to_ty(name, None))
         strides = [stride if size > 1 else shape[-1] for size, stride in zip(shape, spec.strides, strict=True)]
         self.device = spec.device
         self.type = internals.descriptor_type(name, block, layout)
@@ -78,6 +79,7 @@ class Kernel:
         *pointers: Spec | TmaDescriptor | None,
         num_warps: int = 4,
         num_stages: int = 1,
+        max_registers: int | None = None,
         **values: Any,
     ) -> None:
         self._device = next(pointer.device for pointer in pointers if pointer is not None)
@@ -90,6 +92,8 @@ class Kernel:
         self._values = tuple(values[name] for name in [*self._parameters][len(pointers) :])
         self._cluster = values.get("CLUSTER", 1)
         self._options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": values["PDL"]}
+        if max_registers:
+            self._options["maxnreg"] = max_registers
         self._is_only_gpu = self._device.type == "cuda" and torch.cuda.device_count() == 1
         self._start: Callable[..., None] | None = None
         self._prefix: tuple = ()

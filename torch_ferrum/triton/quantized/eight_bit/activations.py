@@ -1,0 +1,112 @@
+"""Rounds each row of x to 8 bits with one scale, after any RMS norm."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.quant.rounding import LEAST_MAGNITUDE
+from torch_ferrum.triton.common.language import (
+    Block,
+    Const,
+    Extent,
+    Pointer,
+    Real,
+    await_earlier_kernels,
+    let_next_kernel_start,
+    load_float,
+    prefetch_vector,
+    program,
+)
+from torch_ferrum.triton.runtime.launcher import Kernel
+
+_MAX_COLUMNS = 16384
+_LEAST_MAGNITUDE = tl.constexpr(LEAST_MAGNITUDE)
+
+
+class Rounded(NamedTuple):
+    codes: Spec
+    """`[rows, K]`, with each block's columns in `_operand_order`."""
+    scales: Spec
+
+    @classmethod
+    def of(cls, x: Spec, activations: str) -> "Rounded":
+        dtype = torch.float8_e4m3fn if activations == "fp8" else torch.int8
+        return cls(Spec.dense(x.shape, dtype, x.device), Spec.dense(x.shape[:1], torch.float32, x.device))
+
+
+def round_rows(rounded: Rounded, x: Spec, norm_weight: Spec | None, eps: float) -> Launch:
+    """The launch takes the codes, the scales, x and the norm's weight."""
+    rows, k = x.shape
+    columns = min(bucket(k), _MAX_COLUMNS)
+    sizes = {"K": k, "x_stride": x.strides[0], "WIDE": k > columns, "COLUMNS": columns}
+    return Kernel(_round_rows, rows, *rounded, x, norm_weight, eps=eps, num_warps=max(columns // 1024, 1), **sizes)
+
+
+@triton.jit
+def _operand_order(codes: Block) -> Block:
+    """Orders each block of 32 as the weights' bytes reach the tensor core. See `operands.py`."""
+    bits = codes.reshape(codes.shape[0] // 32, 2, 2, 2, 2, 2)
+    return bits.permute(0, 3, 1, 4, 2, 5).reshape(codes.shape)
+
+
+@triton.jit
+def _load(x: Pointer, norm_weight: Pointer, column: Block, K: Extent) -> tuple[Block, Block]:
+    """The values, without and with the norm's weight."""
+    raw = load_float(x + column, column < K)
+    return raw, raw * load_float(norm_weight + column, column < K) if norm_weight is not None else raw
+
+
+@triton.jit
+def _store(codes: Pointer, levels: Block, column: Block, K: Extent) -> None:
+    if codes.dtype.element_ty == tl.int8:
+        # Beside 1.5 * 2 ** 23, a float's last bits are the nearest integer.
+        levels = (levels + 12582912.0).to(tl.int32, bitcast=True)
+    tl.store(codes + column, _operand_order(levels.to(codes.dtype.element_ty)), column < K)
+
+
+@triton.jit
+def _round_rows(
+    codes: Pointer,
+    scales: Pointer,
+    x: Pointer,
+    norm_weight: Pointer,
+    K: Extent,
+    x_stride: Extent,
+    eps: Real,
+    WIDE: Const,
+    COLUMNS: Const,
+    PDL: Const,
+) -> None:
+    """The norm's factor is the same for a whole row, so it changes only the scale."""
+    TOP: Const = 127.0 if codes.dtype.element_ty == tl.int8 else 448.0
+    let_next_kernel_start(PDL)
+    if PDL and tl.program_id(0) == 0:
+        prefetch_vector(norm_weight, K, tl.arange(0, 256))
+    await_earlier_kernels(PDL)
+    K = K // 32 * 32  # tells Triton that whole vectors of codes are inside
+    x, codes = x + program() * x_stride, codes + program() * K
+    column, end = tl.arange(0, COLUMNS), K if WIDE else COLUMNS
+
+    raw, held = _load(x, norm_weight, column, K)
+    squares, largest = raw * raw, tl.abs(held)
+    for start in range(COLUMNS, end, COLUMNS):
+        raw, more = _load(x, norm_weight, start + column, K)
+        squares, largest = squares + raw * raw, _larger(largest, tl.abs(more))
+    largest = _larger(tl.reduce(largest, 0, _larger), _LEAST_MAGNITUDE)
+    scale, inverse = largest / TOP, TOP / largest
+    if norm_weight is not None:
+        scale *= tl.rsqrt(tl.sum(squares) / tl.cast(K, tl.float32) + eps)
+
+    tl.store(scales + program(), scale)
+    _store(codes, held * inverse, column, K)
+    for start in range(COLUMNS, end, COLUMNS):
+        _store(codes, _load(x, norm_weight, start + column, K)[1] * inverse, start + column, K)
+
+
+@triton.jit
+def _larger(a: Block, b: Block) -> Block:
+    """Keeps a NaN, which integer codes could not pass on."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
