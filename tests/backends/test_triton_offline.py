@@ -15,11 +15,13 @@ ANY_CARD = {
 }
 ANY_CARD |= {"gluon quantized.vector", "gluon quantized.narrow", "triton quantized.tiled", "triton quantized.lookup"}
 ANY_CARD |= {"gluon experts.by_pair", "triton experts.grouped", "triton recurrent.chunks", "triton recurrent.delta"}
+ANY_CARD |= {"gluon experts.narrow", "triton experts.tiled"}
 HOPPER = {
     "gluon gemm.hopper",
     "gluon quantized.hopper",
     "gluon quantized.eight_bit.product",
     "triton quantized.eight_bit.activations",
+    "gluon experts.hopper",
     "gluon attention.dense_hopper",
     "gluon attention.ragged_hopper",
 }

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -5,7 +6,10 @@ import torch
 from proving import MANY, assert_near, each_case, on, prove
 
 import torch_ferrum as ferrum
+from torch_ferrum import tuning
+from torch_ferrum.ops.registry import OPS
 from torch_ferrum.testing import Draw, builtin
+from torch_ferrum.testing.cases import quantized
 from torch_ferrum.testing.cases.experts import mixture, packed_down, packed_gate_up, routing
 
 MIX = "mixture_of_experts"
@@ -84,6 +88,26 @@ def test_both_stacks_packed_equal_their_quantized_products(tokens, device):
         x, ids, torch.ones_like(ids).float(), gate_up, down, gate_up_layout=layout, down_layout=layout
     )
     torch.testing.assert_close(actual, torch.where(ids == 0, first, second), rtol=1e-2, atol=1e-2 * first.std().item())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the kernels for packed groups need a GPU")
+@pytest.mark.parametrize("tokens", [4, 30, 64, 128, 256])
+def test_each_candidate_with_both_stacks_packed(tokens):
+    """The groups range from empty to overflowing, and neither K nor N fills its last block."""
+    draw, layout, experts, width, inner = Draw(torch.bfloat16), "int4-g32-f16", 8, 352, 160
+    arguments = mixture(draw, tokens, 2, experts, width, inner, "norm_weight")
+    arguments["ids"] = (10 * draw.uniform(tokens, 2) ** 3).int()
+    for name, (n, k) in {"gate_up": (2 * inner, width), "down": (width, inner)}.items():
+        stack = quantized.packed(draw, layout, experts * n, k).unflatten(0, (experts, -1))
+        arguments |= {name: stack, f"{name}_layout": layout}
+    tensors = (arguments[name] for name in ("x", "ids", "weights", "gate_up", "down"))
+    expected = OPS[MIX].reference(*tensors, "silu", None, arguments["norm_weight"], 1e-6, layout, layout)
+    run = functools.partial(ferrum.mixture_of_experts, **on(torch.device("cuda"), arguments))
+    (offer,) = tuning.offered(run)
+    assert any("expertnarrow" in name for name in offer.options) == (tokens <= 64)
+    for name in offer.options:
+        with tuning.forced(lambda op, offer, name=name: name):
+            assert (run().cpu() - expected).norm() < 0.01 * expected.norm(), name
 
 
 @pytest.mark.parametrize("tokens", [1, 23])

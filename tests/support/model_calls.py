@@ -79,7 +79,7 @@ def products():
     for rows in (16, 64, PROMPT):
         _mlp(LLAMA, rows, BF16, "fp8-g256-f32", "fp8")
     (experts, used), hidden, inner = QWEN_MOE.experts, QWEN_MOE.hidden, QWEN_MOE.intermediate
-    for tokens, layout in itertools.product((1, 64, PROMPT), (None, USUAL_LAYOUT)):
+    for tokens, layout in [*itertools.product((1, 64, PROMPT), (None, USUAL_LAYOUT)), (256, LARGEST_LAYOUT)]:
         sizes = ((2 * inner, hidden), (hidden, inner))
         stacks = [packed(layout, experts, n=n, k=k) if layout else empty(experts, n, k) for n, k in sizes]
         routing = (indices(tokens, used), empty(tokens, used, dtype=F32))

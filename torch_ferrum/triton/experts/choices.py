@@ -1,14 +1,24 @@
 """The kernels and tile shapes that suit a mixture. They depend on the token count only through its bucket."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 
 from torch_ferrum.launch import bucket
+from torch_ferrum.quant.layout import BLOCK
 from torch_ferrum.triton.experts.by_pair import AnyVector, ByPair
-from torch_ferrum.triton.experts.grouped import ExpertTile, Grouped
+from torch_ferrum.triton.experts.grouped import AnyTile, Grouped
+from torch_ferrum.triton.experts.hopper import ExpertHopper
+from torch_ferrum.triton.experts.narrow import ExpertNarrow
 from torch_ferrum.triton.experts.problem import ExpertGemm
+from torch_ferrum.triton.experts.tiled import ExpertTile
 from torch_ferrum.triton.gemm import vector
+from torch_ferrum.triton.quantized import staging
 from torch_ferrum.triton.quantized import vector as quantized
-from torch_ferrum.triton.runtime.device import hardware
+from torch_ferrum.triton.quantized.narrow import RUN
+from torch_ferrum.triton.quantized.packed import Packed
+from torch_ferrum.triton.runtime.device import Hardware, hardware
+from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
 Config = ByPair | Grouped
 
@@ -21,7 +31,7 @@ is rare. Without tensor cores, a group's idle rows cost time too."""
 def configs(first: ExpertGemm, second: ExpertGemm) -> list[Config]:
     """The default first, the fallback last."""
     pairs = bucket(first.x.shape[0]) * first.ids.shape[1]
-    offered: list[Config] = [*_grouped(first, second, pairs)]
+    offered: list[Config] = [*_packed(first, second, pairs), *_grouped(first, second, pairs)]
     if pairs <= _MOST_PAIRS:
         by_pair = list(map(ByPair, _vectors(first), _vectors(second)))
         kind = "float32" if first.x.dtype == torch.float32 else "packed" if first.layout else "16 bits"
@@ -48,22 +58,66 @@ def _vectors(product: ExpertGemm) -> list[AnyVector]:
     ]
 
 
-def _grouped(first: ExpertGemm, second: ExpertGemm, pairs: int) -> list[Grouped]:
+def _group_rows(product: ExpertGemm, pairs: int, least: int) -> int:
     """A group has room for about twice an expert's share, so that few experts are read twice."""
-    gpu, itemsize = hardware(first.x.device), first.x.dtype.itemsize
-    rows = min(max(bucket(2 * pairs // first.experts), 16), 256 // itemsize)
+    return min(max(bucket(2 * pairs // product.experts), least), 256 // product.x.dtype.itemsize)
+
+
+def _packed(first: ExpertGemm, second: ExpertGemm, pairs: int) -> list[Grouped]:
+    """The loops of the dense packed kernels. A float stack beside a packed one keeps its tile."""
+    gpu, x = hardware(first.x.device), first.x
+    has_tensor_cores = x.dtype != torch.float32 and in_aligned_rows(x) and x.strides[0] % 8 == 0
+    if not (gpu.runs_gluon and has_tensor_cores and (first.layout or second.layout)):
+        return []
+    rows = _group_rows(first, pairs, least=8)
+
+    def paired(height: int, packed_tiles: Callable[[Packed], Sequence[AnyTile]]) -> list[Grouped]:
+        height = height if first.layout and second.layout else max(height, 16)
+        tiles = (packed_tiles(each.packed) if each.packed else _tiles(each, height) for each in (first, second))
+        return [Grouped(height, *pair) for pair in zip(*tiles, strict=False)]
+
+    narrow, hopper, tall = [], [], max(rows, 32)
+    if rows <= 32 and max(x.shape[1], second.x.shape[1]) <= vector.MAX_UNROLLED_K:
+        narrow = paired(min(rows, 16), _narrows)
+    if gpu.capability == 90:
+        hopper = paired(tall, lambda weight: [_hopper(gpu, weight, tall)])
+    return [*narrow, *hopper] if rows == 8 else [*hopper, *narrow]
+
+
+def _narrows(weight: Packed) -> list[ExpertNarrow]:
+    """A warp takes up to 16 steps. Four tiles share each load of x, if their blocks leave the registers for it."""
+    spans, layout = bucket(weight.blocks) // RUN.value, weight.layout
+    if layout.group > RUN.value * BLOCK:  # a step must cover whole records, and that of one warp would not
+        return []
+    warps = min(max(spans // 16, 2 if spans > 8 else 1), 16)
+    is_small = layout.bits <= 4 and layout.terms == 1
+    return [ExpertNarrow(tiles, warps, stages=2) for tiles in ((4, 2) if is_small else (2, 4))]
+
+
+def _hopper(gpu: Hardware, weight: Packed, rows: int) -> ExpertHopper:
+    """With as many stages as leave room for a second program on the SM."""
+    block_k, warps = 128, 8
+    stage = 2 * rows * block_k + warps * block_k // BLOCK * staging.block_bytes(weight.layout)
+    stages = max(gpu.stages(2 * stage, most=4, reserved=4 << 10), 2)
+    return ExpertHopper(block_k, warps, stages, heights=2 if rows == 32 else 3)
+
+
+def _grouped(first: ExpertGemm, second: ExpertGemm, pairs: int) -> list[Grouped]:
+    rows = _group_rows(first, pairs, least=16)
+    return [Grouped(rows, *pair) for pair in zip(_tiles(first, rows), _tiles(second, rows), strict=True)]
+
+
+def _tiles(product: ExpertGemm, rows: int) -> list[ExpertTile]:
+    gpu, itemsize = hardware(product.x.device), product.x.dtype.itemsize
 
     def cut(block_n: int, block_k: int, warps: int) -> ExpertTile:
         stage = (rows + block_n) * block_k * itemsize
         return ExpertTile(block_n, block_k, warps, max(gpu.stages(stage, most=3, reserved=stage), 2))
 
-    def tiles(product: ExpertGemm) -> list[ExpertTile]:
-        if product.layout:
-            shapes = [(128, 64, 8), (64, 64, 4)]
-        elif rows == 128:  # the arithmetic counts
-            shapes = [(256, 64, 8), (128, 64, 8)]
-        else:
-            shapes = [(64, 256 // itemsize, 4), (128, 128 // itemsize, 4)]
-        return [cut(*shape) for shape in shapes]
-
-    return [Grouped(rows, *pair) for pair in zip(tiles(first), tiles(second), strict=True)]
+    if product.layout:
+        shapes = [(128, 64, 8), (64, 64, 4)]
+    elif rows == 128:  # the arithmetic counts
+        shapes = [(256, 64, 8), (128, 64, 8)]
+    else:
+        shapes = [(64, 256 // itemsize, 4), (128, 128 // itemsize, 4)]
+    return [cut(*shape) for shape in shapes]

@@ -10,27 +10,20 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, bucket
-from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, begin
+from torch_ferrum.triton.common.language import Const, Count, Pointer, begin
+from torch_ferrum.triton.experts.hopper import ExpertHopper
+from torch_ferrum.triton.experts.narrow import ExpertNarrow
 from torch_ferrum.triton.experts.problem import ExpertGemm
-from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
-from torch_ferrum.triton.gemm.tiled import locate
-from torch_ferrum.triton.quantized.tiled import packed_product
-from torch_ferrum.triton.runtime.device import hardware
-from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision, saved_as
+from torch_ferrum.triton.experts.tiled import ExpertTile
+from torch_ferrum.triton.runtime.launcher import Kernel
 
-
-@saved_as("tile")
-class ExpertTile(NamedTuple):
-    block_n: int
-    block_k: int
-    warps: int
-    stages: int
+AnyTile = ExpertTile | ExpertNarrow | ExpertHopper
 
 
 class Grouped(NamedTuple):
     rows: int
-    first: ExpertTile
-    second: ExpertTile
+    first: AnyTile
+    second: AnyTile
 
     def table(self, product: ExpertGemm) -> Spec:
         """For each group, its expert and then its pairs. -1 stands for none."""
@@ -41,48 +34,39 @@ class Grouped(NamedTuple):
     def sort(self, product: ExpertGemm) -> Launch:
         table, experts = self.table(product), product.experts
         sizes = {"pairs": product.ids.numel, "groups": table.shape[0], "experts": experts, "ROWS": self.rows}
-        return Kernel(_sort, experts, table, product.ids, EXPERTS=max(bucket(experts), 32), num_warps=8, **sizes)
+        at_once, warps = _sort_shape(bucket(product.ids.shape[0]) * product.ids.shape[1], experts)
+        sizes |= {"EXPERTS": max(bucket(experts), 32), "AT_ONCE": at_once}
+        return Kernel(_sort, experts, table, product.ids, num_warps=warps, **sizes)
 
     def plan(self, first: ExpertGemm, second: ExpertGemm) -> tuple[Launch, Launch]:
-        return self._plan(self.first, first), self._plan(self.second, second)
-
-    def _plan(self, tile: ExpertTile, product: ExpertGemm) -> Launch:
-        problem, table = product.for_one_expert, self.table(product)
-        floats = {"tiles": 0, "blocks": 0, "tile_words": product.matrix.strides[0], "LAYOUT": None}
-        return at_matmul_precision(
-            product.x.dtype,
-            lambda precision: Kernel(
-                _grouped_gemm,
-                table.shape[0] * triton.cdiv(problem.n, tile.block_n),
-                *(product.out, product.x, product.weight, table),
-                groups=table.shape[0],
-                K=problem.k,
-                PRECISION=precision,
-                TCGEN05=hardware(product.x.device).has_tcgen05,
-                BLOCK_M=self.rows,
-                BLOCK_N=tile.block_n,
-                BLOCK_K=tile.block_k,
-                num_warps=tile.warps,
-                num_stages=tile.stages,
-                **(product.packed.arguments if product.packed else floats),
-                **problem.epilogue,
-                **product.arguments,
-            ),
-        )
+        table = self.table(first)
+        return self.first.plan(first, table), self.second.plan(second, table)
 
 
-_SORTED_AT_ONCE = tl.constexpr(2048)
+def _sort_shape(pairs: int, experts: int) -> tuple[int, int]:
+    """How many pairs a program takes at once, and its warps. With many experts, their counts need the registers."""
+    if pairs <= 512:
+        return 512, 8
+    return (2048, 8) if pairs <= 2048 or experts > 512 else (4096, 16)
 
 
 @triton.jit
 def _sort(
-    table: Pointer, ids: Pointer, pairs: Count, groups: Count, experts: Count, ROWS: Const, EXPERTS: Const, PDL: Const
+    table: Pointer,
+    ids: Pointer,
+    pairs: Count,
+    groups: Count,
+    experts: Count,
+    ROWS: Const,
+    EXPERTS: Const,
+    AT_ONCE: Const,
+    PDL: Const,
 ) -> None:
     """Each program fills the groups of one expert. It counts all experts' pairs to learn where those start."""
     begin(PDL)
-    own, each, lane = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, _SORTED_AT_ONCE)
+    own, each, lane = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, AT_ONCE)
     counts = tl.zeros((EXPERTS,), tl.int32)
-    for start in range(0, pairs, _SORTED_AT_ONCE):
+    for start in range(0, pairs, AT_ONCE):
         expert = tl.load(ids + start + lane, start + lane < pairs, -1)
         exists = (expert >= 0) & (expert < experts)
         counts += tl.histogram(tl.where(exists, expert, 0).to(tl.int32), EXPERTS, exists)
@@ -90,7 +74,7 @@ def _sort(
     first, count = tl.sum(tl.where(each < own, sizes, 0)), tl.sum(tl.where(each == own, counts, 0))
 
     placed = 0
-    for start in range(0, pairs * (count > 0), _SORTED_AT_ONCE):
+    for start in range(0, pairs * (count > 0), AT_ONCE):
         is_own = tl.load(ids + start + lane, start + lane < pairs, -1) == own
         place = placed + tl.cumsum(is_own.to(tl.int32)) - 1
         group = table + (first + place // ROWS) * (1 + ROWS)
@@ -101,66 +85,3 @@ def _sort(
     tl.store(table + (first + count // ROWS) * (1 + ROWS) + 1 + row, -1, (count % ROWS > 0) & (row >= count % ROWS))
     for spare in range(tl.sum(sizes) + own, groups, experts):
         tl.store(table + spare * (1 + ROWS), -1)
-
-
-@triton.jit
-def _float_product(
-    rows: Pointer, has_row: Block, weights: Pointer, has_weight: Block, K: Extent, PRECISION: Const, BLOCK_K: Const
-) -> Block:
-    k, length = tl.arange(0, BLOCK_K), tl.cast(K, tl.int32)
-    rows, weights = rows[None, :] + k[:, None], weights[:, None] + k[None, :]
-    product = tl.zeros((weights.shape[0], rows.shape[1]), tl.float32)
-    for start in range(0, length, BLOCK_K):
-        inside = k < length - start
-        left = tl.load(weights + start, has_weight[:, None] & inside[None, :], 0.0)
-        right = tl.load(rows + start, has_row[None, :] & inside[:, None], 0.0)
-        product = tl.dot(left, right, product, input_precision=PRECISION)
-    return product
-
-
-@triton.jit
-def _grouped_gemm(
-    out: Pointer,
-    x: Pointer,
-    stack: Pointer,
-    table: Pointer,
-    groups: Count,
-    pairs_per_row: Count,
-    x_stride: Extent,
-    expert_stride: Extent,
-    N_out: Extent,
-    K: Extent,
-    tiles: Count,
-    blocks: Count,
-    tile_words: Extent,
-    LAYOUT: Const,
-    ACTIVATION: Const,
-    GATED: Const,
-    PRECISION: Const,
-    TCGEN05: Const,
-    BLOCK_M: Const,
-    BLOCK_N: Const,
-    BLOCK_K: Const,
-    PDL: Const,
-) -> None:
-    """A float matrix has no LAYOUT, and `tile_words` is its row stride."""
-    begin(PDL)
-    COLUMNS: Const = BLOCK_N // 2 if GATED else BLOCK_N
-    index, across, _ = locate(tl.program_id(0), groups, N_out, 1, BLOCK_N, GATED)
-    group, across = table + index * (1 + BLOCK_M), across.to(tl.int64)
-    expert, pair = tl.load(group), tl.load(group + 1 + tl.arange(0, BLOCK_M))
-    if expert >= 0:
-        rows, matrix = x + pair // pairs_per_row * x_stride, stack + expert * expert_stride
-        if LAYOUT is None:
-            n, has_weight = weight_rows(across, N_out, BLOCK_N, GATED)
-            product = _float_product(rows, pair >= 0, matrix + n * tile_words, has_weight, K, PRECISION, BLOCK_K)
-        else:
-            sizes, steps = (N_out, tiles, blocks, tile_words), tl.cdiv(tl.cast(K, tl.int32), BLOCK_K)
-            product = packed_product(
-                rows, pair >= 0, matrix, across, sizes, 0, steps, LAYOUT, GATED, PRECISION, TCGEN05, BLOCK_N, BLOCK_K
-            )
-        value, up, column = product.trans(), None, across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        if GATED:
-            value, up = halves(value)
-        value = finish(value, up, None, None, column, N_out, ACTIVATION)
-        tl.store(out + pair[:, None] * N_out + column, value, (pair[:, None] >= 0) & (column < N_out))

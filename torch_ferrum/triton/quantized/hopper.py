@@ -86,15 +86,9 @@ def empty_product(BLOCK_M: Const) -> Block:
 
 @gluon.jit
 def add_stage(
-    product: Block,
-    buffers: staging.Buffers,
-    stage: Block,
-    x_stages: Pointer,
-    x_stage: Block,
-    LAYOUT: Const,
-    SHRUNK: Const,
+    product: Block, buffers: staging.Buffers, stage: Block, x_stages: Pointer, LAYOUT: Const, SHRUNK: Const
 ) -> Block:
-    """Decodes a stage of weights and multiplies it by one of x, which the last `wgmma` may still be reading after."""
+    """Decodes a stage of weights and multiplies it by that of x. The last `wgmma` is left running."""
     PIECES: Const = x_stages.shape[2] // BLOCK // staging.PIECE
     LEFT: Const = gl.DotOperandLayout(0, _product_layout(gl.num_warps(), x_stages.shape[1]), 2)
     piece = staging.read(buffers, stage, 0)
@@ -103,7 +97,7 @@ def add_stage(
         if at + 1 < PIECES:
             piece = staging.read(buffers, stage, at + 1)
         decoded = gl.convert_layout(decoded, LEFT, assert_trivial=True)
-        values = x_stages.index(x_stage).slice(at * decoded.shape[1], decoded.shape[1], 1).permute((1, 0))
+        values = x_stages.index(stage).slice(at * decoded.shape[1], decoded.shape[1], 1).permute((1, 0))
         product = hopper.warpgroup_mma(decoded, values, product, is_async=True)
         product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
     return product
@@ -179,7 +173,7 @@ def _quantized_gemm(
         # The last product of the step before may still be reading its x, but its weights are in registers.
         _fetch_x(x, x_stages, arrived, down * BLOCK_M, step + STAGES - 2, end, older)
         staging.fetch(buffers, old, source, (step + STAGES - 1) * BLOCKS, LAYOUT)
-        product = add_stage(product, buffers, turn, x_stages, turn, LAYOUT, SHRUNK)
+        product = add_stage(product, buffers, turn, x_stages, LAYOUT, SHRUNK)
         older, old, turn, phase = old, turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
     product = hopper.warpgroup_mma_wait(0, deps=(product,)) * (SHRINKAGE if SHRUNK else 1.0)
     async_copy.wait_group(0)
