@@ -36,6 +36,8 @@ def assert_right(result, arguments, op="paged_attention"):
         (6, 6, 64, {"block_size": 48}),
         (8, 2, 256, {}),
         (8, 2, 128, {"int8": True}),
+        (8, 2, 36, {"value_size": 20}),
+        (8, 2, 36, {"value_size": 20, "int8": True}),
         (16, 1, 576, {"value_size": 512}),
     ],
 )

@@ -110,6 +110,8 @@ class Work(NamedTuple):
     def tile_shape(self, config: Config, precision: str = "ieee") -> TileShape:
         scale, narrowest = score_scale(self.q, self.scale), 64 if config.gluon else 16
         block_d, block_dv = (min(max(bucket(size), narrowest), _WIDEST_BLOCK) for size in (self.d, self.dv))
+        # On Hopper, the ptxas of Triton 3.6 miscompiles keys and values that use one buffer with different swizzles.
+        block_dv = max(block_dv, min(block_d, 64))
         if config.gluon and self.d > 128 and not self.int8_cache:
             block_d = triton.cdiv(self.d, 64) * 64
         # A thread of the pipeline holds its share of the values, the scores, their weights and perhaps the queries.
