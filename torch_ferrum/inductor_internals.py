@@ -146,6 +146,11 @@ def written_values(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
     return [given[each.name] for each in declared if each.is_write and given.get(each.name) is not None]
 
 
+def accept_present_strides(call: Node) -> None:
+    """Otherwise Inductor copies each argument of a custom op whose strides are not those of the first trace."""
+    call.meta["eager_input_vals"] = torch.fx.map_arg((call.args, call.kwargs), lambda node: node.meta["val"])
+
+
 def lower_storage_offsets() -> None:
     """Inductor has no lowering of its own, and its fallback answers 0: a write to `x[1]` would land on `x[0]`."""
 

@@ -119,6 +119,11 @@ def test_a_written_temporary_lies_as_it_was_traced(line, device):
     compare_line(f"{line}; return []", "transposed", device)
 
 
+def test_a_view_of_an_update_without_its_gaps_is_read_before_the_write(device):
+    line = "a[..., :2].mul_(2); t = torch.cat(a[::2].split(1)); ferrum.add_inplace(a, a); return [t]"
+    compare_line(line, "gaps", device)
+
+
 def test_fused_loops_stay_after_the_write_that_they_read(device):
     lines = [
         "t = b.clone(); ferrum.scale_inplace(a, -1.0); u = a.clone(); ferrum.scale_inplace(a, 2.0)",

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from torch_ferrum.inductor_internals import (
     WRITE,
     Written,
+    accept_present_strides,
     force_stride_order,
     written_arguments,
     written_bases,
@@ -96,6 +97,10 @@ def store_bases(graph: Graph) -> None:
             base.replace_all_uses_with(stored)
             stored.update_arg(0, base)
             stored.meta["val"] = value
+    for node in ours:
+        # A pin closes the gaps of an update. To bring them back, Inductor would move it from under its views.
+        if any(_allocation(each).op == "call_function" for each in written_values(node.target, node.args, node.kwargs)):
+            accept_present_strides(node)
 
 
 def _allocation(node: Node) -> Node:
