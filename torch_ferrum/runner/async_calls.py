@@ -80,6 +80,7 @@ class Driver:
                 self.engine.step()
             except BaseException as error:
                 # Out of memory, most likely. The newest call that took part gives way, and the others are recomputed.
+                calls = self._current_calls()  # one may have joined since
                 running = [call for call in calls if any(request.tables for request in call.requests)]
                 (running or calls)[-1].error = error
             self._announce(calls)
