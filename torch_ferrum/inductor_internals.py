@@ -18,6 +18,7 @@ from torch_ferrum.torch_internals import find, schema
 config = find("torch._inductor.config:")
 compile_fx = find("torch._inductor.compile_fx:compile_fx")
 compile_fx_inner = find("torch._inductor.compile_fx:compile_fx_inner")
+decompositions = find("torch._inductor.decomposition:select_decomp_table")
 reset_cudagraph_trees = find("torch._inductor.cudagraph_trees:reset_cudagraph_trees")
 CustomGraphPass = find("torch._inductor.custom_graph_pass:CustomGraphPass")
 hash_of_files = find("torch._inductor.custom_graph_pass:get_hash_for_files")

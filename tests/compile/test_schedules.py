@@ -147,6 +147,16 @@ def test_a_random_draw_is_one_kernel_with_eagers_numbers(size, device):
     assert torch.equal(seeded(torch.compile(draw, backend=backend), ()), seeded(draw, ()))
 
 
+def test_bernoulli_stays_torchs_own(device):
+    """As `rand(...) < p`, it would take other numbers from the generator: on a GPU always, and here in float64."""
+
+    def draws(p):
+        return torch.bernoulli(p), torch.rand_like(p)
+
+    p = torch.full((5000,), 0.5, dtype=torch.float64, device=device)
+    torch.testing.assert_close(seeded(torch.compile(draws, backend=backend), [p]), seeded(draws, [p]), rtol=0, atol=0)
+
+
 def test_every_kind_of_draw_gives_eagers_numbers(device):
     def draws(x):
         first, _unused, last = torch.randn_like(x), torch.rand_like(x), torch.randint(9, x.shape, device=device)

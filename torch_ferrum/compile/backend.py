@@ -68,6 +68,7 @@ class CompileBackend:
         earlier = settings.get(_HOOK, getattr(inductor.config, _HOOK)) or []
         settings[_HOOK] = Rewrites(judge, earlier if isinstance(earlier, Sequence) else [earlier])
         inner = functools.partial(draws.compile_in_order, inner_compile or inductor.compile_fx_inner)
+        compiler_arguments.setdefault("decompositions", draws.decompositions_for(settings))
         return inductor.compile_fx(module, inputs, inner, config_patches=settings, **compiler_arguments)
 
     def reset(self) -> None:
