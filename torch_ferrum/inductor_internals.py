@@ -82,7 +82,9 @@ def wrap_call(compiled: Any, wrapper: Callable[[Any, list[Any]], Any]) -> None:
 
 
 def add_to_cache_key(name: str, value: str) -> None:
-    config.unsafe_marked_cacheable_functions[name] = value
+    if config.unsafe_marked_cacheable_functions.get(name) != value:
+        # Assigned anew: torch keeps a copy of its settings for the key, and misses a change in place.
+        config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: value}
 
 
 def written_bases(write: Node) -> Any:
