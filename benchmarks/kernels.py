@@ -100,7 +100,7 @@ def _clock(calls: Sequence[timing.Run], device: torch.device, captured: bool, wa
         for call in itertools.islice(itertools.cycle(calls), count):
             call()
 
-    graph = torch_ferrum.capture(call_all, device=device) if captured else None
+    graph = torch_ferrum.capture(call_all, device=device, borrow=True) if captured else None
 
     def run() -> None:
         # Naming `call_all` here also keeps alive the tensors that the graph reads.

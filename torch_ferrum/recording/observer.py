@@ -43,6 +43,8 @@ class Observer(EagerDispatchMode):
                 self._refuse(f"write to a tensor on {tensor.device}, as {func} does")
 
         result = func(*args, **kwargs)
+        if isinstance(result, list):  # a C++ op may leave some undefined, and torch takes no None back in a list
+            result = [torch.empty(0) if each is None else each for each in result]
         results = _plain_tensors(result)
         if torch.Tag.nondeterministic_seeded in func.tags and not self._any_on_device(results):
             self._refuse(f"draw random numbers elsewhere, as {func} does")
