@@ -21,9 +21,14 @@ def top_width(counts: list[int], vocabulary: int) -> int:
     return min(bucket(max(counts)), vocabulary) if any(counts) else 0
 
 
+def as_indices(tokens: Tensor, vocabulary: int) -> Tensor:
+    """A column that torch's own ops may index with. A token can be -1, and anything while kernels only compile."""
+    return tokens[:, None].clamp(0, vocabulary - 1)
+
+
 def log_probabilities(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """`[rows, 1 + top]` twice: the log-probabilities of each row's token and of its `top` best, and their ids."""
-    ids = tokens[:, None].clamp(min=0)
+    ids = as_indices(tokens, logits.shape[1])
     if top:
         ids = torch.cat([ids, _best_ids(logits, top)], 1)
     return logits.gather(1, ids) - ops.logsumexp(logits)[:, None], ids
@@ -33,7 +38,7 @@ def _best_ids(logits: Tensor, count: int) -> Tensor:
     """Best first. They lie in the `count` groups with the largest maxima, and `topk` is slow on a whole vocabulary."""
     rows, vocabulary = logits.shape
     if count == 1:
-        return ops.argmax(logits)[:, None]
+        return as_indices(ops.argmax(logits), vocabulary)
     size = math.gcd(vocabulary, _GROUP_TOKENS)
     if size == 1 or 4 * count * size > vocabulary:
         return logits.topk(count).indices

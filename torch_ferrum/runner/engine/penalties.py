@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_ferrum.runner.engine.logprobs import as_indices
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.transfer import upload
 
@@ -80,7 +81,7 @@ def apply(logits: Tensor, settings: Settings) -> tuple[Tensor, dict[str, Any]]:
 def note_drawn(settings: Settings, tokens: Tensor) -> None:
     """`ops.sample` marks `seen` itself."""
     if "counts" in settings:
-        ids = tokens[:, None].clamp(min=0)
+        ids = as_indices(tokens, settings["counts"].shape[1])
         settings["counts"].scatter_add_(1, ids, torch.ones_like(ids, dtype=torch.float32))
     if "tokens_owed" in settings:
         settings["tokens_owed"].sub_(1)
