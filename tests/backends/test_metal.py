@@ -73,8 +73,9 @@ def test_settings_are_laid_out_as_in_the_shader():
 
 
 def test_sizes_beyond_a_kernels_reach_are_refused():
+    unused = dict.fromkeys(("heads", "has_lse", "has_sinks", "float_sinks"), 0)
     with pytest.raises(ValueError, match=r"size must be below 2 \*\* 31, got 2147483648"):
-        Shader("attention.merge_splits", (torch.float32,), Grid.of_threads(1), size=2**31, splits=1)
+        Shader("attention.merge_splits", (torch.float32,), Grid.of_threads(1), size=2**31, splits=1, **unused)
     tall = Spec.dense((2**32, 1), torch.float16, MPS)
     with pytest.raises(ValueError, match=r"softmax_rows must have under 2 \*\* 32 threads"):
         norm.softmax(tall, tall)

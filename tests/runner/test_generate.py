@@ -86,7 +86,7 @@ def test_the_end_token_of_the_tokenizer_stops_though_no_config_names_it(listed, 
 def test_the_cpu_runs_no_step_after_a_stop(llama, monkeypatch):
     llm, steps, run = LLM(llama, "cpu", **LIMITS), [], Executor.run
     (full,) = tokens(llm, [[5]], 20)
-    monkeypatch.setattr(Executor, "run", lambda self, step: steps.append(step) or run(self, step))
+    monkeypatch.setattr(Executor, "run", lambda self, step, *rest: steps.append(step) or run(self, step, *rest))
     assert len(tokens(llm, [[5]], 20, stop_token_ids=[full[6]])[0]) == len(steps)
 
 

@@ -9,6 +9,7 @@ import pytest
 import serving
 import tiny_models
 import transformers
+from packaging.version import Version
 from serving import CHAT, NAME, chat, streamed_chat
 
 from torch_ferrum import LLM
@@ -180,6 +181,7 @@ def test_parsing_does_not_depend_on_where_the_text_is_cut(llm, name):
         assert (texts, parser.calls) == ([thought, content], len(calls))
 
 
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="needs transformers' template for it")
 def test_a_family_whose_calls_are_not_json(tmp_path):
     llm = serving.load(serving.save_model(tmp_path, "qwen3_5_text", tags=[]), Scripted)
     call = "<tool_call>\n<function=weather>\n<parameter=hourly>\ntrue\n</parameter>\n</function>\n</tool_call>"
