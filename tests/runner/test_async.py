@@ -1,8 +1,10 @@
 """agenerate, astream, and ending work from another thread."""
 
 import asyncio
+import gc
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -159,6 +161,24 @@ def test_streams_with_mixed_options_come_and_go(load, folder, speculate):
         assert stream.prompt_logprobs == pytest.approx(expected.prompt_logprobs, abs=1e-3)
         assert (stream.logprobs or [])[: len(got)] == pytest.approx((expected.logprobs or [])[: len(got)], abs=1e-3)
     assert_idle(llm)
+
+
+def test_a_stream_that_failed_is_freed(load, llama, monkeypatch):
+    def short_of_memory(*arguments):
+        raise torch.OutOfMemoryError
+
+    async def main():
+        stream = llm.astream([5])
+        with pytest.raises(torch.OutOfMemoryError):
+            await anext(stream)
+        return weakref.ref(stream)
+
+    llm = load(llama)
+    monkeypatch.setattr(Executor, "run", short_of_memory)
+    stream = asyncio.run(main())
+    llm._driver._worker.shutdown()  # waits for the engine's thread to let go
+    gc.collect()
+    assert stream() is None
 
 
 @pytest.mark.parametrize("error", [FloatingPointError, torch.OutOfMemoryError])

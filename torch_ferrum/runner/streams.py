@@ -51,7 +51,7 @@ class AsyncStream(Progress, AsyncIterator[str]):
         self._call, self.close = call, call.close
         self._sent_tokens = self._sent_pieces = 0
         self._has_ended = False
-        weakref.finalize(self, call.close)
+        self._close_when_dropped = weakref.finalize(self, call.close)
 
     async def __anext__(self) -> str:
         while delta := await self._next_delta():
@@ -77,7 +77,11 @@ class AsyncStream(Progress, AsyncIterator[str]):
         request, first = self._request, self._sent_tokens
         if self._has_ended or self._call.is_closed:
             return None
-        await self._call.wait(lambda: len(request.tokens) > request.prompt_length + first)
+        try:
+            await self._call.wait(lambda: len(request.tokens) > request.prompt_length + first)
+        except BaseException:
+            self._close_when_dropped.detach()  # it holds the call, whose error's traceback now holds this stream
+            raise
         if self._call.is_closed:
             return None
         # The engine's thread writes these in the opposite order, so no text comes before its tokens.
