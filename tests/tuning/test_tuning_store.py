@@ -1,11 +1,13 @@
 """The file of saved results, shared between real processes."""
 
+import inspect
 import json
-import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import tempfile
-from pathlib import Path
+import textwrap
 
 import pytest
 import torch
@@ -16,8 +18,6 @@ from torch_ferrum import tuning
 from torch_ferrum.tuning import store
 
 # ruff: noqa: F811
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -45,28 +45,33 @@ def as_a_new_process_sees_it():
     return store._loaded(tuning.results_file())
 
 
-def exit_codes(*works):
-    """Runs each in its own process, all at once."""
-    processes = [multiprocessing.get_context("fork").Process(target=work) for work in works]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    return [process.exitcode for process in processes]
+def exit_codes(*programs):
+    """Runs each in a new process, all at once. Forking fails once other tests' KV caches reserve more than the RAM."""
+    prelude = "import io, json, logging, os, pathlib, signal\nfrom torch_ferrum.tuning import results_file, store\n"
+    prelude += "".join(map(inspect.getsource, (key, save, entries)))
+    processes = [subprocess.Popen([sys.executable, "-c", prelude + textwrap.dedent(program)]) for program in programs]
+    return [process.wait() for process in processes]
 
 
-def test_four_writers_lose_nothing():
-    assert exit_codes(*(lambda first=first: save(range(first, 80, 4)) for first in range(4))) == [0] * 4
+def test_four_writers_lose_nothing(tmp_path):
+    writer = f"""
+        folder = pathlib.Path({str(tmp_path)!r})
+        (folder / "{{0}}.ready").touch()
+        while len(list(folder.glob("*.ready"))) < 4:  # so that they write at the same time
+            os.sched_yield()
+        save(range({{0}}, 80, 4))
+    """
+    assert exit_codes(*(writer.format(first) for first in range(4))) == [0] * 4
     assert as_a_new_process_sees_it() == entries(range(80))
 
 
 @pytest.mark.parametrize("step", ["json.dumps", "os.fsync", "os.replace"])
-def test_a_writer_killed_while_saving_harms_no_one(step, monkeypatch):
-    def doomed():
-        monkeypatch.setattr(step, lambda *args, **options: os.kill(os.getpid(), signal.SIGKILL))
-        monkeypatch.setattr(Path, "replace", lambda *paths: os.replace(*paths))
+def test_a_writer_killed_while_saving_harms_no_one(step):
+    doomed = f"""
+        {step} = lambda *args, **options: os.kill(os.getpid(), signal.SIGKILL)
+        pathlib.Path.replace = lambda *paths: os.replace(*paths)
         save(["lost"])
-
+    """
     save([0, 1])
     assert exit_codes(doomed) == [-signal.SIGKILL]
     assert as_a_new_process_sees_it() == entries([0, 1])
@@ -112,18 +117,19 @@ def test_a_file_saved_by_a_windows_editor_reads_the_same(path, caplog):
     assert not caplog.text
 
 
-def test_a_read_only_folder_is_read_and_new_results_stay_in_memory(monkeypatch, caplog):
-    def unprivileged():
+def test_a_read_only_folder_is_read_and_new_results_stay_in_memory(monkeypatch):
+    unprivileged = """
+        logging.basicConfig(stream=(log := io.StringIO()))
+        save([0])
+        os.chmod(results_file().parent, 0o555)
         if os.getuid() == 0:  # permissions do not bind root
             os.setuid(65534)
         save([1])
-        assert store._loaded(tuning.results_file()) == entries([0, 1])
-        assert "could not save" in caplog.text
-
+        assert store._loaded(results_file()) == entries([0, 1])
+        assert "could not save" in log.getvalue()
+    """
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("FERRUM_CACHE_DIR", folder)
-        save([0])
-        os.chmod(folder, 0o555)
         assert exit_codes(unprivileged) == [0]
         assert as_a_new_process_sees_it() == entries([0])
 
