@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 import transformers
+from gguf_files import write
 from quantized_models import held_weights
 from safetensors.torch import load_file, save_file
-from test_gguf import write
 from tiny_models import LIMITS, assert_same_logits, edit_config, edit_weights, oracle, random_prompts, save
 
 from torch_ferrum import LLM

@@ -1,6 +1,5 @@
 """GGUF files: tiny ones from the gguf package's writer, and any that llama.cpp's tools made."""
 
-import itertools
 import json
 import math
 import os
@@ -12,80 +11,19 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from gguf_files import interleaved, write
 from quantized_models import assert_runs_like, held_weights, oracle_with
-from safetensors.torch import load_file
 from tiny_models import LIMITS, assert_same_logits, oracle, random_prompts
 
 from benchmarks.peers.transformers import check_greedy, twin
 from torch_ferrum import LLM
 
 gguf = pytest.importorskip("gguf")
-Type = gguf.GGMLQuantizationType
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_FILES = sorted(Path(os.environ["FERRUM_TEST_GGUF"]).glob("*.gguf")) if "FERRUM_TEST_GGUF" in os.environ else []
 MIXED = {"attn_v": "Q8_0", "attn_output": "Q4_1", "0.ffn_up": "Q5_1", "1.attn_k": "F16", "token_embd": "Q5_0"}
 TEXT = "It's 12345 o'clock:\n\n  naïve café 日本語 🙂<|im_end|>\ttabs   and 3.14"
-
-
-def interleaved(weight, head_size):
-    """Row i of a head goes beside row i + head_size / 2."""
-    order = [at + half * head_size // 2 for at in range(head_size // 2) for half in (0, 1)]
-    return weight.unflatten(0, (-1, head_size))[:, order].flatten(0, 1)
-
-
-def with_stacked_experts(weights):
-    """In Qwen's names, with a tensor for each projection of all experts."""
-    for old, new in (("block_sparse_moe", "mlp"), ("w1", "gate_proj"), ("w2", "down_proj"), ("w3", "up_proj")):
-        weights = {name.replace(old, new): weight for name, weight in weights.items()}
-    for name in [name for name in weights if ".experts.0." in name]:
-        names = itertools.takewhile(
-            weights.__contains__, (name.replace("ts.0.", f"ts.{at}.") for at in itertools.count())
-        )
-        weights[name.replace("experts.0.", "experts.")] = torch.stack([weights.pop(each) for each in names])
-    return weights
-
-
-def write(folder, path, kind="F32", kinds=None, fields=None, tensors=None, **options):
-    """Converts a checkpoint. `kinds` gives other types by parts of names. Returns the weights that the file holds."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    family, held = {"mixtral": "llama", "qwen3_moe": "qwen3moe"}.get(config.model_type, config.model_type), {}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
-    writer = gguf.GGUFWriter(path, family, **options)
-    described = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
-    }
-    if top_k := getattr(config, "num_experts_per_tok", None):
-        described |= {"expert_count": config.num_experts, "expert_used_count": top_k}
-        described["expert_feed_forward_length"] = getattr(config, "moe_intermediate_size", None)
-    for name, value in ({f"{family}.{name}": value for name, value in described.items()} | (fields or {})).items():
-        if value is not None:
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
-    for name, weight in with_stacked_experts(load_file(folder / "model.safetensors")).items():
-        own = names.get_name(name, (".weight", ".bias"))
-        own_kind = Type[
-            next((k for part, k in (kinds or {}).items() if part in own), kind) if weight.dim() > 1 else "F32"
-        ]
-        values = torch.tensor(gguf.quants.dequantize(gguf.quants.quantize(weight.numpy(), own_kind), own_kind))
-        by_expert = {name.replace("experts.", f"experts.{at}."): each for at, each in enumerate(values)}
-        held |= by_expert if weight.dim() == 3 else {name: values}
-        if family == "llama" and ("q_proj" in name or "k_proj" in name):
-            weight = interleaved(weight, config.head_dim)
-        if own not in (tensors or {}):
-            writer.add_tensor(own, gguf.quants.quantize(weight.numpy(), own_kind), raw_dtype=own_kind)
-    for name, tensor in (tensors or {}).items():
-        if tensor is not None:
-            writer.add_tensor(name, tensor.numpy())
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    return held
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from gguf_files import write
 from quantized_models import assert_close_to, held_weights, oracle_with
 from safetensors.torch import load_file
-from test_gguf import write
 from test_quantized_checkpoints import convert
 from tiny_models import (
     LIMITS,

@@ -9,9 +9,10 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
+from gguf_files import write
 from quantized_models import assert_close_to, held_weights, oracle_with
 from safetensors.torch import load_file
-from test_gguf import MIXED, write
+from test_gguf import MIXED
 from test_quantized_checkpoints import convert
 from tiny_models import FAMILIES, LIMITS, config_of, edit_config, every_expert, random_prompts, save, tokens
 

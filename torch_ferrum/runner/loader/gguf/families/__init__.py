@@ -1,0 +1,20 @@
+"""The architectures that GGUF files may have."""
+
+from torch_ferrum.runner.loader.gguf.families import llama
+from torch_ferrum.runner.loader.gguf.family import Family
+from torch_ferrum.runner.loader.gguf.header import GgufHeader, field
+
+FAMILIES: dict[str, type[Family]] = {
+    "llama": llama.Llama,
+    "qwen2": llama.Qwen2,
+    "qwen3": llama.Qwen3,
+    "qwen3moe": llama.Qwen3Moe,
+}
+"""By `general.architecture`."""
+
+
+def family_of(header: GgufHeader) -> Family:
+    name = field(header.fields, "general.architecture", str)
+    if name not in FAMILIES:
+        raise ValueError(f"unsupported architecture {name!r}; supported in GGUF files: {', '.join(FAMILIES)}")
+    return FAMILIES[name](header)

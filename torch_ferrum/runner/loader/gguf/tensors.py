@@ -1,0 +1,84 @@
+"""Reads a GGUF file's tensors as weights, and takes back the ways in which llama.cpp's converter rearranges them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy
+import torch
+from torch import Tensor
+
+from torch_ferrum.csrc.repack import repack
+from torch_ferrum.ops.checks import require
+from torch_ferrum.quant import ggml
+from torch_ferrum.quant.layout import TILE
+from torch_ferrum.runner.engine.transfer import is_asynchronous
+from torch_ferrum.runner.loader.gguf.header import Entry
+from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, Converted, Stored
+
+
+def unchanged(entry: Entry) -> Stored:
+    return entry.data if entry.type_name in FLOATS else _packed(entry, entry.data.pieces)
+
+
+def computed(name: str, entry: Entry, function: Callable[[Tensor], Tensor]) -> Converted:
+    """`function` of a small float tensor, which it gets whole and in float32."""
+    require(entry.type_name in FLOATS, f"tensor {name}", "hold floats", entry.type_name)
+    values = function(entry.data.read().float())
+    return Converted(list(values.shape), lambda rows, device: iter(values.split(rows)))
+
+
+def without_interleaving(entry: Entry, head_size: int) -> Converted:
+    """llama.cpp's RoPE pairs neighbours, so some files interleave the two halves of each head's rows."""
+
+    def pieces(rows: int) -> Iterator[Tensor]:
+        for piece in entry.data.pieces(rows + -rows % math.lcm(TILE, head_size)):
+            yield piece.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+    return _packed(entry, pieces)
+
+
+def with_rows(entry: Entry, order: numpy.ndarray) -> Converted:
+    """Row i is the file's row `order[i]`. Neighbours are read together."""
+    row_bytes = entry.data.nbytes // entry.shape[0]
+
+    def pieces(rows: int) -> Iterator[Tensor]:
+        for wanted in numpy.split(order, range(rows, len(order), rows)):
+            data = torch.empty(len(wanted), row_bytes, dtype=torch.uint8, device="cpu")
+            cuts = numpy.flatnonzero(numpy.diff(wanted) != 1) + 1
+            for start, stop in itertools.pairwise([0, *cuts.tolist(), len(wanted)]):
+                entry.data.read_into(data[start:stop].view(-1), int(wanted[start]) * row_bytes)
+            yield data.view(DTYPES[entry.data.dtype]).view(len(wanted), *entry.data.shape[1:])
+
+    return _packed(entry._replace(shape=[len(order), *entry.shape[1:]]), pieces)
+
+
+def split(name: str, entry: Entry, heights: Sequence[int]) -> list[Entry]:
+    """The parts of a tensor that stacks the rows of several."""
+    require(entry.shape[0] == sum(heights), f"tensor {name}", f"have {sum(heights)} rows", entry.shape)
+    data, row_bytes = entry.data, entry.data.nbytes // max(entry.shape[0], 1)
+    return [
+        entry._replace(
+            shape=[rows, *entry.shape[1:]],
+            data=data._replace(offset=data.offset + start * row_bytes, shape=[rows, *data.shape[1:]]),
+        )
+        for start, rows in zip(itertools.accumulate(heights, initial=0), heights, strict=False)
+    ]
+
+
+def unstacked(name: str, entry: Entry, parts: int) -> list[Entry]:
+    """Of `[experts, parts * rows, ...]`: each part of each expert."""
+    (count, rows, *rest), data = entry.shape, entry.data
+    require(rows > 0 and rows % parts == 0, f"weight {name}", f"stack {parts} matrices for each expert", entry.shape)
+    flat = entry._replace(shape=[count * rows, *rest], data=data._replace(shape=[count * rows, *data.shape[2:]]))
+    return split(name, flat, [rows // parts] * (count * parts))
+
+
+def _packed(entry: Entry, read: Callable[[int], Iterator[Tensor]]) -> Converted:
+    """`read` gives about so many rows at a time, as the file holds them."""
+    kind = ggml.TYPES.get(entry.type_name)
+
+    def pieces(rows: int, device: torch.device) -> Iterator[Tensor]:
+        return (repack(kind, piece, is_asynchronous(device)) if kind else piece for piece in read(rows + -rows % TILE))
+
+    return Converted(entry.shape, pieces, kind.layout if kind else None)
