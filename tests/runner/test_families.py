@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from tiny_models import (
     CONTEXT,
     FAMILIES,
+    KINDS,
     LIMITS,
     assert_as_close_as_transformers,
     assert_greedy,
@@ -29,7 +30,16 @@ ROPE = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in KINDS])
+def test_near_relatives_give_transformers_logits_and_tokens(family, device, tmp_path):
+    llm, model = LLM(save(tmp_path, family), device, **LIMITS), oracle(tmp_path)
+    prompts = random_prompts(1, 17, 75)
+    for prompt, new_tokens in zip(prompts, tokens(llm, prompts, 12), strict=True):
+        assert_greedy(model, prompt, new_tokens)
+    assert_same_logits(llm, model, prompts[2])
+
+
+@pytest.mark.parametrize("family", KINDS)
 def test_float32_gives_transformers_logits_and_tokens_alone_and_in_a_batch(family, load, tmp_path):
     llm, model = load(save(tmp_path, family, shard_size="100KB")), oracle(tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
@@ -42,7 +52,7 @@ def test_float32_gives_transformers_logits_and_tokens_alone_and_in_a_batch(famil
     assert_same_logits(llm, model, prompts[3])
 
 
-@pytest.mark.parametrize(("family", "dtype"), [*((family, "bfloat16") for family in FAMILIES), ("llama", "float16")])
+@pytest.mark.parametrize(("family", "dtype"), [*((family, "bfloat16") for family in KINDS), ("llama", "float16")])
 def test_16_bit_logits_are_as_close_as_those_of_transformers(family, dtype, device, tmp_path):
     llm = LLM(save(tmp_path, family, **every_expert(family)), device, dtype, max_batch=1, chunk_tokens=32)
     assert_as_close_as_transformers(llm, tmp_path, random_prompts(192)[0])

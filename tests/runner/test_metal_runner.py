@@ -6,7 +6,7 @@ import metal_emulator
 import pytest
 import torch
 from quantized_models import held_weights, oracle_with
-from tiny_models import FAMILIES, LIMITS, assert_greedy, assert_same_logits, oracle, random_prompts, save, tokens
+from tiny_models import KINDS, LIMITS, assert_greedy, assert_same_logits, oracle, random_prompts, save, tokens
 
 from torch_ferrum import LLM
 from torch_ferrum.runner.loader import parameters, weights
@@ -27,7 +27,7 @@ def assert_same_tokens(folder, **settings):
         assert generate() == expected
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
+@pytest.mark.parametrize("family", KINDS)
 def test_metal_emulator_gives_transformers_logits_and_tokens_alone_and_in_a_batch(family, tmp_path, emulated_metal):
     llm, model = LLM(save(tmp_path, family), emulated_metal, **LIMITS), oracle(tmp_path)
     prompts = random_prompts(1, 17, 45)

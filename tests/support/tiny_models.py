@@ -1,7 +1,10 @@
 """Tiny random checkpoints saved by transformers, which is also the oracle. One set of sizes keeps compiles few."""
 
+import importlib
 import json
+import pkgutil
 
+import tiny_families
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -48,6 +51,12 @@ FAMILIES = {
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 96},
 }
+KINDS = ["llama-biased", "gemma3_text", "qwen3_moe", "qwen3_5_moe_text"]
+"""Enough families to have every kind of layer, for the tests that cost much."""
+for _, name, _ in pkgutil.iter_modules(tiny_families.__path__):
+    more = importlib.import_module(f"tiny_families.{name}")
+    FAMILIES |= {key: own for key, own in more.FAMILIES.items() if key.partition("-")[0] in transformers.CONFIG_MAPPING}
+    KINDS += [family for family in getattr(more, "KINDS", ()) if family in FAMILIES]
 
 
 def config_of(family="llama", **changes):
@@ -56,15 +65,16 @@ def config_of(family="llama", **changes):
 
 def every_expert(family):
     """Rounding can swap a token's last expert for the next, which would swamp any other error. Not if all are used."""
-    count = FAMILIES[family].get("num_experts") or FAMILIES[family].get("num_local_experts")
-    return {"num_experts_per_tok": count} if count else {}
+    own = FAMILIES[family]
+    count = own.get("num_experts") or own.get("num_local_experts") or own.get("n_routed_experts")
+    return {"top_k_experts" if "top_k_experts" in own else "num_experts_per_tok": count} if count else {}
 
 
 def save(folder, family="llama", shard_size="1GB", **changes):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config_of(family, **changes))
-    for weight in model.parameters():
-        if weight.dim() == 1:  # biases start at zero and norms at one, which would hide a mix-up
+    for weight in model.state_dict().values():
+        if weight.dim() == 1 and weight.is_floating_point():  # biases of 0 and norms of 1 would hide a mix-up
             weight.data += 0.2 * torch.randn_like(weight)
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # at first, a state would be forgotten within a token

@@ -21,6 +21,8 @@ class RecurrentState(NamedTuple):
 class GatedDeltaNet(torch.nn.Module):
     """Qwen3.5's linear attention, called like `PagedAttention`. `in_proj` stacks q, k, v, the output gate, b and a."""
 
+    float32_fields = ("A_log", "dt_bias")
+
     def __init__(
         self,
         width: int,

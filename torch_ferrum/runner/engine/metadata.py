@@ -34,17 +34,16 @@ class Batch(NamedTuple):
     own_lens: Tensor | None = None
 
     def for_layers(self, memory: PagedMemory) -> list[nn.PagedBatch]:
-        by_window, shared = {}, self[-len(nn.SharedPrefixes._fields) :]
+        by_kind, shared = {}, self[-len(nn.SharedPrefixes._fields) :]
         prefixes = None if self.own_lens is None else nn.SharedPrefixes._make(shared)
         for pool, window in enumerate(memory.pages):
             queries = None
             if self.cu_seqlens is not None and self.positions is not None and self.slots is not None:
                 queries = nn.Queries(self.cu_seqlens, self.positions, self.slots[pool, : len(self.positions)])
-            cos_sin = memory.cos_sin[-1 if window else 0]
-            by_window[window] = nn.PagedBatch(
-                cos_sin, self.block_tables[pool], self.seq_lens, queries, self.state_slots, prefixes
-            )
-        return [by_window[layer.cache_spec.window] for layer in memory.model.blocks]
+            sequences = (self.block_tables[pool], self.seq_lens, queries, self.state_slots, prefixes)
+            for rope, cos_sin in enumerate(memory.cos_sin):
+                by_kind[window, rope] = nn.PagedBatch(cos_sin, *sequences)
+        return [by_kind[layer.cache_spec.window, layer.rope] for layer in memory.model.blocks]
 
 
 def table_width(longest: int) -> int:

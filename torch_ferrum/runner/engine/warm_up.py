@@ -9,6 +9,7 @@ import torch
 from torch_ferrum import interrupts, nn, torch_internals
 from torch_ferrum.launch import bucket
 from torch_ferrum.ops.capture import compile_ahead
+from torch_ferrum.ops.kv_cache import head_size
 from torch_ferrum.quant.heads import pack_heads
 from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.engine.cascade import Group
@@ -35,7 +36,7 @@ def _sizes(largest: int) -> list[int]:
 
 def _outline(model: Decoder) -> Decoder:
     """The same weights with one layer of each kind and the last: it launches every kernel that the whole does."""
-    kinds = {(layer.cache_spec, repr(layer)): layer for layer in model.blocks[:-1]}
+    kinds = {(layer.cache_spec, layer.rope, repr(layer)): layer for layer in model.blocks[:-1]}
     outline = copy.copy(model)
     vars(outline).update({name: dict(getattr(model, name)) for name in torch_internals.MODULE_TABLES})
     outline.layers = torch.nn.ModuleList([*kinds.values(), model.blocks[-1]])
@@ -128,7 +129,7 @@ def run_steps(model: Decoder, config: EngineConfig) -> None:
     generator = torch.Generator(model.device).manual_seed(0)
     for tensor in itertools.chain(*(cache for cache in executor.memory.caches if isinstance(cache, nn.KVCache))):
         # On zeros, the tuner could not tell a wrong attention from a right one.
-        heads = tensor.new_empty((*tensor.shape[:-1], model.shape.head_size), dtype=model.dtype)
+        heads = tensor.new_empty((*tensor.shape[:-1], head_size(tensor)), dtype=model.dtype)
         heads.normal_(generator=generator)
         tensor.copy_(pack_heads(heads) if tensor.dtype == torch.int8 else heads)
     for step in _steps(config, contexts, max_cached, itertools.cycle(range(pages))):

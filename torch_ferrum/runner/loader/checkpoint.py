@@ -9,12 +9,10 @@ from torch_ferrum.runner.loader.files import CONFIG, Files
 from torch_ferrum.runner.loader.stored import Stored
 from torch_ferrum.runner.loader.tokenizer import end_tokens, generation_config, load_tokenizer
 from torch_ferrum.runner.loader.weight_names import text_part
-from torch_ferrum.runner.models.families import check_family
+from torch_ferrum.runner.models.families import TEXT_PARTS, check_family
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 """As in transformers, a single file wins over an index that an earlier save left behind."""
-_TEXT_PARTS = {family: f"{family}_text" for family in ("gemma3", "qwen3_5", "qwen3_5_moe")}
-"""By `model_type`, the models that also see images, and the family of their text part."""
 
 
 class Checkpoint:
@@ -27,7 +25,7 @@ class Checkpoint:
     def config(self) -> Any:
         """That of the text part."""
         fields = self.stored_config()
-        if family := _TEXT_PARTS.get(str(fields.get("model_type"))):
+        if family := TEXT_PARTS.get(str(fields.get("model_type"))):
             fields |= {"model_type": family, "architectures": None, "vision_config": None}
         check_family(fields.get("model_type"), fields.get("architectures"))
         if fields.get("quantization_config"):

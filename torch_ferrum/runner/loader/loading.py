@@ -13,7 +13,7 @@ from torch_ferrum.runner.loader.quantized_safetensors import declared_activation
 from torch_ferrum.runner.loader.sources import Sources
 from torch_ferrum.runner.loader.tokenizer import as_set
 from torch_ferrum.runner.loader.updates import WeightUpdater
-from torch_ferrum.runner.loader.weight_names import EMBEDDING, HEAD, with_separate_gates, with_single_experts
+from torch_ferrum.runner.loader.weight_names import EMBEDDING, HEAD, renamed, with_separate_gates, with_single_experts
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.families import architecture_of
 
@@ -41,7 +41,7 @@ class LoadPlan:
         self.config, self.tokenizer, self._limits = sources.checkpoint.config(), sources.tokenizer, limits
         shape, dtype = architecture_of(self.config), _dtype(dtype, self.config)
         self.eos_tokens = as_set(self.config.eos_token_id) | sources.end_tokens()
-        stored = with_single_experts(sources.checkpoint.tensors())
+        stored = with_single_experts(renamed(sources.checkpoint.tensors(), shape))
         if shape.tied and HEAD in stored and EMBEDDING not in stored:
             stored[EMBEDDING] = stored.pop(HEAD)
         if sources.adapter:
@@ -50,7 +50,7 @@ class LoadPlan:
         stored, shares_head = with_separate_gates(stored, shape), shape.tied
         self.config.tie_word_embeddings = tied = shape.tied and HEAD not in stored
         shape = dataclasses.replace(shape, tied=tied, vocabulary=self.config.vocab_size)
-        self.decoder = Decoder(shape, device, dtype, limits.kv_cache_dtype)
+        self.decoder: Decoder = shape.decoder(shape, device, dtype, limits.kv_cache_dtype)
         weights.check(self.decoder, stored)
         self.updater = WeightUpdater(self.decoder, quantize, shares_head)
         stored |= weights.offset_norms(self.decoder, stored)
@@ -77,14 +77,15 @@ class LoadPlan:
         layouts = sorted((name, source.shape, str(source.layout)) for name, source in self._stored.items())
         ranks.agree("model and settings", (layouts, whole.dtype, self._limits))
         self.updater.shard = shard = Shard(whole.shape, self._stored, ranks)
-        self.decoder = Decoder(shard.shape, whole.device, whole.dtype, self._limits.kv_cache_dtype)
+        self.decoder = whole.shape.decoder(shard.shape, whole.device, whole.dtype, self._limits.kv_cache_dtype)
         self._stored = shard.stored()
         packed.install(self.decoder, self._stored)
         shard.connect(self.decoder)
 
 
 def random_decoder(config: Any, device: torch.device, dtype: DType, limits: EngineConfig) -> Decoder:
-    decoder = Decoder(architecture_of(config), device, _dtype(dtype, config), limits.kv_cache_dtype)
+    shape = architecture_of(config)
+    decoder = shape.decoder(shape, device, _dtype(dtype, config), limits.kv_cache_dtype)
     parameters.allocate(decoder)
     parameters.randomize(decoder, config.initializer_range)
     compile_steps(decoder, limits)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_ferrum import interrupts, nn
 from torch_ferrum.ops import backends
 from torch_ferrum.quant.layout import TILE
-from torch_ferrum.runner.models.decoder import FLOAT32_FIELDS, Decoder
+from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.layers import OffsetNorm
 
 
@@ -21,7 +21,8 @@ def allocate(model: Decoder) -> None:
     """Gives the weights memory, unwritten. They must be complete before the first call."""
     plan = model.weights()
     for name, each in plan.items():
-        stays = name.endswith(FLOAT32_FIELDS) or isinstance(model.get_submodule(name.rpartition(".")[0]), OffsetNorm)
+        owner, _, field = name.rpartition(".")
+        stays = field in getattr(model.get_submodule(owner), "float32_fields", ())
         plan[name] = each.to(torch.float32 if stays else model.dtype) if each.is_floating_point() else each
     sizes = [each.nbytes for each in plan.values()]
     memory = backends.module(model.device, "runtime.device").weight_memory(sizes, model.device)
@@ -44,7 +45,9 @@ def stored_parts(model: Decoder, path: str, rows: int) -> dict[str, int]:
     """The checkpoint's modules that the module at `path` stacks, and the rows of each."""
     parent, _, module = path.rpartition(".")
     block, parts = model.get_submodule(parent), {module: rows}
-    if isinstance(block, nn.PagedAttention) and module == "qkv_proj":
+    if hasattr(block, "stored_parts") and (own := cast(Any, block).stored_parts(module)):
+        parts = own
+    elif isinstance(block, nn.PagedAttention) and module == "qkv_proj":
         queries, keys = block.heads * block.head_size, block.kv_heads * block.head_size
         parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         parts |= {"q_gate_proj": queries} if block.gated else {}

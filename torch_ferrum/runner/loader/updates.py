@@ -17,6 +17,7 @@ from torch_ferrum.runner.loader.weight_names import (
     decoder_name,
     expert_matrices,
     is_text,
+    renamed,
     with_separate_gates,
 )
 from torch_ferrum.runner.models.decoder import Decoder
@@ -46,7 +47,7 @@ class WeightUpdater:
         held = dict(parameters.stored_weights(model))
         try:
             with interrupts.no_grad():
-                tensors = self._with_one_head(_by_decoder_name(named))
+                tensors = self._with_one_head(renamed(_by_decoder_name(named), self._whole))
                 stored = self._stored(tensors, held)
                 summary = sorted(_checked_extremes(tensors, model.dtype).items())
         except Exception:

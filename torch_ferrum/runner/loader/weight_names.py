@@ -40,6 +40,10 @@ def text_part(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     return {decoder_name(name): weight for name, weight in weights.items() if is_text(name)}
 
 
+def renamed(weights: Mapping[str, Weight], shape: Architecture) -> dict[str, Weight]:
+    return {own: weight for name, weight in weights.items() if (own := shape.weight_name(name))}
+
+
 def with_single_experts(stored: Mapping[str, Stored]) -> dict[str, Stored]:
     return dict(part for name, source in stored.items() for part in _experts(name, source))
 

@@ -1,9 +1,12 @@
 """The sizes and options of a decoder, in the terms that all families share."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from torch_ferrum.runner.models.rope import Rope
+
+Shape = TypeVar("Shape", bound="Architecture")
 
 
 class Mixture(NamedTuple):
@@ -28,10 +31,14 @@ class Recurrence(NamedTuple):
     taps: int
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """A family with fields or weight names of its own derives a class from this one."""
+
     layer: Any
     """`Layer`, or a class derived from it."""
+    decoder: Any
+    """`Decoder`, or a class derived from it."""
     vocabulary: int
     width: int
     """`hidden_size` in a config."""
@@ -44,7 +51,8 @@ class Architecture:
     activation: str
     eps: float
     ropes: tuple[Rope, ...]
-    """One for all layers, or a second for those with a window."""
+    layer_ropes: tuple[int, ...]
+    """For each layer, its place in `ropes`."""
     tied: bool
     windows: tuple[int | None, ...]
     """For each layer, how many keys a query sees, or None for all."""
@@ -56,7 +64,16 @@ class Architecture:
     gated_attention: bool = False
     mixture: Mixture | None = None
     recurrence: Recurrence | None = None
+    layer_fields: Mapping[int, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    """By index, the fields in which a layer differs from the others, such as `head_size`."""
 
     @property
     def context(self) -> int:
         return min(rope.context for rope in self.ropes)
+
+    def of_layer(self: Shape, index: int) -> Shape:
+        return dataclasses.replace(self, layer_fields={}, **self.layer_fields.get(index, {}))
+
+    def weight_name(self, stored: str) -> str | None:
+        """The decoder's name for a checkpoint's weight, or None for one that it does not use."""
+        return stored

@@ -5,12 +5,11 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from torch_ferrum import interrupts, nn
 from torch_ferrum.runner.models.architecture import Architecture
 from torch_ferrum.runner.models.layers import Cache, Layer
-
-FLOAT32_FIELDS = (".A_log", ".dt_bias")
 
 
 class Decoder(torch.nn.Module):
@@ -21,14 +20,17 @@ class Decoder(torch.nn.Module):
         self.shape, self.device, self.dtype = shape, device, dtype
         self.cache_dtype = torch.int8 if cache == "int8" else dtype
         with interrupts.under(torch.device("meta")):
-            self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
-            self.layers = torch.nn.ModuleList(shape.layer(shape, index) for index in range(len(shape.windows)))
-            self.norm = shape.layer.stream_norm(shape)
-            self.lm_head = nn.Linear(shape.width, shape.vocabulary, bias=False)
+            self._add_modules(shape)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 module.constant_weight = True
         self.tie_weights()
+
+    def _add_modules(self, shape: Architecture) -> None:
+        self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
+        self.layers = torch.nn.ModuleList(shape.layer(shape.of_layer(at), at) for at in range(len(shape.windows)))
+        self.norm = shape.layer.stream_norm(shape)
+        self.lm_head = nn.Linear(shape.width, shape.vocabulary, bias=False)
 
     def tie_weights(self) -> None:
         if self.shape.tied:
@@ -39,8 +41,8 @@ class Decoder(torch.nn.Module):
     ) -> Tensor:
         """The last hidden state of each token of `ids`, or only of those at `rows`. Each layer has a batch."""
         x = self.embed_tokens(ids)
-        for layer, batch, cache in zip(self.layers, batches, caches, strict=True):
-            x = layer(x, batch, cache, rows if cache is caches[-1] else None)
+        for at, (layer, batch, cache) in enumerate(zip(self.layers, batches, caches, strict=True), 1):
+            x = layer(x, batch, cache, rows if at == len(caches) else None)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -54,8 +56,9 @@ class Decoder(torch.nn.Module):
     def weights(self) -> dict[str, Tensor]:
         """Parameters and packed buffers in the order of their modules. A tied weight comes once."""
         state = self.state_dict(keep_vars=True)
-        fields, tied = (".weight", ".bias", *FLOAT32_FIELDS), "lm_head.weight" if self.shape.tied else None
-        return {name: state[name] for name in state if name.endswith(fields) and name != tied}
+        if self.shape.tied:
+            del state["lm_head.weight"]
+        return {name: each for name, each in state.items() if name.endswith(".weight") or isinstance(each, Parameter)}
 
     @property
     def weight_bytes(self) -> int:

@@ -8,7 +8,12 @@ from torch import Tensor
 from torch_ferrum import nn, ops
 from torch_ferrum.runner.models.architecture import Architecture, Recurrence
 
-Cache = nn.KVCache | nn.RecurrentState
+
+class NoCache(NamedTuple):
+    """What a layer has that reads another's cache."""
+
+
+Cache = nn.KVCache | nn.RecurrentState | NoCache
 
 
 class CacheSpec(NamedTuple):
@@ -23,6 +28,8 @@ class CacheSpec(NamedTuple):
 class OffsetNorm(nn.RMSNorm):
     """A norm whose checkpoint stores the weight less one. It holds the whole weight, times `gain`, in float32."""
 
+    float32_fields = ("weight",)
+
     def __init__(self, width: int, eps: float, gain: float = 1) -> None:
         super().__init__(width, eps)
         self.gain = gain
@@ -35,12 +42,17 @@ class OffsetNorm(nn.RMSNorm):
 
 
 class Layer(torch.nn.Module):
-    """A block that mixes tokens and an MLP, each with a norm before it."""
+    """A block that mixes tokens and an MLP, each with a norm before it. It is given `shape.of_layer(index)`.
+
+    A module in it may list `float32_fields`, which keep that dtype, and define `stored_parts(child)`: the checkpoint's
+    modules that a child stacks, and the rows of each.
+    """
 
     Norm: type[nn.RMSNorm] = nn.RMSNorm
 
     def __init__(self, shape: Architecture, index: int) -> None:
         super().__init__()
+        self.rope = shape.layer_ropes[index]
         self.input_layernorm = self.stream_norm(shape)
         if shape.recurrence and index in shape.recurrence.layers:
             self.cache_spec = CacheSpec(is_paged=False)
@@ -49,7 +61,7 @@ class Layer(torch.nn.Module):
             self.cache_spec = CacheSpec(is_paged=True, window=shape.windows[index])
             self.self_attn = self._attention(shape)
         self.post_attention_layernorm = self.stream_norm(shape)
-        self.mlp = _mlp(shape, index)
+        self.mlp = self._mlp(shape, index)
 
     @classmethod
     def stream_norm(cls, shape: Architecture) -> nn.RMSNorm:
@@ -86,19 +98,16 @@ class Layer(torch.nn.Module):
             attention.q_norm, attention.k_norm = (self.Norm(shape.head_size, shape.eps) for _ in "qk")
         return attention
 
+    def _mlp(self, shape: Architecture, index: int) -> torch.nn.Module:
+        if not (own := shape.mixture) or index not in own.layers:
+            return nn.GatedMLP(shape.width, shape.inner_width, shape.activation, bias=shape.mlp_bias)
+        sizes = (shape.width, own.inner_width, own.experts, own.top_k)
+        return nn.MixtureOfExperts(*sizes, shape.activation, renormalize=own.renormalize, shared_width=own.shared_width)
+
 
 def _delta_net(shape: Architecture, own: Recurrence) -> nn.GatedDeltaNet:
     sizes = (shape.width, own.key_heads, own.heads, own.key_size, own.value_size)
     return nn.GatedDeltaNet(*sizes, taps=own.taps, activation=shape.activation, eps=shape.eps)
-
-
-def _mlp(shape: Architecture, index: int) -> nn.GatedMLP | nn.MixtureOfExperts:
-    if not shape.mixture or index not in shape.mixture.layers:
-        return nn.GatedMLP(shape.width, shape.inner_width, shape.activation, bias=shape.mlp_bias)
-    _, count, top_k, inner_width, renormalize, shared_width = shape.mixture
-    return nn.MixtureOfExperts(
-        shape.width, inner_width, count, top_k, shape.activation, renormalize=renormalize, shared_width=shared_width
-    )
 
 
 def only(rows: Tensor | None, x: Tensor) -> Tensor:

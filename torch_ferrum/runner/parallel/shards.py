@@ -8,7 +8,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +37,8 @@ class Shard:
         self._keep(vocabulary, "model.embed_tokens", "lm_head")
         self._keep(queries, "self_attn.q_proj", "self_attn.q_gate_proj")
         self._keep(keys, "self_attn.k_proj", "self_attn.v_proj")
+        self._layers = {at: Shard(whole.of_layer(at), stored, ranks) for at in whole.layer_fields}
+        """For the layers with sizes of their own."""
         mixture = whole.mixture
         is_sparse = mixture and len(mixture.layers) == len(whole.windows)
         self.shape = dataclasses.replace(
@@ -46,6 +49,7 @@ class Shard:
             vocabulary=len(vocabulary[self._index]),
             mixture=mixture and self._split_mixture(mixture),
             recurrence=whole.recurrence and self._split_recurrence(whole.recurrence),
+            layer_fields={at: _cut_sizes(shard.shape, whole.layer_fields[at]) for at, shard in self._layers.items()},
         )
 
     def stored(self) -> dict[str, Stored]:
@@ -58,7 +62,7 @@ class Shard:
         _wrap(model.embed_tokens, _look_up_own, tokens)
         _wrap(model.lm_head, _gather_output, tokens, vocabulary)
         for path, module in model.named_modules():
-            if (parts := self._columns.get(key := _key(path))) and not key.startswith("experts."):
+            if (parts := self._of(path)._columns.get(key := _key(path))) and not key.startswith("experts."):
                 source = self._stored[f"model.{path}.weight"]
                 if not _splits_like(source, parts):
                     columns = self._own_columns(source, parts)
@@ -67,6 +71,11 @@ class Shard:
                     _wrap(module, _gather_input, parts[self._index], source.shape[1], needed)
             if isinstance(module, nn.MixtureOfExperts) or (parts and "expert" not in key):
                 _wrap(module, _sum_output, self._index == 0)
+
+    def _of(self, name: str) -> "Shard":
+        """The one that cuts a module or a weight."""
+        layer = re.search(r"layers\.(\d+)\.", name)
+        return self._layers.get(int(layer[1]), self) if layer else self
 
     def _keep(self, parts: list[range], *modules: str) -> None:
         self._rows |= dict.fromkeys(modules, parts[self._index : self._index + 1])
@@ -123,6 +132,8 @@ class Shard:
         return parts[self._index]
 
     def part_of(self, name: str, source: Stored) -> Stored:
+        if (own := self._of(name)) is not self:
+            return own.part_of(name, source)
         module = _key(name)
         if module in self._rows:
             return rows_of(name, source, self._rows[module])
@@ -131,6 +142,10 @@ class Shard:
         if module in self._columns and self._index:  # the first rank adds the bias
             return Converted(source.shape, lambda rows, device: iter([torch.zeros(source.shape)]))
         return source
+
+
+def _cut_sizes(shape: Architecture, fields: Iterable[str]) -> dict[str, object]:
+    return {name: getattr(shape, name) for name in (*fields, "heads", "kv_heads")}
 
 
 def _key(name: str) -> str:

@@ -18,6 +18,12 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "qwen3_5_moe_text": qwen3_5.with_experts,
 }
 """By `model_type`."""
+TEXT_PARTS = {
+    "gemma3": "gemma3_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+"""By `model_type`, the models that also see images, and the family of their text part."""
 
 
 def architecture_of(config: Any) -> Architecture:

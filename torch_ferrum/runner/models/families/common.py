@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch_ferrum.runner.models.architecture import Architecture
+from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.layers import Layer
 from torch_ferrum.runner.models.rope import Rope
 
@@ -16,8 +17,15 @@ def sizes(config: Any, *names: str) -> list[int]:
     return [getattr(config, name) for name in names]
 
 
-def decoder(config: Any, *, activation: str | None = None, partial_rope: bool = False, **own: Any) -> Architecture:
-    """`own` holds the fields of `Architecture` in which the family differs from a plain one."""
+def decoder(
+    config: Any,
+    *,
+    kind: type[Architecture] = Architecture,
+    activation: str | None = None,
+    partial_rope: bool = False,
+    **own: Any,
+) -> Architecture:
+    """`own` holds the fields of `kind` in which the family differs from a plain one."""
     if not getattr(config, "is_causal", True):
         raise ValueError(f"unsupported option for {config.model_type}: is_causal is off, so it cannot generate text")
     activation = activation or config.hidden_act
@@ -29,25 +37,30 @@ def decoder(config: Any, *, activation: str | None = None, partial_rope: bool = 
     heads, kv_heads = sizes(config, "num_attention_heads", "num_key_value_heads")
     if heads % kv_heads:
         raise ValueError(f"the config's num_key_value_heads must divide the {heads} heads")
-    head_size = getattr(config, "head_dim", None) or width // heads
-    rope_kinds = sorted(config.rope_parameters.keys() & set(getattr(config, "layer_types", None) or ()))
-    fields: dict[str, Any] = {
+    head_size = own.get("head_size") or getattr(config, "head_dim", None) or width // heads
+    if "inner_width" not in own:
+        (own["inner_width"],) = sizes(config, "intermediate_size")
+    if "ropes" not in own:
+        types = getattr(config, "layer_types", None) or ()
+        with_own = sorted(config.rope_parameters.keys() & set(types))
+        own["ropes"] = tuple(Rope.of(config, head_size, each, partial_rope) for each in with_own or [None])
+        if with_own:
+            own["layer_ropes"] = tuple(map(with_own.index, types))
+    plain = {
         "layer": Layer,
-        "inner_width": own["inner_width"] if "inner_width" in own else sizes(config, "intermediate_size")[0],
-        "ropes": tuple(Rope.of(config, head_size, kind, partial_rope) for kind in rope_kinds or [None]),
+        "decoder": Decoder,
+        "vocabulary": vocabulary,
+        "width": width,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_size": head_size,
+        "activation": _ACTIVATIONS[activation],
+        "eps": config.rms_norm_eps,
+        "tied": bool(config.tie_word_embeddings),
         "windows": (None,) * layers,
+        "layer_ropes": (0,) * layers,
     }
-    return Architecture(
-        vocabulary=vocabulary,
-        width=width,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        activation=_ACTIVATIONS[activation],
-        eps=config.rms_norm_eps,
-        tied=bool(config.tie_word_embeddings),
-        **fields | own,
-    )
+    return kind(**plain | own)
 
 
 def layer_types(config: Any, *known: str) -> list[str]:
