@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch_ferrum import flash_attn as flash_attn
 from torch_ferrum import memory as memory
 from torch_ferrum import nn as nn
+from torch_ferrum.invariance import batch_invariant as batch_invariant
 from torch_ferrum.ops import *  # noqa: F403
 
 if TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 A back end has one *planner* per op, named after it. The planner gets the op's outputs and then its arguments, with a
 `Spec` in place of each tensor, and returns a `Launch`. It sees nothing but the cache key, so its result can be reused.
+The key includes `invariance.is_batch_invariant()`.
 """
 
 import math

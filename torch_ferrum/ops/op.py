@@ -1,6 +1,7 @@
 """The path of a call: look up or make a plan, allocate the outputs, launch."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import tuning
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import ALIGNMENT, Candidates, Launch, Spec, Staging, share_addresses, skip, through_copies
 from torch_ferrum.ops import backends, layout, overlap
+from torch_ferrum.ops.invariant import INVARIANT_OPS
 from torch_ferrum.torch_internals import increment_version
 
 # A plan is a few hundred bytes; the limit only stops growth under ever-changing shapes or scalars.
@@ -101,7 +104,7 @@ class Op:
         if out is not None:
             args = (out, *args)
         tensor_places, written_places, unkeyed_places, absent = self._given[len(args)]
-        key, tensors = [*args], [*self._absent_outputs]
+        key, tensors = [*args, is_batch_invariant()], [*self._absent_outputs]
         for at in tensor_places:
             tensors.append(tensor := args[at])
             if tensor is not None:
@@ -130,6 +133,8 @@ class Op:
         return tuple(outputs) or None
 
     def _plan(self, args: tuple) -> Plan:
+        if is_batch_invariant() and self.name not in INVARIANT_OPS:
+            raise NotImplementedError(f"ferrum.{self.name} cannot run under batch_invariant: its bits may vary")
         results = self.check(*args)
         outputs = [results] if isinstance(results, Tensor) else list(results or ())
         specs = {at: Spec.of(args[at]) for at in self.tensors if args[at] is not None}
@@ -151,9 +156,10 @@ class Op:
         position = {at: len(output_specs) + index for index, at in enumerate(self.tensors)}
         written = [position[at] for at in self.written]
         if isinstance(launch, Candidates):
-            call = tuning.TunedCall(
-                self.name, device, len(outputs), written, functools.partial(backends.module, device)
-            )
+            backend = functools.partial(backends.module, device)
+            call = tuning.TunedCall(self.name, device, len(outputs), written, backend, exact=is_batch_invariant())
+            if call.exact:
+                launch = dataclasses.replace(launch, problem=f"{launch.problem}, batch-invariant")
             launch = tuning.choose(launch, call)
         if copied:
             staged = {position[at]: Staging(spec, specs[at]) for at, spec in copied.items()}

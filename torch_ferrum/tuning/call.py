@@ -24,6 +24,8 @@ class TunedCall(NamedTuple):
     """Positions of the arguments that the op mutates."""
     backend: Callable[[str], ModuleType]
     """Finds the back end's `runtime.device` or `runtime.capture` module."""
+    exact: bool = False
+    """Whether a candidate must give the fallback's very bits."""
 
 
 class TuningError(RuntimeError):

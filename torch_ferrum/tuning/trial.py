@@ -23,6 +23,7 @@ FOOTPRINT = 6
 class Trial:
     def __init__(self, call: TunedCall, tensors: Sequence[Tensor | None]) -> None:
         present = {at: tensor for at, tensor in enumerate(tensors) if tensor is not None and tensor.numel()}
+        self._exact = call.exact
         self._fresh = [at for at in present if at < call.outputs]
         self._mutated = [at for at in present if at in call.written]
         self._targets = self._fresh + self._mutated
@@ -87,9 +88,11 @@ class Trial:
             else:
                 # Untouched elements may be garbage, and a large cache of them would drown an error in the rest.
                 touched = self._changed(at, scratch.memory) | self._changed(at, self._expected[at])
-                limit = acceptance.nmse_limit(scratch.memory.dtype)
-                if fault := acceptance.disagreement(self._expected[at][touched], scratch.memory[touched], limit):
+                expected, got = self._expected[at][touched], scratch.memory[touched]
+                if fault := acceptance.disagreement(expected, got, acceptance.nmse_limit(got.dtype)):
                     return fault
+                if self._exact and not torch.equal(bits(expected), bits(got)):
+                    return "its bits differ from the fallback's, which batch invariance forbids"
         return None
 
     def results(self, *, expected: bool) -> list[Tensor]:
