@@ -68,6 +68,20 @@ def with_extreme_sinks(draw: Draw, build: Callable[..., Arguments], *sizes: Any,
     return arguments | {"sinks": sinks}
 
 
+def with_huge_logits(draw: Draw, build: Callable[..., Arguments], *sizes: Any, **options: Any) -> Arguments:
+    """Each head's are larger, from below 2^28 to far above. The scores are whole numbers, so that many keys tie."""
+    arguments = build(draw, *sizes, **{"scale": 1.3e6} | options)
+    queries, keys = arguments.get("q"), [arguments["k" if "k" in arguments else "k_cache"]]
+    if queries is None:
+        kv_heads = keys[0].shape[2]
+        queries, keys = arguments["qkv"][:, : -2 * kv_heads], [*keys, arguments["qkv"][:, -2 * kv_heads : -kv_heads]]
+    for each in keys:
+        each.round_().clamp_(-1, 1)[..., 2:] *= 0
+    for head, each in enumerate(queries.unbind(1)):
+        each.mul_(3).round_().mul_(16 ** (head % 4))
+    return arguments
+
+
 def with_and_without_lse(op: str, name: str, *args: Any, **options: Any) -> list[Case]:
     return [builtin(overload, name, *args, **options) for overload in (op, f"{op}.lse")]
 
@@ -111,6 +125,11 @@ def _capped_large_scores(draw: Draw) -> Arguments:
     return arguments | {name: arguments[name].round() for name in "qk"}
 
 
+def _huge_sinks(draw: Draw) -> Arguments:
+    arguments = with_huge_logits(draw, attended, 1, 4, 2, 1, 600, 64, scale=-1e30)
+    return arguments | {"sinks": torch.tensor([3.1e37, -3.1e37, 1.7e11, 7.7e35])}
+
+
 def _token_major(draw: Draw) -> Arguments:
     q, k, v = draw.normal(2, 21, 8, 32).transpose(1, 2).split([4, 2, 2], dim=1)
     return {"q": q, "k": k, "v": v, "causal": True}
@@ -149,6 +168,8 @@ CASES = [
     builtin(_OP, "window past 32 bits", attended, 1, 2, 1, 40, 40, 32, causal=True, window=2**40),
     builtin(_OP, "28 heads over 4", attended, 1, 28, 4, 33, 33, 64, causal=True),
     builtin(_OP, "scores beyond float16", attended, 1, 2, 1, 40, 40, 64, std=200, causal=True),
+    builtin(_LSE, "huge logits", with_huge_logits, attended, 1, 4, 2, 70, 300, 64, causal=True),
+    builtin(_LSE, "huge logits and sinks", _huge_sinks),
     builtin(_OP, "token-major views", _token_major),
     *(builtin(_OP, f"head size {size}", attended, 1, 2, 1, 35, 70, size, causal=True) for size in UNUSUAL_HEAD_SIZES),
     *with_and_without_lse(_OP, "sinks, long prefill", with_sinks, attended, 1, 4, 1, 515, 515, 128, causal=True),

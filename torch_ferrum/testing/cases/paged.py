@@ -11,6 +11,7 @@ from torch_ferrum.testing.cases.attention import (
     boundaries,
     with_and_without_lse,
     with_extreme_sinks,
+    with_huge_logits,
     with_sinks,
 )
 from torch_ferrum.testing.cases.kv_cache import HEAD_MAJOR, TOKEN_MAJOR, TOKENS_LAST, caches
@@ -118,6 +119,7 @@ CASES = [
     builtin(_PAGED, "28 heads over 4", paged, _MIXED, 28, 4, 64),
     builtin(_PAGED, "71 heads over 1", paged, [(1, 40), (3, 20)], 71, 1, 64),
     builtin(_PAGED, "scores beyond float16", _large_scores),
+    builtin(_PAGED, "huge logits", with_huge_logits, paged, [(1, 300), (70, 90)], 4, 2, 64),
     *(builtin(_PAGED, f"head size {size}", paged, [(1, 20), (18, 35)], 2, 1, size) for size in UNUSUAL_HEAD_SIZES),
     builtin(_PAGED, "lookahead", paged, _MIXED, 4, 2, 32, lookahead=3),
     builtin(_PAGED, "window on both sides", paged, [(200, 420), (1, 300)], 2, 1, 16, window=70, lookahead=50),
@@ -152,6 +154,7 @@ CASES = [
     builtin(_DECODE, "partial, head size 80", decoded, [3, 20], 3, 1, 80, "k_norm", turned=20),
     builtin(_DECODE, "partial and interleaved", decoded, [3, 20], 3, 1, 47, *NORMS, turned=22, interleaved=True),
     builtin(_DECODE, "no rotation", decoded, [3, 20], 4, 2, 32, turned=0),
+    builtin(_DECODE, "huge logits", with_huge_logits, decoded, [1, 3, 5, 9, 20, 600], 4, 2, 64, turned=0),
     builtin(_DECODE, "tokens last", decoded, [3, 20], 4, 2, 32, order=TOKENS_LAST),
     builtin(_DECODE, "28 heads over 4", decoded, [3, 70], 28, 4, 128),
     builtin(_DECODE, "71 heads over 1", decoded, [3, 70], 71, 1, 64),

@@ -11,11 +11,11 @@ from torch_ferrum.triton.attention.schedule import ITEM_COUNT, load_item
 from torch_ferrum.triton.attention.softmax import (
     Band,
     Scoring,
-    State,
     empty_state,
     modified,
     poisoned_unless,
     visible_keys,
+    with_key,
 )
 from torch_ferrum.triton.attention.split_kv import even_share
 from torch_ferrum.triton.attention.tiles import Source, locate
@@ -190,9 +190,8 @@ def _one_token(
         k = rotated(key, turn, d, eps, D, R, INTERLEAVED).to(v.dtype)
         sound &= (length == 0) | (exists & is_in_table)
         score, factor = modified(tl.sum(block[0].to(tl.float32) * as_cached(k, k_cache).to(tl.float32), 1), scoring)
-        row_max = tl.where(seeds, score * factor, -INF)
-        values = state.acc + tl.where(seeds, as_cached(v, v_cache).to(tl.float32), 0.0)
-        state = State(values, row_max, tl.where(row_max == row_max, seeds.to(tl.float32), float("nan")))
+        value = tl.where(seeds, as_cached(v, v_cache).to(tl.float32), 0.0)
+        state = with_key(state, tl.where(seeds, score, -INF), factor, value)
     state = ATTEND(block, poisoned_unless(sound, state), source, start, end, loaded, scoring, TILE)
     if partial is not None and (schedule is None or splits > 1):
         store_partial(partial, state, slot, splits, rows, d, TILE)

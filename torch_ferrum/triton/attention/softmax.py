@@ -11,6 +11,9 @@ import triton.language as tl
 from torch_ferrum.triton.common.language import INF, Block, Const, Count, Pointer, Real
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+_COARSE_LOGIT = tl.constexpr(2.0**28)
+"""From here on, rounding to float32 moves a logit by more than 8 bits."""
 
 
 class State(NamedTuple):
@@ -95,16 +98,33 @@ def empty_state(row: Block, d: Block) -> State:
 @triton.jit
 def finite(row_max: Block) -> Block:
     """What to subtract from logits, also in a row that has seen nothing."""
-    return tl.where(row_max == -INF, 0.0, row_max)
+    return tl.maximum(row_max, _LOWEST)
 
 
 @triton.jit
 def softmax_step(scores: Block, factor: Real, row_max: Block, row_sum: Block) -> tuple[Block, Block, Block, Block]:
-    """The scores' weights, the factor by which earlier weights shrink, and the new row max and row sum."""
-    higher = tl.maximum(row_max, tl.max(scores, 1) * factor)
+    """The scores' weights, the factor by which earlier weights shrink, and the new row max and row sum.
+
+    An exponent is one fused multiply-add, so the best score's is not 0 but the row max's rounding error. Where that
+    could overflow a weight, the row takes the power of two below `factor`, whose products are exact. So large a logit
+    leaves next to no weight to a lower one, with either factor.
+    """
+    best = tl.max(scores, 1)
+    logit = best * factor
+    higher = tl.maximum(row_max, logit)
     base = finite(higher)
-    weights, decay = tl.exp2(scores * factor - base[:, None]), tl.exp2(row_max - base)
+    is_coarse = (logit == base) & (tl.abs(logit) >= _COARSE_LOGIT)
+    exact = (tl.cast(factor, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    slope, offset = tl.where(is_coarse, exact, factor), tl.where(is_coarse, best * exact, base)
+    weights, decay = tl.exp2(scores * slope[:, None] - offset[:, None]), tl.exp2(row_max - base)
     return weights, decay, higher, row_sum * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def with_key(state: State, score: Block, factor: Real, value: Block) -> State:
+    """The state after one more key, for which each row has a score."""
+    weight, decay, row_max, row_sum = softmax_step(score[:, None], factor, state.row_max, state.row_sum)
+    return State(state.acc * decay[:, None] + weight * value, row_max, row_sum)
 
 
 @triton.jit
@@ -125,7 +145,6 @@ def poisoned_unless(sound: Block, state: State) -> State:
 def finished(state: State, sinks: Pointer, head: Block, live: Block) -> tuple[Block, Block]:
     """The rows' output and their log-sum-exp, in natural units. A sink is one more key, whose value is zero."""
     if sinks is not None:
-        sink = tl.load(sinks + head, live, 0.0).to(tl.float32) * LOG2_E
-        state = merged(state, State((head * 0).to(tl.float32)[:, None], sink, tl.where(sink == -INF, 0.0, 1.0)))
+        state = with_key(state, tl.load(sinks + head, live, 0.0).to(tl.float32), LOG2_E, 0.0)
     values, row_max, row_sum = state
     return values * tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None], (row_max + tl.log2(row_sum)) * (1 / LOG2_E)
