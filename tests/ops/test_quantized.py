@@ -150,8 +150,14 @@ def test_the_bytes_of_a_layout_keep_their_meaning():
     assert torch.equal(record[2624:].view(torch.int8), factors.view(16, 16).T.flatten())
 
 
+WIDENED_BITS = {
+    **{"IQ1_S": 2.375, "IQ1_M": 3.625, "IQ2_XXS": 3.375, "IQ2_XS": 3.625, "IQ2_S": 3.625},
+    **{"IQ3_XXS": 4.375, "IQ3_S": 4.375, "NVFP4": 5},
+}
+
+
 @pytest.mark.parametrize("type_name", ggml.TYPES)
-@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
 def test_random_blocks_decode_as_the_gguf_package_has_them(type_name, device):
     gguf = pytest.importorskip("gguf")
     kind = gguf.GGMLQuantizationType[type_name]
@@ -161,7 +167,21 @@ def test_random_blocks_decode_as_the_gguf_package_has_them(type_name, device):
     looked_up = ferrum.quantized_embedding_lookup(module.weight, module.layout, 37, torch.arange(37, device=device))
     for actual in (module.dequantize(), looked_up, QuantizedLinear.from_gguf(data.numpy(), type_name).dequantize()):
         torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
-    assert module.weight.nbytes * 37 / 48 <= data.nbytes * (1.2 if type_name == "Q2_K" else 1.04)
+    if type_name in WIDENED_BITS:
+        assert module.weight.nbytes * 8 / 48 / module.in_features == WIDENED_BITS[type_name]
+    else:
+        assert module.weight.nbytes * 37 / 48 <= data.nbytes * (1.2 if type_name == "Q2_K" else 1.04)
+
+
+@pytest.mark.parametrize(("type_name", "bits"), [("MXFP4", 4.25), ("NVFP4", 4.625)])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_small_blocks_share_a_record_where_the_width_allows(type_name, bits):
+    gguf, kind = pytest.importorskip("gguf"), ggml.block_type(type_name, 512)
+    data = Draw(torch.float32).integers(32, 512 // kind.layout.group * kind.block_bytes, high=256, dtype=torch.uint8)
+    module = QuantizedLinear.from_gguf(data, type_name)
+    expected = gguf.quants.dequantize(data.numpy(), gguf.GGMLQuantizationType[type_name])
+    assert torch.equal(module.dequantize(), torch.from_numpy(expected)) and module.weight.nbytes == 32 * 64 * bits
+    assert_repacks(kind)
 
 
 @pytest.mark.parametrize("type_name", ggml.TYPES)
@@ -172,7 +192,7 @@ def test_repacking_on_the_host(type_name):
 @pytest.mark.parametrize(
     ("data", "type_name", "message"),
     [
-        (torch.zeros(4, 18).byte(), "IQ1_S", "type_name must be one of .* got 'IQ1_S'"),
+        (torch.zeros(4, 18).byte(), "TQ1_0", "type_name must be one of .* got 'TQ1_0'"),
         (torch.zeros(4, 20).byte(), "Q4_0", r"data must have rows of whole 18-byte Q4_0 blocks, got \[4, 20\]"),
         (torch.zeros(18).byte(), "Q4_0", "data must have shape"),
         (torch.zeros(4, 18), "Q4_0", "data must have dtype torch.uint8"),

@@ -107,12 +107,10 @@ void combine(Tensor<T> out, Tensor<const T> residual, Untyped weights, const flo
 
 template <class T>
 void mixture_of_experts(Tensor<T> out, Tensor<const T> x, Indices ids, Untyped weights, Untyped gate_up_matrices,
-                        Untyped down_matrices, Tensor<const T> residual, Untyped norm_weight, Int gate_up_codes,
-                        Int gate_up_group, Int gate_up_scale_bits, Int gate_up_subgroup, Int down_codes, Int down_group,
-                        Int down_scale_bits, Int down_subgroup, Activation activation, float eps, Method method,
-                        Int block_rows, Int few_rows, Workspace& workspace) {
-  const Stack gate_up{gate_up_matrices, gate_up_codes, gate_up_group, gate_up_scale_bits, gate_up_subgroup};
-  const Stack down{down_matrices, down_codes, down_group, down_scale_bits, down_subgroup};
+                        Untyped down_matrices, Tensor<const T> residual, Untyped norm_weight, Format gate_up_format,
+                        Format down_format, Activation activation, float eps, Method method, Int block_rows,
+                        Int few_rows, Workspace& workspace) {
+  const Stack gate_up{gate_up_matrices, gate_up_format}, down{down_matrices, down_format};
   const Int tokens = x.shape[0], width = x.shape[1], top_k = ids.shape[1];
   const Int experts = gate_up_matrices.shape[0], inner = gate_up.matrix_rows() / 2;
   const Int rounds = ceil_div(tokens, std::max(MIN_ROUND_TOKENS, ROUND_ROWS * experts / top_k));

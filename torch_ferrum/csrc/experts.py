@@ -25,6 +25,6 @@ def mixture_of_experts(
     *layouts: str | None,
 ) -> Launch:
     tensors = (out, x, ids, weights, gate_up, down, residual, norm_weight)
-    fields = [field for name in layouts for field in (layout_fields(name) if name else (0, 0, 0, 0))]
+    fields = [field for name in layouts for field in layout_fields(name)]
     settings = (ACTIVATIONS.index(activation), float(eps), *best_tiling(x.dtype))
     return native.launch("mixture_of_experts", *tensors, *fields, *settings)

@@ -15,10 +15,10 @@ struct Group {
   Int packed_start, first_pack, first_block;  // in the product under way
 };
 
-// A matrix for each expert. A `group` of 0 means floats; else the fields are those of the packed layout.
+// A matrix for each expert.
 struct Stack {
   Untyped matrices;
-  Int codes, group, scale_bits, subgroup;
+  Format format;
 
   template <class T>
   Tensor<const T> matrix(Int expert) const {
@@ -26,7 +26,7 @@ struct Stack {
     return {all.at(expert), all.rank - 1, all.shape + 1, all.strides + 1};
   }
 
-  Int matrix_rows() const { return matrices.shape[1] * (group ? TILE : 1); }
+  Int matrix_rows() const { return matrices.shape[1] * (format.group ? TILE : 1); }
 };
 
 // As in gemm.py.
@@ -49,7 +49,7 @@ struct GroupedProduct {
   std::span<Group> groups;
 
   const Int threads = ceil_div(thread_count(), groups.size());
-  const Multipliers multipliers = multipliers_for(stack.codes);
+  const Multipliers multipliers = stack.format.group ? multipliers_for(stack.format) : Multipliers{};
 
   void run(char* packed) const {
     Int bytes = 0;
@@ -90,8 +90,8 @@ struct GroupedProduct {
     const Int shape[] = {group.rows, epilogue.out.shape[1]};
     after.out = {epilogue.out.at(group.first_row), 2, shape, epilogue.out.strides};
 
-    if (stack.group) {
-      const PackedWeight weight{stack.matrix<char>(group.expert), stack.group, stack.scale_bits, stack.subgroup};
+    if (stack.format.group) {
+      const PackedWeight weight{stack.matrix<char>(group.expert), stack.format};
       return body(QuantizedGemm<T, Out>{before, weight, after, multipliers, MAX_BLOCK_ROWS, threads});
     }
     const Tensor<const T> weight = stack.matrix<T>(group.expert);

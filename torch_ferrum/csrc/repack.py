@@ -5,12 +5,14 @@ from torch import Tensor
 
 from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Spec
-from torch_ferrum.quant.packing import BlockType
+from torch_ferrum.quant.packing import BlockType, CodedType
 from torch_ferrum.quant.recipe import recipe_for
 
 
-def repack(kind: BlockType, data: Tensor, pinned: bool = False) -> Tensor:
+def repack(kind: BlockType | CodedType, data: Tensor, pinned: bool = False) -> Tensor:
     """`kind.read(data).pack()`, on the calling thread."""
+    if isinstance(kind, CodedType):
+        kind, data = kind.expand(data)
     blocks = data.contiguous().unflatten(1, (-1, kind.block_bytes))
     shape = kind.layout.shape(len(blocks), blocks.shape[1] * kind.layout.group)
     records = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)

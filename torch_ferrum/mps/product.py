@@ -18,6 +18,7 @@ from torch_ferrum.mps.runtime.launcher import (
     is_wide,
     row_stride,
 )
+from torch_ferrum.quant.codebooks import table_words
 from torch_ferrum.quant.layout import TILE, Layout
 
 TILE_THREADS = 128
@@ -39,7 +40,9 @@ def packed_type(name: str) -> str:
     """The type in quantized.metal that decodes a layout."""
     layout = Layout.parse(name)
     scale = TYPE_NAMES[layout.scale_dtype]
-    return f"Packed<Kind::is_{layout.kind}, {layout.bits}, {layout.group}, {scale}, {layout.subgroup}>"
+    kind, table = "codebook" if layout.codebook else layout.kind, ", ".join(map(str, table_words(layout.levels, "i")))
+    sizes = f"{layout.bits}, {layout.group}, {scale}, {layout.subgroup}"
+    return f"Packed<Kind::is_{kind}, {sizes}, Factors::is_{layout.factors}, Codebook<{table}>>"
 
 
 def expert_tiles(slots: int, experts: int, tile_m: int) -> int:

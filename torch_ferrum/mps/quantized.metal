@@ -5,9 +5,18 @@
 
 constant constexpr int kRecordRows = 16;
 constant constexpr int kBlockColumns = 32;
-constant constexpr float kIq4Levels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
-enum class Kind { is_uint, is_int, is_iq, is_fp };
+enum class Kind { is_uint, is_int, is_fp, is_codebook };
+enum class Factors { is_int8, is_e4m3, is_e8m0 };
+
+// The 16 signed bytes of a codebook's levels.
+template <int kFirst, int kSecond, int kThird, int kFourth>
+struct Codebook {
+  static float level(uint code) {
+    const int word = code < 8 ? (code < 4 ? kFirst : kSecond) : (code < 12 ? kThird : kFourth);
+    return float(int(uint(word) << (24 - 8 * (code % 4))) >> 24);
+  }
+};
 
 // weight = scale * (level - middle) + offset, for four rows
 struct Terms {
@@ -15,15 +24,16 @@ struct Terms {
 };
 
 // E4M3 is a half with a shorter exponent.
-inline float fp8_level(uint code) {
-  if ((code & 0x7f) == 0x7f) return NAN;
+inline float finite_e4m3(uint code) {
   return float(as_type<half>(ushort((code & 0x80) << 8 | (code & 0x7f) << 7))) * 256;
 }
+
+inline float fp8_level(uint code) { return (code & 0x7f) == 0x7f ? NAN : finite_e4m3(code); }
 
 // The two pairs of neighbouring columns that make up quad `t` of half a block.
 inline int4 quad_columns(int t) { return 2 * t + int4(0, 1, 8, 9); }
 
-template <Kind kKind, int kBits, int kGroup, typename Scale, int kSubgroup>
+template <Kind kKind, int kBits, int kGroup, typename Scale, int kSubgroup, Factors kFactors, typename Levels>
 struct Packed {
   using Element = uchar;
 
@@ -41,15 +51,22 @@ struct Packed {
     return load_aligned(reinterpret_cast<const device V*>(start) + line * kRecordRows + row % kRecordRows);
   }
 
+  static float4 factor(const device uchar* factors, int line, int row) {
+    if (kFactors == Factors::is_int8) return float4(field<char>(factors, line, row));
+    const int4 bytes = int4(field<uchar>(factors, line, row));
+    if (kFactors == Factors::is_e8m0) return as_type<float4>(max((bytes - 1) * (1 << 23), (bytes + 1) * (1 << 21)));
+    return float4(finite_e4m3(bytes.x), finite_e4m3(bytes.y), finite_e4m3(bytes.z), finite_e4m3(bytes.w));
+  }
+
   static Terms terms(const device uchar* record, int row, int column) {
     const int count = has_offset() ? 2 : 1;
     const device uchar* scales = record + kRecordRows * kGroup * kBits / 8;
-    const device uchar* factors = scales + kRecordRows * count * sizeof(Scale);
+    const bool has_scales = kFactors != Factors::is_e8m0;
+    const device uchar* factors = scales + (has_scales ? kRecordRows * count * sizeof(Scale) : 0);
     float4 both[2] = {};
     UNROLLED for (int term = 0; term < count; ++term) {
-      both[term] = float4(field<Scale>(scales, term, row));
-      if (kSubgroup > 0)
-        both[term] *= float4(field<char>(factors, column % kGroup / max(kSubgroup, 1) * count + term, row));
+      both[term] = has_scales ? float4(field<Scale>(scales, term, row)) : float4(1);
+      if (kSubgroup > 0) both[term] *= factor(factors, column % kGroup / max(kSubgroup, 1) * count + term, row);
     }
     return {both[0], both[1]};
   }
@@ -76,7 +93,7 @@ struct Packed {
     if (kKind == Kind::is_uint || kKind == Kind::is_int) return float4(bytes);
     float4 values;
     UNROLLED for (int i = 0; i < 4; ++i)
-      values[i] = kKind == Kind::is_iq ? kIq4Levels[bytes[i]] : fp8_level(bytes[i]);
+      values[i] = kKind == Kind::is_codebook ? Levels::level(bytes[i]) : fp8_level(bytes[i]);
     return values;
   }
 

@@ -107,7 +107,8 @@ class QuantizedLinear(_Packed):
         checks.tensor("data", data, ("N", "row_bytes"), torch.uint8)
         whole = data.numel() > 0 and data.shape[1] % kind.block_bytes == 0
         checks.require(whole, "data", f"have rows of whole {kind.block_bytes}-byte {type_name} blocks", data.shape)
-        return cls._of(kind.read(data), bias, options)
+        columns = data.shape[1] // kind.block_bytes * kind.layout.group
+        return cls._of(ggml.block_type(type_name, columns).read(data), bias, options)
 
     @classmethod
     def from_float(cls, weight: Tensor, quantize: str, bias: Tensor | None = None, **options: Any) -> "QuantizedLinear":

@@ -46,6 +46,12 @@ def split_words(words: Tensor, bits: int) -> Tensor:
     return octets if bits == 8 else split_nibbles(octets)
 
 
+def joined_by_group(fields: list[Tensor], count: int) -> Tensor:
+    """Rows of `count` blocks, each with its share of the bytes of every field. The first has a row for each row."""
+    shares = (field.reshape(len(fields[0]), count, -1) for field in fields)
+    return on_arrays(lambda xp, *arrays: xp.concatenate(arrays, -1), *shares).flatten(1)
+
+
 def _columns(matrix: Tensor, indices: Tensor) -> Tensor:
     if matrix.is_cpu:
         return torch.from_numpy(matrix.numpy().take(indices.numpy(), 1))
@@ -81,9 +87,7 @@ class Grouping(NamedTuple):
         scales = scales.to(layout.scale_dtype)
         terms = scales[..., None] if zeros is None else torch.stack([scales, -scales * zeros], -1)
         octets = _columns(terms, self.sources).view(-1).view(torch.uint8)
-        fields = (field.reshape(len(codes), count, -1) for field in (codes, octets))
-        blocks = on_arrays(lambda xp, *both: xp.concatenate(both, -1), *fields)
-        return _block_type(layout, codes.shape[1] // count), blocks.flatten(1)
+        return _block_type(layout, codes.shape[1] // count), joined_by_group([codes, octets], count)
 
 
 @functools.cache

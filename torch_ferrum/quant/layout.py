@@ -4,8 +4,8 @@ A weight `[N, K]` is uint8 `[ceil(N / 16), K / group, record_bytes]`. A record c
 through it the 16 rows are the innermost dimension, so they fill the lanes of a CPU vector or a tensor core's rows:
 
     codes    int32 [group / 32][bits][16]
-    scales   float [terms][16]                     a scale; then an offset, for unsigned codes
-    factors  int8  [group / subgroup][terms][16]   only with a subgroup
+    scales   float [terms][16]                     a scale; then an offset, for unsigned codes. MXFP4 has neither
+    factors  byte  [group / subgroup][terms][16]   only with a subgroup; int8, unless the codebook says otherwise
 
     weight = scale * factor * level(code) + offset * its factor
 
@@ -20,46 +20,63 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_ferrum.quant.codebooks import CODEBOOKS, Codebook
+
 TILE = 16
 BLOCK = 32
 GROUPS = (256, 128, 64, 32)
-IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-CODES = ("uint2", "int3", "int4", "uint4", "int5", "uint5", "int6", "int8", "uint8", "iq4", "fp8")
+CODES = ("uint2", "int3", "int4", "uint4", "int5", "uint5", "int6", "int8", "uint8", "fp8", *CODEBOOKS)
 
-_NAME = re.compile(r"([a-z]+)(\d)-g(32|64|128|256)-f(16|32)(?:-s(16|32))?")
+_NAME = re.compile(r"([a-z][a-z\d]*)(\d)-g(32|64|128|256)(?:-f(16|32))?(?:-s(16|32))?")
 SUPERBLOCK = 256
-"""The only size of group that can have subgroups, as in llama.cpp's K-quants."""
+"""The only size of group that can have int8 factors, as in llama.cpp's K-quants."""
 
 
 @dataclass(frozen=True, repr=False)
 class Layout:
     kind: str
-    """The level of a code: itself for `uint`, less `middle` for `int`, from IQ4_LEVELS for `iq`, E4M3 for `fp`."""
+    """The level of a code: itself for `uint`, less `middle` for `int`, E4M3 for `fp`, and else from the codebook."""
     bits: int
     group: int
     scale_bits: int = 16
+    """0 if the factors need no scale."""
     subgroup: int = 0
-    """16 for codes of 2, 3 and 6 bits; else 32 or none. It needs a group of SUPERBLOCK."""
+    """One that the codebook allows. Without one, 16 for codes of 2, 3 and 6 bits, and else 32 or none."""
 
     @classmethod
     def parse(cls, name: str) -> "Layout":
         match = _NAME.fullmatch(name)
-        layout = cls(match[1], *map(int, filter(None, match.groups()[1:]))) if match else None
+        layout = cls(match[1], *(int(size or 0) for size in match.groups()[1:])) if match else None
         if layout is None or not layout._has_kernels():
             raise ValueError(f"layout must be a name like int4-g32-f16 or int6-g256-f16-s16, got {name!r}")
         return layout
 
     def _has_kernels(self) -> bool:
-        subgroups = (16,) if self.bits in (2, 3, 6) else (0, 32)
-        return self.codes in CODES and self.subgroup in subgroups and (self.group == SUPERBLOCK or not self.subgroup)
+        subgroups = self.codebook.subgroups if self.codebook else (16,) if self.bits in (2, 3, 6) else (0, 32)
+        fits_group = self.group == SUPERBLOCK or not self.subgroup or self.factors != "int8"
+        fits_scale = (self.scale_bits == 0) == (self.factors == "e8m0")
+        return self.codes in CODES and self.subgroup in subgroups and fits_group and fits_scale
 
     def __repr__(self) -> str:
-        name = f"{self.codes}-g{self.group}-f{self.scale_bits}"
-        return f"{name}-s{self.subgroup}" if self.subgroup else name
+        sizes = {"g": self.group, "f": self.scale_bits, "s": self.subgroup}
+        return "-".join([self.codes, *(f"{letter}{size}" for letter, size in sizes.items() if size)])
 
     @property
     def codes(self) -> str:
         return f"{self.kind}{self.bits}"
+
+    @property
+    def codebook(self) -> Codebook | None:
+        return CODEBOOKS.get(self.codes)
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        """The codebook's, if there is one."""
+        return self.codebook.levels if self.codebook else ()
+
+    @property
+    def factors(self) -> str:
+        return self.codebook.factors if self.codebook else "int8"
 
     @property
     def middle(self) -> int:
@@ -72,6 +89,11 @@ class Layout:
     @property
     def terms(self) -> int:
         return 2 if self.kind == "uint" else 1
+
+    @property
+    def scales(self) -> int:
+        """How many values a row has in a record's scales."""
+        return self.terms if self.scale_bits else 0
 
     @property
     def scale_dtype(self) -> torch.dtype:
@@ -98,6 +120,12 @@ class Layout:
 def gated_width(height: int, layout: str | None) -> int:
     """The rows of each half of a gated weight whose first dimension is `height`. With a layout, that counts tiles."""
     return height // 2 * (TILE if layout else 1)
+
+
+def fp4_layout(kind: str, columns: int) -> Layout:
+    """Of "mxfp" or "nvfp". Two blocks of the first fill a GPU's 32-byte sectors; the second has a scale per record."""
+    group = widest_group(columns)
+    return Layout(kind, 4, min(group, 2 * BLOCK), 0, 32) if kind == "mxfp" else Layout(kind, 4, group, 32, 16)
 
 
 def widest_group(*runs: int) -> int:

@@ -1,5 +1,6 @@
 """Into and out of a layout, in plain PyTorch on any device."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ferrum.quant.layout import BLOCK, IQ4_LEVELS, TILE, Layout
+from torch_ferrum.quant.layout import BLOCK, TILE, Layout
 
 
 class Unpacked(NamedTuple):
@@ -17,9 +18,9 @@ class Unpacked(NamedTuple):
     codes: Tensor
     """uint8 `[N, K]`."""
     scales: Tensor
-    """`[N, K / group, terms]`."""
+    """`[N, K / group, layout.scales]`."""
     factors: Tensor | None = None
-    """int8 `[N, K / subgroup, terms]`."""
+    """`[N, K / subgroup, terms]`, as int8 whatever the bytes mean."""
 
     def pack(self) -> Tensor:
         layout = self.layout
@@ -48,13 +49,31 @@ class Unpacked(NamedTuple):
         """In float32, which holds each product exactly unless the scales are float32 themselves."""
         layout, terms = self.layout, self.scales.float()[:, :, None]
         if self.factors is not None:
-            terms = terms * self.factors.unflatten(1, (terms.shape[1], layout.group // layout.subgroup))
+            factors = _factors(self.factors, layout).unflatten(1, (terms.shape[1], layout.group // layout.subgroup))
+            terms = terms * factors if layout.scales else factors
         levels = _levels(self.codes, layout).unflatten(1, (*terms.shape[1:3], layout.subgroup or layout.group))
         values = levels * terms[..., :1]
         return (values + terms[..., 1:] if layout.terms == 2 else values).flatten(1)
 
 
 Fields = tuple[Tensor, Tensor, Tensor | None]
+
+
+def bit_fields(data: Tensor, width: int, run: int) -> Tensor:
+    """Cuts bytes into fields of `width` bits: the lowest of each of `run` bytes, then the next lowest, and so on."""
+    data, mask = data.contiguous(), (1 << width) - 1
+    # Whole runs move as the widest elements that fit.
+    unit = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(run, torch.complex128)
+    runs = [(data >> shift & mask).unflatten(-1, (-1, run)).view(unit) for shift in range(0, 8, width)]
+    return torch.stack(runs, -2).view(torch.uint8).flatten(-3)
+
+
+def as_scales(octets: Tensor, layout: Layout) -> Tensor:
+    """The scales that these bytes of each block hold, wherever they lie."""
+    scales = octets.new_empty((*octets.shape[:-1], layout.scales), dtype=layout.scale_dtype)
+    if layout.scales:
+        scales.view(torch.uint8).copy_(octets)
+    return scales
 
 
 class BlockType(NamedTuple):
@@ -74,6 +93,31 @@ class BlockType(NamedTuple):
         return Unpacked(self.layout, codes.flatten(1), scales, factors)
 
 
+class CodedType(NamedTuple):
+    """Blocks that take more than moving their bits, such as looking them up."""
+
+    layout: Layout
+    block_bytes: int
+    expand: Callable[[Tensor], tuple[BlockType, Tensor]]
+    """From rows of bytes on the host to the same weights in plain blocks."""
+
+    def read(self, data: Tensor) -> Unpacked:
+        kind, blocks = self.expand(data.cpu())
+        return kind.read(blocks.to(data.device))
+
+
+@functools.cache
+def nibble_blocks(layout: Layout, run: int = 1) -> BlockType:
+    """A group's codes in nibbles, ordered as in `bit_fields`, then its factors and then its scale."""
+    sizes = [layout.group // 2, layout.group // layout.subgroup, layout.scale_bits // 8]
+
+    def fields(blocks: Tensor) -> Fields:
+        codes, factors, scales = blocks.split(sizes, -1)
+        return bit_fields(codes, 4, run) & (1 << layout.bits) - 1, as_scales(scales, layout), factors
+
+    return BlockType(layout, sum(sizes), fields)
+
+
 def unpack(packed: Tensor, layout: Layout, rows: int) -> Unpacked:
     planes, scales, factors = _sections(packed.clone(memory_format=torch.contiguous_format), layout)
     fields, low = [], 0
@@ -85,10 +129,10 @@ def unpack(packed: Tensor, layout: Layout, rows: int) -> Unpacked:
     codes = codes.permute(4, 7, 5, 6, 2, 0, 3, 1).flatten(2).flatten(0, 1)[:rows]
 
     def by_row(section: Tensor) -> Tensor:
-        return section.unflatten(2, (section.shape[2] // layout.terms, layout.terms)).movedim(-1, 1).flatten(0, 1)
+        return section.movedim(-1, 1).flatten(0, 1)[:rows]
 
-    scales, factors = (by_row(section)[:rows].flatten(1, 2) for section in (scales, factors))
-    return Unpacked(layout, codes, scales, factors if layout.subgroup else None)
+    factors = by_row(factors).flatten(1).unflatten(1, (-1, layout.terms)) if layout.subgroup else None
+    return Unpacked(layout, codes, by_row(scales), factors)
 
 
 def _sections(packed: Tensor, layout: Layout) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
@@ -119,9 +163,16 @@ def _ones(width: int) -> int:
     return -1 if width == 8 else 0x01010101 * ((1 << width) - 1)
 
 
+def _factors(factors: Tensor, layout: Layout) -> Tensor:
+    if layout.factors == "e8m0":
+        exponent = factors.int() & 255
+        return torch.maximum(exponent - 1 << 23, exponent + 1 << 21).view(torch.float32)  # the lowest two are subnormal
+    return (factors.short() << 7).view(torch.float16).float() * 256 if layout.factors == "e4m3" else factors
+
+
 def _levels(codes: Tensor, layout: Layout) -> Tensor:
     if layout.kind == "fp":
         return codes.view(torch.float8_e4m3fn).float()
-    if layout.kind == "iq":
-        return torch.tensor(IQ4_LEVELS, dtype=torch.float32, device=codes.device)[codes.int()]
+    if layout.levels:
+        return torch.tensor(layout.levels, dtype=torch.float32, device=codes.device)[codes.int()]
     return codes.float() - (layout.middle if layout.kind == "int" else 0)

@@ -26,7 +26,7 @@ def recipe_for(kind: BlockType) -> Recipe:
     probes = bit.new_zeros((len(bit) + 1, kind.block_bytes), dtype=torch.uint8)
     probes[bit, bit // 8] = (1 << bit % 8).byte()
     records, values, moves = kind.read(probes).pack()[:, 0], [], []
-    sections = ((layout.scales_start, 4), (layout.factors_start, layout.scale_bits // 8), (layout.record_bytes, 1))
+    sections = ((layout.scales_start, 4), (layout.factors_start, layout.scale_dtype.itemsize), (layout.record_bytes, 1))
     start = 0
     for end, size in sections:
         for offset in range(start, end, TILE * size):

@@ -7,16 +7,21 @@ import torch
 from torch_ferrum.csrc.activation import ACTIVATIONS
 from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
-from torch_ferrum.quant.layout import CODES, Layout
+from torch_ferrum.quant.codebooks import FACTORS, table_words
+from torch_ferrum.quant.layout import Layout
 
+_KINDS = ("int", "uint", "fp")
 _SMALL_BLOCK, _MEDIUM_BLOCK, _LARGE_BLOCK = _BLOCK_ROWS = (48, 96, 192)
 _LARGE_BLOCK_K = 2048
 """Up to this K, the default is the large block of rows; a longer one would take too much of the cache."""
 
 
-def layout_fields(name: str) -> tuple[int, ...]:
-    layout = Layout.parse(name)
-    return CODES.index(layout.codes), layout.group, layout.scale_bits, layout.subgroup
+def layout_fields(name: str | None) -> tuple[int, ...]:
+    """The `Format` of layout.h. None stands for floats."""
+    layout = Layout.parse(name) if name else Layout("int", 0, 0)
+    kind = len(_KINDS) if layout.codebook else _KINDS.index(layout.kind)
+    sizes = (layout.bits, layout.group, layout.scale_bits, layout.subgroup)
+    return kind, *sizes, FACTORS.index(layout.factors), *table_words(layout.levels, "q")
 
 
 def quantized_gemm(

@@ -17,8 +17,7 @@ struct Multipliers {
   void (*multiply_panel)(float* sums, const void* first_row, Int rows, const PackedWeight&, Int first, Int next);
 };
 
-// `codes` is an index into CODES in quant/layout.py.
-Multipliers multipliers_for(Int codes);
+Multipliers multipliers_for(const Format& format);
 
 template <class T, class Out = T>
 struct QuantizedGemm {

@@ -12,33 +12,78 @@ using Bytes = std::int8_t __attribute__((vector_size(4 * LANES)));
 // The column, within its block, of a byte of a quad.
 constexpr int quad_column(int quad, int byte) { return quad / 4 * 16 + quad % 4 * 2 + byte / 2 * 8 + byte % 2; }
 
-enum class Kind { signed_codes, unsigned_codes, iq4, fp8 };
+enum class Kind : Int { signed_codes, unsigned_codes, fp8, codebook };
+enum class Factors : Int { int8, e4m3, e8m0 };
+using Levels = std::int8_t __attribute__((vector_size(16)));
 
-FERRUM_INLINE Bytes iq4_levels(Bytes codes) {
-  using Table = std::int8_t __attribute__((vector_size(16)));
-  constexpr Table LEVELS = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+// From `layout_fields` in __init__.py. A `group` of 0 stands for floats.
+struct Format {
+  Kind kind;
+  Int bits, group, scale_bits, subgroup;
+  Factors factors;
+  Int levels[2];
+};
+
+struct PackedWeight {
+  Tensor<const char> records;
+  Format format;
+
+  const Int group = format.group, scale_bits = format.scale_bits, subgroup = format.subgroup;
+  const Levels levels = read<Levels>(format.levels);
+  const Int group_blocks = group / BLOCK, blocks = records.shape[1] * group_blocks;
+  const Int record_bytes = records.shape[2], tile_bytes = records.shape[1] * record_bytes;
+  const Int block_bytes = ceil_div(record_bytes, group_blocks);  // on average
+};
+
+FERRUM_INLINE Bytes look_up(Levels levels, Bytes codes) {
 #if defined(__AVX512F__)
-  return Bytes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(LEVELS)), __m512i(codes)));
+  return Bytes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(levels)), __m512i(codes)));
 #elif defined(__AVX2__)
-  return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(LEVELS)), __m256i(codes)));
+  return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(levels)), __m256i(codes)));
 #elif defined(__aarch64__)
-  return Bytes(vqtbl1q_s8(int8x16_t(LEVELS), uint8x16_t(codes)));
+  return Bytes(vqtbl1q_s8(int8x16_t(levels), uint8x16_t(codes)));
 #else
-  for (int at = 0; at < 16; ++at) codes[at] = LEVELS[codes[at]];
+  for (int at = 0; at < 16; ++at) codes[at] = levels[codes[at]];
   return codes;
 #endif
 }
 
+FERRUM_INLINE I32 unsigned_bytes(const char* from) {
+  const U8 bytes = read<U8>(from);
+#if defined(__AVX512F__)
+  return I32(_mm512_cvtepu8_epi32(__m128i(bytes)));
+#elif defined(__AVX2__)
+  return I32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(Int(bytes))));
+#else
+  return __builtin_convertvector(bytes, I32);
+#endif
+}
+
+// From E4M3's seven low bits, put where float32 has its own. Its subnormals continue the line of its lowest binade.
+// This way no float32 subnormal slows the arithmetic.
+FERRUM_INLINE F32 e4m3_magnitude(I32 bits) {
+  const F32 normal = F32(bits + (120 << 23));
+  return min(normal, 2 * normal - 0x1p-6f);
+}
+
 // How to read one kind of code. Its quads hold levels less SHIFT, which makes all of them fit a signed byte.
-template <int WIDTH, Kind KIND = Kind::signed_codes>
+template <int WIDTH, Kind KIND = Kind::signed_codes, bool HALVES = WIDTH == 2 || WIDTH == 3 || WIDTH == 6,
+          Factors FACTOR_TYPE = Factors::int8>
 struct Codes {
   static constexpr int BITS = WIDTH, MIDDLE = 1 << (BITS - 1);
   static constexpr bool IS_FLOAT = KIND == Kind::fp8, HAS_OFFSETS = KIND == Kind::unsigned_codes;
   static constexpr int SHIFT = HAS_OFFSETS && BITS == 8 ? MIDDLE : 0;
-  static constexpr bool HAS_HALVES = BITS == 2 || BITS == 3 || BITS == 6;
-  static constexpr bool IS_NARROW = LANES == 8 && BITS < 8 && KIND != Kind::iq4;  // only AVX2 gains from knowing
+  static constexpr bool HAS_HALVES = HALVES;
+  static constexpr Factors FACTORS = FACTOR_TYPE;
+  // Only AVX2 gains from knowing. Of the codebooks, only one of 4 bits with int8 factors may have levels of 8 bits.
+  static constexpr bool IS_NARROW =
+      LANES == 8 && BITS < 8 && !(KIND == Kind::codebook && BITS == 4 && FACTORS == Factors::int8);
 
-  static FERRUM_INLINE U32 quad(const char* block, int index) {
+  static bool reads(const Format& format) {
+    return format.kind == KIND && format.bits == BITS && (format.subgroup == 16) == HALVES && format.factors == FACTORS;
+  }
+
+  static FERRUM_INLINE U32 quad(const PackedWeight& weight, const char* block, int index) {
     const auto word = [&](int at) FERRUM_LAMBDA { return read<U32>(block + 4 * TILE * at); };
     if constexpr (BITS == 8) return IS_FLOAT ? word(index) : word(index) ^ 0x80808080;
     U32 codes{};
@@ -48,16 +93,14 @@ struct Codes {
       const U32 bits = word(low + index % width);
       codes |= (shift >= 0 ? bits >> shift : bits << -shift) & 0x01010101u * ((1 << width) - 1) << low;
     }
-    if constexpr (KIND == Kind::iq4) return U32(iq4_levels(Bytes(codes)));
+    if constexpr (KIND == Kind::codebook) return U32(look_up(weight.levels, Bytes(codes)));
     return HAS_OFFSETS ? codes : U32(Bytes(codes) - std::int8_t(MIDDLE));
   }
 
   static FERRUM_INLINE F32 level(U32 quad, int byte) {
     const I32 top = I32(quad << (24 - 8 * byte));
     if constexpr (!IS_FLOAT) return __builtin_convertvector(top >> 24, F32);
-    // E4M3's subnormals continue the line of its lowest binade. This way no float32 subnormal slows the arithmetic.
-    const F32 normal = F32((top >> 4 & 0x07F00000) + (120 << 23));
-    return F32(U32(min(normal, 2 * normal - 0x1p-6f)) | (U32(top) & 0x80000000));
+    return F32(U32(e4m3_magnitude(top >> 4 & 0x07F00000)) | (U32(top) & 0x80000000));
   }
 };
 
@@ -66,23 +109,17 @@ struct Terms {
   F32 scale[2], offset[2];
 };
 
-// Calls `body` with the codes at `index` of CODES in quant/layout.py.
+// Calls `body` with the codes that read `format`.
 template <class Body>
-void with_codes(Int index, const Body& body) {
-  constexpr Kind UNSIGNED = Kind::unsigned_codes;
+void with_codes(const Format& format, const Body& body) {
+  constexpr Kind UNSIGNED = Kind::unsigned_codes, CODEBOOK = Kind::codebook;
   using All = std::tuple<Codes<2, UNSIGNED>, Codes<3>, Codes<4>, Codes<4, UNSIGNED>, Codes<5>, Codes<5, UNSIGNED>,
-                         Codes<6>, Codes<8>, Codes<8, UNSIGNED>, Codes<4, Kind::iq4>, Codes<8, Kind::fp8>>;
-  with_constant<std::tuple_size_v<All>>(index + 1, [&](auto place) { body(std::get<place - 1>(All{})); });
+                         Codes<6>, Codes<8>, Codes<8, UNSIGNED>, Codes<8, Kind::fp8>, Codes<2, CODEBOOK, false>,
+                         Codes<3, CODEBOOK, false>, Codes<3, CODEBOOK, true>, Codes<4, CODEBOOK>,
+                         Codes<4, CODEBOOK, false, Factors::e8m0>, Codes<4, CODEBOOK, true, Factors::e4m3>>;
+  const auto take = [&](auto codes) { return codes.reads(format) && (body(codes), true); };
+  if (!std::apply([&](auto... each) { return (take(each) || ...); }, All{})) bad_signature();
 }
-
-struct PackedWeight {
-  Tensor<const char> records;
-  Int group, scale_bits, subgroup;
-
-  const Int group_blocks = group / BLOCK, blocks = records.shape[1] * group_blocks;
-  const Int record_bytes = records.shape[2], tile_bytes = records.shape[1] * record_bytes;
-  const Int block_bytes = ceil_div(record_bytes, group_blocks);  // on average
-};
 
 // LANES rows of a weight, from a multiple of LANES on.
 struct Strip {
@@ -116,6 +153,10 @@ struct Place {
 
   FERRUM_INLINE Terms terms(const PackedWeight& weight, const Strip& strip) const {
     Terms terms{};
+    if constexpr (Codes::FACTORS == Factors::e8m0) {
+      terms.scale[0] = terms.scale[1] = factor(strip.at(factors, 1));
+      return terms;
+    }
     unrolled_for (int term = 0; term < TERMS; ++term) {
       F32(&halves)[2] = term ? terms.offset : terms.scale;
       halves[0] = halves[1] = weight.scale_bits == 16 ? from_float16(read<U16>(strip.at(scales + 2 * TILE * term, 2)))
@@ -128,7 +169,13 @@ struct Place {
   }
 
  private:
-  static FERRUM_INLINE F32 factor(const char* from) { return load(reinterpret_cast<const std::int8_t*>(from)); }
+  static FERRUM_INLINE F32 factor(const char* from) {
+    if constexpr (Codes::FACTORS == Factors::int8) return load(reinterpret_cast<const std::int8_t*>(from));
+    const I32 byte = unsigned_bytes(from);
+    if constexpr (Codes::FACTORS == Factors::e4m3) return e4m3_magnitude(byte << 20);
+    const I32 normal = (byte - 1) << 23, subnormal = (byte + 1) << 21;
+    return F32(normal > subnormal ? normal : subnormal);
+  }
 };
 
 }  // namespace ferrum::FERRUM_ISA

@@ -87,7 +87,7 @@ struct IntegerBlock {
     const Terms terms = place.terms(weight, strip);
     I32 sums[2] = {};
     unrolled_for (int quad = 0; quad < QUADS; ++quad) {
-      levels[quad] = Codes::quad(codes, quad);
+      levels[quad] = Codes::quad(weight, codes, quad);
       sums[quad / 4] = add_quad_products<NARROW>(sums[quad / 4], U32{} + 0x01010101, levels[quad]);
     }
     total = terms.scale[0] * __builtin_convertvector(HALVES ? sums[0] : sums[0] + sums[1], F32);
@@ -145,7 +145,7 @@ struct FloatBlock {
     const char* codes = strip.at(place.codes, 4);
     const Terms terms = place.terms(weight, strip);
     unrolled_for (int quad = 0; quad < QUADS; ++quad) {
-      const U32 bytes = Codes::quad(codes, quad);
+      const U32 bytes = Codes::quad(weight, codes, quad);
       const F32 scale = terms.scale[quad / 4], offset = terms.offset[quad / 4];
       unrolled_for (int byte = 0; byte < 4; ++byte) {
         const F32 level = Codes::level(bytes, byte);

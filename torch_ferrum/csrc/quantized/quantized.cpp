@@ -99,12 +99,12 @@ void multiply_panel(float* sums, const void* first_row, Int rows, const PackedWe
 
 template <class T>
 void quantized_gemm(Tensor<T> out, Tensor<const T> x, Tensor<const char> records, Tensor<const T> bias,
-                    Tensor<const T> residual, Untyped norm_weight, Int codes, Int group, Int scale_bits, Int subgroup,
-                    Activation activation, bool gated, float eps, Int block_rows, Workspace& workspace) {
+                    Tensor<const T> residual, Untyped norm_weight, Format format, Activation activation, bool gated,
+                    float eps, Int block_rows, Workspace& workspace) {
   const Prologue<T> prologue{x, norm_weight, eps};
   const Epilogue<T> epilogue{out, bias, residual, activation, gated};
-  const PackedWeight weight{records, group, scale_bits, subgroup};
-  run_product(QuantizedGemm<T>{prologue, weight, epilogue, multipliers_for(codes), block_rows, thread_count()},
+  const PackedWeight weight{records, format};
+  run_product(QuantizedGemm<T>{prologue, weight, epilogue, multipliers_for(format), block_rows, thread_count()},
               workspace);
 }
 
@@ -116,12 +116,11 @@ void decode_row_block(float* to, const PackedWeight& weight, Int row, Int block)
 }
 
 template <class T>
-void quantized_embedding_lookup(Tensor<T> out, Tensor<const char> records, Indices ids, Int codes, Int group,
-                                Int scale_bits, Int subgroup, Int table_rows) {
+void quantized_embedding_lookup(Tensor<T> out, Tensor<const char> records, Indices ids, Format format, Int table_rows) {
   ids.check("quantized_embedding_lookup", "ids", 0, table_rows - 1);
-  const PackedWeight table{records, group, scale_bits, subgroup};
+  const PackedWeight table{records, format};
   decltype(&decode_row_block<Codes<4>>) decode = nullptr;
-  with_codes(codes, [&]<class Codes>(Codes) { decode = decode_row_block<Codes>; });
+  with_codes(format, [&]<class Codes>(Codes) { decode = decode_row_block<Codes>; });
   parallel(ids.shape[0], TILE * out.shape[1], [&](Int row) {
     for (Int block = 0; block < table.blocks; ++block) {
       float values[BLOCK];
@@ -133,9 +132,10 @@ void quantized_embedding_lookup(Tensor<T> out, Tensor<const char> records, Indic
 
 }  // namespace
 
-Multipliers multipliers_for(Int codes) {
+Multipliers multipliers_for(const Format& format) {
   Multipliers found{};
-  with_codes(codes, [&]<class Codes>(Codes) { found = {Codes::IS_FLOAT, stream_tiles<Codes>, multiply_panel<Codes>}; });
+  with_codes(format,
+             [&]<class Codes>(Codes) { found = {Codes::IS_FLOAT, stream_tiles<Codes>, multiply_panel<Codes>}; });
   return found;
 }
 

@@ -139,8 +139,14 @@ struct Arguments {
   template <class Scalar>
   void next(Scalar& scalar) {
     constexpr bool real = std::is_floating_point_v<Scalar>;
-    if (*call.words++ != (real ? REAL : INTEGER)) bad_signature();
-    scalar = static_cast<Scalar>(read<std::conditional_t<real, double, Int>>(call.words++));
+    if constexpr (std::is_class_v<Scalar>) {  // of Ints, given one by one
+      Int fields[sizeof(Scalar) / sizeof(Int)];
+      for (Int& field : fields) next(field);
+      std::memcpy(&scalar, fields, sizeof scalar);
+    } else {
+      if (*call.words++ != (real ? REAL : INTEGER)) bad_signature();
+      scalar = static_cast<Scalar>(read<std::conditional_t<real, double, Int>>(call.words++));
+    }
   }
 
   template <class Parameter>

@@ -11,7 +11,7 @@ from torch_ferrum.testing.cases import gemm, movement
 from torch_ferrum.testing.cases.norm import float32_norms
 
 LAYOUTS = [
-    *(str(kind.layout) for kind in ggml.TYPES.values()),
+    *dict.fromkeys(str(ggml.block_type(name, 512).layout) for name in ggml.TYPES),
     *("int4-g128-f16", "uint4-g64-f32", "int8-g256-f32", "uint8-g128-f32", "fp8-g128-f32"),
 ]
 
@@ -20,7 +20,7 @@ def packed(draw: Draw, name: str, n: int, k: int) -> Tensor:
     """A weight with every code in it, whose rows have a norm near 1."""
     layout = Layout.parse(name)
     codes = draw.integers(n, k, high=1 << layout.bits, dtype=torch.uint8)
-    spread = {"fp": 100.0, "iq": 70.0}.get(layout.kind, layout.middle / 2) * k**0.5
+    spread = (100 if layout.kind == "fp" else max(layout.levels, default=layout.middle) / 2) * k**0.5
     if layout.kind == "fp":
         codes[codes & 0x7F == 0x7F] = 0  # NaN
     scales = (
@@ -30,11 +30,16 @@ def packed(draw: Draw, name: str, n: int, k: int) -> Tensor:
     scales[..., 1:] *= -layout.middle
     scales[1::3] *= -1
     factors = None
-    if layout.subgroup:
+    if layout.factors == "e8m0":
+        factors = (draw.integers(n, k // BLOCK, 1, low=127, high=130) - int(spread).bit_length()).char()
+    elif layout.factors == "e4m3":
+        factors = draw.integers(n, k // layout.subgroup, 1, high=0x7F, dtype=torch.int8)
+        scales /= 128
+    elif layout.subgroup:
         low, high = (8, 64) if layout.terms == 2 else (-128, 128)
         factors = draw.integers(n, k // layout.subgroup, layout.terms, low=low, high=high, dtype=torch.int8)
         scales /= 32
-    return Unpacked(layout, codes, scales.to(layout.scale_dtype), factors).pack()
+    return Unpacked(layout, codes, scales[..., : layout.scales].to(layout.scale_dtype), factors).pack()
 
 
 def product(
@@ -104,7 +109,7 @@ def _out_is_residual(draw: Draw) -> Arguments:
 
 
 _Q4, _Q4_K = "int4-g32-f16", "uint4-g256-f16-s32"
-_FP8 = "fp8-g256-f32"
+_FP8, _MXFP4 = "fp8-g256-f32", "mxfp4-g32-s32"
 EIGHT_BIT = [
     *((layout, "fp8") for layout in (_FP8, "fp8-g128-f32", "int4-g128-f16")),
     *((layout, "int8") for layout in ("int8-g256-f32", "int4-g128-f16")),
@@ -119,6 +124,7 @@ CASES = [
     builtin(_GEMM, "vector", product, _Q4, (), 17, 32),
     *(builtin(_GEMM, f"{name}, {rows} rows", product, name, rows, 21, 512) for name in LAYOUTS for rows in (1, 7, 37)),
     *(builtin(_GEMM, f"{rows} x 67 x 96", product, _Q4, rows, 67, 96, "bias") for rows in (1, 2, 3, 4, 5, 33, 130)),
+    *(builtin(_GEMM, f"{_MXFP4}, {rows} rows", product, _MXFP4, rows, 35, 352) for rows in (1, 7, 37)),
     builtin(_GEMM, "515 x 259 x 576", product, _Q4, 515, 259, 576, "bias"),
     *(
         builtin(_GEMM, f"long K, {rows} rows", product, _Q4_K, rows, 40, 14_336, "bias", "residual")

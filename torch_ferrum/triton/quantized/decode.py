@@ -3,8 +3,6 @@
 `tile` points to the int32 words of a row's first record, and `lane` is the row within its tile.
 """
 
-import struct
-
 import triton
 import triton.language as tl
 
@@ -12,9 +10,6 @@ from torch_ferrum.quant import layout
 from torch_ferrum.triton.common.language import COMPILED, Block, Const, Count, Extents, Pointer
 
 TILE, BLOCK = tl.constexpr(layout.TILE), tl.constexpr(layout.BLOCK)
-_IQ4 = bytes(level + 128 for level in layout.IQ4_LEVELS)
-_IQ4_HALVES = tl.constexpr(struct.unpack("<2q", _IQ4))
-_IQ4_WORDS = tl.constexpr(struct.unpack("<4i", _IQ4))
 _STREAM = tl.constexpr(
     "{ .reg .pred p; setp.ne.s32 p, $8, 0; @p ld.global.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4]; }"
 )
@@ -52,16 +47,17 @@ def word_pointers(tile: Pointer, lane: Block, block: Block, t: Block, LAYOUT: Co
 @triton.jit
 def term_pointers(tile: Pointer, lane: Block, block: Block, LAYOUT: Const) -> tuple[Pointer, ...]:
     """To a block's scales and then its factors."""
-    SIZE: Const = LAYOUT.scale_bits // 8
     record, index = _locate(block, LAYOUT)
-    scales = tile.to(tl.pointer_type(tl.float16 if SIZE == 2 else tl.float32)) + LAYOUT.scales_start // SIZE
-    scales += record * (LAYOUT.record_bytes // SIZE) + lane
     pointers = ()
-    for term in tl.static_range(LAYOUT.terms):
-        pointers += (scales + term * TILE,)
+    if LAYOUT.scales:
+        SIZE: Const = LAYOUT.scale_bits // 8
+        scales = tile.to(tl.pointer_type(tl.float16 if SIZE == 2 else tl.float32)) + LAYOUT.scales_start // SIZE
+        scales += record * (LAYOUT.record_bytes // SIZE) + lane
+        for term in tl.static_range(LAYOUT.scales):
+            pointers += (scales + term * TILE,)
     if LAYOUT.subgroup:
         COUNT: Const = BLOCK // LAYOUT.subgroup * LAYOUT.terms
-        factors = tile.to(tl.pointer_type(tl.int8)) + LAYOUT.factors_start
+        factors = tile.to(tl.pointer_type(tl.int8 if LAYOUT.factors == "int8" else tl.uint8)) + LAYOUT.factors_start
         factors += record * LAYOUT.record_bytes + index * (COUNT * TILE) + lane
         for at in tl.static_range(COUNT):
             pointers += (factors + at * TILE,)
@@ -95,40 +91,59 @@ def load_words(
 
 @triton.jit
 def load_terms(tile: Pointer, lane: Block, block: Block, mask: Block, LAYOUT: Const) -> tuple[Block, ...]:
-    """Masked ones make every weight zero."""
+    """Masked ones make every weight zero, or as near to it as E8M0 comes."""
     pointers, stored = term_pointers(tile, lane, block, LAYOUT), ()
     for at in tl.static_range(len(pointers)):
-        stored += (tl.load(pointers[at], mask, 0.0 if at < LAYOUT.terms else None),)
+        stored += (tl.load(pointers[at], mask, 0 if at < LAYOUT.terms else None),)
     return stored
 
 
 @triton.jit
 def term(stored: Extents, INDEX: Const, HALF: Const, LAYOUT: Const) -> Block:
     """The scale (0) or the offset (1) in a half of a block."""
-    value = stored[INDEX].to(tl.float32)
-    if LAYOUT.subgroup:
-        value *= stored[(1 + HALF * (LAYOUT.subgroup == 16)) * LAYOUT.terms + INDEX].to(tl.int32).to(tl.float32)
+    if not LAYOUT.subgroup:
+        value = stored[INDEX].to(tl.float32)
+    else:
+        factor = stored[LAYOUT.scales + HALF * (LAYOUT.subgroup == 16) * LAYOUT.terms + INDEX].to(tl.int32)
+        if LAYOUT.factors == "e8m0":
+            value = tl.maximum(factor - 1 << 23, factor + 1 << 21).to(tl.float32, bitcast=True)
+        elif LAYOUT.factors == "e4m3":
+            value = stored[INDEX] * 256 * (factor << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        else:
+            value = stored[INDEX].to(tl.float32) * factor.to(tl.float32)
     return value
 
 
 @triton.jit
 def _permute(low: Block, high: Block, order: Block) -> Block:
-    """Each nibble of `order` picks one of the eight bytes."""
-    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, order], tl.int32, True, 1)
+    """Each of the four low nibbles of `order` picks one of the eight bytes. From 8 on, it spreads that byte's sign."""
+    if COMPILED:
+        return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, order], tl.int32, True, 1)
+    else:
+        zero, place = (low ^ high ^ order) & 0, tl.arange(0, 4)
+        pick = tl.expand_dims(order + zero, -1) >> 4 * place
+        byte = tl.where(pick & 4 == 0, tl.expand_dims(low + zero, -1), tl.expand_dims(high + zero, -1)) >> 8 * (
+            pick & 3
+        )
+        return tl.sum((tl.where(pick & 8 == 0, byte, byte << 24 >> 31) & 255) << 8 * place, -1).to(tl.int32)
 
 
 @triton.jit
-def _iq4_levels(codes: Block) -> Block:
-    if COMPILED:
-        order = _permute(codes | codes >> 4, 0, 0x4420)
-        low = _permute(_IQ4_WORDS[0], _IQ4_WORDS[1], order & 0x7777)
-        high = _permute(_IQ4_WORDS[2], _IQ4_WORDS[3], order & 0x7777)
-        return _permute(low, high, order >> 1 & 0x4444 | 0x3210)
+def _looked_up(words: Extents, t: Block, PAIR: Const, LAYOUT: Const) -> Block:
+    """A codebook's levels plus the zero code, for a pair of columns in both halves. The halves take turns."""
+    TABLE: Const = LAYOUT.table
+    codes = words[0] if LAYOUT.bits == 4 else words[0] >> t // 2 * 2 & 0x33333333
+    if LAYOUT.bits == 3:
+        codes |= words[1] >> t << 2 & 0x44444444
+    codes >>= 16 * PAIR
+    if LAYOUT.bits < 4:
+        levels = _permute(TABLE[0], TABLE[1], codes)
+    elif LAYOUT.zero_code < 128:  # no byte has a sign to spread, so the wrong half of the table gives zero
+        levels = _permute(TABLE[0], TABLE[1], codes) + _permute(TABLE[2], TABLE[3], codes ^ 0x8888)
     else:
-        shift = 8 * tl.arange(0, 4)
-        code = tl.expand_dims(codes, -1) >> shift & 15
-        levels = tl.where(code < 8, _IQ4_HALVES[0], _IQ4_HALVES[1]) >> code % 8 * 8 & 255
-        return tl.sum(levels << shift, -1).to(tl.int32)
+        low, high = _permute(TABLE[0], TABLE[1], codes & 0x7777), _permute(TABLE[2], TABLE[3], codes & 0x7777)
+        levels = _permute(low, high, codes >> 1 & 0x4444 | 0x3210)
+    return levels
 
 
 @triton.constexpr_function
@@ -147,32 +162,26 @@ def _field(word: Block, t: Block, HALF: Const, WIDTH: Const, LOW: Const) -> Bloc
 
 @triton.jit
 def quad(words: Extents, t: Block, HALF: Const, LAYOUT: Const) -> Block:
-    """Four unsigned bytes: codes, or IQ4's levels plus 128."""
-    if LAYOUT.bits == 8:
+    """Four unsigned bytes: codes, or a codebook's levels plus the zero code."""
+    if LAYOUT.has_codebook:
+        codes = _permute(_looked_up(words, t, 0, LAYOUT), _looked_up(words, t, 1, LAYOUT), 0x6420 + 0x1111 * HALF)
+    elif LAYOUT.bits == 8:
         codes = words[HALF]
     else:
         WIDTH: Const = 4 if LAYOUT.bits >= 4 else 2
         codes = _field(words[0], t, HALF, WIDTH, 0)
         if LAYOUT.bits > WIDTH:
             codes |= _field(words[1], t, HALF, LAYOUT.bits - WIDTH, WIDTH)
-        if LAYOUT.kind == "iq":
-            codes = _iq4_levels(codes)
     return codes
 
 
-@triton.constexpr_function
-def zero_code(kind: str, middle: int) -> int:
-    """The byte of a quad whose level is zero."""
-    return {"int": middle, "iq": 128}.get(kind, 0)
-
-
 @triton.jit
-def _exact_pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT: Const) -> Block:
-    code = tl.join(codes >> 16 * PAIR & 255, codes >> 16 * PAIR + 8 & 255)
+def _exact_pair(codes: Block, stored: Extents, HALF: Const, PLACES: Const, LAYOUT: Const) -> Block:
+    code = tl.join(codes >> 8 * (PLACES & 3) & 255, codes >> 8 * (PLACES >> 8) & 255)
     if LAYOUT.kind == "fp":
         level = ((code & 128) << 8 | (code & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
     else:
-        level = (code - zero_code(LAYOUT.kind, LAYOUT.middle)).to(tl.float32)
+        level = (code - LAYOUT.zero_code).to(tl.float32)
     value = level * tl.expand_dims(term(stored, 0, HALF, LAYOUT), -1)
     if LAYOUT.terms == 2:
         value += tl.expand_dims(term(stored, 1, HALF, LAYOUT), -1)
@@ -202,16 +211,16 @@ def _apart(pair: Block, DTYPE: Const) -> Block:
 
 
 @triton.jit
-def _quick_pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT: Const, DTYPE: Const) -> Block:
+def _quick_pair(codes: Block, stored: Extents, HALF: Const, PLACES: Const, LAYOUT: Const, DTYPE: Const) -> Block:
     """Two weights to an instruction. A byte put under a fixed exponent is a float: 1024 or 128 plus the byte."""
     IS_HALF: Const = tl.float16 == DTYPE
     EXPONENT: Const = 0x64 if IS_HALF else 0x43
     MINUS_ONE: Const = -0x43FF4400 if IS_HALF else -0x407F4080
-    ORDER: Const = 0x0504 + 0x0202 * PAIR
-    MIDDLE: Const = 128 if LAYOUT.kind == "iq" else LAYOUT.middle
+    ORDER: Const = 0x0404 + PLACES
+    MIDDLE: Const = LAYOUT.zero_code if LAYOUT.has_codebook else LAYOUT.middle
     scale = term(stored, 0, HALF, LAYOUT)
     if LAYOUT.kind == "fp":
-        extended = _permute(codes, 0, 0x9180 + 0x2222 * PAIR)  # a nibble from 8 on spreads its byte's sign
+        extended = _permute(codes, 0, 0x8080 + 0x11 * PLACES)  # a nibble from 8 on spreads its byte's sign
         small = extended << 7 & -0x407F4080 if IS_HALF else extended << 4 & -0x780F7810
         level = _fma(small, 0x5C005C00 if IS_HALF else 0x7B807B80, 0, DTYPE)  # 2 ** 8 or 2 ** 120 restores the bias
     elif IS_HALF or MIDDLE < 128:
@@ -234,13 +243,13 @@ _SHRUNK_TERMS = tl.constexpr("""{ .reg .b32 s, o, k, z; .reg .b16 a, b, c, d;
 
 
 @triton.jit
-def _shrunk_pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT: Const) -> Block:
+def _shrunk_pair(codes: Block, stored: Extents, HALF: Const, PLACES: Const, LAYOUT: Const) -> Block:
     """The same in one step, for bfloat16 and no offsets, but SHRINKAGE times too small.
 
     A byte on its own is the subnormal `byte * 2 ** -133`, so the scale is raised by 2 ** 101. The zero code is a power
     of two, which makes its product with the scale exact.
     """
-    MINUS_ZERO_CODE: Const = -0x7FFF8000 + 0x00010001 * zero_code(LAYOUT.kind, LAYOUT.middle)
+    MINUS_ZERO_CODE: Const = -0x7FFF8000 + 0x00010001 * LAYOUT.zero_code
     scale, offset = tl.inline_asm_elementwise(
         _SHRUNK_TERMS,
         "=r,=r,=r,=r,r,r,r,r",
@@ -249,7 +258,19 @@ def _shrunk_pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT
         True,
         2,
     )
-    return _apart(_fma(_permute(codes, 0, 0x4140 + 0x0202 * PAIR), scale, offset, tl.bfloat16), tl.bfloat16)
+    return _apart(_fma(_permute(codes, 0, 0x4040 + PLACES), scale, offset, tl.bfloat16), tl.bfloat16)
+
+
+@triton.jit
+def _pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT: Const, DTYPE: Const, SHRUNK: Const) -> Block:
+    """The two bytes of PLACES say which bytes of `codes` hold the pair."""
+    PLACES: Const = 0x0200 + 0x0101 * HALF if LAYOUT.has_codebook else 0x0100 + 0x0202 * PAIR
+    if SHRUNK:
+        return _shrunk_pair(codes, stored, HALF, PLACES, LAYOUT)
+    elif COMPILED and tl.float32 != DTYPE:
+        return _quick_pair(codes, stored, HALF, PLACES, LAYOUT, DTYPE)
+    else:
+        return _exact_pair(codes, stored, HALF, PLACES, LAYOUT).to(DTYPE)
 
 
 @triton.jit
@@ -260,14 +281,10 @@ def weights(words: Extents, stored: Extents, t: Block, LAYOUT: Const, DTYPE: Con
     """
     halves = ()
     for half in tl.static_range(2):
-        codes, pairs = quad(words, t, half, LAYOUT), ()
+        pairs = ()
         for pair in tl.static_range(2):
-            if SHRUNK:
-                pairs += (_shrunk_pair(codes, stored, half, pair, LAYOUT),)
-            elif COMPILED and tl.float32 != DTYPE:
-                pairs += (_quick_pair(codes, stored, half, pair, LAYOUT, DTYPE),)
-            else:
-                pairs += (_exact_pair(codes, stored, half, pair, LAYOUT).to(DTYPE),)
+            codes = _looked_up(words, t, pair, LAYOUT) if LAYOUT.has_codebook else quad(words, t, half, LAYOUT)
+            pairs += (_pair(codes, stored, half, pair, LAYOUT, DTYPE, SHRUNK),)
         halves += (tl.join(pairs[0], pairs[1]),)
     values = tl.join(halves[0], halves[1]).permute(0, 1, 5, 4, 2, 3)
     return values.reshape(values.shape[0], values.shape[1] * BLOCK)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from torch_ferrum.launch import Spec
+from torch_ferrum.launch import Spec, bucket
+from torch_ferrum.quant.codebooks import table_words
 from torch_ferrum.quant.layout import BLOCK, Layout
 
 
@@ -18,6 +19,21 @@ class _Constants:
 
     def __getattr__(self, name: str) -> Any:
         return tl.constexpr(getattr(self.layout, name))
+
+    @property
+    def zero_code(self) -> Any:
+        """The byte of a quad whose level is zero. A power of two, or 0."""
+        levels, zero = self.layout.levels, self.layout.middle if self.layout.kind == "int" else 0
+        return tl.constexpr(bucket(max(max(levels) + 1, -min(levels))) if levels else zero)
+
+    @property
+    def table(self) -> Any:
+        """The codebook's levels plus the zero code, in four words."""
+        return tl.constexpr(table_words((level + self.zero_code.value for level in self.layout.levels), "i"))
+
+    @property
+    def has_codebook(self) -> Any:
+        return tl.constexpr(bool(self.layout.codebook))
 
     def __repr__(self) -> str:
         return repr(self.layout).replace("-", "_")
@@ -38,7 +54,8 @@ class Packed(NamedTuple):
 
     def shrinks(self, dtype: torch.dtype) -> bool:
         """Whether the weights may be decoded SHRINKAGE times too small, which is quicker. See decode.py."""
-        return dtype == torch.bfloat16 and self.layout.kind in ("int", "iq") and self.layout.scale_bits == 16
+        layout = self.layout
+        return dtype == torch.bfloat16 and (bool(layout.codebook) or (layout.kind, layout.scale_bits) == ("int", 16))
 
     @property
     def arguments(self) -> dict[str, Any]:

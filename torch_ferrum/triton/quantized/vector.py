@@ -28,7 +28,7 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.common.warps import along, threads
 from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, quad, term, tile_of, zero_code
+from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, quad, term, tile_of
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.runtime.launcher import Grid, Kernel, saved_as
 
@@ -143,7 +143,7 @@ def _add_block(total: Block, loaded: Extents, rounded: Extents, LAYOUT: Const) -
         if LAYOUT.terms == 2:
             total += term(stored, 1, part, LAYOUT) * sums[part]
         else:
-            value -= zero_code(LAYOUT.kind, LAYOUT.middle) * sums[part]
+            value -= LAYOUT.zero_code * sums[part]
         total += term(stored, 0, part, LAYOUT) * value
     return total
 

@@ -76,7 +76,7 @@ def unstacked(name: str, entry: Entry, parts: int) -> list[Entry]:
 
 def _packed(entry: Entry, read: Callable[[int], Iterator[Tensor]]) -> Converted:
     """`read` gives about so many rows at a time, as the file holds them."""
-    kind = ggml.TYPES.get(entry.type_name)
+    kind = ggml.block_type(entry.type_name, entry.shape[-1]) if entry.type_name in ggml.TYPES else None
 
     def pieces(rows: int, device: torch.device) -> Iterator[Tensor]:
         return (repack(kind, piece, is_asynchronous(device)) if kind else piece for piece in read(rows + -rows % TILE))
