@@ -56,7 +56,7 @@ def generating(checkpoint: str, device_name: str) -> dict[str, object]:
     peer.check_greedy(peer.twin(llm), [prompt], [first.token_ids], 1)
     shape = Shape.of(llm.config)
     per_token = shape.cached_per_token + sum(map(sum, shape.projections))  # each projection's input and output
-    allowance = 1.1 * llm.model.weight_bytes + PROMPT_TOKENS * per_token * llm.dtype.itemsize
+    allowance = 1.1 * llm._model.weight_bytes + PROMPT_TOKENS * per_token * llm.dtype.itemsize
     return {"times": times, "peak": peak, "allowance": allowance, "kernels": len(kernels), "later": compiled_later}
 
 

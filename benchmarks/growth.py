@@ -40,7 +40,7 @@ def _peak_bytes(call: Callable[[], object], llm: LLM) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         before, pages = torch.cuda.memory_allocated(device), memory.pages[None]
         call()
-        uncounted = 0 if memory.moves else cache_bytes(llm.model, memory.pages[None] - pages)
+        uncounted = 0 if memory.moves else cache_bytes(llm._model, memory.pages[None] - pages)
         return torch.cuda.max_memory_allocated(device) - before + uncounted
 
     def peak() -> int:

@@ -98,9 +98,9 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
     shape = Shape.of(llm.config)
     prompts, ours = torch.randint(shape.vocabulary, (work.batch, work.prompt)).tolist(), models.greedy(llm)
     transformers.check_greedy(_judge(llm), prompts, ours(prompts, work.new), work.new)
-    stacks = sum(weight.nbytes for name, weight in parameters.stored_weights(llm.model) if ".experts." in name)
+    stacks = sum(weight.nbytes for name, weight in parameters.stored_weights(llm._model) if ".experts." in name)
     idle_experts = stacks * (1 - shape.experts[1] / shape.experts[0])
-    read = llm.model.weight_bytes - idle_experts - (0 if shape.tied else llm.model.embed_tokens.weight.nbytes)
+    read = llm._model.weight_bytes - idle_experts - (0 if shape.tied else llm._model.embed_tokens.weight.nbytes)
     models.time_generators({OURS: ours}, prompts, work, lambda: ceilings.read_rate(device) / read, options, row)
     if work.kind != "decode-1":  # the only row that reading binds
         del row.figures[CEILING]

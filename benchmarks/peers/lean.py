@@ -67,7 +67,7 @@ class Lean:
     """Shares the weights of `llm`. It has no prefill: the prompt goes through the decode step."""
 
     def __init__(self, llm: LLM, rotary: Any, length: int) -> None:
-        model, device, eps = llm.model, llm.device, llm.model.shape.eps
+        model, device, eps = llm._model, llm.device, llm._model.shape.eps
         table, norm, head = (module.weight.data for module in (model.embed_tokens, model.norm, model.lm_head))
         cos, sin = (angles[0] for angles in rotary(table, torch.arange(length, device=device)[None]))
         layers = [_gather(layer, length) for layer in model.layers]

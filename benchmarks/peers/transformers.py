@@ -48,7 +48,7 @@ def twin(llm: LLM, dtype: torch.dtype | None = None) -> Any:
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(llm.config, dtype=(dtype := dtype or llm.dtype))
-    named = parameters.float_weights(llm.model)
+    named = parameters.float_weights(llm._model)
     weights = as_modules_hold({name: weight.to(dtype) for name, weight in named}, llm.config)
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
     model.requires_grad_(False).load_state_dict(weights, assign=True)

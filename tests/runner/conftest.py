@@ -1,5 +1,6 @@
 import mmap
 import shutil
+import sys
 
 import huggingface_hub
 import pytest
@@ -24,12 +25,15 @@ AHEAD = Pace(
     stall_cost=0.2,
 )
 
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+"""MAP_NORESERVE. Without it, `fork` fails once neighbouring reservations add up to more than the RAM."""
+
 
 class Reservation:
     """Stands in for a GPU's. Committing fills the new bytes with NaN, so that nothing written too early survives."""
 
     def __init__(self, size, device):
-        self.memory, self.committed = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE), 0
+        self.memory, self.committed = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | _NO_RESERVE), 0
 
     def tensor(self):
         return torch.frombuffer(self.memory, dtype=torch.uint8)

@@ -4,9 +4,10 @@ import copy
 
 import pytest
 import torch
-from tiny_models import assert_greedy, assert_no_page_taken, count_calls, oracle, random_prompts, tokens
+from tiny_models import LIMITS, assert_greedy, assert_no_page_taken, count_calls, oracle, random_prompts, tokens
 
-from torch_ferrum import ops
+from torch_ferrum import LLM, ops
+from torch_ferrum.runner.engine.weight_watch import WeightWatch
 
 (PROMPT,) = random_prompts(70)
 NAME = "layers.0.self_attn.o_proj"
@@ -69,6 +70,70 @@ def test_the_next_call_uses_the_new_weights(way, load, llama, monkeypatch):
         assert_greedy(model, PROMPT, results[-1])
         assert results[-1] != results[-2]
     assert bool(captures) == (way in REPLACING)
+
+
+def uncounted(weight):
+    """Its memory under another version counter, as NumPy, a collective or a raw pointer writes it."""
+    return torch.from_dlpack(weight.detach())
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_write_that_torch_does_not_count(is_busy, load, llama):
+    """It spares the weight's start, and is done and undone in turn."""
+    llm, model, (other,) = load(llama), oracle(llama), random_prompts(60)
+    weights = [uncounted(each.get_submodule(NAME).weight)[8:] for each in (llm.model, model.model)]
+    stream, results = llm.stream([1], 500), []
+    for prompt in (PROMPT, other, other, PROMPT):
+        if is_busy:
+            next(stream)
+        results += tokens(llm, [prompt], 9)
+        assert_greedy(model, prompt, results[-1])
+        for weight in weights:
+            weight.neg_()
+    assert results[0] != results[3]
+    assert results[1] != results[2]
+
+
+def test_the_checksum_misses_no_bit_and_no_swap(llama):
+    model = LLM(llama, "cpu", **LIMITS).model
+    watch, words = WeightWatch(model), uncounted(model.lm_head.weight).view(-1).view(torch.int64)
+    watch.read()
+    before, sign = words.clone(), -(2**63)
+    for places in ([0], [len(words) - 1], [5_000], [7, 8], [7, 7 + 4093], slice(None), slice(5, None, 32)):
+        for changed in (before[places] ^ 1, before[places] ^ sign, before[places].roll(1)):
+            words[places] = changed
+            assert watch.reads_differently() == (not torch.equal(words, before))
+            words.copy_(before)
+
+
+def test_weights_are_read_only_once_the_model_is_handed_out_and_prefixes_stay(llama, monkeypatch):
+    reads, llm = count_calls(monkeypatch, WeightWatch, "_current_checksum"), LLM(llama, "cpu", **LIMITS)
+    llm.update_weights({"model.norm.weight": torch.ones(64)})
+    expected = tokens(llm, [PROMPT], 9)
+    assert not reads
+    assert llm.model.shape.width == 64
+    tokens(llm, [PROMPT], 9)
+    reads.clear()
+    steps = count_calls(monkeypatch, type(llm._engine.executor), "run")
+    assert [llm.generate([PROMPT, PROMPT], 9)[0].token_ids] == expected
+    assert (len(reads), steps[0][1].counts) == (1, [len(PROMPT) % 16] * 2)
+
+
+def test_a_changed_setting_of_a_module(load, llama):
+    llm, model = load(llama), oracle(llama)
+    before = tokens(llm, [PROMPT], 9)
+    llm.model.layers[1].self_attn.scale = model.model.layers[1].self_attn.scaling = 0.01
+    (after,) = tokens(llm, [PROMPT], 9)
+    assert_greedy(model, PROMPT, after)
+    assert [after] != before
+
+
+def test_overwriting_the_checkpoint_changes_nothing(folder):
+    llm, file = LLM(folder, "cpu", **LIMITS), folder / "model.safetensors"
+    logits = llm.logits(PROMPT)
+    with file.open("r+b") as opened:
+        opened.write(bytes(file.stat().st_size))
+    assert torch.equal(llm.logits(PROMPT), logits)
 
 
 def test_a_model_loaded_in_inference_mode(load, llama):

@@ -15,7 +15,7 @@ def computed(monkeypatch):
     steps = count_calls(monkeypatch, Executor, "_run_prefill")
 
     def count():
-        total = sum(sum(step.counts) for executor, step in steps if executor._captures)  # not in warm-up
+        total = sum(sum(step.counts) for executor, step in steps if executor.captures)  # not in warm-up
         steps.clear()
         return total
 

@@ -133,3 +133,10 @@ llm.generate([[1, 2, 3]], 8)
 print((resident("VmHWM") - before) / llm.model.weight_bytes)
 """
     assert 0.9 < float(subprocess.check_output([sys.executable, "-c", script, llama, tmp_path])) < 1.1
+
+
+def test_a_process_forks_beside_several_llms(load, llama):
+    """Each may grow its KV cache to most of the free memory."""
+    llms = [load(llama) for _ in range(4)]
+    assert all(tokens(llm, [[1]], 1) for llm in llms)
+    subprocess.run(["true"], preexec_fn=lambda: None, check=True)  # which takes a true fork

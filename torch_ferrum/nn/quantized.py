@@ -183,6 +183,8 @@ class StackedLinear(torch.nn.Module):
         x, norm = apply_unless_fusable(x, norm)
         out, start = x.new_empty((*x.shape[:-1], sum(self._widths))), 0
         for part, width in zip(self.parts, self._widths, strict=True):
-            part(x, norm, out=out[..., start : start + width])
+            columns = out[..., start : start + width]
+            if (result := part(x, norm, out=columns)) is not columns:  # a hook has replaced it
+                columns.copy_(result)
             start += width
         return out if self.gate is None else ops.gated_activation(out, self.gate)

@@ -108,7 +108,7 @@ class LLM:
         tokenizer: Callable[[], Any],
         draft: Decoder | None = None,
     ) -> None:
-        self.config, self.model, self.device, self.dtype = config, model, model.device, model.dtype
+        self.config, self._model, self.device, self.dtype = config, model, model.device, model.dtype
         self._eos_tokens, self._tokenizer = eos_tokens, functools.cache(tokenizer)
         models = [model, draft] if draft else [model]
         slot = cache_bytes(model, slots=1)
@@ -133,6 +133,12 @@ class LLM:
         places = self._ranks.agree("calls", None, own) if self._ranks else [own]
         sharers = Counter(place for place, *_ in places)  # the ranks on one machine's CPU draw on the same memory
         return min(max(room // sharers[place] - taken, 0) // unit for place, room, taken, unit in places)
+
+    @property
+    def model(self) -> Decoder:
+        """The torch module. Once it has been asked for, each call first checks every weight for changes."""
+        self._engine.is_model_shared = True
+        return self._model
 
     @property
     def tokenizer(self) -> Any:
@@ -190,9 +196,9 @@ class LLM:
 
     def update_weights(self, named_tensors: updates.NamedTensors) -> None:
         """Replaces some or all weights, given by transformers' names. Nothing is written unless all pass the checks."""
-        stored = self._updater.check(self.model, named_tensors, self._ranks)
+        stored = self._updater.check(self._model, named_tensors, self._ranks)
         with self._engine.changing_weights():
-            updates.write(self.model, stored)
+            updates.write(self._model, stored)
 
     def warm_up(self) -> None:
         """Runs each kernel at every batch size and prefill size, at a few context lengths. With tuning on, it tunes."""

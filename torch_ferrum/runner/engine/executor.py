@@ -67,7 +67,7 @@ class Executor:
     ) -> None:
         """The draft model's memory has the same pools and page numbers as the model's."""
         self.memory, self.draft_memory, model, windows = memory, draft_memory, memory.model, memory.pages
-        self._model, self._pace, self._captures = model, pace, captures
+        self._model, self._pace, self.captures = model, pace, captures
         rows, tokens = bucket(config.max_rows), bucket(max(config.chunk_tokens, pace.verified_tokens))
         per_row = (len(windows) + 1) * metadata.table_width(model.shape.context) + _INTEGERS_PER_ROW
         self._mailbox = Mailbox(4 * ((4 + len(windows)) * (tokens + ALIGNMENT) + (rows + 1) * per_row), model.device)
@@ -129,7 +129,7 @@ class Executor:
 
     def replay(self, key: Hashable, function: Callable[[], Result]) -> Result:
         """Captures `function` the first time that `key` comes."""
-        if not self._captures:
+        if not self.captures:
             return function()
         if key not in self._captured:
             other = next(iter(self._captured.values()), None)

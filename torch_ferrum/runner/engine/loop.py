@@ -20,6 +20,7 @@ from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import scoring, warm_up
 from torch_ferrum.runner.engine.cascade import Cascade, Group
 from torch_ferrum.runner.engine.executor import Executor
+from torch_ferrum.runner.engine.hooks import Hooks
 from torch_ferrum.runner.engine.kv_cache import Window, growing_memory
 from torch_ferrum.runner.engine.pace import Costs
 from torch_ferrum.runner.engine.prompt_logits import prompt_logits
@@ -61,6 +62,9 @@ class Engine:
     executor: Executor
     has_new_weights: bool
     """If so, the next step drops what was computed with the old ones."""
+    is_model_shared = False
+    """Whether the user has had a hold on the model. Until then, nobody else can write to it, and it is not watched."""
+    hooks: Hooks
 
     def __init__(
         self,
@@ -82,7 +86,7 @@ class Engine:
         self._aborted: deque[Request] = deque()
         self._requests: dict[Request, int] = {}  # each with its call; all else can be rebuilt from these
         self._queued: deque[_Queued] = deque()
-        self._is_intact = False
+        self._is_intact = self._has_new_call = False
         self._take_turn(self._tidy)
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -111,9 +115,15 @@ class Engine:
                 self._aborted.append(request)
                 request.finish_reason = "cancelled"
 
-    def check_weights(self) -> bool:
-        """Updates `has_new_weights` and returns it."""
-        self.has_new_weights = self.has_new_weights or self._weights.has_changed()
+    def check_weights(self, before_call: bool = False) -> bool:
+        """Updates `has_new_weights` and returns it. Before a call can reuse prefixes, that takes reading them all."""
+        is_watched = self.is_model_shared and not self.hooks  # they may change the model in every step
+        reads = before_call and self.scheduler.blocks.caches_prefixes
+        self.has_new_weights = (
+            self.has_new_weights
+            or self.hooks.have_changed()
+            or (is_watched and (self._weights.has_changed() or (reads and self._weights.reads_differently())))
+        )
         return self.has_new_weights
 
     @interrupts.contextmanager
@@ -126,7 +136,8 @@ class Engine:
 
     def logits(self, ids: list[int]) -> Tensor:
         with self._lock:
-            return prompt_logits(self._model, ids, self._config.chunk_tokens)
+            hooks = self.current_hooks() if self.is_model_shared or self.hooks.have_changed() else self.hooks
+            return hooks.run(functools.partial(prompt_logits, self._model, ids, self._config.chunk_tokens))
 
     def warm_up(self) -> None:
         self._take_turn(self._warm_up)
@@ -148,15 +159,14 @@ class Engine:
 
     def _step(self, check_weights: bool) -> StepOutput:
         output = StepOutput()
-        if self._added and not self._requests and self.scheduler.blocks.caches_prefixes:  # so the device is idle
-            self.has_new_weights = self.has_new_weights or self._weights.reads_differently()
-        # A device that is idle would wait for the check, so it gets a step first, which is taken back if need be.
-        checks_later = check_weights and self._pace.lead and not self._queued and self._weights.is_in_place()
-        if self.has_new_weights or (check_weights and not checks_later and self.check_weights()):
+        self._take_added()
+        if check_weights or self._has_new_call:
+            self.check_weights(self._has_new_call)
+            self._has_new_call = False
+        if self.has_new_weights:
             if self._queued:
                 return self._collect(output)
             self._forget_old_weights()
-        self._take_added()
         lead = self._pace.lead
         if self.scheduler.waiting and not self._speculator:
             lead = max(lead, self._pace.backlog_lead)
@@ -164,13 +174,10 @@ class Engine:
             return self._collect(output)
         last = self._queued[-1] if self._queued else None
         if last and last.drafts:
-            has_queued = self._queue_more_drafts(last.requests, last.drafts, output)
+            queue = functools.partial(self._queue_more_drafts, last.requests, last.drafts, output)
         else:
-            has_queued = self._queue_next(output)
-        if checks_later and self.check_weights():
-            self._queued.clear()
-            for request in self.scheduler.running:
-                request.length = len(request.tokens)
+            queue = functools.partial(self._queue_next, output)
+        has_queued = self.hooks.run(queue)
         return self._collect(output) if len(self._queued) > (lead if has_queued else 0) else output
 
     def _queue_next(self, output: StepOutput) -> bool:
@@ -244,9 +251,12 @@ class Engine:
 
     def _warm_up(self) -> None:
         self.executor.forget_captures()  # they hold the kernels that were chosen before
+        if self.check_weights():
+            self._collect_all(StepOutput())
+            self._forget_old_weights()
         for model in self._models:
             warm_up.run_steps(model, self._config)
-        if not self.executor.memory.moves:
+        if self.executor.captures and not self.executor.memory.moves:
             self._grow_cache()
             warm_up.capture_steps(self.executor, self._config, self._pace)
 
@@ -256,6 +266,7 @@ class Engine:
             self._requests.update(dict.fromkeys(call, id(self._added[0])))
             self.scheduler.waiting.add(call)
             self._added.popleft()
+            self._has_new_call = True
 
     def _tidy(self, finished: Iterable[Request] = ()) -> None:
         self._take_added()
@@ -298,14 +309,23 @@ class Engine:
 
     def _forget_old_weights(self) -> None:
         self.scheduler.forget_cache()
-        if self._weights.has_moved():
+        if self._weights.has_moved() or self.hooks.have_changed():
             self.executor.forget_captures()
         self._watch_weights()
 
     def _watch_weights(self) -> None:
         self._synchronize()  # kernels fetch weights early, trusting that nothing queued writes them
-        self._weights, self.has_new_weights = WeightWatch(*self._models), False
-        self.scheduler.blocks.caches_prefixes = self._config.reuse_prefixes and self._weights.sees_writes
+        self.hooks, self._weights, self.has_new_weights = self.current_hooks(), WeightWatch(self._model), False
+        self.executor.captures = not self.hooks
+        self.scheduler.blocks.caches_prefixes = self._config.reuse_prefixes and not self.hooks
+        if self.is_model_shared and self.scheduler.blocks.caches_prefixes:
+            self._weights.read()
+
+    def current_hooks(self) -> Hooks:
+        hooks = Hooks(self._model)
+        if hooks:  # a global one is handed the modules
+            self.is_model_shared = True
+        return hooks
 
     def _synchronize(self) -> None:
         if is_asynchronous(self._model.device):

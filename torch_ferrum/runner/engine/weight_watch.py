@@ -1,4 +1,4 @@
-"""Notices that a model's weights have changed, in a few dozen microseconds."""
+"""Notices that a model has changed: its weights, its modules or their settings."""
 
 import itertools
 import operator
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import torch_internals
-from torch_ferrum.runner.engine.transfer import Download
+from torch_ferrum.runner.models.decoder import Decoder
 
-_SAMPLED_BYTES = 256
+_ROW_BYTES = 8 * 4093
+"""A prime number of words, so that the rows and columns of the checksum line up with those of no weight."""
 
 
 class _WatchedParameter(torch.nn.Parameter):
@@ -19,12 +20,12 @@ class _WatchedParameter(torch.nn.Parameter):
 
 
 class WeightWatch:
-    """Compares a model's modules, parameters and buffers with what they were when it was made."""
+    """Compares a model's modules, their attributes and their tensors with what they were when it was made."""
 
-    def __init__(self, *models: torch.nn.Module) -> None:
-        modules = itertools.chain.from_iterable(model.modules() for model in models)
-        tables = (getattr(module, name) for module in modules for name in torch_internals.MODULE_TABLES)
-        self._tables = list(filter(None, tables))
+    def __init__(self, model: Decoder) -> None:
+        self._device, self._modules = model.device, list(model.modules())
+        names = ("__dict__", *torch_internals.MODULE_TABLES, *torch_internals.HOOK_TABLES)
+        self._tables = [getattr(module, name) for module in self._modules for name in names]
         self._members = self._current_members()
         self._tensors = [member for member in self._members if isinstance(member, Tensor)]
         for tensor in self._tensors:
@@ -34,34 +35,38 @@ class WeightWatch:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._versions = list(map(torch_internals.version, self._counted))
-        dense = (tensor.detach() for tensor in self._tensors if tensor.is_contiguous() and tensor.numel())
-        self._starts = [tensor.view(-1).view(torch.uint8)[:_SAMPLED_BYTES] for tensor in dense]
-        self._sample = self._current_sample()
-
-    @property
-    def sees_writes(self) -> bool:
-        """Torch counts no writes to a tensor that was made in inference mode."""
-        return len(self._counted) == len(self._tensors)
-
-    def is_in_place(self) -> bool:
-        """Whether the tensors that it knows have kept their memory, so that a captured step may still read it."""
-        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+        self._checksum: Tensor | None = None
 
     def has_moved(self) -> bool:
+        """Whether captured steps are out of date."""
         members = self._current_members()
         is_same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
-        return not (is_same and self.is_in_place())
+        return not (is_same and list(map(Tensor.data_ptr, self._tensors)) == self._addresses)
 
     def has_changed(self) -> bool:
+        """As far as torch knows. It counts no write by NumPy, a fused optimizer or a collective."""
         return self.has_moved() or list(map(torch_internals.version, self._counted)) != self._versions
 
-    def reads_differently(self) -> bool:
-        """Compares the start of each tensor, which waits for the device. Torch counts no write by a fused optimizer."""
-        return not (self.is_in_place() and self._current_sample() == self._sample)
+    def read(self) -> None:
+        """Notes what the weights hold."""
+        self._checksum = self._current_checksum()
 
-    def _current_sample(self) -> bytes:
-        (sample,) = Download([torch.cat(self._starts)]).wait()
-        return sample.tobytes()
+    def reads_differently(self) -> bool:
+        """Reads every weight, and waits for the device. If they were never read, any of them may have changed."""
+        return self._checksum is None or not torch.equal(self._current_checksum(), self._checksum)
+
+    def _current_checksum(self) -> Tensor:
+        storages = {each.data_ptr(): each for each in self._storages if each.device == self._device}
+        memories = (torch.empty(0, dtype=torch.uint8, device=self._device).set_(each) for each in storages.values())
+        return torch.cat([part.view(torch.uint8) for memory in memories for part in _sums(memory)])
 
     def _current_members(self) -> list[object]:
-        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+        return [*map(type, self._modules), *itertools.chain.from_iterable(map(dict.values, self._tables))]
+
+
+def _sums(memory: Tensor) -> tuple[Tensor, ...]:
+    """Of the rows and of the columns of its words, then the bytes that are left. Either sum alone would miss a swap."""
+    if not (whole := len(memory) // _ROW_BYTES * _ROW_BYTES):
+        return (memory,)
+    words = memory[:whole].view(-1, _ROW_BYTES).view(torch.int64)
+    return words.sum(1), words.sum(0), memory[whole:]

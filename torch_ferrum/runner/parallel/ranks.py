@@ -72,9 +72,11 @@ class Ranks:
             (each.tokens, each.first_scored, sorted(each.stop_tokens), sorted(each.params.stop_strings), _numbers(each))
             for each in requests
         ]
-        own = [request.seed for request in requests], engine.check_weights()
+        own = [request.seed for request in requests], engine.check_weights(before_call=True)
         (seeds, _), *_ = everyone = self.agree("prompts and options", same, own)
-        engine.has_new_weights = any(is_new for _, is_new in everyone)
+        if any(is_new for _, is_new in everyone):
+            engine.has_new_weights = True
+            self.agree("use of hooks", bool(engine.current_hooks()))  # they turn prefix caching off
         for request, seed in zip(requests, seeds, strict=True):
             request.seed = seed
 

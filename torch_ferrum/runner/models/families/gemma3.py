@@ -31,10 +31,12 @@ class SandwichLayer(Layer):
         return OffsetNorm(shape.width, shape.eps / shape.width)
 
     def forward(self, x: Tensor, batch: nn.PagedBatch, cache: Cache, rows: Tensor | None) -> Tensor:
-        ops.add_inplace(x, self.post_attention_layernorm(self.mixer(x, batch, cache, self.input_layernorm)))
-        x = only(rows, x)
-        ops.add_inplace(x, self.post_feedforward_layernorm(self.mlp(x, self.pre_feedforward_layernorm)))
-        return x
+        mixed = self.post_attention_layernorm(self.mixer(x, batch, cache, self.input_layernorm))
+        ops.add_inplace(mixed, x)  # not into x, which a hook may have kept
+        x = only(rows, mixed)
+        out = self.post_feedforward_layernorm(self.mlp(x, self.pre_feedforward_layernorm))
+        ops.add_inplace(out, x)
+        return out
 
 
 def gemma3(config: Any) -> Architecture:
