@@ -183,6 +183,11 @@ def disagree(folder):
         LLM(folder, "cpu", tensor_parallel=True, max_batch=1 + rank)
     with ThreadPoolExecutor(1) as thread, pytest.raises(RuntimeError, match="only the thread that made the LLM"):
         thread.submit(llm.generate, [[1]]).result()
+    with llm.model.norm.register_forward_hook(lambda *args: None) as hook:
+        if rank:
+            hook.remove()
+        with pytest.raises(ValueError, match="every rank needs the same use of hooks"):
+            llm.generate([[1]], 3)
     torch.manual_seed(rank)
     return "".join(llm.stream("hi", 30, temperature=2, stop={"never", "said", "at all"}))
 
