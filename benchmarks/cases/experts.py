@@ -61,11 +61,21 @@ def routing(device: torch.device, tokens: int, count: int, top_k: int) -> Case:
     return Case(name, lambda: (make(),), ours, {"torch": calling(plain)}, close_to(plain), moved, target=1)
 
 
+def sigmoid_routing(device: torch.device, tokens: int, count: int, top_k: int) -> Case:
+    def plain(logits: Tensor) -> Tensor:
+        weights = logits.float().sigmoid().topk(top_k).values
+        return weights / weights.sum(1, keepdim=True)
+
+    ours = calling(lambda logits: torch_ferrum.top_k_sigmoid(logits, top_k)[0])
+    case, name = routing(device, tokens, count, top_k), f"routing/sigmoid-{tokens}x{count}"
+    return Case(name, case.make, ours, {"torch": calling(plain)}, close_to(plain), case.moved_bytes, target=1)
+
+
 def cases(device: torch.device) -> Iterator[Case]:
     on_gpu = device.type == "cuda"
     for tokens in (1, 2, 4, 8, 16, 32, 64, 128, 256, 512) if on_gpu else (1, 16, 512):
         yield layer(device, "qwen3-30b-a3b", tokens)
-    yield from (routing(device, tokens, 128, 8) for tokens in (1, 2048))
+    yield from (route(device, tokens, 128, 8) for route in (routing, sigmoid_routing) for tokens in (1, 2048))
     if on_gpu:
         yield layer(device, "qwen3-30b-a3b", 2048, target=1)
         yield from (layer(device, "mixtral-8x7b", tokens, UNTUNED, 1) for tokens in (1, 11, 333, 2000))

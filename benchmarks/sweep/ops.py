@@ -164,7 +164,8 @@ def _hybrid_layers(variant: Variant) -> Iterator[Case]:
     device, few, many = variant.device, variant.amount(1, 2, 4), variant.amount(3, 32, 200)
     yield _mixture("mixture_of_experts-decode", variant, few)
     yield _mixture("mixture_of_experts-prefill", variant, many)
-    yield _recast("top_k_softmax", experts.routing(device, many, variant.pick(8, 128, 128), 4), variant.dtype)
+    for name, route in (("top_k_softmax", experts.routing), ("top_k_sigmoid", experts.sigmoid_routing)):
+        yield _recast(name, route(device, many, variant.pick(8, 128, 128), 4), variant.dtype)
     yield _recast("gated_rms_norm", recurrent.gated_norm(device, many), variant.dtype)
     for name, build in (("causal_conv1d", recurrent.convolution), ("gated_delta_rule", recurrent.delta_rule)):
         yield _recast(f"{name}-decode", build(device, few, 1), variant.dtype)

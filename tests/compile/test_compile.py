@@ -54,6 +54,7 @@ SIZED = {
     "decode_attention": lambda draw, n: paged.decoded(draw, [5 * n] * n, 4, 2, 32),
     "gated_rms_norm": lambda draw, n: norm.gated_heads(draw, n, 8 * n + 16, size=8),
     "top_k_softmax": lambda draw, n: experts.routing(draw, n, n + 20, 3),
+    "top_k_sigmoid": lambda draw, n: experts.biased_routing(draw, n, n + 20, 3),
     "mixture_of_experts": lambda draw, n: experts.mixture(draw, n, 2, 4, 32, 24, "residual"),
     "causal_conv1d": lambda draw, n: recurrent.convolution(draw, [(3, 5)] * n, 24),
     "gated_delta_rule": lambda draw, n: recurrent.delta(draw, [(3, 5)] * n, 2, 4, 16, 8),

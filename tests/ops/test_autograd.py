@@ -8,7 +8,7 @@ import torch_ferrum as ferrum
 from torch_ferrum.testing import Draw
 
 RAGGED = ["paged_attention", "paged_attention.lse", "varlen_attention", "varlen_attention.lse"]
-NO_BACKWARD = [*MUTATING, *RAGGED, "argmax", "top_k_softmax", "mixture_of_experts"]
+NO_BACKWARD = [*MUTATING, *RAGGED, "argmax", "top_k_softmax", "top_k_sigmoid", "mixture_of_experts"]
 DIFFERENTIABLE = [op for op in SAMPLES if op not in (*NO_BACKWARD, "quantized_embedding_lookup")]  # it takes no floats
 each_mode = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 

@@ -3,11 +3,10 @@ import math
 
 import pytest
 import torch
-from proving import MANY, assert_near, each_case, on, prove
+from proving import MANY, SAMPLES, assert_near, each_backend, each_case, on, prove, run_with_bad_index
 
 import torch_ferrum as ferrum
 from torch_ferrum import tuning
-from torch_ferrum.ops.registry import OPS
 from torch_ferrum.testing import Draw, builtin
 from torch_ferrum.testing.cases import quantized
 from torch_ferrum.testing.cases.experts import mixture, packed_down, packed_gate_up, routing
@@ -16,7 +15,7 @@ MIX = "mixture_of_experts"
 each_size = pytest.mark.parametrize("tokens", [2, 40], ids=["few tokens", "many tokens"])
 
 
-@each_case("top_k_softmax", MIX)
+@each_case("top_k_softmax", "top_k_sigmoid", MIX)
 def test_case(case, backend, dtype):
     prove(case, backend, dtype)
 
@@ -64,6 +63,17 @@ def test_with_no_expert_at_all_the_residual_remains(tokens, kernel_device):
     assert torch.equal(ferrum.mixture_of_experts(**on(kernel_device, arguments)).cpu(), arguments["residual"])
 
 
+@each_backend
+@pytest.mark.parametrize("column", [-1, 32])
+def test_an_order_that_names_no_column(column, backend):
+    arguments = SAMPLES[MIX].arguments(torch.float16)
+    expert = arguments["ids"][0, 0]
+    arguments["up_order"][expert, 5] = column
+    if results := run_with_bad_index(SAMPLES[MIX], backend, arguments):
+        (result,) = results.values()
+        assert torch.equal(result.isnan().all(1).cpu(), (arguments["ids"] == expert).any(1))
+
+
 @each_size
 def test_a_replay_follows_new_routes(tokens, device):
     captured = ferrum.capture(routed, *layer(device, tokens))
@@ -100,8 +110,7 @@ def test_each_candidate_with_both_stacks_packed(tokens):
     for name, (n, k) in {"gate_up": (2 * inner, width), "down": (width, inner)}.items():
         stack = quantized.packed(draw, layout, experts * n, k).unflatten(0, (experts, -1))
         arguments |= {name: stack, f"{name}_layout": layout}
-    tensors = (arguments[name] for name in ("x", "ids", "weights", "gate_up", "down"))
-    expected = OPS[MIX].reference(*tensors, "silu", None, arguments["norm_weight"], 1e-6, layout, layout)
+    expected = SAMPLES[MIX].reference(**arguments)
     run = functools.partial(ferrum.mixture_of_experts, **on(torch.device("cuda"), arguments))
     (offer,) = tuning.offered(run)
     assert any("expertnarrow" in name for name in offer.options) == (tokens <= 64)

@@ -140,10 +140,19 @@ def random_case(op, pick):
             return builtin(op, "", norm.gated_heads, *shape()[:-1], size * number(1, 5), size=size)
         case "top_k_softmax":
             return builtin(op, "", experts.routing, number(1, 9), size, number(1, 16), renormalize=pick(st.booleans()))
+        case "top_k_sigmoid":
+            groups, each = number(1, 9), number(2, 40)
+            options = {"groups": groups, "top_groups": (kept := number(1, groups)), "renormalize": pick(st.booleans())}
+            sizes = number(1, 9), groups * each, number(1, min(kept * each, 16))
+            return builtin(op, "", experts.biased_routing, *sizes, **options)
         case "mixture_of_experts":
             sizes = one_of(1, number(1, 40)), number(1, 3), number(3, 9), size, number(8, 70)
             extras = some_of("residual", "norm_weight")
-            return builtin(op, "", experts.mixture, *sizes, *extras, activation=one_of(*ACTIVATIONS))
+            forms = [
+                form for form in (experts.with_biases, experts.in_act_order, experts.with_up_apart) if number(0, 1)
+            ]
+            gate = one_of(*ACTIVATIONS, "clamped_swiglu")
+            return builtin(op, "", *forms, experts.mixture, *sizes, *extras, activation=gate, limit=1.0)
         case "causal_conv1d":
             options = {"index": one_of(*INDICES), "activation": one_of(*ACTIVATIONS)}
             return builtin(op, "", recurrent.convolution, states(), size, number(2, 8), **options)

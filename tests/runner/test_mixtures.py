@@ -52,10 +52,11 @@ def test_a_gguf_file_whose_projections_differ(family, tmp_path, load):
     assert_close_to(load(tmp_path / "model.gguf"), model)
 
 
-def test_a_gate_and_an_up_projection_of_different_types(tmp_path):
-    write(save(tmp_path, "mixtral"), tmp_path / "model.gguf", "Q4_0", {"1.ffn_up": "Q8_0"})
-    with pytest.raises(ValueError, match=r"layers.1.mlp.experts.0.up_proj.weight must be packed like .*gate_proj"):
-        LLM(tmp_path / "model.gguf", "cpu")
+@pytest.mark.parametrize("kinds", [{"1.ffn_up": "Q8_0"}, {"0.ffn_up": "F16", "1.ffn_gate_exps": "F32"}])
+def test_a_gate_and_an_up_projection_of_different_types(kinds, tmp_path, load):
+    folder = save(tmp_path, "mixtral", **every_expert("mixtral"))
+    model = oracle_with(folder, write(folder, tmp_path / "model.gguf", "Q4_0", kinds | {"ffn_gate_inp": "F32"}))
+    assert_close_to(load(tmp_path / "model.gguf"), model)
 
 
 @pytest.mark.parametrize(
@@ -69,21 +70,13 @@ def test_quantize_packs_the_experts_and_not_the_routers(family, scheme, tmp_path
     assert_close_to(llm, oracle_with(tmp_path, held))
 
 
-@pytest.mark.parametrize("name", ["gptq-v1", "awq", "fp8-block"])
+@pytest.mark.parametrize("name", ["gptq-v1", "gptq-act-order", "awq", "fp8-block"])
 def test_quantized_checkpoints(name, tmp_path):
     sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "intermediate_size": 128, **every_expert("qwen3_moe")}
     weights = convert(save(tmp_path, "qwen3_moe", **sizes), name)
     assert any(".experts." in each for each in weights)
     model = oracle_with(save(tmp_path / "float", "qwen3_moe", **sizes), weights)
     assert_close_to(LLM(tmp_path, "cpu", **LIMITS), model)
-
-
-def test_experts_in_act_order_are_refused(tmp_path):
-    convert(
-        save(tmp_path, "qwen3_moe", hidden_size=128, moe_intermediate_size=128, intermediate_size=128), "gptq-act-order"
-    )
-    with pytest.raises(ValueError, match="act-order, which is not supported for experts"):
-        LLM(tmp_path, "cpu")
 
 
 def test_bad_checkpoints(tmp_path):

@@ -105,6 +105,13 @@ def test_quantized_checkpoints(name, pair, tmp_path):
     assert max(assert_quantized_like_one_process(pair, tmp_path, model)) < 0.51
 
 
+def test_experts_in_act_order(pair, tmp_path):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 96, "intermediate_size": 128, **every_expert("qwen3_moe")}
+    weights = convert(save(tmp_path, "qwen3_moe", **sizes), "gptq-act-order")
+    model = oracle_with(save(tmp_path / "float", "qwen3_moe", **sizes), weights)
+    assert_quantized_like_one_process(pair, tmp_path, model)
+
+
 def test_heads_that_split_within_a_group(pair, tmp_path):
     save(tmp_path, "qwen3", intermediate_size=256, head_dim=48, num_attention_heads=2)
     model = oracle_with(tmp_path, held_weights(LLM(tmp_path, "cpu", quantize="int4", **LIMITS)))

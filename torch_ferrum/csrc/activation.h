@@ -39,7 +39,7 @@ FERRUM_INLINE F32 exact_gelu(F32 x) {
 }
 
 // In the order of activation.py.
-enum class Activation { none, relu, gelu, gelu_tanh, silu, sigmoid };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, sigmoid, clamped_swiglu };
 
 FERRUM_INLINE F32 activate(Activation activation, F32 x) {
   switch (activation) {
@@ -50,6 +50,17 @@ FERRUM_INLINE F32 activate(Activation activation, F32 x) {
     case Activation::sigmoid: return times_sigmoid(splat(1), x);
     default: return x;
   }
+}
+
+// The settings of `clamped_swiglu`, which is only a gate.
+struct Clamp {
+  float alpha, limit;
+};
+
+FERRUM_INLINE F32 apply_gate(Activation activation, Clamp clamp, F32 gate, F32 up) {
+  if (activation != Activation::clamped_swiglu) return activate(activation, gate) * up;
+  const F32 limit = splat(clamp.limit), capped = gate > limit ? limit : gate;  // comparing keeps a NaN
+  return times_sigmoid(capped, capped * clamp.alpha) * ((up > limit ? limit : up < -limit ? -limit : up) + 1);
 }
 
 }  // namespace ferrum::FERRUM_ISA

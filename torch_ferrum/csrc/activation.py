@@ -3,7 +3,7 @@
 from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec
 
-ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid")
+ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "clamped_swiglu")
 """In the order of activation.h."""
 
 

@@ -88,6 +88,7 @@ struct GroupedProduct {
     before.chosen ? void(before.chosen += group.first_row) : void(before.x.data = before.x.at(group.first_row));
     Epilogue<Out> after = epilogue;
     const Int shape[] = {group.rows, epilogue.out.shape[1]};
+    if (after.bias) after.bias.data = after.bias.at(group.expert);
     after.out = {epilogue.out.at(group.first_row), 2, shape, epilogue.out.strides};
 
     if (stack.format.group) {

@@ -2,7 +2,7 @@
 #include "common.h"
 
 // In the order of activation.py.
-enum Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu, kSigmoid };
+enum Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu, kSigmoid, kClampedSwiGLU };
 
 inline float times_sigmoid(float x, float gate) {
   const float small = exp(-abs(gate));
@@ -31,6 +31,17 @@ inline float activate(int activation, float x) {
     case kSigmoid: return times_sigmoid(1.0f, x);
     default: return x;
   }
+}
+
+// The settings of kClampedSwiGLU, which is only a gate.
+struct Clamp {
+  float alpha, limit;
+};
+
+inline float apply_gate(int activation, constant Clamp& clamping, float gate, float up) {
+  if (activation != kClampedSwiGLU) return activate(activation, gate) * up;
+  const float limit = clamping.limit, capped = gate > limit ? limit : gate;  // comparing keeps a NaN
+  return times_sigmoid(capped, capped * clamping.alpha) * ((up > limit ? limit : up < -limit ? -limit : up) + 1);
 }
 
 inline float4 activate_quad(int activation, float4 values) {

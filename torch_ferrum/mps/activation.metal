@@ -3,6 +3,7 @@
 struct Activating {
   long width, x_stride, up_stride;
   int activation;
+  Clamp clamping;
   bool gated, has_up, aligned;
 };
 
@@ -11,7 +12,12 @@ kernel void activate_rows(constant Activating& s, device T* out, const device T*
                           uint2 at [[thread_position_in_grid]]) {
   const long column = 4 * long(at.x), count = s.width - column;
   x += at.y * s.x_stride + column;
-  float4 values = activate_quad(s.activation, load_floats(x, count, s.aligned));
-  if (s.gated) values *= load_floats(s.has_up ? up + at.y * s.up_stride + column : x + s.width, count, s.aligned);
+  float4 values = load_floats(x, count, s.aligned);
+  if (s.gated) {
+    const float4 ups = load_floats(s.has_up ? up + at.y * s.up_stride + column : x + s.width, count, s.aligned);
+    for (int i = 0; i < 4; ++i) values[i] = apply_gate(s.activation, s.clamping, values[i], ups[i]);
+  } else {
+    values = activate_quad(s.activation, values);
+  }
   store_floats(out + at.y * s.width + column, values, count, s.aligned);
 }

@@ -1,12 +1,22 @@
 """Activation functions."""
 
+import dataclasses
+from typing import Any
+
 from torch_ferrum.launch import Launch, Spec
+from torch_ferrum.mixture import ClampedSwiGLU
 from torch_ferrum.mps.runtime.launcher import QUAD, Grid, Shader, divide_up, in_quads, row_stride
 
-ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid")
+ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "clamped_swiglu")
 
 
-def _plan(out: Spec, x: Spec, activation: str, up: Spec | None, gated: bool) -> Launch:
+def activation_settings(activation: str | ClampedSwiGLU) -> dict[str, Any]:
+    if isinstance(activation, str):
+        return {"activation": ACTIVATIONS.index(activation), "clamping": None}
+    return {"activation": ACTIVATIONS.index("clamped_swiglu"), "clamping": dataclasses.asdict(activation)}
+
+
+def _plan(out: Spec, x: Spec, activation: str | ClampedSwiGLU, up: Spec | None, gated: bool) -> Launch:
     rows, width = out.matrix().shape
     return Shader(
         "activation.activate_rows",
@@ -15,7 +25,7 @@ def _plan(out: Spec, x: Spec, activation: str, up: Spec | None, gated: bool) -> 
         width=width,
         x_stride=row_stride(x),
         up_stride=row_stride(up),
-        activation=ACTIVATIONS.index(activation),
+        **activation_settings(activation),
         gated=gated,
         has_up=up is not None,
         aligned=in_quads(out, x, up),
@@ -27,5 +37,5 @@ def gelu(out: Spec, x: Spec) -> Launch:
     return lambda out, x: launch(out, x, None)
 
 
-def gated_activation(out: Spec, x: Spec, activation: str, up: Spec | None) -> Launch:
+def gated_activation(out: Spec, x: Spec, activation: str | ClampedSwiGLU, up: Spec | None) -> Launch:
     return _plan(out, x, activation, up, gated=True)

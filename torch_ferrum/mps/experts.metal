@@ -3,56 +3,19 @@
 // A slot is one of a token's `top_k` choices. Slots are numbered through all tokens.
 #include "team.h"
 
-struct Routing {
-  long logits_stride;
-  int experts, top_k;
-  bool renormalize;
+struct Reordering {
+  long x_stride;
+  int width, experts, top_k;
+  bool wide_ids;
 };
 
-// A simdgroup to a token. Each round finds the logit that follows the last one found.
+// A thread to each element of a slot's row.
 template <typename T>
-kernel void choose_experts(constant Routing& s, device float* weights, device int* ids, const device T* logits,
-                           uint3 at [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
-  logits += at.y * s.logits_stride;
-  weights += long(at.y) * s.top_k;
-  ids += long(at.y) * s.top_k;
-
-  float top = -INFINITY, total = 0;
-  for (int expert = lane; expert < s.experts; expert += kLanes) top = max(top, float(logits[expert]));
-  top = simd_max(top);
-  for (int expert = lane; expert < s.experts; expert += kLanes) total += exp(float(logits[expert]) - top);
-  total = simd_sum(total);
-  if (isnan(total)) {
-    for (int slot = lane; slot < s.top_k; slot += kLanes) {
-      weights[slot] = 0;
-      ids[slot] = -1;
-    }
-    return;
-  }
-
-  float last = INFINITY, kept_total = 0;
-  int last_id = -1;
-  for (int slot = 0; slot < s.top_k; ++slot) {
-    float best = -INFINITY;
-    int best_id = INT_MAX;
-    for (int expert = lane; expert < s.experts; expert += kLanes) {
-      const float value = float(logits[expert]);
-      const bool is_left = value < last || (value == last && expert > last_id);
-      if (is_left && (value > best || best_id == INT_MAX)) {
-        best = value;
-        best_id = expert;
-      }
-    }
-    last = simd_max(best);
-    last_id = simd_min(best == last ? best_id : INT_MAX);
-    const float weight = exp(last - top);
-    kept_total += weight;
-    if (slot % kLanes == int(lane)) {
-      weights[slot] = weight;
-      ids[slot] = last_id;
-    }
-  }
-  for (int slot = lane; slot < s.top_k; slot += kLanes) weights[slot] /= s.renormalize ? kept_total : total;
+kernel void reorder_columns(constant Reordering& s, device T* out, const device T* x, const device int* ids,
+                            const device int* order, uint2 at [[thread_position_in_grid]]) {
+  const long id = load_index(ids, at.y, s.wide_ids);
+  const int column = id >= 0 && id < s.experts ? order[id * s.width + at.x] : -1;
+  out[long(at.y) * s.width + at.x] = column >= 0 && column < s.width ? x[at.y / s.top_k * s.x_stride + column] : T(NAN);
 }
 
 struct Sorting {

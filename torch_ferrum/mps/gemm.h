@@ -10,15 +10,16 @@ struct Product {
   int columns;                 // of the output; when gated, the weight has twice as many rows
   int experts, slots_per_row;  // 0 and 1 for a single weight
   int activation;
+  Clamp clamping;
   float eps;
   bool gated, has_bias, has_residual, has_norm, float_norm, x_aligned, weight_aligned, wide_ids;
 };
 
-// Where the matrix for a row of the output starts, or -1 if there is none. The routes are each slot's expert.
-inline long matrix_start(constant Product& s, const device int* routes, int row) {
+// The expert of a row of the output, or -1 if there is none. The routes are each slot's expert.
+inline long expert_of(constant Product& s, const device int* routes, int row) {
   if (s.experts == 0) return 0;
   const long id = load_index(routes, row, s.wide_ids);
-  return id >= 0 && id < s.experts ? id * s.expert_stride : -1;
+  return id >= 0 && id < s.experts ? id : -1;
 }
 
 // The rows of the output in a tile. With experts, `first` and `end` are places in the routes from `sort_slots`.
@@ -37,14 +38,16 @@ inline int row_of_line(constant Product& s, const device int* routes, TileRows r
   return s.experts == 0 ? place : routes[place];
 }
 
+inline long bias_start(constant Product& s, long expert) { return expert * s.columns * (s.gated ? 2 : 1); }
+
 // `up` counts only when gated.
 template <typename Out, typename T>
 inline void finish(constant Product& s, device Out* out, const device T* bias, const device T* residual, int row,
                    int column, float value, float up) {
   if (row >= s.rows || column >= s.columns) return;
   if (s.has_bias) value += float(bias[column]);
-  value = activate(s.activation, value);
-  if (s.gated) value *= s.has_bias ? up + float(bias[s.columns + column]) : up;
+  if (s.has_bias && s.gated) up += float(bias[s.columns + column]);
+  value = s.gated ? apply_gate(s.activation, s.clamping, value, up) : activate(s.activation, value);
   if (s.has_residual) value += float(residual[row * s.residual_stride + column]);
   out[row * s.out_stride + column] = Out(value);
 }
@@ -82,6 +85,7 @@ kernel void multiply_tiles(constant Product& s, device Out* out, const device T*
   const TileRows rows = find_rows(s, routes, group.y, kRows);
   if (rows.first >= rows.end) return;
   weight += rows.expert * s.expert_stride;
+  if (s.has_bias) bias += bias_start(s, rows.expert);
   long x_starts[kRows / kStepLines];
   UNROLLED for (int step = 0; step < kRows / kStepLines; ++step)
     x_starts[step] = row_of_line(s, routes, rows, staged_line(step, index)) / s.slots_per_row * s.x_stride;

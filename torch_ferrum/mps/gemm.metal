@@ -26,8 +26,9 @@ kernel void multiply_vectors(constant Product& s, device Out* out, const device 
                              const device int* routes, uint3 at [[thread_position_in_grid]],
                              uint lane [[thread_index_in_simdgroup]]) {
   const int outputs = s.gated ? 2 : 4, first_column = at.x / kLanes * outputs, first_row = at.y * kRows;
-  const long start = matrix_start(s, routes, first_row);
-  if (start < 0) return;
+  const long expert = expert_of(s, routes, first_row), start = expert * s.expert_stride;
+  if (expert < 0) return;
+  if (s.has_bias) bias += bias_start(s, expert);
   const int x_row = first_row / s.slots_per_row;
   const device T* streams[4];
   UNROLLED for (int i = 0; i < 4; ++i) {

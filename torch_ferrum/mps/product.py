@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.mps.activation import ACTIVATIONS
+from torch_ferrum.mixture import ClampedSwiGLU
+from torch_ferrum.mps.activation import activation_settings
 from torch_ferrum.mps.norm import rms_norm
 from torch_ferrum.mps.runtime.launcher import (
     LANES,
@@ -57,7 +58,7 @@ class Product(NamedTuple):
     x: Spec
     weight: Spec
     bias: Spec | None
-    activation: str
+    activation: str | ClampedSwiGLU
     residual: Spec | None
     gated: bool
     norm_weight: Spec | None
@@ -129,7 +130,7 @@ class Product(NamedTuple):
             columns=columns,
             experts=self.weight.shape[0] if self.ids else 0,
             slots_per_row=rows // self.x.shape[0] if self.ids else 1,
-            activation=ACTIVATIONS.index(self.activation),
+            **activation_settings(self.activation),
             eps=self.eps,
             gated=self.gated,
             has_bias=self.bias is not None,

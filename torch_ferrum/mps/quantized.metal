@@ -159,8 +159,9 @@ kernel void multiply_records(constant Product& s, device Out* out, const device 
   const int lane = index % kLanes, simdgroup = index / kLanes, simdgroups = size.x / kLanes, sides = s.gated ? 2 : 1;
   const int first_row = group.y * kRows, first_column = group.x * kRecordRows;
   const int row = simdgroup % sides * s.columns + first_column + lane % 4 * 4;
-  const long start = matrix_start(s, routes, first_row);
-  if (start < 0) return;
+  const long expert = expert_of(s, routes, first_row), start = expert * s.expert_stride;
+  if (expert < 0) return;
+  if (s.has_bias) bias += bias_start(s, expert);
   const int x_row = first_row / s.slots_per_row;
 
   float4 sums[kRows] = {};

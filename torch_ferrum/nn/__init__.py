@@ -2,7 +2,7 @@
 
 from torch_ferrum.nn.attention import KVCache, PagedAttention, PagedBatch, Queries, SharedPrefixes
 from torch_ferrum.nn.embedding import Embedding
-from torch_ferrum.nn.experts import Experts, MixtureOfExperts
+from torch_ferrum.nn.experts import Experts, MixtureOfExperts, SigmoidMixtureOfExperts
 from torch_ferrum.nn.linear import GatedMLP, Linear
 from torch_ferrum.nn.norm import LayerNorm, RMSNorm
 from torch_ferrum.nn.quantized import QuantizedEmbedding, QuantizedLinear, StackedLinear
@@ -25,5 +25,6 @@ __all__ = [
     "RMSNorm",
     "RecurrentState",
     "SharedPrefixes",
+    "SigmoidMixtureOfExperts",
     "StackedLinear",
 ]

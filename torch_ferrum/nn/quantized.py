@@ -138,7 +138,10 @@ class QuantizedLinear(_Packed):
     def dequantize(self) -> Tensor:
         """The weight in float32, with its columns in the order of x."""
         weight = super().dequantize()
-        return weight if self.order is None else weight[:, self.order.argsort()]
+        if self.order is None:
+            return weight
+        places = self.order.argsort().view(-1, 1, self.in_features)  # a stack of experts has an order for each
+        return weight.unflatten(0, (len(places), -1)).take_along_dim(places, 2).flatten(0, 1)
 
     def forward(
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, out: Tensor | None = None

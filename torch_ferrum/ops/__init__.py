@@ -4,7 +4,7 @@ from torch_ferrum.ops.activation import gated_activation, gelu
 from torch_ferrum.ops.attention import flash_attention, merge_attention, varlen_attention
 from torch_ferrum.ops.capture import Captured, capture
 from torch_ferrum.ops.conv import conv
-from torch_ferrum.ops.experts import mixture_of_experts, top_k_softmax
+from torch_ferrum.ops.experts import mixture_of_experts, top_k_sigmoid, top_k_softmax
 from torch_ferrum.ops.gemm import gemm
 from torch_ferrum.ops.inplace import add_inplace, scale_inplace
 from torch_ferrum.ops.kv_cache import kv_cache_append
@@ -46,6 +46,7 @@ __all__ = [
     "sample",
     "scale_inplace",
     "softmax",
+    "top_k_sigmoid",
     "top_k_softmax",
     "varlen_attention",
 ]

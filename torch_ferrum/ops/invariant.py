@@ -27,6 +27,7 @@ INVARIANT_OPS = {
     "sample",
     "scale_inplace",
     "softmax",
+    "top_k_sigmoid",
     "top_k_softmax",
     "varlen_attention",
 }

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, coalesce
+from torch_ferrum.mixture import ClampedSwiGLU
 from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, begin, load_float, tile
 from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 
@@ -33,6 +34,22 @@ def activate(x: Block, ACTIVATION: Const) -> Block:
     return x
 
 
+@triton.constexpr_function
+def _is_name(activation: str | ClampedSwiGLU) -> bool:
+    return isinstance(activation, str)
+
+
+@triton.jit
+def gated(gate: Block, up: Block, ACTIVATION: Const) -> Block:
+    if _is_name(ACTIVATION):
+        return activate(gate, ACTIVATION) * up
+    else:
+        LIMIT: Const = ACTIVATION.limit
+        gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike `minimum`, this keeps a NaN
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        return gate / (1 + tl.exp(gate * -ACTIVATION.alpha)) * (up + 1)
+
+
 @triton.jit
 def _activation(
     out: Pointer,
@@ -50,9 +67,11 @@ def _activation(
 ) -> None:
     begin(PDL)
     row, column, inside = tile(rows, width, ROWS, COLUMNS)
-    y = activate(load_float(x + row * x_stride + column, inside), ACTIVATION)
-    if up is not None:
-        y *= load_float(up + row * up_stride + up_start + column, inside)
+    y = load_float(x + row * x_stride + column, inside)
+    if up is None:
+        y = activate(y, ACTIVATION)
+    else:
+        y = gated(y, load_float(up + row * up_stride + up_start + column, inside), ACTIVATION)
     tl.store(out + row * width + column, y, inside)
 
 
@@ -64,7 +83,7 @@ def gelu(out: Spec, x: Spec) -> Launch:
     return lambda out, x: kernel(out, x, None)
 
 
-def gated_activation(out: Spec, x: Spec, activation: str, up: Spec | None) -> Launch:
+def gated_activation(out: Spec, x: Spec, activation: str | ClampedSwiGLU, up: Spec | None) -> Launch:
     programs, cut = tiling(*out.matrix().shape)
     strides = {"x_stride": x.matrix().strides[0], "up_stride": (up or x).matrix().strides[0]}
     start = 0 if up else out.shape[-1]

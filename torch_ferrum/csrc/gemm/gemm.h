@@ -32,6 +32,7 @@ struct Epilogue {
   Tensor<const T> bias, residual;
   Activation activation;
   bool gated;  // activation(gate) * up, as in SwiGLU
+  Clamp clamp{};
 
   // Each output column takes the products with this many weight rows, `out.shape[1]` apart.
   int parts() const { return gated ? 2 : 1; }
@@ -63,8 +64,7 @@ struct Epilogue {
           const F32 value = load(sums + index * part_stride + at, count);
           return bias ? value + load(bias.data + index * out.shape[1] + first_column + at, count) : value;
         };
-        F32 value = activate(activation, part(0));
-        if (gated) value *= part(1);
+        const F32 value = gated ? apply_gate(activation, clamp, part(0), part(1)) : activate(activation, part(0));
         store(to + at, added ? value + load(added + at, count) : value, count);
       });
     }

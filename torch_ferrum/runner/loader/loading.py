@@ -9,6 +9,7 @@ from torch_ferrum.ops import checks
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.warm_up import compile_steps
 from torch_ferrum.runner.loader import packed, parameters, weights
+from torch_ferrum.runner.loader.act_order import with_ordered_hidden_units
 from torch_ferrum.runner.loader.quantized_safetensors import declared_activations
 from torch_ferrum.runner.loader.sources import Sources
 from torch_ferrum.runner.loader.tokenizer import as_set
@@ -53,7 +54,7 @@ class LoadPlan:
         self.decoder: Decoder = shape.decoder(shape, device, dtype, limits.kv_cache_dtype)
         weights.check(self.decoder, stored)
         self.updater = WeightUpdater(self.decoder, quantize, shares_head)
-        stored |= weights.offset_norms(self.decoder, stored)
+        stored = with_ordered_hidden_units(stored | weights.offset_norms(self.decoder, stored))
         self._stored = packed.quantized(stored, quantize) if quantize else stored
         if ranks:
             self._take_shard(ranks)

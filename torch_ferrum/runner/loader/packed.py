@@ -12,7 +12,7 @@ from torch_ferrum import nn
 from torch_ferrum.quant import rounding
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.loader import parameters
-from torch_ferrum.runner.loader.stored import Converted, Stored, StoredTensor
+from torch_ferrum.runner.loader.stored import Converted, Stored, StoredTensor, expert_names
 from torch_ferrum.runner.loader.weight_names import EMBEDDING, HEAD
 from torch_ferrum.runner.models.decoder import Decoder
 
@@ -45,6 +45,9 @@ def _rounded(name: str, source: StoredTensor | Converted, scheme: str) -> Conver
 def install(model: Decoder, stored: Mapping[str, Stored]) -> None:
     """The new modules have only shapes, like the rest, except for their column orders."""
     for path, module in list(model.named_modules()):
+        if isinstance(module, nn.Experts) and not _gate_and_up_alike(f"model.{path}", module.count, stored):
+            module.separate_gate_and_up()
+    for path, module in list(model.named_modules()):
         if isinstance(module, nn.Embedding) and (layout := stored[EMBEDDING].layout):
             rows, width = stored[EMBEDDING].shape
             table = nn.QuantizedEmbedding(rows, width, str(layout), device="meta", dtype=model.dtype)
@@ -53,9 +56,11 @@ def install(model: Decoder, stored: Mapping[str, Stored]) -> None:
             names = [f"{part}.weight" for part in parameters.stored_parts(model, path, module.out_features)]
             sources = [stored[EMBEDDING if name == HEAD and model.shape.tied else name] for name in names]
             if any(source.layout for source in sources):
-                if isinstance(model.get_submodule(path.rpartition(".")[0]), nn.Experts):
+                if isinstance(block := model.get_submodule(path.rpartition(".")[0]), nn.Experts):
                     _check_stackable(names, sources)
-                model.set_submodule(path, _projection(module, sources, model.device))
+                    model.set_submodule(path, _stack(module, sources, block.count, model.device))
+                else:
+                    model.set_submodule(path, _projection(module, sources, model.device))
 
 
 def allow_rounding(model: Decoder, activations: str) -> None:
@@ -65,10 +70,29 @@ def allow_rounding(model: Decoder, activations: str) -> None:
             module.activations = activations
 
 
+def _order(source: Stored) -> Tensor:
+    return torch.arange(source.shape[1], dtype=torch.int32) if source.order is None else source.order
+
+
+def _gate_and_up_alike(path: str, count: int, stored: Mapping[str, Stored]) -> bool:
+    def alike(gate: Stored, up: Stored) -> bool:
+        return gate.layout == up.layout and (gate.order is up.order or torch.equal(_order(gate), _order(up)))
+
+    sources = [stored[name] for name in expert_names(path, count, "gate_up")]
+    return all(map(alike, sources[::2], sources[1::2]))
+
+
+def _stack(planned: nn.Linear, sources: list[Stored], count: int, device: torch.device) -> nn.QuantizedLinear:
+    """A projection of `count` experts. Its `order` has a row for each."""
+    sizes = (planned.in_features, planned.out_features, str(sources[0].layout))
+    module = nn.QuantizedLinear(*sizes, planned.bias is not None, "meta")
+    if any(source.order is not None for source in sources):
+        module.order = torch.stack([_order(source) for source in sources[:: len(sources) // count]]).to(device)
+    return module
+
+
 def _check_stackable(names: list[str], sources: list[Stored]) -> None:
     for name, source in zip(names, sources, strict=True):
-        if source.order is not None:
-            raise ValueError(f"weight {name} is quantized in act-order, which is not supported for experts")
         if source.layout != sources[0].layout or source.shape[0] % TILE:
             need = f"be packed like {names[0]} ({sources[0].layout or 'not at all'}), in whole tiles of {TILE} rows"
             raise ValueError(f"weight {name} must {need}, got {source.shape[0]} rows of {source.layout or 'floats'}")

@@ -56,7 +56,7 @@ def stored_parts(model: Decoder, path: str, rows: int) -> dict[str, int]:
     elif module == "gate_up_proj":
         parts = dict.fromkeys(("gate_proj", "up_proj"), cast(Any, block).down_proj.in_features)
     if isinstance(block, nn.Experts):
-        parts = parts if module == "gate_up_proj" else {module: model.shape.width}
+        parts = parts if module == "gate_up_proj" else {module: rows // block.count}
         parts = {f"{index}.{part}": size for index in range(block.count) for part, size in parts.items()}
     prefix = "" if module == "lm_head" else f"model.{path.removesuffix(module)}"
     return {prefix + part: size for part, size in parts.items()}

@@ -9,6 +9,14 @@ from torch_ferrum.runner.models.rope import Rope
 Shape = TypeVar("Shape", bound="Architecture")
 
 
+class SigmoidRouting(NamedTuple):
+    """As in `ops.top_k_sigmoid`."""
+
+    groups: int
+    top_groups: int
+    scale: float
+
+
 class Mixture(NamedTuple):
     """The experts that take the MLP's place in some layers."""
 
@@ -18,6 +26,7 @@ class Mixture(NamedTuple):
     inner_width: int
     renormalize: bool = True
     shared_width: int = 0
+    sigmoid: SigmoidRouting | None = None
 
 
 class Recurrence(NamedTuple):

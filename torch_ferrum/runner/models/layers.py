@@ -1,6 +1,6 @@
 """A decoder layer, put together from blocks. Its modules are named as in transformers' checkpoints."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -102,7 +102,10 @@ class Layer(torch.nn.Module):
         if not (own := shape.mixture) or index not in own.layers:
             return nn.GatedMLP(shape.width, shape.inner_width, shape.activation, bias=shape.mlp_bias)
         sizes = (shape.width, own.inner_width, own.experts, own.top_k)
-        return nn.MixtureOfExperts(*sizes, shape.activation, renormalize=own.renormalize, shared_width=own.shared_width)
+        options: dict[str, Any] = {"renormalize": own.renormalize, "shared_width": own.shared_width}
+        if own.sigmoid:
+            return nn.SigmoidMixtureOfExperts(*sizes, shape.activation, **options, **own.sigmoid._asdict())
+        return nn.MixtureOfExperts(*sizes, shape.activation, **options)
 
 
 def _delta_net(shape: Architecture, own: Recurrence) -> nn.GatedDeltaNet:

@@ -1,9 +1,10 @@
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torch_ferrum.quant.layout import BLOCK
+from torch_ferrum.quant.layout import BLOCK, TILE
 from torch_ferrum.testing.case import Arguments, Draw, builtin
 from torch_ferrum.testing.cases import quantized
 from torch_ferrum.testing.cases.norm import float32_norms
@@ -11,6 +12,24 @@ from torch_ferrum.testing.cases.norm import float32_norms
 
 def routing(draw: Draw, tokens: int, experts: int, top_k: int, std: float = 2, **options: Any) -> Arguments:
     return {"logits": draw.normal(tokens, experts, std=std), "top_k": top_k, **options}
+
+
+def scaled_routing(draw: Draw, *sizes: int, in_float32: bool = False, **options: Any) -> Arguments:
+    scales = draw.uniform(sizes[1], low=0.5, high=2)
+    return routing(draw, *sizes, **options) | {"expert_scales": scales if in_float32 else scales.to(draw.dtype)}
+
+
+def biased_routing(draw: Draw, *sizes: int, mean: float = 0, **options: Any) -> Arguments:
+    return routing(draw, *sizes, **options) | {"bias": draw.uniform(sizes[1], low=mean - 0.2, high=mean + 0.2)}
+
+
+def _with(draw: Draw, build: Callable[[Draw], Arguments], **options: Any) -> Arguments:
+    return build(draw) | options
+
+
+def _tied_groups(draw: Draw) -> Arguments:
+    logits = draw.integers(9, 1, 7, low=-2, high=2).expand(-1, 6, -1).flatten(1).to(draw.dtype)
+    return {"logits": logits, "top_k": 12, "groups": 6, "top_groups": 3}
 
 
 def _ties(draw: Draw) -> Arguments:
@@ -37,6 +56,31 @@ def mixture(
         **{name: optional[name] for name in extras},
         **options,
     }
+
+
+def _orders(draw: Draw, experts: int, width: int) -> torch.Tensor:
+    return torch.stack([draw.permutation(width) for _ in range(experts)]).int()
+
+
+def with_biases(draw: Draw, build: Callable[..., Arguments], *sizes: Any, **options: Any) -> Arguments:
+    arguments = build(draw, *sizes, **options)
+    for name in ("gate_up", "down", "up"):
+        if name in arguments:
+            experts, rows = arguments[name].shape[:2]
+            height = TILE if arguments.get(f"{name}_layout") else 1
+            arguments[f"{name}_bias"] = draw.normal(experts, rows * height, std=0.5)
+    return arguments
+
+
+def in_act_order(draw: Draw, build: Callable[..., Arguments], *sizes: Any, **options: Any) -> Arguments:
+    arguments = build(draw, *sizes, **options)
+    shape = len(arguments["down"]), arguments["x"].shape[1]
+    return arguments | {f"{name}_order": _orders(draw, *shape) for name in ("gate_up", "up") if name in arguments}
+
+
+def with_up_apart(draw: Draw, build: Callable[..., Arguments], *sizes: Any, **options: Any) -> Arguments:
+    arguments = build(draw, *sizes, **options)
+    return arguments | dict(zip(("gate_up", "up"), arguments["gate_up"].chunk(2, 1), strict=True))
 
 
 def _as_transformers_calls(draw: Draw, tokens: int) -> Arguments:
@@ -77,6 +121,19 @@ def packed_gate_up(draw: Draw, layout: str, tokens: int, *extras: str) -> Argume
     return mixture(draw, tokens, 2, 6, 256, 48) | packed | {name: on_steps[name] for name in ("x", *extras)}
 
 
+def _packed_unlike(draw: Draw, tokens: int, gate_layout: str, up_layout: str | None) -> Arguments:
+    arguments = with_up_apart(draw, packed_gate_up, gate_layout, tokens)
+    up = _packed(draw, up_layout, 6, 48, 256) if up_layout else draw.normal(6, 48, 256, std=1 / 16)
+    return arguments | {"up": up, "up_layout": up_layout}
+
+
+def _packed_in_act_order(draw: Draw, tokens: int) -> Arguments:
+    """Each order keeps the blocks of x together, so that they stay on their steps."""
+    blocks, within = _orders(draw, 6, 256 // BLOCK), _orders(draw, 6, BLOCK)
+    order = (blocks[:, :, None] * BLOCK + within[:, None]).flatten(1)
+    return packed_gate_up(draw, _LAYOUTS[0], tokens) | {"gate_up_order": order}
+
+
 def packed_down(draw: Draw, layout: str, tokens: int) -> Arguments:
     """Each expert hands on blocks of x, rotated and scaled by a power of two. So they stay on their 256 steps."""
     experts, inner = 5, 256
@@ -87,11 +144,22 @@ def packed_down(draw: Draw, layout: str, tokens: int) -> Arguments:
     return arguments | {"down": _packed(draw, layout, experts, inner + 16, inner), "down_layout": layout}
 
 
+def _packed_down_with_bias(draw: Draw, tokens: int) -> Arguments:
+    arguments = with_biases(draw, packed_down, _LAYOUTS[0], tokens)
+    del arguments["gate_up_bias"]  # it would move the hidden rows off their steps
+    return arguments
+
+
 _ROUTE, _MIX, _ALL = "top_k_softmax", "mixture_of_experts", ("residual", "norm_weight")
 _LAYOUTS = ("int4-g32-f16", "uint4-g256-f16-s32", "int6-g256-f16-s16", "int8-g32-f16", "fp8-g128-f32")
 
+_SIGMOID, _EVERY_TENSOR = "top_k_sigmoid", (with_biases, in_act_order, with_up_apart, mixture)
+_CLAMPED = {"activation": "clamped_swiglu", "alpha": 1.3, "limit": 0.9}
+
 CASES = [
+    builtin(_ROUTE, "2 of 8, scaled", scaled_routing, 5, 8, 2),
     builtin(_ROUTE, "2 of 8", routing, 5, 8, 2),
+    builtin(_ROUTE, "float32 scales", scaled_routing, 3, 70, 35, in_float32=True, renormalize=False),
     builtin(_ROUTE, "8 of 128, one token", routing, 1, 128, 8),
     builtin(_ROUTE, "10 of 512, not renormalized", routing, 67, 512, 10, renormalize=False),
     builtin(_ROUTE, "all of 5", routing, 3, 5, 5),
@@ -100,6 +168,17 @@ CASES = [
     builtin(_ROUTE, "ties and both zeros", _ties),
     builtin(_ROUTE, "NaN and infinities", _not_finite),
     builtin(_ROUTE, "padded rows", lambda draw: {"logits": draw.normal(6, 40)[:, 3:36], "top_k": 3}),
+    builtin(_SIGMOID, "3 of 12 in groups", biased_routing, 5, 12, 3, groups=3, top_groups=2, scale=2.5),
+    builtin(_SIGMOID, "8 of 256 in groups", biased_routing, 9, 256, 8, groups=8, top_groups=4),
+    builtin(_SIGMOID, "4 of 64, one token", biased_routing, 1, 64, 4, mean=9, scale=1.8),
+    builtin(_SIGMOID, "negative merits", biased_routing, 4, 64, 6, mean=-2, groups=32, top_groups=3),
+    builtin(_SIGMOID, "40 of 1500, not renormalized", routing, 2, 1500, 40, 1, renormalize=False),
+    builtin(_SIGMOID, "tied groups", _tied_groups),
+    builtin(_SIGMOID, "NaN and infinities", _with, _not_finite, groups=4, top_groups=2),
+    builtin(_MIX, "every tensor", *_EVERY_TENSOR, 3, 2, 4, 32, 24, *_ALL),
+    builtin(_MIX, "every tensor, clamped, 21 tokens", *_EVERY_TENSOR, 21, 2, 4, 40, 18, *_ALL, **_CLAMPED),
+    *(builtin(_MIX, f"clamped, {n} tokens", with_biases, mixture, n, 2, 4, 64, 40, *_ALL, **_CLAMPED) for n in (1, 21)),
+    builtin(_MIX, "act-order with ids of no expert", in_act_order, _stray_ids, 9),
     builtin(_MIX, "everything fused", mixture, 3, 2, 4, 32, 24, *_ALL, activation="gelu", eps=0.5),
     *(builtin(_MIX, f"8 of 32, {count} tokens", mixture, count, 8, 32, 256, 96, *_ALL) for count in (1, 2, 9, 70)),
     builtin(_MIX, "many rows for each expert", mixture, 700, 2, 4, 192, 160, *_ALL),
@@ -117,6 +196,17 @@ CASES = [
         for layout in _LAYOUTS
         for count in (1, 23)
     ),
+    *(
+        case
+        for n in (1, 23)
+        for case in (
+            builtin(_MIX, f"packed gate_up with biases, {n} tokens", with_biases, packed_gate_up, _LAYOUTS[0], n),
+            builtin(_MIX, f"packed down with a bias, {n} tokens", _packed_down_with_bias, n),
+            builtin(_MIX, f"packed in act-order, {n} tokens", _packed_in_act_order, n),
+            builtin(_MIX, f"gate and up packed unlike, {n} tokens", _packed_unlike, n, *_LAYOUTS[1:3]),
+        )
+    ),
+    builtin(_MIX, "packed gates and float ups", _packed_unlike, 23, _LAYOUTS[0], None),
     builtin(_MIX, "packed down, many rows for each expert", packed_down, _LAYOUTS[0], 1500),
     *(builtin(_MIX, f"packed, normed, {n} tokens", packed_gate_up, _LAYOUTS[0], n, "norm_weight") for n in (1, 300)),
 ]

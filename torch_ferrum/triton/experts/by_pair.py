@@ -4,6 +4,7 @@ The first product lets the second start only once all earlier kernels have ended
 weights while it waits.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -21,6 +22,7 @@ from torch_ferrum.triton.common.language import (
     await_earlier_kernels,
     let_next_kernel_start,
 )
+from torch_ferrum.triton.experts.groups import bias_start
 from torch_ferrum.triton.experts.problem import ExpertGemm
 from torch_ferrum.triton.gemm import vector
 from torch_ferrum.triton.quantized import vector as quantized
@@ -32,20 +34,21 @@ AnyVector = vector.Vector | quantized.PackedVector
 class ByPair(NamedTuple):
     first: AnyVector
     second: AnyVector
+    up: AnyVector | None = None
 
-    def plan(self, first: ExpertGemm, second: ExpertGemm) -> tuple[Launch, Launch]:
-        return _plan(self.first, first), _plan(self.second, second)
+    def plan(self, products: Sequence[ExpertGemm]) -> list[Launch]:
+        return list(map(_plan, filter(None, self), products))
 
 
 def _plan(config: AnyVector, product: ExpertGemm) -> Launch:
-    problem, pointers = product.for_one_expert, (product.out, product.x, product.weight, product.ids)
+    problem = product.for_one_expert
     if isinstance(config, vector.Vector):
         function, (programs, values) = _float_pairs, config.cut(problem)
     else:
         assert product.packed
         function, (programs, values) = _packed_pairs, config.cut(product.packed, problem)
     grid = (programs, product.ids.numel)
-    return Kernel(function, grid, *pointers, product.norm_weight, **values, **product.arguments)
+    return Kernel(function, grid, *product.pointers(product.ids), **values, **product.arguments)
 
 
 @triton.jit
@@ -64,8 +67,9 @@ def _float_pairs(
     out: Pointer,
     x: Pointer,
     stack: Pointer,
-    ids: Pointer,
+    bias: Pointer,
     norm_weight: Pointer,
+    ids: Pointer,
     experts: Count,
     pairs_per_row: Count,
     x_stride: Extent,
@@ -77,6 +81,7 @@ def _float_pairs(
     prefetch_k: Count,
     ACTIVATION: Const,
     GATED: Const,
+    FIRST: Const,
     BLOCK_N: Const,
     BLOCK_K: Const,
     STEPS: Const,
@@ -85,11 +90,12 @@ def _float_pairs(
     THREADS: Const,
     PDL: Const,
 ) -> None:
-    pair, expert, exists = _find_pair(ids, experts, GATED, PDL)
+    pair, expert, exists = _find_pair(ids, experts, FIRST, PDL)
     if exists:
+        own_bias = bias + bias_start(expert, N_out, GATED) if bias is not None else None
         vector.gemv(
-            *(out + pair * N_out, x + pair // pairs_per_row * x_stride, stack + expert * expert_stride, None, None),
-            *(norm_weight, N_out, K, weight_stride, eps, prefetch_k),
+            *(out + pair * N_out, x + pair // pairs_per_row * x_stride, stack + expert * expert_stride),
+            *(own_bias, None, norm_weight, N_out, K, weight_stride, eps, prefetch_k),
             ACTIVATION,
             GATED,
             BLOCK_N,
@@ -98,7 +104,7 @@ def _float_pairs(
             EARLY,
             TOGETHER,
             THREADS,
-            PDL and not GATED,
+            PDL and not FIRST,
         )
     else:
         await_earlier_kernels(PDL)  # a kernel must not end before those ahead of it
@@ -109,8 +115,9 @@ def _packed_pairs(
     out: Pointer,
     x: Pointer,
     stack: Pointer,
-    ids: Pointer,
+    bias: Pointer,
     norm_weight: Pointer,
+    ids: Pointer,
     experts: Count,
     pairs_per_row: Count,
     x_stride: Extent,
@@ -122,16 +129,18 @@ def _packed_pairs(
     LAYOUT: Const,
     ACTIVATION: Const,
     GATED: Const,
+    FIRST: Const,
     TILES: Const,
     STAGES: Const,
     BLOCKS: Const,
     PDL: Const,
 ) -> None:
-    pair, expert, exists = _find_pair(ids, experts, GATED, PDL)
+    pair, expert, exists = _find_pair(ids, experts, FIRST, PDL)
     if exists:
+        own_bias = bias + bias_start(expert, N_out, GATED) if bias is not None else None
         quantized.quantized_gemv(
-            *(out + pair * N_out, x + pair // pairs_per_row * x_stride, stack + expert * expert_stride, None, None),
-            *(norm_weight, N_out, tiles, eps),
+            *(out + pair * N_out, x + pair // pairs_per_row * x_stride, stack + expert * expert_stride),
+            *(own_bias, None, norm_weight, N_out, tiles, eps),
             X_STAGES,
             LAYOUT,
             ACTIVATION,
@@ -140,7 +149,7 @@ def _packed_pairs(
             TILES,
             STAGES,
             BLOCKS,
-            PDL and not GATED,
+            PDL and not FIRST,
         )
     else:
         await_earlier_kernels(PDL)

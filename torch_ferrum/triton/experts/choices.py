@@ -28,17 +28,17 @@ _PAIRS_PER_EXPERT = {"float32": 2, "packed": 1 / 2, "16 bits": 1 / 8}
 is rare. Without tensor cores, a group's idle rows cost time too."""
 
 
-def configs(first: ExpertGemm, second: ExpertGemm) -> list[Config]:
+def configs(products: Sequence[ExpertGemm]) -> list[Config]:
     """The default first, the fallback last."""
-    pairs = bucket(first.x.shape[0]) * first.ids.shape[1]
-    offered: list[Config] = [*_packed(first, second, pairs), *_grouped(first, second, pairs)]
+    first, (tokens, top_k) = products[0], products[0].ids.shape
+    pairs = bucket(tokens) * top_k
+    offered: list[Config] = [*_packed(products, pairs), *_grouped(products, pairs)]
     if pairs <= _MOST_PAIRS:
-        by_pair = list(map(ByPair, _vectors(first), _vectors(second)))
+        by_pair = list(map(ByPair, *map(_vectors, products)))
         kind = "float32" if first.x.dtype == torch.float32 else "packed" if first.layout else "16 bits"
-        wins = first.x.shape[0] == 1 or pairs <= _PAIRS_PER_EXPERT[kind] * first.experts
+        wins = tokens == 1 or pairs <= _PAIRS_PER_EXPERT[kind] * first.experts
         offered = [*by_pair, *offered] if wins else [*offered, *by_pair]
-    plain = ExpertTile(64, 32, warps=4, stages=2)
-    return [*offered, Grouped(16, plain, plain)]
+    return [*offered, Grouped(16, *[ExpertTile(64, 32, warps=4, stages=2)] * len(products))]
 
 
 def _vectors(product: ExpertGemm) -> list[AnyVector]:
@@ -63,24 +63,25 @@ def _group_rows(product: ExpertGemm, pairs: int, least: int) -> int:
     return min(max(bucket(2 * pairs // product.experts), least), 256 // product.x.dtype.itemsize)
 
 
-def _packed(first: ExpertGemm, second: ExpertGemm, pairs: int) -> list[Grouped]:
+def _packed(products: Sequence[ExpertGemm], pairs: int) -> list[Grouped]:
     """The loops of the dense packed kernels. A float stack beside a packed one keeps its tile."""
-    gpu, x = hardware(first.x.device), first.x
-    has_tensor_cores = x.dtype != torch.float32 and in_aligned_rows(x) and x.strides[0] % 8 == 0
-    if not (gpu.runs_gluon and has_tensor_cores and (first.layout or second.layout)):
+    first, layouts = products[0], [each.layout for each in products]
+    gpu, inputs = hardware(first.x.device), [each.x for each in products if not each.is_down]
+    has_tensor_cores = all(x.dtype != torch.float32 and in_aligned_rows(x) and x.strides[0] % 8 == 0 for x in inputs)
+    if not (gpu.runs_gluon and has_tensor_cores and any(layouts)):
         return []
     rows = _group_rows(first, pairs, least=8)
 
-    def paired(height: int, packed_tiles: Callable[[Packed], Sequence[AnyTile]]) -> list[Grouped]:
-        height = height if first.layout and second.layout else max(height, 16)
-        tiles = (packed_tiles(each.packed) if each.packed else _tiles(each, height) for each in (first, second))
-        return [Grouped(height, *pair) for pair in zip(*tiles, strict=False)]
+    def matched(height: int, packed_tiles: Callable[[Packed], Sequence[AnyTile]]) -> list[Grouped]:
+        height = height if all(layouts) else max(height, 16)
+        tiles = (packed_tiles(each.packed) if each.packed else _tiles(each, height) for each in products)
+        return [Grouped(height, *each) for each in zip(*tiles, strict=False)]
 
     narrow, hopper, tall = [], [], max(rows, 32)
-    if rows <= 32 and max(x.shape[1], second.x.shape[1]) <= vector.MAX_UNROLLED_K:
-        narrow = paired(min(rows, 16), _narrows)
+    if rows <= 32 and max(each.x.shape[1] for each in products) <= vector.MAX_UNROLLED_K:
+        narrow = matched(min(rows, 16), _narrows)
     if gpu.capability == 90:
-        hopper = paired(tall, lambda weight: [_hopper(gpu, weight, tall)])
+        hopper = matched(tall, lambda weight: [_hopper(gpu, weight, tall)])
     return [*narrow, *hopper] if rows == 8 else [*hopper, *narrow]
 
 
@@ -102,9 +103,9 @@ def _hopper(gpu: Hardware, weight: Packed, rows: int) -> ExpertHopper:
     return ExpertHopper(block_k, warps, stages, heights=2 if rows == 32 else 3)
 
 
-def _grouped(first: ExpertGemm, second: ExpertGemm, pairs: int) -> list[Grouped]:
-    rows = _group_rows(first, pairs, least=16)
-    return [Grouped(rows, *pair) for pair in zip(_tiles(first, rows), _tiles(second, rows), strict=True)]
+def _grouped(products: Sequence[ExpertGemm], pairs: int) -> list[Grouped]:
+    rows = _group_rows(products[0], pairs, least=16)
+    return [Grouped(rows, *tiles) for tiles in zip(*(_tiles(each, rows) for each in products), strict=True)]
 
 
 def _tiles(product: ExpertGemm, rows: int) -> list[ExpertTile]:

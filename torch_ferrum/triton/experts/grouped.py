@@ -3,11 +3,13 @@
 The weights are the tensor core's left operand, so a group may be as small as 16 rows.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.common.language import Const, Count, Pointer, begin
@@ -24,6 +26,7 @@ class Grouped(NamedTuple):
     rows: int
     first: AnyTile
     second: AnyTile
+    up: AnyTile | None = None
 
     def table(self, product: ExpertGemm) -> Spec:
         """For each group, its expert and then its pairs. -1 stands for none."""
@@ -31,16 +34,23 @@ class Grouped(NamedTuple):
         groups = min(pairs, pairs // self.rows + product.experts)
         return Spec.dense((groups, 1 + self.rows), torch.int32, product.x.device)
 
-    def sort(self, product: ExpertGemm) -> Launch:
+    def sort(self, product: ExpertGemm) -> Callable[[Tensor], Tensor]:
+        """Makes the table from the ids."""
         table, experts = self.table(product), product.experts
         sizes = {"pairs": product.ids.numel, "groups": table.shape[0], "experts": experts, "ROWS": self.rows}
         at_once, warps = _sort_shape(bucket(product.ids.shape[0]) * product.ids.shape[1], experts)
         sizes |= {"EXPERTS": max(bucket(experts), 32), "AT_ONCE": at_once}
-        return Kernel(_sort, experts, table, product.ids, num_warps=warps, **sizes)
+        kernel, new_table = Kernel(_sort, experts, table, product.ids, num_warps=warps, **sizes), table.allocator()
 
-    def plan(self, first: ExpertGemm, second: ExpertGemm) -> tuple[Launch, Launch]:
-        table = self.table(first)
-        return self.first.plan(first, table), self.second.plan(second, table)
+        def run(ids: Tensor) -> Tensor:
+            kernel(result := new_table(), ids)
+            return result
+
+        return run
+
+    def plan(self, products: Sequence[ExpertGemm]) -> list[Launch]:
+        tiles, table = filter(None, (self.first, self.second, self.up)), self.table(products[0])
+        return [tile.plan(product, table) for tile, product in zip(tiles, products, strict=True)]
 
 
 def _sort_shape(pairs: int, experts: int) -> tuple[int, int]:

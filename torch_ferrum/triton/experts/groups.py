@@ -14,6 +14,7 @@ from torch_ferrum.triton.common.language import (
     Block,
     Const,
     Count,
+    Extent,
     Pointer,
     await_earlier_kernels,
     let_next_kernel_start,
@@ -29,7 +30,7 @@ def packed_kernel(function: Any, product: ExpertGemm, table: Spec, tiles: int, *
     values |= {"ROWS": entries - 1, "TILES": tiles, "BLOCKS": weight.blocks, "SHRUNK": weight.shrinks(product.x.dtype)}
     values |= weight.arguments | product.for_one_expert.epilogue | product.arguments
     programs = groups * triton.cdiv(weight.records.shape[0], tiles)
-    return Kernel(function, programs, product.out, product.x, product.weight, table, **values)
+    return Kernel(function, programs, *product.pointers(table), **values)
 
 
 @triton.jit
@@ -40,3 +41,8 @@ def find_group(table: Pointer, tiles: Count, ROWS: Const, TILES: Const, FIRST: C
     blocks = (tiles + TILES - 1) // TILES
     group = table + tl.program_id(0) // blocks * (1 + ROWS)
     return tl.load(group, volatile=True), group + 1, tl.program_id(0) % blocks
+
+
+@triton.jit
+def bias_start(expert: Block, N_out: Extent, GATED: Const) -> Block:
+    return expert * N_out * (2 if GATED else 1)

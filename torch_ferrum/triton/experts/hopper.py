@@ -13,11 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer, await_earlier_kernels
 from torch_ferrum.triton.common.warps import threads
-from torch_ferrum.triton.experts.groups import find_group, packed_kernel
+from torch_ferrum.triton.experts.groups import bias_start, find_group, packed_kernel
 from torch_ferrum.triton.experts.problem import ExpertGemm
-from torch_ferrum.triton.gemm.epilogue import finish, halves
+from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_row
 from torch_ferrum.triton.quantized import staging
-from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, tile_of
+from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, TILE, tile_of
 from torch_ferrum.triton.quantized.hopper import add_stage, by_rows, empty_product
 from torch_ferrum.triton.runtime.internals import cp_async, sync_warps
 
@@ -89,6 +89,15 @@ def _multiply(
 
 
 @gluon.jit
+def _biased(product: Block, bias: Pointer, across: Block, N_out: Extent, GATED: Const) -> Block:
+    """In the accumulator, whose rows `by_rows` has yet to put in order."""
+    BLOCK_N: Const = product.shape[0]
+    n = gl.arange(0, BLOCK_N, gl.SliceLayout(1, product.type.layout))
+    row, exists = weight_row(across, n // TILE * TILE + n % 8 * 2 + n // 8 % 2, N_out, BLOCK_N, GATED)
+    return product + gl.load(bias + row, exists, 0.0).to(gl.float32)[:, None]
+
+
+@gluon.jit
 def _store(
     out: Pointer, product: Block, pairs: Pointer, across: Block, N_out: Extent, ACTIVATION: Const, GATED: Const
 ) -> None:
@@ -108,6 +117,8 @@ def _grouped_gemm(
     out: Pointer,
     x: Pointer,
     stack: Pointer,
+    bias: Pointer,
+    norm_weight: Pointer,
     table: Pointer,
     pairs_per_row: Const,
     x_stride: Extent,
@@ -119,6 +130,7 @@ def _grouped_gemm(
     LAYOUT: Const,
     ACTIVATION: Const,
     GATED: Const,
+    FIRST: Const,
     ROWS: Const,
     HEIGHTS: Const,
     BLOCK_K: Const,
@@ -127,7 +139,7 @@ def _grouped_gemm(
     PDL: Const,
 ) -> None:
     WARPS: Const = gl.num_warps()
-    expert, pairs, across = find_group(table, tiles, ROWS, WARPS, GATED, PDL)
+    expert, pairs, across = find_group(table, tiles, ROWS, WARPS, FIRST, PDL)
     listed = gl.load(pairs + threads(ROWS), volatile=True)
     pairs = gl.allocate_shared_memory(gl.int32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]), listed)
     count = gl.sum((listed >= 0).to(gl.int32)) if HEIGHTS > 1 else ROWS
@@ -137,6 +149,8 @@ def _grouped_gemm(
             own = pairs.slice(0, ROWS >> at)
             pair = own.load(gl.SliceLayout(1, _gather_layout(WARPS, ROWS >> at, BLOCK_K)))[:, None]
             rows = (x + pair // pairs_per_row * x_stride, pair >= 0)
-            product = _multiply(rows, (tile, blocks), LAYOUT, SHRUNK, BLOCK_K, STAGES, PDL and not GATED)
+            product = _multiply(rows, (tile, blocks), LAYOUT, SHRUNK, BLOCK_K, STAGES, PDL and not FIRST)
+            if bias is not None:
+                product = _biased(product, bias + bias_start(expert, N_out, GATED), across, N_out, GATED)
             _store(out, product, own, across, N_out, ACTIVATION, GATED)
     await_earlier_kernels(PDL)  # a kernel must not end before those ahead of it

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, await_earlier_kernels, begin
+from torch_ferrum.triton.experts.groups import bias_start
 from torch_ferrum.triton.experts.problem import ExpertGemm
 from torch_ferrum.triton.gemm.epilogue import finish, halves, weight_rows
 from torch_ferrum.triton.gemm.tiled import locate
@@ -30,7 +31,7 @@ class ExpertTile(NamedTuple):
             lambda precision: Kernel(
                 _grouped_gemm,
                 table.shape[0] * triton.cdiv(problem.n, self.block_n),
-                *(product.out, product.x, product.weight, table),
+                *product.pointers(table),
                 groups=table.shape[0],
                 K=problem.k,
                 PRECISION=precision,
@@ -67,6 +68,8 @@ def _grouped_gemm(
     out: Pointer,
     x: Pointer,
     stack: Pointer,
+    bias: Pointer,
+    norm_weight: Pointer,
     table: Pointer,
     groups: Count,
     pairs_per_row: Count,
@@ -80,6 +83,7 @@ def _grouped_gemm(
     LAYOUT: Const,
     ACTIVATION: Const,
     GATED: Const,
+    FIRST: Const,
     PRECISION: Const,
     TCGEN05: Const,
     BLOCK_M: Const,
@@ -88,7 +92,7 @@ def _grouped_gemm(
     PDL: Const,
 ) -> None:
     """A float matrix has no LAYOUT, and `tile_words` is its row stride."""
-    await_earlier_kernels(PDL and GATED)  # see groups.py
+    await_earlier_kernels(PDL and FIRST)  # see groups.py
     begin(PDL)
     COLUMNS: Const = BLOCK_N // 2 if GATED else BLOCK_N
     index, across, _ = locate(tl.program_id(0), groups, N_out, 1, BLOCK_N, GATED)
@@ -107,5 +111,6 @@ def _grouped_gemm(
         value, up, column = product.trans(), None, across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         if GATED:
             value, up = halves(value)
-        value = finish(value, up, None, None, column, N_out, ACTIVATION)
+        own_bias = bias + bias_start(expert, N_out, GATED) if bias is not None else None
+        value = finish(value, up, own_bias, None, column, N_out, ACTIVATION)
         tl.store(out + pair[:, None] * N_out + column, value, (pair[:, None] >= 0) & (column < N_out))

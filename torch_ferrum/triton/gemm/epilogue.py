@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec
-from torch_ferrum.triton.activation import activate
+from torch_ferrum.triton.activation import activate, gated
 from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer, begin, load_float, tile
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.runtime.launcher import Kernel, tiling
@@ -39,11 +39,12 @@ def finish(
 ) -> Block:
     if bias is not None:
         value += load_float(bias + column, column < N_out)
-    value = activate(value, ACTIVATION)
-    if up is not None:
+    if up is None:
+        value = activate(value, ACTIVATION)
+    else:
         if bias is not None:
             up += load_float(bias + N_out + column, column < N_out)
-        value *= up
+        value = gated(value, up, ACTIVATION)
     if added is not None:
         value += added.to(tl.float32)
     return value

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_ferrum.launch import Spec
+from torch_ferrum.mixture import ClampedSwiGLU
 
 
 class Problem(NamedTuple):
@@ -16,7 +17,7 @@ class Problem(NamedTuple):
     bias: Spec | None
     residual: Spec | None
     norm_weight: Spec | None
-    activation: str
+    activation: str | ClampedSwiGLU
     gated: bool
     eps: float
     constant_weight: bool

@@ -213,7 +213,7 @@ def saved_as(name: str) -> Callable[[type[Config]], type[Config]]:
 
 def config_name(config: tuple) -> str:
     """What tuning files call a named tuple of settings."""
-    parts = (config_name(value) if isinstance(value, tuple) else str(value) for value in config)
+    parts = (config_name(value) if isinstance(value, tuple) else str(value) for value in config if value is not None)
     return "-".join([_saved_names.get(type(config), type(config).__name__.lower()), *parts])
 
 
