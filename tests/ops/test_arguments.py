@@ -103,7 +103,7 @@ BAD_VALUES = [
     ("mixture_of_experts", {"down": one_fewer}, "down", "[3, 32, 24]"),
     ("mixture_of_experts", {"down_layout": "int4-g32-f16"}, "down", "[32, 24]"),
     ("mixture_of_experts", {"down_layout": "int7"}, "layout", "'int7'"),
-    *(("causal_conv1d", {"weight": half(24, taps)}, "weight", f"[24, {taps}]") for taps in (1, 9)),
+    *(("causal_conv1d", {"weight": half(24, taps)}, "weight", f"[24, {taps}]") for taps in (1, 17)),
     ("causal_conv1d", {"cu_seqlens": None}, "slots", "[3]"),
     ("gated_delta_rule", {"q": half(9, 2, 257)}, "q", "257]"),
     ("gated_delta_rule", {"v": half(9, 3, 8)}, "v", "[9, 3, 8]"),
@@ -133,8 +133,8 @@ FIXED_WIDTHS = {
     "top_k_softmax": "expert_scales",
     "top_k_sigmoid": "bias",
     "mixture_of_experts": "weights gate_up down up residual norm_weight gate_up_bias down_bias up_bias up_order",
-    "causal_conv1d": "state seq_lens cu_seqlens",
-    "gated_delta_rule": "k a b a_log dt_bias state seq_lens cu_seqlens",
+    "causal_conv1d": "state seq_lens cu_seqlens accepted",
+    "gated_delta_rule": "k a b a_log dt_bias state seq_lens cu_seqlens accepted",
     "sample": "seeds temperature top_k top_p min_p repetition_penalty seen mask",
 }
 

@@ -45,6 +45,20 @@ def test_decoding_after_a_chunked_prefill_equals_one_pass(op, kernel_device):
     torch.testing.assert_close((torch.cat(outputs), stepped["state"]), (expected, whole["state"]))
 
 
+@each_layer
+def test_verified_drafts_leave_the_very_state_of_decoding(op, kernel_device):
+    case = small(op, [(5, 9)])
+    verified, decoded = (on(kernel_device, case.arguments(torch.float16)) for _ in range(2))
+    before, count = verified["state"].clone(), torch.zeros_like(verified["slots"])
+    outputs = case.function(**verified, accepted=count)
+    assert torch.equal(verified["state"], before)
+    case.function(**verified, accepted=count + 3)
+    for at in range(3):
+        token = {name: value[at : at + 1] for name, value in decoded.items() if name in PER_TOKEN}
+        assert torch.equal(case.function(**decoded | token | {"cu_seqlens": None})[0], outputs[at])
+    assert torch.equal(verified["state"], decoded["state"])
+
+
 def assert_cpu_wrote_nothing(case, arguments):
     before = arguments["state"].clone()
     with pytest.raises(IndexError, match=rf"ferrum\.{case.op}: (slots|cu_seqlens) must hold values from"):
@@ -71,9 +85,10 @@ def test_a_bad_slot_spoils_only_its_rows(op, sequences, bad, backend):
 @each_backend
 @each_layer
 @pytest.mark.parametrize(("entry", "bad"), [(0, -5), (0, 1), (2, 1), (2, -(2**31)), (3, 11), (3, 2**32 + 10)])
-def test_a_bad_boundary_gives_nan_and_leaves_other_slots_alone(op, entry, bad, backend):
+@pytest.mark.parametrize("drafts", [{}, {"accepted": torch.tensor([1, 2, 9])}], ids=["prompts", "drafts"])
+def test_a_bad_boundary_gives_nan_and_leaves_other_slots_alone(op, entry, bad, drafts, backend):
     case = small(op, PREFILL, index=torch.int64)
-    arguments = case.arguments(torch.float16)
+    arguments = case.arguments(torch.float16) | drafts
     arguments["cu_seqlens"][entry] = bad
     if backend.name == "cpu":
         return assert_cpu_wrote_nothing(case, arguments)

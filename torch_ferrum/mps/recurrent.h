@@ -6,19 +6,20 @@
 struct Batch {
   long slot_count;
   int tokens, sequences;
-  bool has_boundaries, wide_slots, wide_lengths, wide_boundaries;
+  bool has_boundaries, has_accepted, wide_slots, wide_lengths, wide_boundaries, wide_accepted;
 };
 
 struct BatchBuffers {
   const device int* slots;
   const device int* lengths;
   const device int* boundaries;
+  const device int* accepted;
   const device int* sound;  // how many boundaries come before the first bad one
 };
 
-// A run of tokens. Unless it `runs`, its rows get `filler`.
+// A run of tokens. Unless it `runs`, its rows get `filler`. The state takes in those before `stop`.
 struct Span {
-  int start, end;
+  int start, stop, end;
   long slot;
   bool runs, is_fresh;
   float filler;
@@ -35,7 +36,7 @@ inline int boundary(constant Batch& s, BatchBuffers batch, int index) {
 // The span that ends at boundary `index`. So 0 gives the tokens before all sequences, and `sequences + 1` those after.
 inline Span find_span(constant Batch& s, BatchBuffers batch, int index) {
   const int sound = sound_boundaries(s, batch);
-  Span span = {0, 0, 0, false, false, 0.0f};
+  Span span = {0, 0, 0, 0, false, false, 0.0f};
   if (index > sound) return span;
   span.start = index > 0 ? boundary(s, batch, index - 1) : 0;
   span.end = index < sound ? boundary(s, batch, index) : s.tokens;
@@ -46,7 +47,10 @@ inline Span find_span(constant Batch& s, BatchBuffers batch, int index) {
   if (length <= 0) return span;
   span.slot = load_index(batch.slots, index - 1, s.wide_slots);
   span.runs = span.slot >= 0 && span.slot < s.slot_count;
-  span.is_fresh = length <= span.end - span.start;
+  const long count = span.end - span.start;
+  const long accepted = s.has_accepted ? load_index(batch.accepted, index - 1, s.wide_accepted) : count;
+  span.stop = span.start + int(max(min(accepted, count), 0L));
+  span.is_fresh = length <= count;
   span.filler = NAN;
   return span;
 }

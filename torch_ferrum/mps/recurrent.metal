@@ -14,10 +14,10 @@ struct CausalConvolution {
 template <typename T, int kTaps>
 kernel void convolve_tokens(constant CausalConvolution& s, device T* out, const device T* x, const device T* weight,
                             device T* state, const device int* slots, const device int* lengths,
-                            const device int* boundaries, const device int* sound,
+                            const device int* boundaries, const device int* accepted, const device int* sound,
                             uint2 at [[thread_position_in_grid]]) {
   constexpr int kKept = kTaps - 1;
-  const BatchBuffers batch = {slots, lengths, boundaries, sound};
+  const BatchBuffers batch = {slots, lengths, boundaries, accepted, sound};
   const long channel = 4 * long(at.x), count = s.channels - channel;
   const int token = at.y;
   const Span span = span_of_token(s.batch, batch, token);
@@ -47,10 +47,13 @@ kernel void convolve_tokens(constant CausalConvolution& s, device T* out, const 
       window[tap] = window[tap + 1];
   }
 
-  if (!is_first) return;
+  if (!is_first || span.stop == span.start) return;
   UNROLLED for (int tap = 0; tap < kKept; ++tap) {
-    if (end < span.end) window[tap] = load_quad(x + (span.end - kKept + tap) * s.x_stride, count, s.aligned);
-    store_quad(state + tap * s.state_strides[1], window[tap], count, s.aligned);
+    const int row = span.stop - kKept + tap;
+    const bool is_old = row < span.start;
+    const device T* from = is_old ? state + (row - span.start + kKept) * s.state_strides[1] : x + row * s.x_stride;
+    const vec<T, 4> latest = load_quad(from, is_old && span.is_fresh ? 0 : count, s.aligned);
+    store_quad(state + tap * s.state_strides[1], latest, count, s.aligned);
   }
 }
 
@@ -84,10 +87,11 @@ template <typename T, int kRowLanes>
 kernel void apply_delta_rule(constant DeltaRule& s, device T* out, const device T* q, const device T* k,
                              const device T* v, const device T* a, const device T* b, const device float* a_log,
                              const device float* dt_bias, device float* state, const device int* slots,
-                             const device int* lengths, const device int* boundaries, const device int* sound,
-                             uint3 at [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
+                             const device int* lengths, const device int* boundaries, const device int* accepted,
+                             const device int* sound, uint3 at [[thread_position_in_grid]],
+                             uint lane [[thread_index_in_simdgroup]]) {
   constexpr int kColumnLanes = kLanes / kRowLanes;
-  const BatchBuffers batch = {slots, lengths, boundaries, sound};
+  const BatchBuffers batch = {slots, lengths, boundaries, accepted, sound};
   const Span span = find_span(s.batch, batch, at.z + (s.batch.has_boundaries ? 0 : 1));
   const int head = at.y, first_row = lane / kColumnLanes * 4 * kRowQuads;
   const int column = 4 * (at.x / kLanes * kColumnLanes + lane % kColumnLanes), count = s.value_size - column;
@@ -133,8 +137,8 @@ kernel void apply_delta_rule(constant DeltaRule& s, device T* out, const device 
     }
     results = sum_over_rows<kRowLanes>(results) * (scales.x * rsqrt(float(s.key_size)));
     store_floats(out + token * out_stride, results, written, s.values_aligned);
+    if (token + 1 != span.stop) continue;
+    UNROLLED for (int row = 0; row < 4 * kRowQuads; ++row)
+      store_floats(state + row * s.state_strides[2], memory[row], row < rows ? count : 0, s.values_aligned);
   }
-
-  UNROLLED for (int row = 0; row < 4 * kRowQuads; ++row)
-    store_floats(state + row * s.state_strides[2], memory[row], row < rows ? count : 0, s.values_aligned);
 }

@@ -19,6 +19,7 @@ class _Batch(NamedTuple):
     slots: Spec
     seq_lens: Spec
     cu_seqlens: Spec | None
+    accepted: Spec | None
 
     def launch(self, name: str, out: Spec, size: int, grid: Grid, **values: Any) -> Launch:
         """Of a kernel whose template takes `size`, and whose last buffer is the count of sound boundaries."""
@@ -27,9 +28,11 @@ class _Batch(NamedTuple):
             "tokens": out.shape[0],
             "sequences": self.slots.numel,
             "has_boundaries": self.cu_seqlens is not None,
+            "has_accepted": self.accepted is not None,
             "wide_slots": is_wide(self.slots),
             "wide_lengths": is_wide(self.seq_lens),
             "wide_boundaries": is_wide(self.cu_seqlens),
+            "wide_accepted": is_wide(self.accepted),
         }
         kernel = Shader(f"recurrent.{name}", (out.dtype, size), grid, batch=batch, **values)
         if self.cu_seqlens is None:
@@ -39,15 +42,15 @@ class _Batch(NamedTuple):
         counter = Spec.dense((1,), torch.int32, out.device)
 
         def run(*tensors: Tensor | None) -> None:
-            count(sound := counter.empty(), tensors[-1])
+            count(sound := counter.empty(), tensors[-2])
             kernel(*tensors, sound)
 
         return run
 
 
 def causal_conv1d(out: Spec, x: Spec, weight: Spec, *others: Any) -> Launch:
-    *sequences, activation = others
-    batch, (tokens, channels) = _Batch(*sequences), x.shape
+    *sequences, activation, accepted = others
+    batch, (tokens, channels) = _Batch(*sequences, accepted), x.shape
     return batch.launch(
         "convolve_tokens",
         out,

@@ -1,6 +1,7 @@
 """Causal self-attention over a paged KV cache."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,14 @@ class SharedPrefixes(NamedTuple):
     own_lengths: Tensor
 
 
+StateUpdate = Callable[[Tensor | None], Tensor]
+"""A call of a recurrent op, given its `accepted`."""
+
+
+def take_every_token(update: StateUpdate) -> Tensor:
+    return update(None)
+
+
 class PagedBatch(NamedTuple):
     """The sequences of one forward pass. Without `queries`, each has one new token."""
 
@@ -53,6 +62,8 @@ class PagedBatch(NamedTuple):
     """Where each sequence keeps its state in recurrent layers."""
     shared_prefixes: SharedPrefixes | None = None
     """Needs `queries`. Layers with a window leave it aside."""
+    advance: Callable[[StateUpdate], Tensor] = take_every_token
+    """Runs each update of a recurrent state. To take back draft tokens, it may run one again after the pass."""
 
 
 class PagedAttention(torch.nn.Module):

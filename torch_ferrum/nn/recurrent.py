@@ -1,5 +1,6 @@
 """Linear attention, whose memory does not grow with the sequence."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -68,9 +69,11 @@ class GatedDeltaNet(torch.nn.Module):
         sequences = (batch.state_slots, batch.seq_lens, batch.queries.cu_seqlens if batch.queries else None)
         eps = inner_eps("norm", self.norm)
         qkv, gate, b, a = self.in_proj(x, norm).split(self.widths, 1)
-        qkv = ops.causal_conv1d(qkv, self.conv1d.weight[:, 0], state.inputs, *sequences, self.activation)
+        inputs = (qkv, self.conv1d.weight[:, 0], state.inputs, *sequences, self.activation)
+        qkv = batch.advance(functools.partial(ops.causal_conv1d, *inputs))
         sizes = (self.key_size, self.key_size, self.value_size)
         q, k, v = (part.unflatten(1, (-1, n)) for part, n in zip(qkv.split(self._qkv_widths, 1), sizes, strict=True))
-        out = ops.gated_delta_rule(q, k, v, a, b, self.A_log.float(), self.dt_bias.float(), state.memory, *sequences)
+        gates = (a, b, self.A_log.float(), self.dt_bias.float())
+        out = batch.advance(functools.partial(ops.gated_delta_rule, q, k, v, *gates, state.memory, *sequences))
         normed = ops.gated_rms_norm(out.flatten(1), gate, self.norm.weight, eps)
         return self.out_proj(normed, residual=residual)

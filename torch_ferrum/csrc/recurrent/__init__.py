@@ -8,8 +8,8 @@ from torch_ferrum.launch import Launch, Spec
 
 
 def causal_conv1d(*arguments: Any) -> Launch:
-    *tensors, activation = arguments
-    return native.launch("causal_conv1d", *tensors, ACTIVATIONS.index(activation))
+    *tensors, activation, accepted = arguments
+    return native.launch("causal_conv1d", *tensors, accepted, ACTIVATIONS.index(activation))
 
 
 def gated_delta_rule(*tensors: Spec | None) -> Launch:

@@ -51,10 +51,11 @@ struct Columns {
   }
 };
 
-// Takes a slice of the state through `count` tokens. `upcoming` is as much contiguous memory as a slice, to prefetch.
+// Takes a slice of the state through `count` tokens, into `after`. `upcoming` is as much contiguous memory as a slice,
+// to prefetch.
 template <class T>
-FERRUM_INLINE void advance_slice(Columns<T> out, Columns<const T> values, Columns<float> state, bool is_fresh,
-                          const DeltaToken* tokens, Int count, Int size, const float* upcoming) {
+FERRUM_INLINE void advance_slice(Columns<T> out, Columns<const T> values, Columns<float> state, Columns<float> after,
+                          bool is_fresh, const DeltaToken* tokens, Int count, Int size, const float* upcoming) {
   alignas(CACHE_LINE) float memory[MAX_KEY_SIZE * SLICE];  // the state's own rows would share a few sets of the cache
   const Columns<float> held{memory, SLICE, SLICE};
   F32 recalled[SLICE_VECTORS] = {};  // key @ state, before the decay
@@ -79,7 +80,7 @@ FERRUM_INLINE void advance_slice(Columns<T> out, Columns<const T> values, Column
       unrolled_for (int at = 0; at < SLICE_VECTORS; ++at) {
         // Only the decay's product is fused, so a strong decay makes no slow subnormal value.
         const F32 entry = in_register(key * change[at]) + decay * held.get(row, at);
-        (IS_LAST ? state : held).set(row, at, entry);
+        (IS_LAST ? after : held).set(row, at, entry);
         results[at] += query * entry;
         if (!IS_LAST) recalled[at] += next_key * entry;
       }

@@ -5,14 +5,14 @@
 namespace ferrum::FERRUM_ISA {
 namespace {
 
-constexpr Int MAX_TAPS = 8;  // as in ops/recurrent.py
+constexpr Int MAX_TAPS = 16;  // as in ops/recurrent.py
 constexpr Int CHANNELS = 256, TASK_SEQUENCES = 64, RUN_TOKENS = 32;
 
 // A task owns a block of channels over whole sequences, so no other reads the state that it replaces.
 template <class T>
 void causal_conv1d(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<T> state, Indices slots,
-                   Indices seq_lens, Indices cu_seqlens, Activation activation) {
-  const Batch batch{slots, seq_lens, cu_seqlens};
+                   Indices seq_lens, Indices cu_seqlens, Indices accepted, Activation activation) {
+  const Batch batch{slots, seq_lens, cu_seqlens, accepted};
   batch.check_and_pad("causal_conv1d", out, state.shape[0]);
   const Int channels = x.shape[1], taps = weight.shape[1], kept = taps - 1;
   const Int blocks = ceil_div(channels, CHANNELS), runs = ceil_div(batch.size(), TASK_SEQUENCES);
@@ -31,7 +31,7 @@ void causal_conv1d(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Ten
     for (Int index = run * TASK_SEQUENCES; index < std::min((run + 1) * TASK_SEQUENCES, batch.size()); ++index) {
       const Sequence sequence = batch[index];
       if (sequence.is_padding) continue;
-      const T* window[MAX_TAPS];
+      const T *window[MAX_TAPS], *latest[MAX_TAPS];
       for (Int tap = 0; tap < kept; ++tap)
         window[tap] = sequence.is_fresh ? ZEROS : state.at(sequence.slot, tap) + first;
       for (Int token = sequence.start; token < sequence.end; ++token) {
@@ -46,8 +46,10 @@ void causal_conv1d(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Ten
           store(to + at, activate(activation, total), count);
         });
         std::copy(window + 1, window + taps, window);
+        if (token + 1 == sequence.stop) std::copy_n(window, kept, latest);
       }
-      for (Int tap = 0; tap < kept; ++tap) std::copy_n(window[tap], width, state.at(sequence.slot, tap) + first);
+      if (sequence.stop == sequence.start) continue;
+      for (Int tap = 0; tap < kept; ++tap) std::copy_n(latest[tap], width, state.at(sequence.slot, tap) + first);
     }
   });
 }
@@ -55,8 +57,8 @@ void causal_conv1d(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Ten
 template <class T>
 void gated_delta_rule(Tensor<T> out, Tensor<const T> q, Tensor<const T> k, Tensor<const T> v, Tensor<const T> a,
                       Tensor<const T> b, Tensor<const float> a_log, Tensor<const float> dt_bias, Tensor<float> state,
-                      Indices slots, Indices seq_lens, Indices cu_seqlens) {
-  const Batch batch{slots, seq_lens, cu_seqlens};
+                      Indices slots, Indices seq_lens, Indices cu_seqlens, Indices accepted) {
+  const Batch batch{slots, seq_lens, cu_seqlens, accepted};
   batch.check_and_pad("gated_delta_rule", out, state.shape[0]);
   if (batch.size() == 0) return;
   const Int heads = v.shape[1], group = heads / q.shape[1], size = q.shape[2], width = v.shape[2];
@@ -70,22 +72,39 @@ void gated_delta_rule(Tensor<T> out, Tensor<const T> q, Tensor<const T> k, Tenso
     const float rate = std::exp(*a_log.at(head));
     float* memory = state.at(sequence.slot, head);
     DeltaToken tokens[RUN_TOKENS];
-    for (Int start = sequence.start; start < sequence.end; start += RUN_TOKENS) {
-      const Int count = std::min(RUN_TOKENS, sequence.end - start);
+    const auto take = [&](Int start, Int count) {
       for (Int token = start; token < start + count; ++token) {
         const float time = load(a.at(token, head), 1)[0] + *dt_bias.at(head), strength = load(b.at(token, head), 1)[0];
         tokens[token - start].take(q.at(token, head / group), k.at(token, head / group), size, rate, time, strength);
       }
-      for (Int slice = part * slices / parts; slice < (part + 1) * slices / parts; ++slice) {
-        const Int first = slice * SLICE;
-        const float* upcoming = head + 1 < heads ? state.at(sequence.slot, head + 1, first * size / width) : memory;
-        const auto advance = [&](Int columns) FERRUM_LAMBDA {
-          advance_slice<T>({out.at(start, head) + first, out.strides[0], columns},
-                           {v.at(start, head) + first, v.strides[0], columns},
-                           {memory + first, state.strides[2], columns}, sequence.is_fresh && start == sequence.start,
-                           tokens, count, size, upcoming);
+    };
+    alignas(CACHE_LINE) float spare[MAX_KEY_SIZE * SLICE];  // a slice after tokens that the state does not take in
+    const auto run = [&](Int slice, Int start, Int count) {
+      const Int first = slice * SLICE;
+      const float* upcoming = head + 1 < heads ? state.at(sequence.slot, head + 1, first * size / width) : memory;
+      const auto advance = [&](Int columns) FERRUM_LAMBDA {
+        const auto before = [&](Int token) FERRUM_LAMBDA {
+          const bool is_spare = token > sequence.stop;
+          return Columns<float>{is_spare ? spare : memory + first, is_spare ? SLICE : state.strides[2], columns};
         };
-        width - first >= SLICE ? advance(SLICE) : advance(width - first);
+        advance_slice<T>({out.at(start, head) + first, out.strides[0], columns},
+                         {v.at(start, head) + first, v.strides[0], columns}, before(start), before(start + count),
+                         sequence.is_fresh && start == sequence.start, tokens, count, size, upcoming);
+      };
+      width - first >= SLICE ? advance(SLICE) : advance(width - first);
+    };
+
+    const Int first_slice = part * slices / parts, end_slice = (part + 1) * slices / parts;
+    for (Int start = sequence.start; start < sequence.stop; start += RUN_TOKENS) {
+      const Int count = std::min(RUN_TOKENS, sequence.stop - start);
+      take(start, count);
+      for (Int slice = first_slice; slice < end_slice; ++slice) run(slice, start, count);
+    }
+    for (Int slice = first_slice; slice < end_slice; ++slice) {
+      for (Int start = sequence.stop; start < sequence.end; start += RUN_TOKENS) {
+        const Int count = std::min(RUN_TOKENS, sequence.end - start);
+        if (slice == first_slice || sequence.end - sequence.stop > RUN_TOKENS) take(start, count);
+        run(slice, start, count);
       }
     }
   });

@@ -6,19 +6,20 @@
 namespace ferrum::FERRUM_ISA {
 
 struct Sequence {
-  Int start, end, slot;
-  bool is_padding, is_fresh;  // a fresh one starts from a state of zeros
+  Int start, stop, end, slot;  // the state takes in the tokens before `stop`
+  bool is_padding, is_fresh;   // a fresh one starts from a state of zeros
 };
 
 struct Batch {
-  Indices slots, seq_lens, cu_seqlens;
+  Indices slots, seq_lens, cu_seqlens, accepted;
 
   Int size() const { return slots.shape[0]; }
   Int boundary(Int index) const { return cu_seqlens ? cu_seqlens(index) : index; }
 
   Sequence operator[](Int index) const {
     const Int start = boundary(index), end = boundary(index + 1), length = seq_lens(index);
-    return {start, end, slots(index), length <= 0 || start == end, length <= end - start};
+    const Int stop = accepted ? start + std::clamp<Int>(accepted(index), 0, end - start) : end;
+    return {start, stop, end, slots(index), length <= 0 || start == end, length <= end - start};
   }
 
   // Checks every boundary and every slot in use. Then zeroes the rows of the dense `out` that no sequence writes.

@@ -63,6 +63,11 @@ def delta(
     }
 
 
+def _with_drafts(draw: Draw, accepted: Sequence[int], build: Any, *sizes: Any, **options: Any) -> Arguments:
+    arguments = build(draw, *sizes, **options)
+    return arguments | {"accepted": torch.tensor(accepted, dtype=arguments["slots"].dtype)}
+
+
 def _alike_keys(draw: Draw) -> Arguments:
     """As after a long run of one token. A chunk's triangular system is then full of ones."""
     arguments = delta(draw, [(150, 150)], 1, 2, 64, 32)
@@ -84,20 +89,27 @@ def _extremes(draw: Draw, sequences: Sequences) -> Arguments:
 _SMALL = [(3, 3), (1, 9), (5, 11)]
 _DECODE = [(1, 7), (1, 1), (1, 0), (1, 5000), (1, 2)]
 _MIXED = [(1, 40), (1, 1), (0, 0), (2, 3), (64, 64), (65, 200), (3, 0), (0, 6), (131, 131), (17, 18)]
+_DRAFTS = [(4, 40), (4, 9), (0, 0), (2, 3), (16, 99), (3, 0), (5, 5), (3, 7), (70, 75), (1, 4)]
+_ACCEPTED = [0, 4, 1, 1, 11, 2, 2, 99, 35, -1]
 _CONV, _DELTA = "causal_conv1d", "gated_delta_rule"
 
 CASES = [
-    builtin(_CONV, "three sequences", convolution, _SMALL, 24),
+    builtin(_CONV, "three sequences", _with_drafts, [3, 1, 2], convolution, _SMALL, 24),
     builtin(_CONV, "decode", convolution, _DECODE, 6144),
     builtin(_CONV, "mixed and padded", convolution, _MIXED, 520, padding=21),
     builtin(_CONV, "2 taps, odd width", convolution, _MIXED, 37, 2, index=torch.int64, activation="none"),
     builtin(_CONV, "8 taps", convolution, _MIXED, 64, 8, activation="gelu"),
+    builtin(_CONV, "16 taps, drafts", _with_drafts, _ACCEPTED, convolution, _DRAFTS, 24, 16, index=torch.int64),
+    builtin(_CONV, "drafts", _with_drafts, _ACCEPTED, convolution, _DRAFTS, 136, padding=3),
+    builtin(_CONV, "decode, some accepted", _with_drafts, [0, 1, 1, 1, 0], convolution, _DECODE, 24),
     builtin(_CONV, "3 taps, decode", convolution, _DECODE, 37, 3),
-    builtin(_DELTA, "three sequences", delta, _SMALL, 2, 4, 16, 8),
+    builtin(_DELTA, "three sequences", _with_drafts, [3, 1, 2], delta, _SMALL, 2, 4, 16, 8),
     builtin(_DELTA, "decode", delta, _DECODE, 4, 8, 128, 128),
     builtin(_DELTA, "decode, odd sizes", delta, _DECODE, 3, 3, 46, 37, index=torch.int64),
     builtin(_DELTA, "mixed and padded", delta, _MIXED, 1, 2, 128, 128, padding=21),
     builtin(_DELTA, "mixed, odd sizes", delta, _MIXED, 2, 6, 46, 37, index=torch.int64),
+    builtin(_DELTA, "drafts", _with_drafts, _ACCEPTED, delta, _DRAFTS, 1, 2, 46, 37, padding=3, index=torch.int64),
+    builtin(_DELTA, "decode, some accepted", _with_drafts, [0, 1, 1, 1, 0], delta, _DECODE, 1, 2, 128, 128),
     builtin(_DELTA, "head size 256", delta, [(70, 100)], 1, 1, 256, 48),
     builtin(_DELTA, "long", delta, [(1100, 1100)], 1, 3, 32, 16),
     builtin(_DELTA, "keys that are alike", _alike_keys),

@@ -52,3 +52,11 @@ def find_state(
     runs = (length > 0) & (count > 0) & (slot >= 0) & (slot < counts.slots)
     filler = tl.where(sound & (length <= 0), 0, _NAN_BITS).to(tl.float32, bitcast=True)
     return slot, runs, runs & (length > count), filler
+
+
+@triton.jit
+def accepted_end(accepted: Pointer, sequence: Block, start: Block, end: Block, runs: Block) -> Block:
+    """Where the tokens end that a sequence's state takes in."""
+    if accepted is not None:
+        end = start + tl.maximum(tl.minimum(tl.load(accepted + sequence, runs, 0).to(tl.int64), end - start), 0)
+    return end

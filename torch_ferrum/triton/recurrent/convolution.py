@@ -17,7 +17,7 @@ from torch_ferrum.triton.common.language import (
     load_float,
     prefetch_lines,
 )
-from torch_ferrum.triton.recurrent.batch import Counts, count_tiles, find_state, find_tile, likely_slot
+from torch_ferrum.triton.recurrent.batch import Counts, accepted_end, count_tiles, find_state, find_tile, likely_slot
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 
@@ -38,6 +38,7 @@ def _causal_conv1d(
     slots: Pointer,
     seq_lens: Pointer,
     cu_seqlens: Pointer,
+    accepted: Pointer,
     tokens: Count,
     sequences: Count,
     slot_count: Count,
@@ -73,23 +74,32 @@ def _causal_conv1d(
         total += value.to(tl.float32) * load_float(weight + column * TAPS + tap, column < channels)
     tl.store(out + token * channels + column, tl.where(runs, activate(total, ACTIVATION), filler), inside)
 
-    if runs & (first == start):
+    stop = accepted_end(accepted, sequence, start, end, runs)
+    if runs & (first == start) & (stop > start):
         kept = tl.arange(0, KEPT)[:, None]
         wanted = (kept < TAPS - 1) & (column < channels)
-        latest = _inputs(sources, end + (1 - TAPS) + kept, start, wanted, has_past, TAPS)
+        latest = _inputs(sources, stop + (1 - TAPS) + kept, start, wanted, has_past, TAPS)
         tl.debug_barrier()
         tl.store(state + kept * state_strides[1], latest, wanted)
 
 
 def causal_conv1d(
-    out: Spec, x: Spec, weight: Spec, state: Spec, slots: Spec, seq_lens: Spec, cu_seqlens: Spec | None, activation: str
+    out: Spec,
+    x: Spec,
+    weight: Spec,
+    state: Spec,
+    slots: Spec,
+    seq_lens: Spec,
+    cu_seqlens: Spec | None,
+    activation: str,
+    accepted: Spec | None,
 ) -> Launch:
     (tokens, channels), taps = x.shape, weight.shape[1]
     height, columns = (32, 128) if cu_seqlens else (1, 256)
     return Kernel(
         _causal_conv1d,
         (count_tiles(tokens, slots, height) if cu_seqlens else tokens) * triton.cdiv(channels, columns),
-        *(out, x, weight, state, slots, seq_lens, cu_seqlens),
+        *(out, x, weight, state, slots, seq_lens, cu_seqlens, accepted),
         tokens=tokens,
         sequences=slots.numel,
         slot_count=state.shape[0],

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.activation import activate
 from torch_ferrum.triton.common.language import (
@@ -24,7 +25,7 @@ from torch_ferrum.triton.common.language import (
     prefetch_lines,
     prefetch_vector,
 )
-from torch_ferrum.triton.recurrent.batch import Counts, count_tiles, find_state, find_tile, likely_slot
+from torch_ferrum.triton.recurrent.batch import Counts, accepted_end, count_tiles, find_state, find_tile, likely_slot
 from torch_ferrum.triton.recurrent.chunks import FACTORS, MATRICES, run_chunk, solve_chunks
 from torch_ferrum.triton.recurrent.gates import inverse_length, log_decay
 from torch_ferrum.triton.runtime.launcher import Kernel
@@ -44,6 +45,17 @@ def _run_token(memory: Block, query: Block, key: Block, value: Block, decay: Blo
 
 
 @triton.jit
+def _load_token(inputs: Extents, strides: Extents, masks: Extents, token: Block, wanted: Block) -> tuple[Block, ...]:
+    """The arguments of `_run_token`."""
+    q, k, v, a, b, a_log, dt_bias = inputs
+    has_d, has_column = masks[0] & wanted, masks[1] & wanted
+    query, key = load_float(q + token * strides[0], has_d), load_float(k + token * strides[1], has_d)
+    value = load_float(v + token * strides[2], has_column)
+    decay = log_decay(a + token * strides[3], a_log, dt_bias, wanted)
+    return query, key, value, decay, load_float(b + token * strides[4], wanted)
+
+
+@triton.jit
 def _delta_rule(
     out: Pointer,
     matrices: Pointer,
@@ -59,6 +71,7 @@ def _delta_rule(
     slots: Pointer,
     seq_lens: Pointer,
     cu_seqlens: Pointer,
+    accepted: Pointer,
     tokens: Count,
     sequences: Count,
     slot_count: Count,
@@ -73,6 +86,7 @@ def _delta_rule(
     b_stride: Extent,
     state_strides: Extents,
     scale: Real,
+    STEPWISE: Const,
     CHUNK: Const,
     KEYS: Const,
     VALUES: Const,
@@ -83,15 +97,19 @@ def _delta_rule(
     sequence, head = tl.program_id(0) // across // heads, tl.program_id(0) // across % heads
     d, left = tl.arange(0, KEYS), tl.program_id(0) % across * VALUES
     state += head * state_strides[1]
-    if PDL and cu_seqlens is None:
-        early = state + likely_slot(slots, sequence, slot_count) * state_strides[0] + d * state_strides[2] + left
+    if PDL and (cu_seqlens is None or STEPWISE):
+        guess = likely_slot(slots, tl.minimum(sequence, sequences - 1), slot_count)
+        early = state + guess * state_strides[0] + d * state_strides[2] + left
         prefetch_lines(early, (d < key_size) & (slot_count > 0))
         prefetch_vector(a_log + head, 1, d)
         prefetch_vector(dt_bias + head, 1, d)
     await_earlier_kernels(PDL)
     _, _, start, end, sound = find_tile(cu_seqlens, sequence, counts, 1)
     if cu_seqlens is not None:
-        start, end = tl.load(cu_seqlens + sequence).to(tl.int64), tl.load(cu_seqlens + sequence + 1).to(tl.int64)
+        start = tl.load(cu_seqlens + sequence).to(tl.int64)
+        end = tl.load(cu_seqlens + sequence + 1, sequence < sequences, tokens).to(tl.int64)
+        if STEPWISE:  # one more sequence fills the padding, or all rows if the boundaries are unsound
+            start, end = tl.where(sound, start, 0), tl.where(sound | (sequence == sequences), end, 0)
     slot, runs, has_past, filler = find_state(slots, seq_lens, sequence, end - start, sound, counts)
     column = left + tl.arange(0, VALUES)
     has_d, has_column = d < key_size, column < value_size
@@ -99,12 +117,21 @@ def _delta_rule(
     v, out = v + head * v_strides[1] + column, out + head * value_size + column
     state += slot * state_strides[0] + d[:, None] * state_strides[2] + column[None, :]
     in_state, out_stride = has_d[:, None] & has_column[None, :], heads * value_size
+    inputs, masks = (q, k, v, a + head, b + head, a_log + head, dt_bias + head), (has_d, has_column)
+    strides = (q_strides[0], k_strides[0], v_strides[0], a_stride, b_stride)
 
-    if cu_seqlens is None or runs & (end - start == 1):
-        query, key = load_float(q + start * q_strides[0], has_d), load_float(k + start * k_strides[0], has_d)
-        value = load_float(v + start * v_strides[0], has_column)
-        decay = log_decay(a + start * a_stride + head, a_log + head, dt_bias + head, sound)
-        gate = load_float(b + start * b_stride + head, sound)
+    if STEPWISE:
+        stop, held = accepted_end(accepted, sequence, start, end, runs), tl.load(state, in_state & has_past, 0.0)
+        query, key, value, decay, gate = _load_token(inputs, strides, masks, start, runs)
+        for at in range(start, end):
+            upcoming = _load_token(inputs, strides, masks, at + 1, runs & (at + 1 < end))
+            held, result = _run_token(held, query, key, value, decay, gate)
+            tl.store(out + at * out_stride, tl.where(runs, result * scale, filler), has_column)
+            if runs & (at + 1 == stop):
+                tl.store(state, held, in_state)
+            query, key, value, decay, gate = upcoming
+    elif cu_seqlens is None or runs & (end - start == 1):
+        query, key, value, decay, gate = _load_token(inputs, strides, masks, start, sound)
         after, result = _run_token(tl.load(state, in_state & has_past, 0.0), query, key, value, decay, gate)
         tl.store(state, after, in_state & runs)
         tl.store(out + start * out_stride, tl.where(runs, result * scale, filler), has_column)
@@ -136,20 +163,25 @@ def gated_delta_rule(
     slots: Spec,
     seq_lens: Spec,
     cu_seqlens: Spec | None,
+    accepted: Spec | None,
 ) -> Launch:
     (tokens, heads, value_size), (_, key_heads, key_size) = v.shape, q.shape
     keys = max(bucket(key_size), 16)
-    chunk, columns = _CHUNK if keys <= 128 else _CHUNK // 2, 16 if cu_seqlens else 32
+    # Drafts are too short for chunks. Token by token, they also get the very sums of decoding.
+    is_stepwise = slots.numel > 0 and (accepted is not None or is_batch_invariant())
+    in_chunks = cu_seqlens is not None and not is_stepwise
+    chunk, columns = _CHUNK if keys <= 128 else _CHUNK // 2, 16 if in_chunks else 32
     settings: dict[str, Any] = {
         **{"tokens": tokens, "sequences": slots.numel, "slot_count": state.shape[0]},
         **{"heads": heads, "gqa_group": heads // key_heads, "key_size": key_size, "value_size": value_size},
         **{"q_strides": q.strides[:2], "k_strides": k.strides[:2], "v_strides": v.strides[:2]},
         **{"a_stride": a.strides[0], "b_stride": b.strides[0], "state_strides": state.strides[:3]},
-        **{"scale": key_size**-0.5, "CHUNK": chunk, "KEYS": keys, "VALUES": columns},
+        **{"scale": key_size**-0.5, "STEPWISE": is_stepwise, "CHUNK": chunk, "KEYS": keys, "VALUES": columns},
     }
-    programs, batch = slots.numel * heads * triton.cdiv(value_size, columns), (slots, seq_lens, cu_seqlens)
-    inputs = (q, k, v, a, b, a_log, dt_bias, state, *batch)
-    if cu_seqlens is None:
+    spans, batch = slots.numel + (is_stepwise and cu_seqlens is not None), (slots, seq_lens, cu_seqlens)
+    programs = spans * heads * triton.cdiv(value_size, columns)
+    inputs = (q, k, v, a, b, a_log, dt_bias, state, *batch, accepted)
+    if not in_chunks:
         step = Kernel(_delta_rule, programs, out, None, None, *inputs, **settings)
         return lambda out, *tensors: step(out, None, None, *tensors)
 
@@ -164,7 +196,7 @@ def gated_delta_rule(
 
     def run(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> None:
         workspaces = (matrices.empty(), factors.empty())
-        a, b, a_log, dt_bias, _, *batch = rest
+        a, b, a_log, dt_bias, _, *batch, _ = rest
         solve(out, *workspaces, q, k, a, b, a_log, dt_bias, *batch)
         scan(out, *workspaces, q, k, v, *rest)
 
