@@ -214,3 +214,19 @@ def moving_safely(
             plan_copy(buffer, 0, dst, dst_offset, length)(held, target)
 
     return run
+
+
+class RopeOptions(NamedTuple):
+    """The scalars that `qk_norm_rope` and `decode_attention` share."""
+
+    eps: float = 0.0
+    interleaved: bool = False
+    parts: str = "qkv"
+    v_norm: bool = False
+    q_growth: float = 0.0
+    q_growth_step: int = 1
+
+    @property
+    def kv_parts(self) -> int:
+        """How many runs of KV heads follow the queries. The last holds the values."""
+        return len(self.parts) - 1

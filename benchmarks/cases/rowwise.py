@@ -56,10 +56,12 @@ def streaming(device: torch.device, rows: int, width: int, dtype: torch.dtype = 
     judged = device.type == "cuda" and rows > 1
     yield replace(add_norm, target=1.05, against=[flashinfer.NAME]) if judged else add_norm
     yield case("rms_norm", inputs(x, vector), 2, reference("rms_norm", eps=1e-6))
+    yield case("rms_norm_add", inputs(x, x, vector), 3, reference("rms_norm_add", eps=1e-6, scale=None))
     yield case("layer_norm", inputs(x, vector, vector), 2, reference("layer_norm", eps=1e-5))
     yield case("softmax", inputs(x), 2, reference("softmax"))
     yield case("logsumexp", inputs(x), 1, reference("logsumexp"))
     yield case("gelu", inputs(x), 2, F.gelu)
+    yield case("softcap", inputs(x), 2, reference("softcap", limit=30.0), lambda x: torch_ferrum.softcap(x, 30.0))
     yield case("gated_activation", inputs(x), 1.5, reference("gated_activation", activation="silu"))
     yield case("embedding_lookup", lambda: (*inputs(x)(), shuffled(rows)), 2, reference("embedding_lookup"))
 

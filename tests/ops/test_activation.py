@@ -13,7 +13,7 @@ from torch_ferrum.testing import builtin
 from torch_ferrum.testing.cases.activation import values
 
 
-@each_case("gelu", "gated_activation")
+@each_case("gelu", "softcap", "gated_activation")
 def test_case(case, backend, dtype):
     prove(case, backend, dtype)
 

@@ -38,7 +38,7 @@ from torch_ferrum.testing.cases import (
     sampling,
 )
 
-NORMS = ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax")
+NORMS = ("rms_norm", "fused_add_rms_norm", "rms_norm_add", "layer_norm", "softmax")
 HEAD_OPS = ("qk_norm_rope", "kv_cache_append", "flash_attention", "paged_attention", "decode_attention")
 HEAD_OPS += ("varlen_attention.lse", "merge_attention")
 ROUTED = [builtin("mixture_of_experts", f"{n} tokens", experts.mixture, n, 3, 6, 32, 16, "residual") for n in (2, 9)]
@@ -219,7 +219,7 @@ FAR_CASES = [
     *(builtin("gemm.out", f"{rows} rows", gemm.product, rows, 48, 32, "residual", "out") for rows in (1, 3, 70, 256)),
     *(builtin(op, "", norm.rows, op, 3, 37) for op in NORMS),
     *(builtin(op, "", activation.values, 3, 38) for op in ("gelu", "gated_activation")),
-    *(SAMPLES[op] for op in ("gated_activation", "gated_rms_norm", "top_k_softmax", "top_k_sigmoid")),
+    *(SAMPLES[op] for op in ("softcap", "gated_activation", "gated_rms_norm", "top_k_softmax", "top_k_sigmoid")),
     *ROUTED,
     *RECURRENT,
     builtin("logsumexp", "", norm.rows, "logsumexp", 3, 37),

@@ -15,7 +15,7 @@ import torch_ferrum as ferrum
 from torch_ferrum.testing import builtin
 from torch_ferrum.testing.cases.norm import gated_heads, rows
 
-OPS = ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax", "logsumexp")
+OPS = ("rms_norm", "fused_add_rms_norm", "rms_norm_add", "layer_norm", "softmax", "logsumexp")
 
 
 @each_case(*OPS, "gated_rms_norm")

@@ -70,7 +70,8 @@ def random_case(op, pick):
         return [(count, count + one_of(0, 9)) for count in counts]
 
     def turn(size):
-        return {"turned": 2 * number(0, size // 2), "interleaved": pick(st.booleans())}
+        heads = one_of({}, *rope.HEAD_OPTIONS.values())
+        return {"turned": 2 * number(0, size // 2), "interleaved": pick(st.booleans()), **heads}
 
     size = number(16, 70)
     match op:
@@ -88,9 +89,11 @@ def random_case(op, pick):
             return builtin(op, "", inplace.added, full, broadcast, number(-30, 30) / 7)
         case "gelu":
             return builtin(op, "", activation.values, *shape())
+        case "softcap":
+            return builtin(op, "", activation.values, *shape(), limit=number(1, 60) / 2)
         case "gated_activation":
             return builtin(op, "", activation.values, *shape(), activation=one_of(*ACTIVATIONS))
-        case "rms_norm" | "fused_add_rms_norm" | "layer_norm" | "softmax" | "logsumexp":
+        case "rms_norm" | "fused_add_rms_norm" | "rms_norm_add" | "layer_norm" | "softmax" | "logsumexp":
             return builtin(op, "", norm.rows, op, *shape())
         case "gemm" | "gemm.out":
             extras = some_of("bias", "residual", "norm_weight") + ["out"] * (op == "gemm.out")

@@ -23,6 +23,13 @@ FERRUM_INLINE F32 exp_of_negative(F32 x) {
   return x < LOWEST ? F32{} : near_one * F32(U32(rounded) << 23);
 }
 
+// Near 0, where 1 - exp(-2x) would cancel, this takes the Taylor series.
+FERRUM_INLINE F32 tanh(F32 x) {
+  const F32 small = exp_of_negative(-2 * abs(x)), size = (1 - small) / (1 + small);
+  const F32 series = x * polynomial(x * x, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1.f);
+  return abs(x) < 0.25f ? series : x < 0 ? -size : size;
+}
+
 // x * sigmoid(gate)
 FERRUM_INLINE F32 times_sigmoid(F32 x, F32 gate) {
   const F32 small = exp_of_negative(-abs(gate));

@@ -13,5 +13,9 @@ def gelu(out: Spec, x: Spec) -> Launch:
     return native.launch("gelu", out.matrix(), x.matrix())
 
 
+def softcap(out: Spec, x: Spec, limit: float) -> Launch:
+    return native.launch("softcap", out.matrix(), x.matrix(), float(limit))
+
+
 def gated_activation(out: Spec, x: Spec, activation: str, up: Spec | None) -> Launch:
     return native.launch("gated_activation", out.matrix(), x.matrix(), native.matrix(up), ACTIVATIONS.index(activation))

@@ -46,6 +46,21 @@ void fused_add_rms_norm(Tensor<T> out, Tensor<T> total, Tensor<const T> x, Tenso
 }
 
 template <class T>
+void rms_norm_add(Tensor<T> out, Tensor<const T> x, Tensor<const T> residual, Untyped weight, Tensor<const T> scale,
+                  float eps) {
+  const Int width = x.shape[1];
+  parallel(x.shape[0], width, [&](Int row) {
+    const NormedRow<T> normed(x.at(row), weight, width, eps, true);
+    const float factor = scale ? sum(load(scale.data, 1)) : 1;
+    const T* added = residual.at(row);
+    T* to = out.at(row);
+    each_vector(width, [&](Int at, Int count) FERRUM_LAMBDA {
+      store(to + at, (normed(at, count) + load(added + at, count)) * factor, count);
+    });
+  });
+}
+
+template <class T>
 void gated_rms_norm(Tensor<T> out, Tensor<const T> x, Tensor<const T> gate, Untyped weight, float eps) {
   const Int size = weight.shape[0], heads = x.shape[1] / size;
   parallel(x.shape[0] * heads, 4 * size, [&](Int index) {
@@ -127,6 +142,7 @@ void logsumexp(Tensor<float> out, Tensor<const T> x) {
 
 FERRUM_KERNEL(rms_norm)
 FERRUM_KERNEL(fused_add_rms_norm)
+FERRUM_KERNEL(rms_norm_add)
 FERRUM_KERNEL(gated_rms_norm)
 FERRUM_KERNEL(layer_norm)
 FERRUM_KERNEL(softmax)

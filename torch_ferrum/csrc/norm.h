@@ -34,7 +34,7 @@ struct NormWeight {
   }
 };
 
-// A row, read through an RMS norm if there is a weight.
+// A row, read through an RMS norm if there is a weight, or `always`.
 template <class T>
 struct NormedRow {
   const T* x;
@@ -42,13 +42,15 @@ struct NormedRow {
   float scale;
 
   NormedRow() = default;
-  NormedRow(const T* x, NormWeight<T> weight, Int size, float eps) : x(x), weight(weight), scale(1) {
-    if (weight) scale = inverse_rms(size, eps, [&](Int at, Int count) FERRUM_LAMBDA { return load(x + at, count); });
+  NormedRow(const T* x, NormWeight<T> weight, Int size, float eps, bool always = false)
+      : x(x), weight(weight), scale(1) {
+    if (weight || always)
+      scale = inverse_rms(size, eps, [&](Int at, Int count) FERRUM_LAMBDA { return load(x + at, count); });
   }
 
   FERRUM_INLINE F32 operator()(Int at, Int count) const {
     const F32 value = load(x + at, count);
-    if (!weight) return value;
+    if (!weight) return scale == 1 ? value : first(value * scale, count);
     const F32 gain = weight.visit([&](const auto* from) FERRUM_LAMBDA { return load(from + at, count); });
     return first(value * scale * gain, count);
   }

@@ -12,6 +12,10 @@ def fused_add_rms_norm(out: Spec, total: Spec, x: Spec, residual: Spec, weight: 
     return native.launch("fused_add_rms_norm", *map(Spec.matrix, (out, total, x, residual)), weight, float(eps))
 
 
+def rms_norm_add(out: Spec, x: Spec, residual: Spec, weight: Spec | None, eps: float, scale: Spec | None) -> Launch:
+    return native.launch("rms_norm_add", *map(Spec.matrix, (out, x, residual)), weight, scale, float(eps))
+
+
 def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:
     return native.launch("gated_rms_norm", *map(Spec.matrix, (out, x, gate)), weight, float(eps))
 

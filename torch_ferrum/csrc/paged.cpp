@@ -49,11 +49,11 @@ void paged_attention(Tensor<T> out, Tensor<float> lse, Tensor<const T> q, Tensor
 template <class T, class Entry = T>
 void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> cos_sin, Tensor<Entry> k_cache,
                       Tensor<Entry> v_cache, Indices block_table, Indices seq_lens, Untyped q_norm, Untyped k_norm,
-                      Untyped sinks, float eps, bool interleaved, float scale, float softcap, Int window, Int lookahead,
-                      Workspace& workspace) {
+                      Untyped sinks, float eps, bool interleaved, bool v_norm, float q_growth, Int q_growth_step,
+                      float scale, float softcap, Int window, Int lookahead, Workspace& workspace) {
   constexpr const char* OP = "decode_attention";
   const Int sequences = out.shape[1], heads = out.shape[2], size = out.shape[3];
-  const Int block_size = k_cache.shape[1], kv_heads = k_cache.shape[2];
+  const Int block_size = k_cache.shape[1], new_heads = qkv.shape[1] > heads ? k_cache.shape[2] : 0;
   Tensor<T> q = out;
   q.data = workspace.take<T>(sequences * heads * size);
   const Scoring scoring{scale, softcap, window, lookahead, sinks};
@@ -66,19 +66,20 @@ void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> co
     attention.add(checked(OP, attention, sequence, sequence, 1, seq_lens(sequence)));
   }
 
-  const Rope rope{cos_sin, size, eps, interleaved};
+  const Rope rope{cos_sin, size, eps, interleaved, v_norm, q_growth, q_growth_step};
   parallel(sequences, 2 * qkv.shape[1] * size, [&](Int sequence) {
     const Int position = seq_lens(sequence) - 1;
     if (position < 0) return;
     const Int block = block_table(sequence, position / block_size), offset = position % block_size;
     for (Int head = 0; head < heads; ++head) {
-      rope.apply(q.at(0, sequence, head), qkv.at(sequence, head), q_norm, position);
+      rope.query(q.at(0, sequence, head), qkv.at(sequence, head), q_norm, position);
     }
-    for (Int head = 0; head < kv_heads; ++head) {
-      T key[MAX_HEAD_SIZE];
-      rope.apply(key, qkv.at(sequence, heads + head), k_norm, position);
-      write_head(k_cache, block, offset, head, key);
-      write_head(v_cache, block, offset, head, qkv.at(sequence, heads + kv_heads + head));
+    for (Int head = 0; head < new_heads; ++head) {
+      T entry[MAX_HEAD_SIZE];
+      rope.apply(entry, qkv.at(sequence, heads + head), k_norm, position);
+      write_head(k_cache, block, offset, head, entry);
+      rope.value(entry, qkv.at(sequence, qkv.shape[1] - new_heads + head));
+      write_head(v_cache, block, offset, head, entry);
     }
   });
   attention.run();

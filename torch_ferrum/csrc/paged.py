@@ -1,7 +1,10 @@
 """Causal attention over a paged KV cache."""
 
+from typing import Any
+
 from torch_ferrum.csrc.attention import scoring
 from torch_ferrum.csrc.kv_cache import kernel_for
+from torch_ferrum.csrc.rope import rope_arguments
 from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec, token_major
 
@@ -42,7 +45,9 @@ def decode_attention(
     window: int | None,
     sinks: Spec | None,
     softcap: float | None,
+    *head_options: Any,
 ) -> Launch:
     tensors = (*token_major(out), qkv, cos_sin, k_cache, v_cache, block_table, seq_lens, q_norm, k_norm, sinks)
     kernel = kernel_for(k_cache, "decode_attention")
-    return native.launch(kernel, *tensors, float(eps), interleaved, *scoring(qkv, scale, softcap, window))
+    rope = rope_arguments(eps, interleaved, *head_options)
+    return native.launch(kernel, *tensors, *rope, *scoring(qkv, scale, softcap, window))

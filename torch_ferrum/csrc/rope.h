@@ -12,12 +12,27 @@ struct Rope {
   Tensor<const float> cos_sin;
   Int head_size;
   float eps;
-  bool interleaved;
+  bool interleaved, v_norm;
+  float q_growth;
+  Int q_growth_step;
+
+  template <class T>
+  void query(T* out, const T* head, const Untyped& norm, Int position) const {
+    apply(out, head, norm, position, q_growth ? 1 + q_growth * __builtin_log(1 + position / q_growth_step) : 1);
+  }
+
+  template <class T>
+  void value(T* out, const T* head) const {
+    if (!v_norm) return void(std::memcpy(out, head, head_size * sizeof(T)));
+    const NormedRow<T> x(head, {}, head_size, eps, true);
+    each_vector(head_size, [&](Int at, Int count) FERRUM_LAMBDA { store(out + at, x(at, count), count); });
+  }
 
   // Norms `head` if there is a `norm` weight, and rotates it to `position`.
   template <class T>
-  void apply(T* out, const T* head, const Untyped& norm, Int position) const {
-    const NormedRow<T> x(head, norm, head_size, eps);
+  void apply(T* out, const T* head, const Untyped& norm, Int position, float factor = 1) const {
+    NormedRow<T> x(head, norm, head_size, eps);
+    x.scale *= factor;
     const Int rotary_dim = cos_sin.shape[1], pairs = rotary_dim / 2;
     const float *cosines = cos_sin.at(position), *sines = cosines + pairs;
     if (interleaved) {

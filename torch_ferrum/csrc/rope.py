@@ -1,7 +1,15 @@
 """Rotary position embedding."""
 
+from typing import Any
+
 from torch_ferrum.csrc.runtime import native
-from torch_ferrum.launch import Launch, Spec
+from torch_ferrum.launch import Launch, RopeOptions, Spec
+
+
+def rope_arguments(*scalars: Any) -> tuple[float, ...]:
+    """The kernels tell the parts from the shapes."""
+    eps, interleaved, _, v_norm, q_growth, q_growth_step = RopeOptions(*scalars)
+    return float(eps), interleaved, v_norm, float(q_growth), q_growth_step
 
 
 def qk_norm_rope(
@@ -14,7 +22,6 @@ def qk_norm_rope(
     kv_heads: int,
     q_norm: Spec | None,
     k_norm: Spec | None,
-    eps: float,
-    interleaved: bool,
+    *scalars: Any,
 ) -> Launch:
-    return native.launch("qk_norm_rope", q, k, v, qkv, positions, cos_sin, q_norm, k_norm, float(eps), interleaved)
+    return native.launch("qk_norm_rope", q, k, v, qkv, positions, cos_sin, q_norm, k_norm, *rope_arguments(*scalars))

@@ -21,3 +21,18 @@ kernel void activate_rows(constant Activating& s, device T* out, const device T*
   }
   store_floats(out + at.y * s.width + column, values, count, s.aligned);
 }
+
+struct Capping {
+  long width, x_stride;
+  float limit;
+  bool aligned;
+};
+
+template <typename T>
+kernel void cap_rows(constant Capping& s, device T* out, const device T* x, uint2 at [[thread_position_in_grid]]) {
+  const long column = 4 * long(at.x), count = s.width - column;
+  float4 values = load_floats(x + at.y * s.x_stride + column, count, s.aligned);
+  UNROLLED for (int i = 0; i < 4; ++i)
+    values[i] = s.limit * safe_tanh(values[i] / s.limit);
+  store_floats(out + at.y * s.width + column, values, count, s.aligned);
+}

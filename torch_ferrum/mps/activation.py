@@ -37,5 +37,11 @@ def gelu(out: Spec, x: Spec) -> Launch:
     return lambda out, x: launch(out, x, None)
 
 
+def softcap(out: Spec, x: Spec, limit: float) -> Launch:
+    rows, width = out.matrix().shape
+    grid, sizes = Grid.of_threads(divide_up(width, QUAD), rows), {"width": width, "x_stride": row_stride(x)}
+    return Shader("activation.cap_rows", (x.dtype,), grid, **sizes, limit=limit, aligned=in_quads(out, x))
+
+
 def gated_activation(out: Spec, x: Spec, activation: str | ClampedSwiGLU, up: Spec | None) -> Launch:
     return _plan(out, x, activation, up, gated=True)

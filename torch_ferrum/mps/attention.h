@@ -18,7 +18,7 @@ struct Attention {
   int tokens;             // of all sequences if `ragged`, else of each
   int capacity;           // the longest possible sequence
   float scale, softcap;   // 0 for no cap
-  bool paged, ragged, appends, aligned, wide_table, wide_starts, wide_lengths;
+  bool paged, ragged, rotates, aligned, wide_table, wide_starts, wide_lengths;
   bool has_mask, mask_is_bool;
 };
 
@@ -104,13 +104,6 @@ inline Slot find_slot(constant Attention& s, const device int* table, Tile tile,
 
 inline long query_offset(constant long* strides, Tile tile, int token, int head) {
   return tile.sequence * strides[0] + token * strides[1] + head * strides[2];
-}
-
-// Metal's own tanh can overflow to NaN. Near 0, where 1 - exp(-2x) would cancel, this takes the Taylor series.
-inline float safe_tanh(float x) {
-  const float square = x * x, small = exp(-2 * abs(x)), size = (1 - small) / (1 + small);
-  const float series = 1 + square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * 62 / 2835)));
-  return abs(x) < 0.25f ? x * series : x < 0 ? -size : size;
 }
 
 // From the product of a query and a key that it may see. `at` counts the mask's elements.

@@ -84,7 +84,7 @@ class Work(NamedTuple):
             "softcap": self.softcap or 0.0,
             "paged": table is not None,
             "ragged": starts is not None,
-            "appends": self.rope is not None,
+            "rotates": self.rope is not None,
             "aligned": in_quads(k_cache, v_cache),
             "wide_table": is_wide(table),
             "wide_starts": is_wide(starts),

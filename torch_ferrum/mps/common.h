@@ -60,3 +60,10 @@ inline float sum_of(float4 values) { return (values.x + values.y) + (values.z + 
 inline long load_index(const device int* indices, long at, bool wide) {
   return wide ? reinterpret_cast<const device long*>(indices)[at] : long(indices[at]);
 }
+
+// Metal's own tanh can overflow to NaN. Near 0, where 1 - exp(-2x) would cancel, this takes the Taylor series.
+inline float safe_tanh(float x) {
+  const float square = x * x, small = exp(-2 * abs(x)), size = (1 - small) / (1 + small);
+  const float series = 1 + square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * 62 / 2835)));
+  return abs(x) < 0.25f ? x * series : x < 0 ? -size : size;
+}

@@ -54,6 +54,42 @@ kernel void normalize_rows(constant Norm& s, device T* out, device T* total, con
   }
 }
 
+template <typename T>
+inline float inverse_rms(Team team, const device T* x, long width, float eps, bool aligned, long first, long stride) {
+  float4 squares = 0;
+  for (long at = first; at < width; at += stride) {
+    const float4 values = load_floats(x + at, width - at, aligned);
+    squares += values * values;
+  }
+  return rsqrt(team_sum(team, sum_of(squares)) / float(width) + eps);
+}
+
+struct NormAdd {
+  long width, x_stride, residual_stride;
+  float eps;
+  bool has_weight, float_weight, has_scale, aligned;
+};
+
+template <typename T>
+kernel void normalize_and_add(constant NormAdd& s, device T* out, const device T* x, const device T* residual,
+                              const device T* weight, const device T* scale,
+                              uint3 group [[threadgroup_position_in_grid]], uint3 size [[threads_per_threadgroup]],
+                              uint index [[thread_index_in_threadgroup]]) {
+  threadgroup uint scratch[kMaxSimdgroups];
+  const Team team = {scratch, index, size.x};
+  const long first = 4 * index, stride = 4 * size.x, row = group.y;
+  x += row * s.x_stride;
+  const float inverse = inverse_rms(team, x, s.width, s.eps, s.aligned, first, stride);
+  const float factor = s.has_scale ? float(scale[0]) : 1.0f;
+  for (long at = first; at < s.width; at += stride) {
+    const long count = s.width - at;
+    float4 values = load_floats(x + at, count, s.aligned) * inverse;
+    if (s.has_weight) values *= load_gains(weight, s.float_weight, at, count, s.aligned);
+    values += load_floats(residual + row * s.residual_stride + at, count, s.aligned);
+    store_floats(out + row * s.width + at, values * factor, count, s.aligned);
+  }
+}
+
 struct GatedNorm {
   long size, heads, x_stride, gate_stride;
   float eps;
@@ -72,13 +108,7 @@ kernel void normalize_gated_heads(constant GatedNorm& s, device T* out, const de
   gate += row * s.gate_stride + start;
   out += row * s.heads * s.size + start;
 
-  float4 squares = 0;
-  for (long at = first; at < s.size; at += stride) {
-    const float4 values = load_floats(x + at, s.size - at, s.aligned);
-    squares += values * values;
-  }
-  const float scale = rsqrt(team_sum(team, sum_of(squares)) / float(s.size) + s.eps);
-
+  const float scale = inverse_rms(team, x, s.size, s.eps, s.aligned, first, stride);
   for (long at = first; at < s.size; at += stride) {
     const long count = s.size - at;
     const float4 normed = load_floats(x + at, count, s.aligned) * scale * load_floats(weight + at, count, s.aligned);

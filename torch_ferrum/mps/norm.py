@@ -39,6 +39,12 @@ def fused_add_rms_norm(out: Spec, total: Spec, x: Spec, residual: Spec, weight: 
     return lambda *tensors: norm(*tensors, None)
 
 
+def rms_norm_add(out: Spec, x: Spec, residual: Spec, weight: Spec | None, eps: float, scale: Spec | None) -> Launch:
+    optional = {"has_weight": weight is not None, "float_weight": is_float32(weight), "has_scale": scale is not None}
+    layout = {"residual_stride": row_stride(residual), "aligned": in_quads(x, residual, weight)}
+    return _by_rows("normalize_and_add", x, eps=eps, **optional, **layout)
+
+
 def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:
     (rows, width), size = x.matrix().shape, weight.numel
     return Shader(

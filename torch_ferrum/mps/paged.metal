@@ -16,7 +16,7 @@ inline float4 sum_over_lanes(float4 values) {
 
 // `kSize` and `kValueSize` are the head sizes, rounded up.
 // A walker is the lanes that share a key; each runs a softmax of its own.
-// With `appends`, the token's key and value follow its queries, and go into the cache first.
+// With `rotates`, the token's key and value may follow its queries, and go into the cache first.
 template <typename T, typename Cached, int kSize, int kValueSize>
 kernel void attend_token(constant Attention& s, device T* out, device float* lse, device float* partial,
                          const device T* q, device Cached* k_cache, device Cached* v_cache, const device int* table,
@@ -39,13 +39,14 @@ kernel void attend_token(constant Attention& s, device T* out, device float* lse
   Tile tile = find_tile(s, starts, lengths, group.z, 1, 1, lane);
   const int token = tile.first_token + int(tile.first_row), newest = tile.length - 1;
   const Keys keys = split_keys(s, visible_keys(s, tile, token), split, kWalkers);
-  const bool appends = s.appends && newest >= 0;
-  if (appends && newest >= s.rope.positions) tile.sound = false;
+  const bool rotates = s.rotates && newest >= 0, appends = rotates && s.rope.kv_parts > 0;
+  if (rotates && newest >= s.rope.positions) tile.sound = false;
 
   const device T* query = q + query_offset(s.q_strides, tile, token, first_head + min(simdgroup, heads - 1));
-  const Head<T> head = open_head(s.rope, query, q_norm, s.rope.norms_q, lane);
+  Head<T> head = open_head(s.rope, query, q_norm, s.rope.norms_q, lane);
+  if (rotates) head.scale *= query_growth(s.rope, newest);
   for (int d = lane; d < kSize; d += kLanes) {
-    const T value = d >= s.size ? T(0) : appends ? rotated_element(s.rope, head, cos_sin, newest, d) : query[d];
+    const T value = d >= s.size ? T(0) : rotates ? rotated_element(s.rope, head, cos_sin, newest, d) : query[d];
     shared[simdgroup * kSize + d] = float(value);
   }
   // Each threadgroup that reads the new entry writes it itself, with the same bits as any other.
@@ -53,11 +54,13 @@ kernel void attend_token(constant Attention& s, device T* out, device float* lse
     const Slot slot = find_slot(s, table, tile, newest);
     const device T* key = q + query_offset(s.q_strides, tile, token, kv_heads * s.group + kv_head);
     const Head<T> key_head = open_head(s.rope, key, k_norm, s.rope.norms_k, lane);
+    const device T* value = key + (s.rope.kv_parts - 1) * kv_heads * s.q_strides[2];
+    const float value_scale = open_head(s.rope, value, k_norm, s.rope.norms_v, lane).scale;
     T new_key[kSize / kLanes], new_value[kSize / kLanes];
     UNROLLED for (int i = 0; i < kSize / kLanes; ++i) {
       const int d = lane + i * kLanes;
       new_key[i] = d < s.size ? rotated_element(s.rope, key_head, cos_sin, newest, d) : T(0);
-      new_value[i] = d < s.size ? key[kv_heads * s.q_strides[2] + d] : T(0);
+      new_value[i] = d < s.size ? T(float(value[d]) * value_scale) : T(0);
     }
     if (slot.exists) {
       store_head(s.k_cache, k_cache + entry(s.k_cache, slot, kv_head), new_key, s.size, lane);

@@ -1,5 +1,7 @@
 """Causal attention over a paged KV cache."""
 
+from typing import Any
+
 from torch_ferrum.launch import Candidates, Spec, token_major
 from torch_ferrum.mps.attention import Work, candidates
 from torch_ferrum.mps.rope import rope_settings
@@ -45,6 +47,7 @@ def decode_attention(
     window: int | None,
     sinks: Spec | None,
     softcap: float | None,
+    *head_options: Any,
 ) -> Candidates:
     pages = {"k_cache": k_cache, "v_cache": v_cache, "table": block_table, "lengths": seq_lens}
     tensors = {
@@ -55,5 +58,5 @@ def decode_attention(
         "k_norm": k_norm,
         "sinks": sinks,
     }
-    rope = rope_settings(qkv, cos_sin, q_norm, k_norm, eps, interleaved)
+    rope = rope_settings(qkv, cos_sin, q_norm, k_norm, eps, interleaved, *head_options)
     return candidates(Work(_one_token_each(out), None, tensors, scale, window, softcap, rope=rope))

@@ -3,9 +3,10 @@
 
 struct Rope {
   long positions;
-  int size, rotary_dim;
-  float eps;
-  bool interleaved, norms_q, norms_k, float_norms;
+  int size, rotary_dim, q_growth_step;
+  int kv_parts;  // runs of KV heads after the queries. The last holds the values
+  float eps, q_growth;
+  bool interleaved, norms_q, norms_k, norms_v, float_norms;
 };
 
 template <typename T>
@@ -27,8 +28,12 @@ inline Head<T> open_head(constant Rope& rope, const device T* values, const devi
 
 template <typename T>
 inline float normed_element(Head<T> head, int d) {
-  if (!head.normed) return float(head.values[d]);
-  return float(head.values[d]) * head.scale * load_gains(head.weight, head.float_weight, d, 1, false).x;
+  const float scaled = float(head.values[d]) * head.scale;
+  return !head.normed ? scaled : scaled * load_gains(head.weight, head.float_weight, d, 1, false).x;
+}
+
+inline float query_growth(constant Rope& rope, long position) {
+  return rope.q_growth == 0 ? 1.0f : 1 + rope.q_growth * log(float(1 + position / rope.q_growth_step));
 }
 
 // NaN for a position outside the table.

@@ -1,6 +1,6 @@
 """What each op means: schema, checks, output shape and a reference in plain PyTorch."""
 
-from torch_ferrum.ops.activation import gated_activation, gelu
+from torch_ferrum.ops.activation import gated_activation, gelu, softcap
 from torch_ferrum.ops.attention import flash_attention, merge_attention, varlen_attention
 from torch_ferrum.ops.capture import Captured, capture
 from torch_ferrum.ops.conv import conv
@@ -9,7 +9,15 @@ from torch_ferrum.ops.gemm import gemm
 from torch_ferrum.ops.inplace import add_inplace, scale_inplace
 from torch_ferrum.ops.kv_cache import kv_cache_append
 from torch_ferrum.ops.movement import copy_slice, embedding_lookup
-from torch_ferrum.ops.norm import fused_add_rms_norm, gated_rms_norm, layer_norm, logsumexp, rms_norm, softmax
+from torch_ferrum.ops.norm import (
+    fused_add_rms_norm,
+    gated_rms_norm,
+    layer_norm,
+    logsumexp,
+    rms_norm,
+    rms_norm_add,
+    softmax,
+)
 from torch_ferrum.ops.paged import decode_attention, paged_attention
 from torch_ferrum.ops.quantized import quantized_embedding_lookup, quantized_gemm
 from torch_ferrum.ops.recurrent import causal_conv1d, gated_delta_rule
@@ -43,8 +51,10 @@ __all__ = [
     "quantized_embedding_lookup",
     "quantized_gemm",
     "rms_norm",
+    "rms_norm_add",
     "sample",
     "scale_inplace",
+    "softcap",
     "softmax",
     "top_k_sigmoid",
     "top_k_softmax",

@@ -24,6 +24,11 @@ def gelu(x: Tensor) -> Tensor:
     return _gelu(x)
 
 
+def softcap(x: Tensor, limit: float) -> Tensor:
+    """`limit * tanh(x / limit)`."""
+    return _softcap(x, limit)
+
+
 def gated_activation(x: Tensor, activation: str = "silu", up: Tensor | None = None) -> Tensor:
     """`activation(first half) * second half`, halving the last dimension. With `up`, `activation(x) * up`."""
     return _gated_activation(x, activation, up)
@@ -41,6 +46,11 @@ def _check_gelu(x: Tensor) -> Tensor:
     return x.new_empty(x.shape)
 
 
+def _check_softcap(x: Tensor, limit: float) -> Tensor:
+    checks.require(1e-30 <= limit <= 1e30, "limit", "be from 1e-30 to 1e30", limit)
+    return _check_gelu(x)
+
+
 def _check_gated_activation(x: Tensor, activation: str, up: Tensor | None) -> Tensor:
     checks.float_rows("x", x)
     checks.one_of("activation", activation, ACTIVATIONS)
@@ -52,6 +62,13 @@ def _check_gated_activation(x: Tensor, activation: str, up: Tensor | None) -> Te
 
 
 _gelu = define("gelu(Tensor x) -> Tensor", _check_gelu, F.gelu, {"x": layout.rows}, differentiable=True)
+_softcap = define(
+    "softcap(Tensor x, float limit) -> Tensor",
+    _check_softcap,
+    lambda x, limit: (x / limit).tanh() * limit,
+    {"x": layout.rows},
+    differentiable=True,
+)
 _gated_activation = define(
     'gated_activation(Tensor x, str activation="silu", Tensor? up=None) -> Tensor',
     _check_gated_activation,

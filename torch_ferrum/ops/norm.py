@@ -18,6 +18,13 @@ def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: 
     return _fused_add_rms_norm(x, residual, weight, eps)
 
 
+def rms_norm_add(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6, scale: Tensor | None = None
+) -> Tensor:
+    """`(rms_norm(x, weight, eps) + residual) * scale`, for models with a norm after each block. `scale` is `[1]`."""
+    return _rms_norm_add(x, residual, weight, eps, scale)
+
+
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     """`rms_norm(x, weight, eps) * silu(gate)`, where each run of `len(weight)` columns is normed on its own."""
     return _gated_rms_norm(x, gate, weight, eps)
@@ -46,6 +53,13 @@ def rms_norm_reference(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 def _fused_add_rms_norm_reference(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, ...]:
     total = x + residual
     return rms_norm_reference(total, weight, eps), total
+
+
+def _rms_norm_add_reference(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, scale: Tensor | None
+) -> Tensor:
+    total = rms_norm_reference(x, weight, eps) + residual
+    return total if scale is None else total * scale
 
 
 def _gated_rms_norm_reference(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -92,6 +106,13 @@ def _check_fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None
     return normed, x.new_empty(x.shape)
 
 
+def _check_rms_norm_add(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, scale: Tensor | None) -> Tensor:
+    total = _check_rms_norm(x, weight, eps)
+    checks.tensor("residual", residual, x.shape, x.dtype)
+    checks.tensor("scale", scale, (1,), x.dtype)
+    return total
+
+
 def _check_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     normed = _check_rms_norm(x, None, eps)
     checks.tensor("gate", gate, x.shape, x.dtype)
@@ -113,6 +134,13 @@ _fused_add_rms_norm = define(
     "fused_add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps=1e-6) -> (Tensor, Tensor)",
     _check_fused_add_rms_norm,
     _fused_add_rms_norm_reference,
+    _LAYOUTS,
+    differentiable=True,
+)
+_rms_norm_add = define(
+    "rms_norm_add(Tensor x, Tensor residual, Tensor? weight, float eps=1e-6, Tensor? scale=None) -> Tensor",
+    _check_rms_norm_add,
+    _rms_norm_add_reference,
     _LAYOUTS,
     differentiable=True,
 )

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ferrum.launch import RopeOptions
 from torch_ferrum.ops import checks, layout
 from torch_ferrum.ops.attention import check_heads, check_key_size, check_options, define_with_lse, packed_reference
 from torch_ferrum.ops.kv_cache import CACHE_LAYOUTS, check_caches, head_size, kv_cache_append_reference
 from torch_ferrum.ops.registry import define
-from torch_ferrum.ops.rope import check_qkv, qk_norm_rope_reference
+from torch_ferrum.ops.rope import HEAD_OPTIONS, check_qkv, qk_norm_rope_reference
 from torch_ferrum.quant.heads import unpack_heads
 
 
@@ -55,14 +56,19 @@ def decode_attention(
     window: int | None = None,
     sinks: Tensor | None = None,
     softcap: float | None = None,
+    parts: str = "qkv",
+    v_norm: bool = False,
+    q_growth: float = 0.0,
+    q_growth_step: int = 1,
 ) -> Tensor:
     """`qk_norm_rope`, `kv_cache_append` and `paged_attention` at once, for one new token per sequence.
 
     `seq_lens` counts the new token, so its position is `seq_lens - 1`. A row of length 0 is padding: it writes nothing
-    and gives zeros.
+    and gives zeros. With `parts="q"`, the caches hold the new token already.
     """
     tensors = qkv, cos_sin, k_cache, v_cache, block_table, seq_lens, q_norm, k_norm
-    return _decode_attention(*tensors, eps, interleaved, scale, window, sinks, softcap)
+    head_options = parts, v_norm, q_growth, q_growth_step
+    return _decode_attention(*tensors, eps, interleaved, scale, window, sinks, softcap, *head_options)
 
 
 def _paged_reference(
@@ -104,12 +110,14 @@ def _decode_reference(
     window: int | None,
     sinks: Tensor | None,
     softcap: float | None,
+    *head_options: Any,
 ) -> Tensor:
     _, block_size, kv_heads, _ = k_cache.shape
     positions = (seq_lens.long() - 1).clamp(min=0)
-    q, k, v = qk_norm_rope_reference(qkv, positions, cos_sin, kv_heads, q_norm, k_norm, eps, interleaved)
+    q, k, v = qk_norm_rope_reference(qkv, positions, cos_sin, kv_heads, q_norm, k_norm, eps, interleaved, *head_options)
     slots = block_table.gather(1, positions[:, None] // block_size)[:, 0] * block_size + positions % block_size
-    kv_cache_append_reference(k, v, k_cache, v_cache, slots.where(seq_lens > 0, -1))
+    if k.shape[1]:
+        kv_cache_append_reference(k, v, k_cache, v_cache, slots.where(seq_lens > 0, -1))
     starts = torch.arange(len(q) + 1)
     return _paged_reference(q, k_cache, v_cache, block_table, starts, seq_lens, scale, window, sinks, softcap)[0]
 
@@ -153,6 +161,7 @@ def _check_decode(
     window: int | None,
     sinks: Tensor | None,
     softcap: float | None,
+    *head_options: Any,
 ) -> Tensor:
     checks.tensor("k_cache", k_cache, ("blocks", "block_size", "kv_heads", "D"), *checks.FLOATS, torch.int8)
     kv_heads, size = k_cache.shape[2], head_size(k_cache)
@@ -160,7 +169,7 @@ def _check_decode(
     checks.tensor("qkv", qkv, ("sequences", "heads + 2 * kv_heads", size), *dtypes)
     check_caches(k_cache, v_cache, kv_heads, size, qkv.dtype)
     checks.tensor("v_cache", v_cache, k_cache.shape, k_cache.dtype)
-    heads = check_qkv(qkv, cos_sin, kv_heads, q_norm, k_norm, eps)
+    heads = check_qkv(qkv, cos_sin, kv_heads, q_norm, k_norm, RopeOptions(eps, interleaved, *head_options))
     check_heads("k_cache", heads, kv_heads, sinks, qkv.dtype)
     check_options(scale, window, softcap)
     checks.tensor("block_table", block_table, (qkv.shape[0], "max blocks"), *checks.INDICES)
@@ -180,7 +189,7 @@ _paged_attention, _paged_attention_lse = define_with_lse(
 _decode_attention = define(
     "decode_attention(Tensor qkv, Tensor cos_sin, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor block_table, "
     "Tensor seq_lens, Tensor? q_norm=None, Tensor? k_norm=None, float eps=1e-6, bool interleaved=False, "
-    "float? scale=None, SymInt? window=None, Tensor? sinks=None, float? softcap=None) -> Tensor",
+    f"float? scale=None, SymInt? window=None, Tensor? sinks=None, float? softcap=None, {HEAD_OPTIONS}) -> Tensor",
     _check_decode,
     _decode_reference,
     _LAYOUTS,

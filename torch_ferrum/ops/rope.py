@@ -1,13 +1,19 @@
 """Rotary position embedding."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from torch_ferrum.launch import RopeOptions
 from torch_ferrum.ops import checks, layout
 from torch_ferrum.ops.norm import rms_norm_reference
 from torch_ferrum.ops.registry import define
 
 MAX_HEAD_SIZE = 512
+PARTS = ("qkv", "qk", "q")
+HEAD_OPTIONS = 'str parts="qkv", bool v_norm=False, float q_growth=0.0, SymInt q_growth_step=1'
 
 
 def qk_norm_rope(
@@ -19,14 +25,23 @@ def qk_norm_rope(
     k_norm: Tensor | None = None,
     eps: float = 1e-6,
     interleaved: bool = False,
+    parts: str = "qkv",
+    v_norm: bool = False,
+    q_growth: float = 0.0,
+    q_growth_step: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Splits `qkv [tokens, heads + 2 * kv_heads, D]` into q, k and v, and rotates q and k to their `positions`.
 
     `cos_sin [max positions, R]` is float32 and holds R / 2 cosines, then R / 2 sines. The first R <= D elements of a
     head turn, in pairs (i, i + R / 2), or (2i, 2i + 1) if `interleaved`. `q_norm` and `k_norm` are the weights `[D]`
     of an RMS norm over each head, applied first. A position outside the table raises or gives NaN in q and k.
+
+    `parts` says what `qkv` holds. With `"qk"`, the values are the keys before their norm, and with `"q"`, k and v have
+    no heads. `v_norm` norms the values, without a weight. q is scaled by `1 + q_growth * log(1 + position //
+    q_growth_step)`.
     """
-    return _qk_norm_rope(qkv, positions, cos_sin, kv_heads, q_norm, k_norm, eps, interleaved)
+    scalars = eps, interleaved, parts, v_norm, q_growth, q_growth_step
+    return _qk_norm_rope(qkv, positions, cos_sin, kv_heads, q_norm, k_norm, *scalars)
 
 
 def _rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
@@ -45,14 +60,19 @@ def qk_norm_rope_reference(
     kv_heads: int,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
-    eps: float,
-    interleaved: bool,
+    *scalars: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    eps, interleaved, parts, v_norm, q_growth, q_growth_step = scalars
+    heads = qkv.shape[1] - (len(parts) - 1) * kv_heads
+    q, k, v = qkv[:, :heads], qkv[:, heads : heads + kv_heads], qkv[:, heads:][:, -kv_heads:]
     q = q if q_norm is None else rms_norm_reference(q, q_norm, eps)
     k = k if k_norm is None else rms_norm_reference(k, k_norm, eps)
+    v = rms_norm_reference(v, None, eps) if v_norm else v.clone()
     angles = cos_sin.index_select(0, positions)
-    return _rotate(q, angles, interleaved), _rotate(k, angles, interleaved), v.clone()
+    q, k = _rotate(q, angles, interleaved), _rotate(k, angles, interleaved)
+    if q_growth:
+        q = q * (1 + q_growth * (positions // q_growth_step).to(angles.dtype).log1p()).to(q.dtype)[:, None, None]
+    return q, k, v
 
 
 def check_head_size(name: str, tensor: Tensor) -> None:
@@ -62,14 +82,16 @@ def check_head_size(name: str, tensor: Tensor) -> None:
 
 
 def check_qkv(
-    qkv: Tensor, cos_sin: Tensor, kv_heads: int, q_norm: Tensor | None, k_norm: Tensor | None, eps: float
+    qkv: Tensor, cos_sin: Tensor, kv_heads: int, q_norm: Tensor | None, k_norm: Tensor | None, options: RopeOptions
 ) -> int:
     """Returns the number of query heads."""
     checks.tensor("qkv", qkv, ("tokens", "heads + 2 * kv_heads", "D"), *checks.FLOATS)
     check_head_size("qkv", qkv)
     _, all_heads, size = qkv.shape
     checks.require(kv_heads > 0, "kv_heads", "be positive", kv_heads)
-    checks.require(all_heads > 2 * kv_heads, "qkv", f"have more than 2 * {kv_heads} heads", qkv.shape)
+    checks.one_of("parts", options.parts, PARTS)
+    heads = all_heads - options.kv_parts * kv_heads
+    checks.require(heads > 0, "qkv", f"have more than {options.kv_parts} * {kv_heads} heads", qkv.shape)
     checks.tensor("cos_sin", cos_sin, ("positions", "R"), torch.float32)
     turned = cos_sin.shape[1]
     checks.require(turned % 2 == 0 and turned <= size, "cos_sin", f"have an even width up to {size}", cos_sin.shape)
@@ -77,8 +99,11 @@ def check_qkv(
     checks.norm_weight("k_norm", k_norm, qkv)
     if q_norm is not None and k_norm is not None:
         checks.dtype_in("k_norm", k_norm, (q_norm.dtype,))
-    checks.epsilon(eps)
-    return all_heads - 2 * kv_heads
+    checks.epsilon(options.eps)
+    checks.require(math.isfinite(options.q_growth), "q_growth", "be finite", options.q_growth)
+    step = options.q_growth_step
+    checks.require(0 < step < 2**31, "q_growth_step", "be positive and below 2 ** 31", step)
+    return heads
 
 
 def _check(
@@ -88,10 +113,11 @@ def _check(
     kv_heads: int,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
-    eps: float,
-    interleaved: bool,
+    *scalars: Any,
 ) -> tuple[Tensor, ...]:
-    heads = check_qkv(qkv, cos_sin, kv_heads, q_norm, k_norm, eps)
+    options = RopeOptions(*scalars)
+    heads = check_qkv(qkv, cos_sin, kv_heads, q_norm, k_norm, options)
+    kv_heads = kv_heads if options.kv_parts else 0
     tokens, _, size = qkv.shape
     checks.tensor("positions", positions, (tokens,), *checks.INDICES)
     return tuple(qkv.new_empty((tokens, count, size)) for count in (heads, kv_heads, kv_heads))
@@ -99,7 +125,7 @@ def _check(
 
 _qk_norm_rope = define(
     "qk_norm_rope(Tensor qkv, Tensor positions, Tensor cos_sin, SymInt kv_heads, Tensor? q_norm=None, "
-    "Tensor? k_norm=None, float eps=1e-6, bool interleaved=False) -> (Tensor, Tensor, Tensor)",
+    f"Tensor? k_norm=None, float eps=1e-6, bool interleaved=False, {HEAD_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     _check,
     qk_norm_rope_reference,
     {"qkv": layout.vectors},

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, coalesce
 from torch_ferrum.mixture import ClampedSwiGLU
-from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, begin, load_float, tile
+from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, Real, begin, load_float, tile
 from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 
 
@@ -16,6 +16,14 @@ def _normal_cdf(x: Block) -> Block:
     series = t * (0.127414796 + t * (-0.142248368 + t * (0.710706871 + t * (-0.726576013 + t * 0.530702714))))
     tail = series * tl.exp2(-0.7213475204444817 * x * x)
     return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
+def tanh(x: Block) -> Block:
+    """Near zero, the exponential's form would cancel, and the hardware's own tanh has only 11 bits."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315)))
+    return tl.where(square < 1 / 16, series, 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1))
 
 
 @triton.jit
@@ -73,6 +81,29 @@ def _activation(
     else:
         y = gated(y, load_float(up + row * up_stride + up_start + column, inside), ACTIVATION)
     tl.store(out + row * width + column, y, inside)
+
+
+@triton.jit
+def _softcap(
+    out: Pointer,
+    x: Pointer,
+    rows: Count,
+    width: Extent,
+    x_stride: Extent,
+    limit: Real,
+    ROWS: Const,
+    COLUMNS: Const,
+    PDL: Const,
+) -> None:
+    begin(PDL)
+    row, column, inside = tile(rows, width, ROWS, COLUMNS)
+    values = load_float(x + row * x_stride + column, inside)
+    tl.store(out + row * width + column, limit * tanh(values * (1 / limit)), inside)
+
+
+def softcap(out: Spec, x: Spec, limit: float) -> Launch:
+    programs, cut = tiling(*x.matrix().shape)
+    return Kernel(_softcap, programs, out, x, x_stride=x.matrix().strides[0], limit=limit, **cut)
 
 
 def gelu(out: Spec, x: Spec) -> Launch:

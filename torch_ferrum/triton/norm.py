@@ -13,6 +13,7 @@ from torch_ferrum.triton.common.language import (
     Const,
     Count,
     Extent,
+    Extents,
     Pointer,
     Real,
     await_earlier_kernels,
@@ -105,6 +106,53 @@ def _norm(
             tl.store(total + start + column, value, more)
         rest = tl.load(weight + start + column, start + column < width) if weight is not None else None
         _store_affine(out, (value - mean) * scale, rest, bias, start + column, width, live)
+
+
+@triton.jit
+def _norm_add(
+    out: Pointer,
+    x: Pointer,
+    residual: Pointer,
+    weight: Pointer,
+    scale: Pointer,
+    rows: Count,
+    width: Extent,
+    x_stride: Extent,
+    residual_stride: Extent,
+    eps: Real,
+    WIDE: Const,
+    ROWS: Const,
+    COLUMNS: Const,
+    PDL: Const,
+) -> None:
+    let_next_kernel_start(PDL)
+    if PDL and tl.program_id(0) == 0:
+        prefetch_vector(weight, width, tl.arange(0, 256))
+        prefetch_vector(scale, 1, tl.arange(0, 256))
+    await_earlier_kernels(PDL)
+    row, column = program() * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    live, end = row < rows, width if WIDE else COLUMNS
+    starts = (x + row * x_stride, residual + row * residual_stride)
+    factor = 1.0 if scale is None else tl.load(scale).to(tl.float32)
+    value, gain, added = _terms(starts, weight, column, width, live)
+    squares = value * value
+    for start in range(COLUMNS, end, COLUMNS):
+        more = load_float(starts[0] + start + column, live & (start + column < width))
+        squares += more * more
+    inverse_rms = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / tl.cast(width, tl.float32) + eps)
+    out += row * width + column
+    tl.store(out, (value * inverse_rms * gain + added) * factor, live & (column < width))
+    for start in range(COLUMNS, end, COLUMNS):
+        rest, its_gain, its_added = _terms(starts, weight, start + column, width, live)
+        tl.store(out + start, (rest * inverse_rms * its_gain + its_added) * factor, live & (start + column < width))
+
+
+@triton.jit
+def _terms(starts: Extents, weight: Pointer, column: Block, width: Extent, live: Block) -> Extents:
+    """The input, its gains and the residual, in one trip to memory."""
+    inside = live & (column < width)
+    gain = 1.0 if weight is None else load_float(weight + column, column < width)
+    return load_float(starts[0] + column, inside), gain, load_float(starts[1] + column, inside)
 
 
 @triton.jit
@@ -216,6 +264,12 @@ def rms_norm(out: Spec, x: Spec, weight: Spec | None, eps: float) -> Launch:
 def fused_add_rms_norm(out: Spec, total: Spec, x: Spec, residual: Spec, weight: Spec | None, eps: float) -> Launch:
     norm = _plan_norm(out, x, residual, weight, None, eps, centered=False)
     return lambda *tensors: norm(*tensors, None)
+
+
+def rms_norm_add(out: Spec, x: Spec, residual: Spec, weight: Spec | None, eps: float, scale: Spec | None) -> Launch:
+    programs, cut = _by_rows(x)
+    stride = residual.matrix().strides[0]
+    return Kernel(_norm_add, programs, out, x, residual, weight, scale, residual_stride=stride, eps=eps, **cut)
 
 
 def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:

@@ -3,9 +3,10 @@
 import operator
 from typing import Any
 
-from torch_ferrum.launch import Candidates, Launch, Spec
+from torch_ferrum.launch import Candidates, Launch, RopeOptions, Spec
 from torch_ferrum.triton.attention import choices, one_token, ragged, split_kv
 from torch_ferrum.triton.attention.choices import Config, Work
+from torch_ferrum.triton.rope import rope_arguments
 from torch_ferrum.triton.runtime.launcher import Kernel, in_aligned_rows
 
 _MOST_KEYS = 2**30
@@ -33,7 +34,7 @@ def _places(tensors: dict[str, Any], names: tuple[str, ...]) -> tuple[int, ...]:
     return tuple([*tensors].index(name) if name in tensors else -1 for name in names)
 
 
-def _by_tokens(work: Work, tensors: dict[str, Any], eps: float = 0.0, interleaved: bool = False) -> Candidates:
+def _by_tokens(work: Work, tensors: dict[str, Any], options: RopeOptions) -> Candidates:
     k_cache, v_cache, block_table = tensors["k_cache"], tensors["v_cache"], tensors["block_table"]
     positions, rotary_dim = tensors["cos_sin"].shape if "cos_sin" in tensors else (0, 0)
     reorder = operator.itemgetter(*_places(tensors, _ONE_TOKEN_TENSORS))
@@ -50,14 +51,13 @@ def _by_tokens(work: Work, tensors: dict[str, Any], eps: float = 0.0, interleave
                 **work.arguments(config),
                 **choices.cache_arguments(work, k_cache, v_cache, block_table),
                 **parts,
+                **rope_arguments(options),
                 sequences=work.sequences,
                 tokens=work.tokens,
                 capacity=work.keys,
                 positions=positions,
                 ahead=config.prefetch,
-                eps=eps,
                 R=rotary_dim,
-                INTERLEAVED=interleaved,
                 TILE=tile,
             )
             return lambda out, lse, workspace, items, *given: kernel(
@@ -93,7 +93,7 @@ def paged_attention(
     tensors = {"q": q, **caches, "cu_seqlens": cu_seqlens_q, "seq_lens": seq_lens, "sinks": sinks}
     work = _work(out, lse, tensors, scale=scale, softcap=softcap, window=window, lookahead=lookahead)
     if work.tokens <= work.sequences and work.d == work.dv and not lookahead:
-        return _by_tokens(work, tensors)
+        return _by_tokens(work, tensors, RopeOptions())
     inputs = operator.itemgetter(*_places(tensors, ("q", *caches, "sinks")))
     return ragged.plan(work, k_cache, v_cache, block_table, inputs)
 
@@ -114,8 +114,9 @@ def decode_attention(
     window: int | None,
     sinks: Spec | None,
     softcap: float | None,
+    *head_options: Any,
 ) -> Candidates:
     caches = {"k_cache": k_cache, "v_cache": v_cache, "block_table": block_table, "seq_lens": seq_lens}
     tensors = {"q": qkv, "cos_sin": cos_sin, **caches, "q_norm": q_norm, "k_norm": k_norm, "sinks": sinks}
     work = _work(out, None, tensors, scale=scale, softcap=softcap, window=window, lookahead=0)
-    return _by_tokens(work, tensors, eps, interleaved)
+    return _by_tokens(work, tensors, RopeOptions(eps, interleaved, *head_options))

@@ -1,9 +1,11 @@
 """Rotary position embedding."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
-from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.launch import Launch, RopeOptions, Spec, bucket
 from torch_ferrum.triton.common.language import Block, Const, Count, Extents, Pointer, Real, begin, program
 from torch_ferrum.triton.runtime.launcher import Kernel
 
@@ -42,6 +44,23 @@ def rotated(pairs: Extents, turn: Extents, d: Block, eps: Real, D: Const, R: Con
 
 
 @triton.jit
+def grown(q: Block, position: Block, growth: Real, step: Count) -> Block:
+    """The queries, scaled for their position. `growth` may be None."""
+    if growth is not None:
+        q *= 1 + growth * tl.log((1 + position // step).to(tl.float32))
+    return q
+
+
+@triton.jit
+def normed_values(v: Block, eps: Real, D: Const, V_NORM: Const) -> Block:
+    """Past their end, the heads must hold zeros."""
+    if V_NORM:
+        x = v.to(tl.float32)
+        v = (x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / D + eps)).to(v.dtype)
+    return v
+
+
+@triton.jit
 def _qk_norm_rope(
     q: Pointer,
     k: Pointer,
@@ -54,8 +73,12 @@ def _qk_norm_rope(
     strides: Extents,
     table_rows: Count,
     eps: Real,
+    q_growth: Real,
+    q_growth_step: Count,
     HEADS: Const,
     KV_HEADS: Const,
+    KV_PARTS: Const,
+    V_NORM: Const,
     D: Const,
     R: Const,
     INTERLEAVED: Const,
@@ -68,21 +91,28 @@ def _qk_norm_rope(
     blocks: Const = q_blocks + (KV_HEADS + BLOCK_H - 1) // BLOCK_H
     token, block = program() // blocks, program() % blocks
     head, d = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    turn = load_turn(cos_sin, tl.load(positions + token), table_rows, d, R, INTERLEAVED)
+    position = tl.load(positions + token)
+    turn = load_turn(cos_sin, position, table_rows, d, R, INTERLEAVED)
     qkv += token * strides[0]
     if block < q_blocks:
         q_head = block * BLOCK_H + head
         source, live = qkv + q_head * strides[1], q_head < HEADS
         turned = rotated(load_pairs(source, live, d, q_norm, D, R, INTERLEAVED), turn, d, eps, D, R, INTERLEAVED)
-        tl.store(q + (token * HEADS + q_head) * D + d, turned, live & (d < D))
+        tl.store(q + (token * HEADS + q_head) * D + d, grown(turned, position, q_growth, q_growth_step), live & (d < D))
     else:
         kv_head = (block - q_blocks) * BLOCK_H + head
         source, live = qkv + (HEADS + kv_head) * strides[1], kv_head < KV_HEADS
         turned = rotated(load_pairs(source, live, d, k_norm, D, R, INTERLEAVED), turn, d, eps, D, R, INTERLEAVED)
-        values = tl.load(source + KV_HEADS * strides[1] + d, live & (d < D))
+        values = tl.load(source + (KV_PARTS - 1) * KV_HEADS * strides[1] + d, live & (d < D), 0.0)
         target = (token * KV_HEADS + kv_head) * D + d
         tl.store(k + target, turned, live & (d < D))
-        tl.store(v + target, values, live & (d < D))
+        tl.store(v + target, normed_values(values, eps, D, V_NORM), live & (d < D))
+
+
+def rope_arguments(options: RopeOptions) -> dict[str, Any]:
+    constants = {"INTERLEAVED": options.interleaved, "KV_PARTS": options.kv_parts, "V_NORM": options.v_norm}
+    growth = {"q_growth": options.q_growth or None, "q_growth_step": options.q_growth_step}
+    return {"eps": options.eps, **growth, **constants}
 
 
 def qk_norm_rope(
@@ -95,10 +125,9 @@ def qk_norm_rope(
     kv_heads: int,
     q_norm: Spec | None,
     k_norm: Spec | None,
-    eps: float,
-    interleaved: bool,
+    *scalars: Any,
 ) -> Launch:
-    tokens, heads, size = q.shape
+    (tokens, heads, size), kv_heads = q.shape, k.shape[1]
     block = 1024 // bucket(size)
     return Kernel(
         _qk_norm_rope,
@@ -106,12 +135,11 @@ def qk_norm_rope(
         *(q, k, v, qkv, positions, cos_sin, q_norm, k_norm),
         strides=qkv.strides[:2],
         table_rows=cos_sin.shape[0],
-        eps=eps,
+        **rope_arguments(RopeOptions(*scalars)),
         HEADS=heads,
         KV_HEADS=kv_heads,
         D=size,
         R=cos_sin.shape[1],
-        INTERLEAVED=interleaved,
         BLOCK_H=block,
         BLOCK_D=bucket(size),
     )

@@ -1,4 +1,4 @@
-// The online softmax of one row, and the tanh of its soft cap.
+// The online softmax of one row.
 #pragma once
 
 #include <algorithm>
@@ -6,13 +6,6 @@
 #include "activation.h"
 
 namespace ferrum::FERRUM_ISA {
-
-// Near 0, where 1 - exp(-2x) would cancel, this takes the Taylor series.
-FERRUM_INLINE F32 tanh(F32 x) {
-  const F32 small = exp_of_negative(-2 * abs(x)), size = (1 - small) / (1 + small);
-  const F32 series = x * polynomial(x * x, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1.f);
-  return abs(x) < 0.25f ? series : x < 0 ? -size : size;
-}
 
 // A row's output is its weighted values divided by `row_sum`.
 struct Softmax {

@@ -7,6 +7,7 @@ from torch_ferrum.testing.case import Arguments, Case, Draw, builtin
 _ROW_ARGUMENTS = {
     "rms_norm": ("weight",),
     "fused_add_rms_norm": ("weight",),
+    "rms_norm_add": ("weight",),
     "layer_norm": ("weight", "bias"),
     "softmax": (),
     "logsumexp": (),
@@ -15,7 +16,7 @@ _ROW_ARGUMENTS = {
 
 def rows(draw: Draw, op: str, *shape: int, mean: float = 0, std: float = 2, **overrides: float | None) -> Arguments:
     arguments = {"x": draw.normal(*shape, mean=mean, std=std)}
-    if op == "fused_add_rms_norm":
+    if op in ("fused_add_rms_norm", "rms_norm_add"):
         arguments["residual"] = draw.normal(*shape, std=std)
     return arguments | {name: draw.normal(shape[-1], mean=1, std=0.3) for name in _ROW_ARGUMENTS[op]} | overrides
 
@@ -34,6 +35,11 @@ def gated_heads(draw: Draw, *shape: int, size: int, std: float = 2, **options: f
 
 def _padded(draw: Draw, op: str) -> Arguments:
     return rows(draw, op, 6, 64) | {"x": draw.normal(6, 101)[:, 3:67]}
+
+
+def _scaled(draw: Draw, *shape: int, **overrides: float | None) -> Arguments:
+    residual = draw.normal(*shape[:-1], shape[-1] + 8)[..., 8:]
+    return rows(draw, "rms_norm_add", *shape, **overrides) | {"residual": residual, "scale": draw.normal(1, mean=3)}
 
 
 def _masked(draw: Draw, width: int) -> Arguments:
@@ -69,6 +75,11 @@ CASES = [
     *_common("fused_add_rms_norm"),
     builtin("fused_add_rms_norm", "float32 weight", float32_norms, rows, "fused_add_rms_norm", 3, 64),
     builtin("fused_add_rms_norm", "no weight, eps matters", rows, "fused_add_rms_norm", 9, 128, weight=None, eps=3.0),
+    builtin("rms_norm_add", "scaled", _scaled, 3, 5, 37),
+    builtin("rms_norm_add", "no weight, eps matters", _scaled, 9, 128, weight=None, eps=3.0),
+    builtin("rms_norm_add", "very wide rows", _scaled, 2, 33_003),
+    builtin("rms_norm_add", "float32 weight", float32_norms, rows, "rms_norm_add", 3, 3840),
+    builtin("rms_norm_add", "squares beyond float16", rows, "rms_norm_add", 4, 256, std=5000),
     builtin("gated_rms_norm", "odd heads, eps matters", gated_heads, 3, 5, 3 * 37, size=37, eps=3.0),
     builtin("gated_rms_norm", "32 heads of 128", gated_heads, 70, 4096, size=128),
     builtin("gated_rms_norm", "one very wide head", gated_heads, 2, 40_003, size=40_003),

@@ -16,7 +16,7 @@ from torch_ferrum.testing.cases.attention import (
 )
 from torch_ferrum.testing.cases.kv_cache import HEAD_MAJOR, TOKEN_MAJOR, TOKENS_LAST, caches
 from torch_ferrum.testing.cases.norm import float32_norms
-from torch_ferrum.testing.cases.rope import NORMS, cos_sin, head_norms
+from torch_ferrum.testing.cases.rope import HEAD_OPTIONS, NORMS, all_heads, cos_sin, head_norms
 
 
 def _pages(
@@ -72,9 +72,9 @@ def decoded(
     **options: Any,
 ) -> Arguments:
     return {
-        "qkv": draw.normal(len(lengths), heads + 2 * kv_heads, size),
+        "qkv": draw.normal(len(lengths), all_heads(heads, kv_heads, options), size),
         "cos_sin": cos_sin(max([1, *lengths]), size if turned is None else turned),
-        **_pages(draw, lengths, kv_heads, size, unwritten=1, **options),
+        **_pages(draw, lengths, kv_heads, size, unwritten=int(options.get("parts") != "q"), **options),
         **head_norms(draw, size, norms),
     }
 
@@ -159,6 +159,7 @@ CASES = [
     builtin(_DECODE, "28 heads over 4", decoded, [3, 70], 28, 4, 128),
     builtin(_DECODE, "71 heads over 1", decoded, [3, 70], 71, 1, 64),
     *(builtin(_DECODE, f"head size {size}", decoded, [3, 35], 2, 1, size) for size in (46, 96, 256, 512)),
+    *(builtin(_DECODE, name, decoded, [1, 17, 0, 300], 4, 2, 64, *NORMS, **own) for name, own in HEAD_OPTIONS.items()),
     builtin(_DECODE, "sinks and softcap", with_sinks, decoded, [1, 16, 0, 40], 4, 2, 32, softcap=2.0),
     builtin(_DECODE, "extreme sinks, split context", with_extreme_sinks, decoded, [1_100, 0], 8, 1, 64),
 ]

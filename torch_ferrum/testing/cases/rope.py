@@ -16,6 +16,10 @@ def head_norms(draw: Draw, size: int, names: tuple[str, ...]) -> Arguments:
     return {name: draw.normal(size, mean=1, std=0.3) for name in names}
 
 
+def all_heads(heads: int, kv_heads: int, options: Arguments) -> int:
+    return heads + (len(options.get("parts", "qkv")) - 1) * kv_heads
+
+
 def rotated(
     draw: Draw,
     tokens: int,
@@ -29,7 +33,7 @@ def rotated(
     **options: Any,
 ) -> Arguments:
     return {
-        "qkv": draw.normal(tokens, heads + 2 * kv_heads, size, std=std),
+        "qkv": draw.normal(tokens, all_heads(heads, kv_heads, options), size, std=std),
         "positions": draw.integers(tokens, high=100, dtype=index),
         "cos_sin": cos_sin(100, size if turned is None else turned),
         "kv_heads": kv_heads,
@@ -43,6 +47,11 @@ def _head_major(draw: Draw) -> Arguments:
 
 
 NORMS = ("q_norm", "k_norm")
+HEAD_OPTIONS: dict[str, Arguments] = {
+    "values from keys, normed": {"parts": "qk", "v_norm": True, "eps": 0.5},
+    "only queries, which grow": {"parts": "q", "q_growth": 0.3, "q_growth_step": 8},
+    "normed values, growing queries": {"v_norm": True, "q_growth": 0.1, "q_growth_step": 16},
+}
 
 CASES = [
     builtin("qk_norm_rope", "norms", rotated, 5, 4, 2, 32, *NORMS, eps=0.5),
@@ -57,4 +66,5 @@ CASES = [
     builtin("qk_norm_rope", "head size 512", rotated, 3, 2, 1, 512, *NORMS),
     builtin("qk_norm_rope", "squares beyond float16", rotated, 5, 4, 2, 32, *NORMS, std=5000),
     builtin("qk_norm_rope", "head-major and padded", _head_major),
+    *(builtin("qk_norm_rope", name, rotated, 5, 4, 2, 46, *NORMS, **each) for name, each in HEAD_OPTIONS.items()),
 ]

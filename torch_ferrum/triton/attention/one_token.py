@@ -34,7 +34,7 @@ from torch_ferrum.triton.common.language import (
 )
 from torch_ferrum.triton.common.sequences import find_token, length_of
 from torch_ferrum.triton.kv_cache import as_cached, cache_entry, store_heads
-from torch_ferrum.triton.rope import load_pairs, load_turn, rotated
+from torch_ferrum.triton.rope import grown, load_pairs, load_turn, normed_values, rotated
 
 
 class _Rope(NamedTuple):
@@ -99,21 +99,26 @@ def _one_token(
     scale: Real,
     softcap: Real,
     eps: Real,
+    q_growth: Real,
+    q_growth_step: Count,
     INDICES: Const,
     FIRST_STEP: Const,
     ATTEND: Const,
     PAGES: Const,
     R: Const,
     INTERLEAVED: Const,
+    KV_PARTS: Const,
+    V_NORM: Const,
     THREADS: Const,
     TILE: Const,
     PDL: Const,
 ) -> None:
-    """With `cos_sin`, a new key and value follow the queries. They seed one split's softmax, and then are cached.
+    """With `cos_sin`, a new key and value may follow the queries. They seed one split's softmax, and then are cached.
 
     A program is a head tile, within an item of the schedule or, without one, within a split of a token.
     """
-    APPENDS: Const = cos_sin is not None
+    ROTATES: Const = cos_sin is not None
+    APPENDS: Const = ROTATES and KV_PARTS > 0
     GUESSES: Const = PDL and schedule is None
     D: Const = TILE.d
     row, d, _, lane = INDICES(TILE, THREADS)
@@ -142,7 +147,7 @@ def _one_token(
         _prefetch_keys(guess, lane, early, tl.minimum(late, early + ahead), TILE)
         prefetch_vector(q_norm, D, lane)
         prefetch_vector(k_norm, D, lane)
-        if APPENDS:
+        if ROTATES:
             prefetch_vector(cos_sin + tl.maximum(tl.minimum(likely, positions) - 1, 0).to(tl.int64) * R, R, lane)
         else:
             prefetch_vector(cu_seqlens + tl.minimum(token, sequences), 1, lane)
@@ -151,11 +156,12 @@ def _one_token(
 
     # Each trip to memory is a good part of the kernel's time, so all loads go by the guess and start together.
     loaded, rope = None, _Rope(cos_sin, positions)
-    if APPENDS:
-        own = q + (TILE.heads + kv_head) * q_strides[1]
+    if ROTATES:
         queries = load_pairs(heads, live, d, q_norm, D, R, INTERLEAVED)
-        key = load_pairs(own, d < D, d, k_norm, D, R, INTERLEAVED)
-        v = tl.load(own + TILE.kv_heads * q_strides[1] + d, d < D, 0.0)
+        if APPENDS:
+            own = q + (TILE.heads + kv_head) * q_strides[1]
+            key = load_pairs(own, d < D, d, k_norm, D, R, INTERLEAVED)
+            v = tl.load(own + (KV_PARTS - 1) * TILE.kv_heads * q_strides[1] + d, d < D, 0.0)
         if GUESSES:
             newest = _newest(guess, likely, rope, d, TILE, R, INTERLEAVED)
     else:
@@ -176,19 +182,22 @@ def _one_token(
     if GUESSES and PAGES is not None:
         is_wrong |= tl.max(tl.max(tl.max(moved.to(tl.int32), 2), 1), 0) > 0
     if not GUESSES or is_wrong:
-        if APPENDS:
+        if ROTATES:
             newest = _newest(source, length, rope, d, TILE, R, INTERLEAVED)
         if PAGES is not None:
             loaded = FIRST_STEP(source, PAGES(source, start, end, TILE, False), start, end, TILE)
 
     state, scoring = empty_state(row, d), Scoring(scale, softcap)
-    if APPENDS:
+    if ROTATES:
         turn, place_of_newest = newest
         _, _, is_in_table = turn
         page, offset, exists = place_of_newest
-        block = ((rotated(queries, turn, d, eps, D, R, INTERLEAVED) * TILE.sign).to(v.dtype),)
-        k = rotated(key, turn, d, eps, D, R, INTERLEAVED).to(v.dtype)
+        turned = rotated(queries, turn, d, eps, D, R, INTERLEAVED)
+        turned = grown(turned, tl.maximum(length - 1, 0), q_growth, q_growth_step)
+        block = ((turned * TILE.sign).to(q.dtype.element_ty),)
         sound &= (length == 0) | (exists & is_in_table)
+    if APPENDS:
+        k, v = rotated(key, turn, d, eps, D, R, INTERLEAVED).to(v.dtype), normed_values(v, eps, D, V_NORM)
         score, factor = modified(tl.sum(block[0].to(tl.float32) * as_cached(k, k_cache).to(tl.float32), 1), scoring)
         value = tl.where(seeds, as_cached(v, v_cache).to(tl.float32), 0.0)
         state = with_key(state, tl.where(seeds, score, -INF), factor, value)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from torch_ferrum.triton.activation import tanh
 from torch_ferrum.triton.common.language import INF, Block, Const, Count, Pointer, Real
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -70,19 +71,11 @@ def load_bias(mask: Pointer, wanted: Block) -> Block:
 
 
 @triton.jit
-def _tanh(x: Block) -> Block:
-    """Near zero, the exponential's form would cancel, and the hardware's own tanh has only 11 bits."""
-    square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315)))
-    return tl.where(square < 1 / 16, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
-
-
-@triton.jit
 def modified(scores: Block, scoring: Scoring, bias: Block = None) -> tuple[Block, Real]:
     """The scores, and the factor that still has to turn them into logits. `softmax_step` applies that for free."""
     factor = scoring.scale
     if scoring.softcap is not None:
-        scores, factor = _tanh(scores * (factor / scoring.softcap)), scoring.softcap
+        scores, factor = tanh(scores * (factor / scoring.softcap)), scoring.softcap
     if bias is not None:
         scores, factor = scores * factor + bias, 1.0
     return scores, factor

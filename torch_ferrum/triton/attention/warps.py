@@ -45,7 +45,8 @@ def _merge_layout(warps: int, size: int) -> gl.BlockedLayout:
 @gluon.constexpr_function
 def _values_layout(warps: int, size: int, run: int) -> gl.DistributedLinearLayout:
     """Of `[warps, keys, words]`. A thread has the instruction's four keys, with eight values in each `run` of words."""
-    registers = [[0, 0, 1], [0, 0, 2]][: run // 2] + [[0, 1, 0], [0, 8, 0]] + [[0, 0, 8 * run]] * (size > 64)
+    further_runs = [[0, 0, 8 * run << bit] for bit in range((size // 64).bit_length() - 1)]
+    registers = [*[[0, 0, 1], [0, 0, 2]][: run // 2], [0, 1, 0], [0, 8, 0], *further_runs]
     lanes = [[0, 2, 0], [0, 4, 0], [0, 0, run], [0, 0, 2 * run], [0, 0, 4 * run]]
     across = [[1 << bit, 0, 0] for bit in range(warps.bit_length() - 1)]
     return gl.DistributedLinearLayout(registers, lanes, across, [], [warps, 16, size // 8 * run])
