@@ -61,7 +61,8 @@ void rms_norm_add(Tensor<T> out, Tensor<const T> x, Tensor<const T> residual, Un
 }
 
 template <class T>
-void gated_rms_norm(Tensor<T> out, Tensor<const T> x, Tensor<const T> gate, Untyped weight, float eps) {
+void gated_rms_norm(Tensor<T> out, Tensor<const T> x, Tensor<const T> gate, Untyped weight, float eps,
+                    Activation activation) {
   const Int size = weight.shape[0], heads = x.shape[1] / size;
   parallel(x.shape[0] * heads, 4 * size, [&](Int index) {
     const Int row = index / heads, start = index % heads * size;
@@ -69,7 +70,7 @@ void gated_rms_norm(Tensor<T> out, Tensor<const T> x, Tensor<const T> gate, Unty
     const T* gates = gate.at(row, start);
     T* to = out.at(row, start);
     each_vector(size, [&](Int at, Int count) FERRUM_LAMBDA {
-      store(to + at, normed(at, count) * activate(Activation::silu, load(gates + at, count)), count);
+      store(to + at, normed(at, count) * activate(activation, load(gates + at, count)), count);
     });
   });
 }

@@ -1,5 +1,6 @@
 """Normalizations over the last dimension."""
 
+from torch_ferrum.csrc.activation import ACTIVATIONS
 from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec
 
@@ -16,8 +17,9 @@ def rms_norm_add(out: Spec, x: Spec, residual: Spec, weight: Spec | None, eps: f
     return native.launch("rms_norm_add", *map(Spec.matrix, (out, x, residual)), weight, scale, float(eps))
 
 
-def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:
-    return native.launch("gated_rms_norm", *map(Spec.matrix, (out, x, gate)), weight, float(eps))
+def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float, activation: str) -> Launch:
+    settings = (float(eps), ACTIVATIONS.index(activation))
+    return native.launch("gated_rms_norm", *map(Spec.matrix, (out, x, gate)), weight, *settings)
 
 
 def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:

@@ -92,6 +92,7 @@ kernel void normalize_and_add(constant NormAdd& s, device T* out, const device T
 
 struct GatedNorm {
   long size, heads, x_stride, gate_stride;
+  int activation;
   float eps;
   bool aligned;
 };
@@ -112,7 +113,8 @@ kernel void normalize_gated_heads(constant GatedNorm& s, device T* out, const de
   for (long at = first; at < s.size; at += stride) {
     const long count = s.size - at;
     const float4 normed = load_floats(x + at, count, s.aligned) * scale * load_floats(weight + at, count, s.aligned);
-    store_floats(out + at, normed * activate_quad(kSilu, load_floats(gate + at, count, s.aligned)), count, s.aligned);
+    const float4 factor = activate_quad(s.activation, load_floats(gate + at, count, s.aligned));
+    store_floats(out + at, normed * factor, count, s.aligned);
   }
 }
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch_ferrum.launch import Launch, Spec
+from torch_ferrum.mps.activation import ACTIVATIONS
 from torch_ferrum.mps.runtime.launcher import Grid, Shader, divide_up, in_quads, is_float32, row_stride, team_size
 
 _ELEMENTS_PER_THREAD = 16
@@ -45,7 +46,7 @@ def rms_norm_add(out: Spec, x: Spec, residual: Spec, weight: Spec | None, eps: f
     return _by_rows("normalize_and_add", x, eps=eps, **optional, **layout)
 
 
-def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:
+def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float, activation: str) -> Launch:
     (rows, width), size = x.matrix().shape, weight.numel
     return Shader(
         "norm.normalize_gated_heads",
@@ -55,6 +56,7 @@ def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> 
         heads=width // size,
         x_stride=row_stride(x),
         gate_stride=row_stride(gate),
+        activation=ACTIVATIONS.index(activation),
         eps=eps,
         aligned=in_quads(x, gate, weight),
     )

@@ -34,12 +34,14 @@ class GatedDeltaNet(torch.nn.Module):
         *,
         taps: int = 4,
         activation: str = "silu",
+        gate_activation: str = "silu",
         eps: float = 1e-6,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
         self.heads, self.key_size, self.value_size, self.activation = heads, key_size, value_size, activation
+        self.gate_activation = gate_activation
         keys, values = key_heads * key_size, heads * value_size
         self._qkv_widths, channels = (keys, keys, values), 2 * keys + values
         self.widths = (channels, values, heads, heads)
@@ -75,5 +77,5 @@ class GatedDeltaNet(torch.nn.Module):
         q, k, v = (part.unflatten(1, (-1, n)) for part, n in zip(qkv.split(self._qkv_widths, 1), sizes, strict=True))
         gates = (a, b, self.A_log.float(), self.dt_bias.float())
         out = batch.advance(functools.partial(ops.gated_delta_rule, q, k, v, *gates, state.memory, *sequences))
-        normed = ops.gated_rms_norm(out.flatten(1), gate, self.norm.weight, eps)
+        normed = ops.gated_rms_norm(out.flatten(1), gate, self.norm.weight, eps, self.gate_activation)
         return self.out_proj(normed, residual=residual)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ferrum.ops import checks, layout
+from torch_ferrum.ops.activation import ACTIVATIONS
 from torch_ferrum.ops.registry import define
 
 
@@ -25,9 +26,9 @@ def rms_norm_add(
     return _rms_norm_add(x, residual, weight, eps, scale)
 
 
-def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
-    """`rms_norm(x, weight, eps) * silu(gate)`, where each run of `len(weight)` columns is normed on its own."""
-    return _gated_rms_norm(x, gate, weight, eps)
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6, activation: str = "silu") -> Tensor:
+    """`rms_norm(x, weight, eps) * activation(gate)`, where each run of `len(weight)` columns is normed on its own."""
+    return _gated_rms_norm(x, gate, weight, eps, activation)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
@@ -62,9 +63,9 @@ def _rms_norm_add_reference(
     return total if scale is None else total * scale
 
 
-def _gated_rms_norm_reference(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _gated_rms_norm_reference(x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str) -> Tensor:
     heads = x.unflatten(-1, (x.shape[-1] // weight.shape[0], weight.shape[0]))
-    return rms_norm_reference(heads, weight, eps).flatten(-2) * F.silu(gate)
+    return rms_norm_reference(heads, weight, eps).flatten(-2) * ACTIVATIONS[activation](gate)
 
 
 def _layer_norm_reference(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -113,7 +114,8 @@ def _check_rms_norm_add(x: Tensor, residual: Tensor, weight: Tensor | None, eps:
     return total
 
 
-def _check_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _check_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str) -> Tensor:
+    checks.one_of("activation", activation, ACTIVATIONS)
     normed = _check_rms_norm(x, None, eps)
     checks.tensor("gate", gate, x.shape, x.dtype)
     checks.tensor("weight", weight, ("head size",), x.dtype)
@@ -145,7 +147,7 @@ _rms_norm_add = define(
     differentiable=True,
 )
 _gated_rms_norm = define(
-    "gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=1e-6) -> Tensor",
+    'gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=1e-6, str activation="silu") -> Tensor',
     _check_gated_rms_norm,
     _gated_rms_norm_reference,
     _LAYOUTS,

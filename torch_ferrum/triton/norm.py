@@ -213,6 +213,7 @@ def _gated_norm(
     x_stride: Extent,
     gate_stride: Extent,
     eps: Real,
+    ACTIVATION: Const,
     WIDE: Const,
     ROWS: Const,
     COLUMNS: Const,
@@ -233,7 +234,7 @@ def _gated_norm(
     scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / tl.cast(width, tl.float32) + eps)
     for start in range(0, end, COLUMNS):
         inside = (row < rows) & (start + column < width)
-        value = load_float(x + start + column, inside) * activate(load_float(gate + start + column, inside), "silu")
+        value = load_float(x + start + column, inside) * activate(load_float(gate + start + column, inside), ACTIVATION)
         gain = tl.load(weight + start + column, start + column < width)
         _store_affine(out + row * width, value * scale, gain, None, start + column, width, row < rows)
 
@@ -272,10 +273,11 @@ def rms_norm_add(out: Spec, x: Spec, residual: Spec, weight: Spec | None, eps: f
     return Kernel(_norm_add, programs, out, x, residual, weight, scale, residual_stride=stride, eps=eps, **cut)
 
 
-def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float) -> Launch:
+def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float, activation: str) -> Launch:
     programs, cut = _by_rows(Spec.dense((out.numel // weight.numel, weight.numel), out.dtype, out.device))
     cut |= {"x_stride": x.matrix().strides[0], "gate_stride": gate.matrix().strides[0]}
-    return Kernel(_gated_norm, programs, out, x, gate, weight, heads=out.shape[-1] // weight.numel, eps=eps, **cut)
+    heads = out.shape[-1] // weight.numel
+    return Kernel(_gated_norm, programs, out, x, gate, weight, heads=heads, eps=eps, ACTIVATION=activation, **cut)
 
 
 def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:

@@ -82,6 +82,7 @@ CASES = [
     builtin("rms_norm_add", "squares beyond float16", rows, "rms_norm_add", 4, 256, std=5000),
     builtin("gated_rms_norm", "odd heads, eps matters", gated_heads, 3, 5, 3 * 37, size=37, eps=3.0),
     builtin("gated_rms_norm", "32 heads of 128", gated_heads, 70, 4096, size=128),
+    builtin("gated_rms_norm", "a sigmoid gate", gated_heads, 3, 96, size=32, activation="sigmoid"),
     builtin("gated_rms_norm", "one very wide head", gated_heads, 2, 40_003, size=40_003),
     builtin("gated_rms_norm", "squares beyond float16", gated_heads, 4, 256, size=64, std=5000),
     *_common("layer_norm"),
