@@ -15,6 +15,7 @@ import torch
 from torch_ferrum import torch_internals
 
 ALIGNMENT = 16
+MAX_SCORES = 2**25
 
 Launch = Callable[..., None]
 """Runs the kernels. Takes the outputs, then the tensor arguments in schema order, with None for absent ones."""
@@ -230,3 +231,24 @@ class RopeOptions(NamedTuple):
     def kv_parts(self) -> int:
         """How many runs of KV heads follow the queries. The last holds the values."""
         return len(self.parts) - 1
+
+
+def in_slabs(
+    plan: Callable[[Spec, int, int], tuple[Launch, Launch]], tokens: int, groups: int, device: torch.device
+) -> Launch:
+    """`indexer_select` on as many tokens at a time as fit in a bounded workspace of scores.
+
+    `plan` takes that and a range of tokens, and returns the launches that score the groups and that pick among them.
+    """
+    height = min(max(MAX_SCORES // max(groups, 1), 1), tokens)
+    workspace = Spec.dense((height, max(groups, 1)), torch.float32, device)
+    slabs = [plan(workspace, start, min(start + height, tokens)) for start in range(0, tokens, height)]
+    allocate = workspace.allocator()
+
+    def run(picked: torch.Tensor, lengths: torch.Tensor, q: torch.Tensor, pooled: torch.Tensor, *batch: Any) -> None:
+        scores = allocate()
+        for score, pick in slabs:
+            score(scores, q, pooled, *batch)
+            pick(picked, lengths, scores, *batch)
+
+    return run

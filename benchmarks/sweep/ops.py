@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_ferrum
-from benchmarks.cases import attention, experts, gemm, quantized, recurrent, rowwise, sampling
+from benchmarks.cases import attention, experts, gemm, latent, quantized, recurrent, rowwise, sampling
 from benchmarks.cases.case import Case, Contender, Inputs, calling, close_to, random
 from benchmarks.sweep.variants import Variant
 from torch_ferrum.ops.rope import qk_norm_rope_reference
@@ -170,6 +170,8 @@ def _hybrid_layers(variant: Variant) -> Iterator[Case]:
     for name, build in (("causal_conv1d", recurrent.convolution), ("gated_delta_rule", recurrent.delta_rule)):
         yield _recast(f"{name}-decode", build(device, few, 1), variant.dtype)
         yield _recast(f"{name}-prefill", build(device, 1, many), variant.dtype)
+    for each in latent.steps(device, many, variant.pick(16, 4096, 16384)):
+        yield _recast(each.name.partition("/")[0], each, variant.dtype)
 
 
 def cases(variant: Variant) -> Iterator[Case]:

@@ -110,6 +110,10 @@ BAD_VALUES = [
     ("causal_conv1d", {"cu_seqlens": None}, "slots", "[3]"),
     ("gated_delta_rule", {"q": half(9, 2, 257)}, "q", "257]"),
     ("gated_delta_rule", {"v": half(9, 3, 8)}, "v", "[9, 3, 8]"),
+    ("latent_append", {"q_rope": one_short}, "q_rope", "5]"),
+    ("indexer_append", {"pooled": lambda pooled: pooled[:, :1].expand(-1, 3, -1)}, "pooled", "3, 24]"),
+    *(("indexer_select", {name: 0}, name, "0") for name in ("ratio", "top_k")),
+    ("inject_rms_norm", {"gates": None}, "gates", "None"),
     ("logsumexp", {"x": half(3, 0)}, "x", "[3, 0]"),
     ("argmax", {"logits": half(3, 0)}, "logits", "[3, 0]"),
     ("sample", {"seen": None}, "seen", "None"),
@@ -139,6 +143,12 @@ FIXED_WIDTHS = {
     "mixture_of_experts": "weights gate_up down up residual norm_weight gate_up_bias down_bias up_bias up_order",
     "causal_conv1d": "state seq_lens cu_seqlens accepted",
     "gated_delta_rule": "k a b a_log dt_bias state seq_lens cu_seqlens accepted",
+    "head_gemm": "weight",
+    "latent_append": "latents positions cos_sin norm_weight cache slots",
+    "indexer_append": "positions cos_sin q_norm k_norm keys pooled slots",
+    "indexer_select": "pooled cu_seqlens_q seq_lens",
+    "inject_rms_norm": "weight update gates",
+    "mix_streams": "shares gate_weight",
     "sample": "seeds temperature top_k top_p min_p repetition_penalty seen mask",
 }
 

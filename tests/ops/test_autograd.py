@@ -9,6 +9,7 @@ from torch_ferrum.testing import Draw
 
 RAGGED = ["paged_attention", "paged_attention.lse", "varlen_attention", "varlen_attention.lse"]
 NO_BACKWARD = [*MUTATING, *RAGGED, "argmax", "top_k_softmax", "top_k_sigmoid", "mixture_of_experts"]
+NO_BACKWARD += ["indexer_select", "inject_rms_norm", "mix_streams"]
 DIFFERENTIABLE = [op for op in SAMPLES if op not in (*NO_BACKWARD, "quantized_embedding_lookup")]  # it takes no floats
 each_mode = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 
@@ -86,7 +87,7 @@ def test_values_do_not_depend_on_grad(op, mode, device):
 
 
 @each_mode
-@pytest.mark.parametrize("op", [op for op in NO_BACKWARD if op not in ("argmax", "sample")])
+@pytest.mark.parametrize("op", [op for op in NO_BACKWARD if op not in ("argmax", "sample", "indexer_select")])
 def test_a_missing_backward_pass_raises(op, compiled):
     case = SAMPLES[op]
     names = list(floats_of(inputs(case, "cpu")))

@@ -15,8 +15,11 @@ from torch_ferrum.testing.cases import (
     conv,
     experts,
     gemm,
+    hyper_connections,
+    indexer,
     inplace,
     kv_cache,
+    latent,
     movement,
     norm,
     paged,
@@ -163,6 +166,23 @@ def random_case(op, pick):
             key_heads = number(1, 2)
             sizes = key_heads, key_heads * number(1, 2), size, number(4, 40)
             return builtin(op, "", recurrent.delta, states(), *sizes, index=one_of(*INDICES))
+        case "head_gemm":
+            return builtin(
+                op, "", latent.by_head, number(1, 80), number(1, 3), size, number(8, 90), one_of(False, True)
+            )
+        case "latent_append":
+            sizes = number(1, 9), number(1, 6), size, 2 * number(4, 20), one_of(*INDICES)
+            return builtin(op, "", latent.appended, *sizes, interleaved=pick(st.booleans()))
+        case "indexer_append":
+            sizes = number(1, 5), size, 2 * number(0, size // 2), number(1, 5)
+            return builtin(op, "", indexer.appended, [(5, 7), *states()], *sizes, index=one_of(*INDICES))
+        case "indexer_select":
+            sizes = number(1, 5), size, number(1, 9), number(1, 5), number(0, 9)
+            return builtin(op, "", indexer.selected, states(), *sizes, index=one_of(*INDICES))
+        case "inject_rms_norm":
+            return builtin(op, "", hyper_connections.injected, number(1, 9), number(1, 4), size, pick(st.booleans()))
+        case "mix_streams":
+            return builtin(op, "", hyper_connections.mixed, number(4, 9), number(2, 4), size, pick(st.booleans()))
         case "argmax":
             return builtin(op, "", sampling.logits, *shape(), levels=one_of(None, 9))
         case "sample":

@@ -6,8 +6,11 @@ from torch_ferrum.ops.capture import Captured, capture
 from torch_ferrum.ops.conv import conv
 from torch_ferrum.ops.experts import mixture_of_experts, top_k_sigmoid, top_k_softmax
 from torch_ferrum.ops.gemm import gemm
+from torch_ferrum.ops.hyper_connections import inject_rms_norm, mix_streams
+from torch_ferrum.ops.indexer import indexer_append, indexer_select
 from torch_ferrum.ops.inplace import add_inplace, scale_inplace
 from torch_ferrum.ops.kv_cache import kv_cache_append
+from torch_ferrum.ops.latent import head_gemm, latent_append
 from torch_ferrum.ops.movement import copy_slice, embedding_lookup
 from torch_ferrum.ops.norm import (
     fused_add_rms_norm,
@@ -41,10 +44,16 @@ __all__ = [
     "gated_rms_norm",
     "gelu",
     "gemm",
+    "head_gemm",
+    "indexer_append",
+    "indexer_select",
+    "inject_rms_norm",
     "kv_cache_append",
+    "latent_append",
     "layer_norm",
     "logsumexp",
     "merge_attention",
+    "mix_streams",
     "mixture_of_experts",
     "paged_attention",
     "qk_norm_rope",

@@ -44,7 +44,7 @@ def qk_norm_rope(
     return _qk_norm_rope(qkv, positions, cos_sin, kv_heads, q_norm, k_norm, *scalars)
 
 
-def _rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     pairs = cos_sin.shape[-1] // 2
     cos, sin = cos_sin[:, None, :pairs], cos_sin[:, None, pairs:]
     turned, kept = x[..., : 2 * pairs], x[..., 2 * pairs :]
@@ -69,7 +69,7 @@ def qk_norm_rope_reference(
     k = k if k_norm is None else rms_norm_reference(k, k_norm, eps)
     v = rms_norm_reference(v, None, eps) if v_norm else v.clone()
     angles = cos_sin.index_select(0, positions)
-    q, k = _rotate(q, angles, interleaved), _rotate(k, angles, interleaved)
+    q, k = rotate(q, angles, interleaved), rotate(k, angles, interleaved)
     if q_growth:
         q = q * (1 + q_growth * (positions // q_growth_step).to(angles.dtype).log1p()).to(q.dtype)[:, None, None]
     return q, k, v

@@ -20,6 +20,20 @@ void gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const
   }
 }
 
+// One product after another, in the same workspace.
+template <class T>
+void head_gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Method method, Int block_rows,
+               Workspace& workspace) {
+  for (Int head = 0; head < weight.shape[0]; ++head) {
+    const auto own = [&]<class Element>(Tensor<Element> all) {
+      return Tensor<Element>{all.at(head), 2, all.shape + 1, all.strides + 1};
+    };
+    workspace.used = 0;
+    gemm<T>(own(out), own(x), own(weight), {}, {}, {}, Activation::none, false, 0, method, block_rows, workspace);
+    if (workspace.measuring) return;
+  }
+}
+
 // The steps that follow a product from another library.
 template <class T>
 void gemm_epilogue(Tensor<T> out, Tensor<const T> product, Tensor<const T> residual, Activation activation,
@@ -33,6 +47,7 @@ void gemm_epilogue(Tensor<T> out, Tensor<const T> product, Tensor<const T> resid
 }  // namespace
 
 FERRUM_KERNEL(gemm)
+FERRUM_KERNEL(head_gemm)
 FERRUM_KERNEL(gemm_epilogue)
 
 }  // namespace ferrum::FERRUM_ISA

@@ -6,9 +6,12 @@ from torch_ferrum.testing.cases import (
     conv,
     experts,
     gemm,
+    hyper_connections,
+    indexer,
     inplace,
     int8_cache,
     kv_cache,
+    latent,
     movement,
     norm,
     paged,
@@ -19,4 +22,5 @@ from torch_ferrum.testing.cases import (
 )
 
 _FAMILIES = (movement, inplace, activation, norm, gemm, quantized, conv, rope, kv_cache, attention, paged, sampling)
-CASES = [case for family in (*_FAMILIES, experts, recurrent, int8_cache) for case in family.CASES]
+_OF_SOME_MODELS = (experts, recurrent, latent, indexer, hyper_connections)
+CASES = [case for family in (*_FAMILIES, *_OF_SOME_MODELS, int8_cache) for case in family.CASES]

@@ -28,7 +28,7 @@ def float32_norms(draw: Draw, build: Callable[..., Arguments], *args: Any, **opt
     return arguments | {name: arguments[name].float() * 1.001 for name in names}
 
 
-def gated_heads(draw: Draw, *shape: int, size: int, std: float = 2, **options: float) -> Arguments:
+def gated_heads(draw: Draw, *shape: int, size: int, std: float = 2, **options: object) -> Arguments:
     gate = draw.normal(*shape[:-1], shape[-1] + 8, std=2)[..., 8:]
     return {"x": draw.normal(*shape, std=std), "gate": gate, "weight": draw.normal(size, mean=1, std=0.3), **options}
 
