@@ -115,7 +115,7 @@ def term(stored: Extents, INDEX: Const, HALF: Const, LAYOUT: Const) -> Block:
 
 
 @triton.jit
-def _permute(low: Block, high: Block, order: Block) -> Block:
+def permute(low: Block, high: Block, order: Block) -> Block:
     """Each of the four low nibbles of `order` picks one of the eight bytes. From 8 on, it spreads that byte's sign."""
     if COMPILED:
         return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, order], tl.int32, True, 1)
@@ -129,7 +129,17 @@ def _permute(low: Block, high: Block, order: Block) -> Block:
 
 
 @triton.jit
-def _looked_up(words: Extents, t: Block, PAIR: Const, LAYOUT: Const) -> Block:
+def _pick(TABLE: Const, FIRST: Const, codes: Block) -> Block:
+    """From two words of a table. One must be in a register, where ptxas would put a constant anew for each use."""
+    word = TABLE[FIRST]
+    if COMPILED:
+        code: Const = "{ .reg .b32 one; mov.b32 one, %lanemask_eq; popc.b32 one, one; mul.lo.s32 $0, one, $1; }"
+        word = tl.inline_asm_elementwise(code, "=r,r", [word], tl.int32, True, 1)
+    return permute(word, TABLE[FIRST + 1], codes)
+
+
+@triton.jit
+def looked_up(words: Extents, t: Block, PAIR: Const, LAYOUT: Const) -> Block:
     """A codebook's levels plus the zero code, for a pair of columns in both halves. The halves take turns."""
     TABLE: Const = LAYOUT.table
     codes = words[0] if LAYOUT.bits == 4 else words[0] >> t // 2 * 2 & 0x33333333
@@ -137,12 +147,12 @@ def _looked_up(words: Extents, t: Block, PAIR: Const, LAYOUT: Const) -> Block:
         codes |= words[1] >> t << 2 & 0x44444444
     codes >>= 16 * PAIR
     if LAYOUT.bits < 4:
-        levels = _permute(TABLE[0], TABLE[1], codes)
+        levels = _pick(TABLE, 0, codes)
     elif LAYOUT.zero_code < 128:  # no byte has a sign to spread, so the wrong half of the table gives zero
-        levels = _permute(TABLE[0], TABLE[1], codes) + _permute(TABLE[2], TABLE[3], codes ^ 0x8888)
+        levels = _pick(TABLE, 0, codes) + _pick(TABLE, 2, codes ^ 0x8888)
     else:
-        low, high = _permute(TABLE[0], TABLE[1], codes & 0x7777), _permute(TABLE[2], TABLE[3], codes & 0x7777)
-        levels = _permute(low, high, codes >> 1 & 0x4444 | 0x3210)
+        low, high = _pick(TABLE, 0, codes & 0x7777), _pick(TABLE, 2, codes & 0x7777)
+        levels = permute(low, high, codes >> 1 & 0x4444 | 0x3210)
     return levels
 
 
@@ -164,7 +174,7 @@ def _field(word: Block, t: Block, HALF: Const, WIDTH: Const, LOW: Const) -> Bloc
 def quad(words: Extents, t: Block, HALF: Const, LAYOUT: Const) -> Block:
     """Four unsigned bytes: codes, or a codebook's levels plus the zero code."""
     if LAYOUT.has_codebook:
-        codes = _permute(_looked_up(words, t, 0, LAYOUT), _looked_up(words, t, 1, LAYOUT), 0x6420 + 0x1111 * HALF)
+        codes = permute(looked_up(words, t, 0, LAYOUT), looked_up(words, t, 1, LAYOUT), 0x6420 + 0x1111 * HALF)
     elif LAYOUT.bits == 8:
         codes = words[HALF]
     else:
@@ -220,14 +230,14 @@ def _quick_pair(codes: Block, stored: Extents, HALF: Const, PLACES: Const, LAYOU
     MIDDLE: Const = LAYOUT.zero_code if LAYOUT.has_codebook else LAYOUT.middle
     scale = term(stored, 0, HALF, LAYOUT)
     if LAYOUT.kind == "fp":
-        extended = _permute(codes, 0, 0x8080 + 0x11 * PLACES)  # a nibble from 8 on spreads its byte's sign
+        extended = permute(codes, 0, 0x8080 + 0x11 * PLACES)  # a nibble from 8 on spreads its byte's sign
         small = extended << 7 & -0x407F4080 if IS_HALF else extended << 4 & -0x780F7810
         level = _fma(small, 0x5C005C00 if IS_HALF else 0x7B807B80, 0, DTYPE)  # 2 ** 8 or 2 ** 120 restores the bias
     elif IS_HALF or MIDDLE < 128:
-        level = _fma(0x00010001 * (EXPONENT << 8 | MIDDLE), MINUS_ONE, _permute(EXPONENT, codes, ORDER), DTYPE)
+        level = _fma(0x00010001 * (EXPONENT << 8 | MIDDLE), MINUS_ONE, permute(EXPONENT, codes, ORDER), DTYPE)
     else:  # bfloat16 has room for seven bits, so the eighth chooses between taking away 128 and 256
-        base = _permute(EXPONENT, ~codes & -0x7F7F7F80, ORDER)
-        level = _fma(base, MINUS_ONE, _permute(EXPONENT, codes & 0x7F7F7F7F, ORDER), DTYPE)
+        base = permute(EXPONENT, ~codes & -0x7F7F7F80, ORDER)
+        level = _fma(base, MINUS_ONE, permute(EXPONENT, codes & 0x7F7F7F7F, ORDER), DTYPE)
     # Centred levels keep the offset small, and with it the error of rounding it.
     offset = _twice(term(stored, 1, HALF, LAYOUT) + MIDDLE * scale, DTYPE) if LAYOUT.terms == 2 else 0
     pair = _fma(level, _twice(scale, DTYPE), offset, DTYPE)
@@ -235,38 +245,58 @@ def _quick_pair(codes: Block, stored: Extents, HALF: Const, PLACES: Const, LAYOU
 
 
 SHRINKAGE = tl.constexpr(2.0**32)
-_SHRUNK_TERMS = tl.constexpr("""{ .reg .b32 s, o, k, z; .reg .b16 a, b, c, d;
-    mov.b32 k, 0x72007200; mov.b32 z, 0;
-    cvt.rn.bf16x2.f32 s, $5, $4; fma.rn.bf16x2 s, s, k, z; fma.rn.bf16x2 o, s, $6, z;
-    mov.b32 {a, b}, s; mov.b32 $0, {a, a}; mov.b32 $1, {b, b};
-    mov.b32 {c, d}, o; mov.b32 $2, {c, c}; mov.b32 $3, {d, d}; }""")
+
+
+@triton.constexpr_function
+def _shrunk_terms(factors: str) -> str:
+    """From the scales of two rows, $4 and $5, to each twice in a word, and the same for their products with $6."""
+    if factors == "e8m0":  # they come as the two bytes of $4, and then $5 has the place of $6
+        scales, last = "cvt.u32.u16 s, $4; prmt.b32 s, s, 0, 0x4140; shl.b32 s, s, 7; mov.b32 k, 0x71807180;", "$5"
+    else:
+        scales, last = "cvt.rn.bf16x2.f32 s, $5, $4; mov.b32 k, 0x72007200;", "$6"
+    return f"""{{ .reg .b32 s, o, k, z; .reg .b16 a, b, c, d; {scales} mov.b32 z, 0;
+        fma.rn.bf16x2 s, s, k, z; fma.rn.bf16x2 o, s, {last}, z;
+        mov.b32 {{a, b}}, s; mov.b32 $0, {{a, a}}; mov.b32 $1, {{b, b}};
+        mov.b32 {{c, d}}, o; mov.b32 $2, {{c, c}}; mov.b32 $3, {{d, d}}; }}"""
 
 
 @triton.jit
-def _shrunk_pair(codes: Block, stored: Extents, HALF: Const, PLACES: Const, LAYOUT: Const) -> Block:
+def _shrunk_pair(octets: Block, stored: Extents, HALF: Const, ZERO_CODE: Const, LAYOUT: Const) -> Block:
     """The same in one step, for bfloat16 and no offsets, but SHRINKAGE times too small.
 
     A byte on its own is the subnormal `byte * 2 ** -133`, so the scale is raised by 2 ** 101. The zero code is a power
     of two, which makes its product with the scale exact.
     """
-    MINUS_ZERO_CODE: Const = -0x7FFF8000 + 0x00010001 * LAYOUT.zero_code
+    IS_BYTE: Const = LAYOUT.factors == "e8m0"
     scale, offset = tl.inline_asm_elementwise(
-        _SHRUNK_TERMS,
-        "=r,=r,=r,=r,r,r,r,r",
-        [term(stored, 0, HALF, LAYOUT), MINUS_ZERO_CODE],
+        _shrunk_terms(LAYOUT.factors),
+        "=r,=r,=r,=r,h,r,r" if IS_BYTE else "=r,=r,=r,=r,r,r,r,r",
+        [stored[0] if IS_BYTE else term(stored, 0, HALF, LAYOUT), -0x7FFF8000 + 0x00010001 * ZERO_CODE],
         (tl.int32, tl.int32),
         True,
         2,
     )
-    return _apart(_fma(_permute(codes, 0, 0x4040 + PLACES), scale, offset, tl.bfloat16), tl.bfloat16)
+    return _apart(_fma(octets, scale, offset if ZERO_CODE else 0, tl.bfloat16), tl.bfloat16)
 
 
 @triton.jit
-def _pair(codes: Block, stored: Extents, HALF: Const, PAIR: Const, LAYOUT: Const, DTYPE: Const, SHRUNK: Const) -> Block:
+def _signed_octets(word: Block, HALF: Const, PAIR: Const, LAYOUT: Const) -> Block:
+    """Two magnitudes, each under its sign. That takes half the lookups of `looked_up`."""
+    magnitudes = _pick(LAYOUT.magnitudes, 0, (word & 0x77777777) >> 16 * PAIR)
+    return permute(magnitudes, word << 4 - 4 * HALF & -0x7F7F7F80, 0x5240 + 0x0101 * HALF + 0x2020 * PAIR)
+
+
+@triton.jit
+def _pair(
+    words: Extents, stored: Extents, t: Block, HALF: Const, PAIR: Const, LAYOUT: Const, DTYPE: Const, SHRUNK: Const
+) -> Block:
     """The two bytes of PLACES say which bytes of `codes` hold the pair."""
+    codes = looked_up(words, t, PAIR, LAYOUT) if LAYOUT.has_codebook else quad(words, t, HALF, LAYOUT)
     PLACES: Const = 0x0200 + 0x0101 * HALF if LAYOUT.has_codebook else 0x0100 + 0x0202 * PAIR
-    if SHRUNK:
-        return _shrunk_pair(codes, stored, HALF, PLACES, LAYOUT)
+    if SHRUNK and LAYOUT.has_signs:
+        return _shrunk_pair(_signed_octets(words[0], HALF, PAIR, LAYOUT), stored, HALF, 0, LAYOUT)
+    elif SHRUNK:
+        return _shrunk_pair(permute(codes, 0, 0x4040 + PLACES), stored, HALF, LAYOUT.zero_code, LAYOUT)
     elif COMPILED and tl.float32 != DTYPE:
         return _quick_pair(codes, stored, HALF, PLACES, LAYOUT, DTYPE)
     else:
@@ -281,10 +311,7 @@ def weights(words: Extents, stored: Extents, t: Block, LAYOUT: Const, DTYPE: Con
     """
     halves = ()
     for half in tl.static_range(2):
-        pairs = ()
-        for pair in tl.static_range(2):
-            codes = _looked_up(words, t, pair, LAYOUT) if LAYOUT.has_codebook else quad(words, t, half, LAYOUT)
-            pairs += (_pair(codes, stored, half, pair, LAYOUT, DTYPE, SHRUNK),)
-        halves += (tl.join(pairs[0], pairs[1]),)
+        first = _pair(words, stored, t, half, 0, LAYOUT, DTYPE, SHRUNK)
+        halves += (tl.join(first, _pair(words, stored, t, half, 1, LAYOUT, DTYPE, SHRUNK)),)
     values = tl.join(halves[0], halves[1]).permute(0, 1, 5, 4, 2, 3)
     return values.reshape(values.shape[0], values.shape[1] * BLOCK)

@@ -32,6 +32,16 @@ class _Constants:
         return tl.constexpr(table_words((level + self.zero_code.value for level in self.layout.levels), "i"))
 
     @property
+    def has_signs(self) -> Any:
+        """Whether the codebook is eight `magnitudes`, and then their negatives."""
+        levels = self.layout.levels
+        return tl.constexpr(len(levels) == 16 and levels[8:] == tuple(-abs(level) for level in levels[:8]))
+
+    @property
+    def magnitudes(self) -> Any:
+        return tl.constexpr(table_words(self.layout.levels[:8], "i"))
+
+    @property
     def has_codebook(self) -> Any:
         return tl.constexpr(bool(self.layout.codebook))
 

@@ -28,7 +28,17 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.common.warps import along, threads
 from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, quad, term, tile_of
+from torch_ferrum.triton.quantized.decode import (
+    BLOCK,
+    TILE,
+    load_terms,
+    load_words,
+    looked_up,
+    permute,
+    quad,
+    term,
+    tile_of,
+)
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.runtime.launcher import Grid, Kernel, saved_as
 
@@ -136,9 +146,14 @@ def _add_block(total: Block, loaded: Extents, rounded: Extents, LAYOUT: Const) -
     RUN: Const = 2 // len(sums)
     for part in gl.static_range(len(sums)):
         dot = gl.zeros_like(words[0][0])
-        for half in gl.static_range(part * RUN, (part + 1) * RUN):
+        for at in gl.static_range(part * RUN, (part + 1) * RUN):
             for t in gl.static_range(4):
-                dot = _add_products(dot, pairs[8 * half + t], pairs[8 * half + 4 + t], quad(words[t], t, half, LAYOUT))
+                if LAYOUT.has_codebook and RUN == 2:  # all rows share x, so it is cheaper to put that in their order
+                    low, high = pairs[4 * at + t], pairs[8 + 4 * at + t]
+                    first, second = permute(low, high, 0x5410), permute(low, high, 0x7632)
+                    dot = _add_products(dot, first, second, looked_up(words[t], t, at, LAYOUT))
+                else:
+                    dot = _add_products(dot, pairs[8 * at + t], pairs[8 * at + 4 + t], quad(words[t], t, at, LAYOUT))
         value = dot.to(gl.float32) * size
         if LAYOUT.terms == 2:
             total += term(stored, 1, part, LAYOUT) * sums[part]
