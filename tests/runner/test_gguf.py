@@ -214,7 +214,7 @@ UP = b"blk.0.ffn_up.weight"
         (UP, 4, struct.pack("<Q", 50), "ffn_up.weight of type Q4_0 must be a matrix of 32-column blocks"),
         (UP, 12, struct.pack("<Q", 2**62), "truncated: tensor blk.0.ffn_up.weight"),
         (UP, 20, struct.pack("<I", 999), "ffn_up.weight has the unsupported type 999"),
-        (UP, 20, struct.pack("<I", 19), "ffn_up.weight has the unsupported type IQ1_S"),
+        (UP, 20, struct.pack("<I", 34), "ffn_up.weight has the unsupported type TQ1_0"),
         (UP, 24, struct.pack("<Q", 2**63), "truncated: tensor blk.0.ffn_up.weight"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -6,10 +6,11 @@ import itertools
 import pytest
 import tiny_models
 import torch
-from quantized_models import assert_runs_like, held_weights, oracle_with
+from quantized_models import assert_close_to, assert_runs_like, held_weights, oracle_with
 from safetensors.torch import load_file
-from tiny_models import LIMITS, edit_config, edit_weights
+from tiny_models import LIMITS, edit_config, edit_weights, oracle
 
+from benchmarks.peers.transformers import as_modules_hold
 from torch_ferrum import LLM, nn
 from torch_ferrum.cli import main
 from torch_ferrum.runner.loader.sources import Sources
@@ -80,6 +81,49 @@ def in_bytes(settings, field, block, dtype=torch.float8_e4m3fn):
     return settings, pack
 
 
+def auto_round(packing, stored_as):
+    """It stores no g_idx."""
+
+    def pack(shape):
+        tensors, weight = stored_as[1](shape)
+        return {field: x for field, x in tensors.items() if field != "g_idx"}, weight
+
+    return {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False, "packing_format": packing}, pack
+
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def fp4(kind, maker):
+    def pack(shape):
+        codes, size = torch.randint(16, shape), 32 if kind == "mxfp4" else 16
+        tensors = {"weight" if maker == "modelopt" else "weight_packed": (codes[:, 0::2] + 16 * codes[:, 1::2]).byte()}
+        if kind == "mxfp4":
+            stored = torch.randint(120, 124, (shape[0], shape[1] // size)).byte()
+            scales = 2.0 ** (stored.int() - 127)
+        else:
+            stored = (torch.rand(shape[0], shape[1] // size) ** 2 * 448).to(torch.float8_e4m3fn)
+            divisor = 4000 + 4000 * torch.rand(1)
+            scales = stored.float() * (1 / divisor)
+            if maker == "modelopt":
+                tensors |= {"weight_scale_2": 1 / divisor[0], "input_scale": torch.tensor(1.0)}
+            else:
+                tensors |= {"weight_global_scale": divisor, "input_global_scale": torch.ones(1)}
+        levels = torch.where(codes < 8, 1, -1) * E2M1[codes % 8]
+        return tensors | {"weight_scale": stored}, levels * scales.repeat_interleave(size, 1)
+
+    format = {"quant_algo": kind.upper()} if maker == "modelopt" else {"format": f"{kind}-pack-quantized"}
+    return {"quant_method": maker, **format}, pack
+
+
+def mixed_precision(*formats):
+    """The modules take turns, so the parts of a stacked projection differ."""
+    turns = itertools.cycle(pack for _, pack in formats)
+    groups = {str(at): {"format": settings["format"]} for at, (settings, _) in enumerate(formats)}
+    settings = {"quant_method": "compressed-tensors", "format": "mixed-precision", "config_groups": groups}
+    return settings, lambda shape: next(turns)(shape)
+
+
 FORMATS = {
     "gptq-v1": gptq(4, 32, "gptq"),
     "gptq-v2": gptq(4, 32, "gptq_v2"),
@@ -96,13 +140,26 @@ FORMATS = {
         {"quant_method": "compressed-tensors", "format": "float-quantized"}, "weight_scale", (1, 0)
     ),
     "fp8-block": in_bytes({"quant_method": "fp8", "weight_block_size": [48, 64]}, "weight_scale_inv", (48, 64)),
+    "nvfp4-modelopt": fp4("nvfp4", "modelopt"),
+    "nvfp4-compressed": fp4("nvfp4", "compressed-tensors"),
+    "mxfp4-compressed": fp4("mxfp4", "compressed-tensors"),
 }
+RELATIVES = {
+    "mxfp4-modelopt": fp4("mxfp4", "modelopt"),
+    "auto-round-gptq": auto_round("auto_round:auto_gptq", FORMATS["gptq-v1"]),
+    "auto-round-own": auto_round("auto_round", FORMATS["gptq-v2"]),
+    "auto-round-awq": auto_round("auto_round:auto_awq", FORMATS["awq"]),
+    "mixed-precision": mixed_precision(
+        *(FORMATS[name] for name in ("nvfp4-compressed", "fp8-channel", "compressed-w4"))
+    ),
+}
+"""They give the layouts of those above."""
 
 
 def convert(folder, name, skip=()):
     """Rewrites the checkpoint in a format, and returns the weights that it then stands for."""
     torch.manual_seed(0)
-    (settings, pack), changes, weights = FORMATS[name], {}, {}
+    (settings, pack), changes, weights = (FORMATS | RELATIVES)[name], {}, {}
     for key, stored in load_file(folder / "model.safetensors").items():
         if key.endswith("_proj.weight") and not any(part in key for part in skip):
             tensors, weights[key] = pack(tuple(stored.shape))
@@ -117,6 +174,34 @@ def convert(folder, name, skip=()):
 def test_format(name, folder, llama, device):
     model = oracle_with(llama, convert(folder, name))
     assert_runs_like(LLM(folder, device, **LIMITS), model)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", RELATIVES)
+def test_related_format(name, folder):
+    weights = convert(folder, name)
+    torch.testing.assert_close(held_weights(LLM(folder, "cpu", **LIMITS)), weights, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_nvfp4_experts_with_the_settings_in_a_file_of_their_own(tmp_path, load):
+    folder = tiny_models.save(tmp_path, "qwen3_moe", **tiny_models.every_expert("qwen3_moe"))
+    model = oracle(folder)
+    weights = convert(folder, "nvfp4-modelopt")
+    model.load_state_dict(as_modules_hold({**weights}, model.config), strict=False)
+    edit_config(folder, drop=["quantization_config"])
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}')
+    llm = load(folder)
+    torch.testing.assert_close(held_weights(llm), weights, rtol=0, atol=0)
+    assert_close_to(llm, model)
+
+
+def test_each_module_finds_its_own_block_among_several(folder):
+    weights = convert(folder, "fp8-block")
+    groups = {str(at): {"weights": {"block_structure": block}} for at, block in enumerate(([128, 128], [48, 64]))}
+    settings = {"quant_method": "compressed-tensors", "format": "mixed-precision", "config_groups": groups}
+    edit_config(folder, quantization_config=settings)
+    torch.testing.assert_close(held_weights(LLM(folder, "cpu", **LIMITS)), weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("written", "label"), [("gptq_v2", "gptq"), ("gptq", "gptq_v2")])
@@ -169,6 +254,7 @@ FP8_INPUTS, INT8_INPUTS = ({"num_bits": 8, "type": kind, "strategy": "token"} fo
         ("compressed-int8", inputs_in(INT8_INPUTS), None, "int8"),
         ("compressed-int8", inputs_in(INT8_INPUTS | {"symmetric": False}), None, "float"),
         ("compressed-int8", inputs_in(INT8_INPUTS | {"strategy": "group"}), None, "float"),
+        ("fp8-tensor", {"quant_method": "modelopt", "quant_algo": "FP8"}, None, "fp8"),
         ("gptq-v1", {}, None, "float"),
         ("gptq-v1", {}, "fp8", "fp8"),
     ],
@@ -197,7 +283,11 @@ def test_modules_that_stay_float(folder, llama, load):
         ({"quant_method": "gptq", "bits": 3}, {}, "gptq's bits must be one of 4, 8, got 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, {}, "checkpoint_format must be one of"),
         ({"quant_method": "awq", "version": "gemv"}, {}, "awq's version must be one of gemm"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, {}, "format must be one of"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, {}, "format must be one of"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"0": {"format": "lut-b"}}}, {}, "format .* 'lut-b'"),
+        ({"quant_algo": "NVFP4_AWQ"}, {}, "modelopt's quant_algo must be one of .* got 'NVFP4_AWQ'"),
+        ({"quant_method": "auto-round", "packing_format": "mlx"}, {}, "packing_format must be one of"),
+        ({"quant_method": "auto-round", "rotation_config": {"a": 1}}, {}, "rotation_config must be empty"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, {}, "transform_config must be empty"),
         (None, {"scales": None}, f"{DOWN}: the checkpoint has no scales"),
         (None, {"qweight": torch.zeros(12, 63).int()}, rf"{DOWN}: qweight must have shape \[any, 64\]"),
@@ -213,6 +303,24 @@ def test_bad_checkpoint(settings, tensors, message, folder):
         edit_config(folder, quantization_config=settings)
     with pytest.raises(ValueError, match=message):
         LLM(folder, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors", "message"),
+    [
+        ("nvfp4-modelopt", {"weight_scale_2": None}, ": the checkpoint has no weight_scale_2"),
+        ("nvfp4-modelopt", {"weight_scale_2": torch.ones(2)}, ": weight_scale_2 must be one number"),
+        ("nvfp4-modelopt", {"pre_quant_scale": torch.ones(96)}, ": its pre_quant_scale is not supported"),
+        ("nvfp4-modelopt", {"weight_scale": torch.full((64, 6), -1.0).to(torch.float8_e4m3fn)}, " holds .* negative"),
+        ("mxfp4-compressed", {"weight_scale": torch.full((64, 3), 255).byte()}, " holds a scale .* NaN"),
+        ("mxfp4-compressed", {"weight_scale": torch.ones(64, 6).byte()}, r": weight_scale must have shape \[64, 3\]"),
+    ],
+)
+def test_bad_fp4(name, tensors, message, folder):
+    convert(folder, name)
+    edit_weights(folder, {f"{DOWN}.{field}": tensor for field, tensor in tensors.items()})
+    with pytest.raises(ValueError, match=DOWN + message):
+        LLM(folder, "cpu", **LIMITS)
 
 
 def test_nan_in_fp8(folder):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,3 +31,8 @@ def mxfp4(columns: int) -> Fp4:
 
 def nvfp4(columns: int) -> Fp4:
     return Fp4(fp4_layout("nvfp", columns))
+
+
+def rescale(packed: Tensor, layout: Layout, scale: float) -> None:
+    """Multiplies an NVFP4 weight on the host, in place."""
+    packed.numpy()[..., layout.scales_start : layout.factors_start].view(np.float32)[...] *= scale

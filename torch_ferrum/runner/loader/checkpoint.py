@@ -6,6 +6,7 @@ import transformers
 
 from torch_ferrum.runner.loader import quantized_safetensors
 from torch_ferrum.runner.loader.files import CONFIG, Files
+from torch_ferrum.runner.loader.quantization_config import settings_of
 from torch_ferrum.runner.loader.stored import Stored
 from torch_ferrum.runner.loader.tokenizer import end_tokens, generation_config, load_tokenizer
 from torch_ferrum.runner.loader.weight_names import text_part
@@ -28,8 +29,8 @@ class Checkpoint:
         if family := TEXT_PARTS.get(str(fields.get("model_type"))):
             fields |= {"model_type": family, "architectures": None, "vision_config": None}
         check_family(fields.get("model_type"), fields.get("architectures"))
-        if fields.get("quantization_config"):
-            quantized_safetensors.check_settings(fields["quantization_config"])
+        if settings := settings_of(fields, self._files):
+            fields["quantization_config"] = settings
         nested = fields.pop("text_config", None) or {}
         if "tie_word_embeddings" in nested:
             nested["tie_word_embeddings"] |= bool(fields.get("tie_word_embeddings"))
@@ -51,7 +52,7 @@ class Checkpoint:
         name = fields.get("transformers_weights") or next(filter(files.fetch, WEIGHT_FILES), WEIGHT_FILES[0])
         is_index = name.endswith(".json") and files.fetch(name)
         names = sorted(set(files.json(name).get("weight_map", {}).values())) if is_index else [name]
-        stored, settings = text_part(files.tensors(*names)), fields.get("quantization_config")
+        stored, settings = text_part(files.tensors(*names)), settings_of(fields, files)
         return quantized_safetensors.gather(stored, settings) if settings else {**stored}
 
     def tokenizer(self) -> Any:

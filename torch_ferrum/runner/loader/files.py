@@ -14,6 +14,7 @@ from torch_ferrum.runner.loader.stored import StoredTensor
 Source = str | os.PathLike
 
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "*.jinja")
 
@@ -43,7 +44,7 @@ class Files:
             return
         if path.exists():
             raise ValueError(f"{source} is a file; pass a .gguf file, or the folder that holds the config")
-        configs = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG)
+        configs = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG)
         try:
             self.folder = self._download(*configs, *VOCABULARIES, *_TOKENIZER_EXTRAS)
         except FileNotFoundError:  # offline, the cache may hold only those tokenizer files that transformers needed

@@ -10,7 +10,7 @@ from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.warm_up import compile_steps
 from torch_ferrum.runner.loader import packed, parameters, weights
 from torch_ferrum.runner.loader.act_order import with_ordered_hidden_units
-from torch_ferrum.runner.loader.quantized_safetensors import declared_activations
+from torch_ferrum.runner.loader.quantization_config import declared_activations
 from torch_ferrum.runner.loader.sources import Sources
 from torch_ferrum.runner.loader.tokenizer import as_set
 from torch_ferrum.runner.loader.updates import WeightUpdater

@@ -1,4 +1,4 @@
-"""GPTQ, AWQ, compressed-tensors and FP8 checkpoints, which store each quantized weight as several tensors."""
+"""Checkpoints that store each quantized weight as several tensors: GPTQ, AWQ, compressed-tensors, FP8 and FP4."""
 
 import hashlib
 import math
@@ -10,55 +10,23 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.ops.checks import require
+from torch_ferrum.quant import fp4
 from torch_ferrum.quant.grouped import Grouping, on_arrays, split_words, transposed
+from torch_ferrum.runner.loader.quantization_config import packing_of, weight_schemes
 from torch_ferrum.runner.loader.repacking import Field, Format
 from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, Stored, StoredTensor, contents
 
-_SETTINGS: dict[str, dict[str, Collection[object]]] = {
-    "gptq": {"bits": (4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "format": ("gptq", "gptq_v2")},
-    "awq": {"bits": (4,), "version": ("gemm",), "format": ("gemm",)},
-    "compressed-tensors": {"format": ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")},
-    "fp8": {"fmt": ("e4m3",)},
-    "fbgemm_fp8": {},
-}
-"""By `quant_method`, the values that a field may have if it is present."""
-_UNSUPPORTED = ("transform_config", "is_marlin_format", "adapter")
-_FOR_ACTIVATIONS = ("input_scale", "input_zero_point", "input_scale_ub", "output_scale", "k_scale", "v_scale")
+_FOR_ACTIVATIONS = (
+    *("input_scale", "input_zero_point", "input_scale_ub", "input_global_scale", "output_scale"),
+    *("k_scale", "v_scale", "k_bias", "v_bias"),
+)
+_NEVER_IDLE = ("pre_quant_scale", "weight_g_idx", "weight_zero_point")
+"""They change the product, so a module whose format has no place for one is refused."""
 _ZERO_POINTS = ("qzeros", "weight_zero_point")
 _DECIDING = (*_ZERO_POINTS, "g_idx", "weight_g_idx", "weight_shape")
 """The tensors whose values, and not only their shapes, bear on a module's format."""
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 """The nibble of a word that holds each of its eight rows."""
-
-
-def check_settings(settings: Any) -> None:
-    """`settings` is the config's `quantization_config`."""
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    require(str(method) in _SETTINGS, "quantization_config's quant_method", f"be one of {', '.join(_SETTINGS)}", method)
-    for field, allowed in _SETTINGS[str(method)].items():
-        value = settings.get(field)
-        supported = value is None or str(value).lower() in map(str, allowed)
-        require(supported, f"{method}'s {field}", f"be one of {', '.join(map(str, allowed))}", value)
-    for field in _UNSUPPORTED:
-        require(not settings.get(field), f"{method}'s {field}", "be empty, as it is not supported", settings.get(field))
-
-
-def declared_activations(settings: dict[str, Any] | None) -> str:
-    """The format that the checkpoint's makers round activations to, if it is the same for all its modules."""
-    if settings and settings["quant_method"] in ("fp8", "fbgemm_fp8"):
-        return "fp8"
-    groups = ((settings or {}).get("config_groups") or {}).values()
-    formats = {_activation_format(group.get("input_activations") or {}) for group in groups}
-    return formats.pop() if len(formats) == 1 else "float"
-
-
-def _activation_format(scheme: dict[str, Any]) -> str:
-    """We have one symmetric scale for each token. Integers lose much by that if they were meant to have more."""
-    if scheme.get("num_bits") != 8:
-        return "float"
-    if scheme.get("type") == "float":
-        return "fp8"
-    return "int8" if scheme.get("strategy") in ("tensor", "token") and scheme.get("symmetric", True) else "float"
 
 
 def gather(stored: Mapping[str, StoredTensor], settings: dict[str, Any]) -> dict[str, Stored]:
@@ -77,6 +45,8 @@ def gather(stored: Mapping[str, StoredTensor], settings: dict[str, Any]) -> dict
         if key not in formats:
             try:
                 formats[key] = reader(module := _Module(tensors), settings), module.taken
+                if left_out := [field for field in _NEVER_IDLE if field in tensors and field not in module.taken]:
+                    raise ValueError(f"its {left_out[0]} is not supported")
             except ValueError as error:
                 raise ValueError(f"quantized weight {path}: {error}") from None
         format, taken = formats[key]
@@ -88,10 +58,10 @@ def gather(stored: Mapping[str, StoredTensor], settings: dict[str, Any]) -> dict
 
 def _reader(tensors: Mapping[str, StoredTensor], settings: dict[str, Any]) -> Callable[..., Format] | None:
     if "qweight" in tensors:
-        return _awq if settings["quant_method"] == "awq" else _gptq
+        return _awq if packing_of(settings) == "awq" else _gptq
     if "weight_packed" in tensors:
-        return _packed_integers
-    return _bytes if "weight" in tensors and tensors["weight"].dtype in ("F8_E4M3", "I8") else None
+        return _fp4 if tensors["weight_packed"].dtype == "U8" else _packed_integers
+    return {"F8_E4M3": _bytes, "I8": _bytes, "U8": _fp4}.get(tensors["weight"].dtype) if "weight" in tensors else None
 
 
 def _digests(stored: Mapping[str, StoredTensor]) -> dict[str, bytes | None]:
@@ -131,8 +101,8 @@ class _Module:
         require((fits or not shape) and math.prod(tensor.shape) > 0, field, wanted, tensor.shape)
         return tensor
 
-    def groups(self, field: str, columns: int, count: int, size: object) -> Tensor:
-        """The group of each column. `size` is the config's, and counts only if the last group is short."""
+    def groups(self, field: str, columns: int, count: int, *sizes: object) -> Tensor:
+        """The group of each column. `sizes` are the config's, and count only if the last group is short."""
         if self.has(field):
             groups = self.take(field, ("I32", "I64"), columns).read()
             if (groups != -1).any():  # compressed-tensors' mark for no order
@@ -141,7 +111,8 @@ class _Module:
                     low >= 0 and high < count, field, f"hold groups from 0 to {count - 1}", low if low < 0 else high
                 )
                 return groups
-        if not (isinstance(size, int) and size > 0 and math.ceil(columns / size) == count):
+        fitting = [size for size in sizes if isinstance(size, int) and size > 0 and math.ceil(columns / size) == count]
+        if not (size := min(fitting, default=0)):
             require(columns % count == 0, "the scales", f"cut the {columns} columns into equal groups", count)
             size = columns // count
         return torch.arange(columns) // size
@@ -157,7 +128,9 @@ class _Module:
         if zeros and self.zero_points_are(zeros, 1 << bits - 1):
             zeros = None
         grouping = Grouping.of("uint" if zeros else kind, bits, DTYPES[self.tensors[scales.name].dtype], groups)
-        return Format((rows, len(groups)), grouping, codes.name == "qweight", codes, scales, zeros)
+        return Format(
+            (rows, len(groups)), grouping, codes.name == "qweight", codes, (scales, zeros) if zeros else (scales,)
+        )
 
 
 _TRANSPOSED_SCALES = Field("scales", lambda scales: scales.mT)
@@ -171,7 +144,7 @@ def _gptq(module: _Module, settings: dict[str, Any]) -> Format:
     require(bits in (4, 8) and bits * rows == 32 * points.shape[1], "qzeros", "hold 4 or 8 bits a row", points.shape)
     groups = module.groups("g_idx", words.shape[0] * 32 // bits, count, settings.get("group_size"))
     # Version 1 stores each zero point less one, wrapping round.
-    shift = int(str(settings.get("checkpoint_format") or settings.get("format")).lower() != "gptq_v2")
+    shift = int(packing_of(settings) != "gptq_v2")
 
     codes = Field("qweight", lambda stored: transposed(stored).view(torch.uint8))
     as_stored, middle = Field("qzeros", lambda stored: split_words(stored, bits).mT), 1 << bits - 1
@@ -199,21 +172,15 @@ def _awq_rows(stored: Tensor) -> Tensor:
     return on_arrays(nibbles, transposed(stored)).flatten(1, 2)
 
 
-def _schemes(settings: dict[str, Any], field: str) -> list[Any]:
-    """The values that compressed-tensors' groups of modules give to a field."""
-    schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
-    return [scheme[field] for scheme in schemes if scheme.get(field)]
-
-
 def _packed_integers(module: _Module, settings: dict[str, Any]) -> Format:
     rows, columns = module.take("weight_shape", ("I32", "I64"), 2).read().tolist()
     words = module.take("weight_packed", ["I32"], rows, None)
     bits = 32 * words.shape[1] / max(columns, 1)
     require(bits in (4, 8), "weight_packed", f"hold 4 or 8 bits for each of {columns} columns", words.shape)
     bits = int(bits)
-    count, scales = _scale_grid(module, "weight_scale", rows, None)
-    groups = module.groups("weight_g_idx", columns, count, next(iter(_schemes(settings, "group_size")), None))
-    codes, zeros = Field("weight_packed", lambda stored: stored.view(torch.uint8)), None
+    count, scales = _scale_grid(module, "weight_scale", rows)
+    groups = module.groups("weight_g_idx", columns, count, *weight_schemes(settings, "group_size"))
+    codes, zeros = _as_stored("weight_packed"), None
     if module.has("weight_zero_point"):
         module.take("weight_zero_point", ["I32"], math.ceil(rows * bits / 32), count)
         zeros = Field("weight_zero_point", lambda stored: split_words(stored.mT, bits).mT[:, :rows])
@@ -224,22 +191,41 @@ def _bytes(module: _Module, settings: dict[str, Any]) -> Format:
     """FP8, or compressed-tensors' unpacked integers."""
     values = module.take("weight", ("F8_E4M3", "I8"), None, None)
     (rows, columns), is_float = values.shape, values.dtype == "F8_E4M3"
-    block = settings.get("weight_block_size") or next(iter(_schemes(settings, "block_structure")), None)
+    blocks = list(filter(None, [settings.get("weight_block_size"), *weight_schemes(settings, "block_structure")]))
     field = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"
-    count, scales = _scale_grid(module, field, rows, block and block[0])
+    count, scales = _scale_grid(module, field, rows, *(block[0] for block in blocks))
     if module.has("weight_zero_point"):
         points = module.take("weight_zero_point", DTYPES).read().float()
         require(not points.any(), "weight_zero_point", "be zero for weights that are not packed", float(points.max()))
     codes = Field("weight", lambda stored: stored.view(torch.uint8) if is_float else stored.view(torch.uint8) ^ 128)
-    groups = module.groups("weight_g_idx", columns, count, block and block[1])
+    groups = module.groups("weight_g_idx", columns, count, *(block[1] for block in blocks))
     return module.format(rows, groups, "fp" if is_float else "int", 8, codes, scales)
 
 
-def _scale_grid(module: _Module, field: str, rows: int, block_rows: int | None) -> tuple[int, Field]:
+def _fp4(module: _Module, settings: dict[str, Any]) -> Format:
+    """ModelOpt multiplies by NVFP4's scale for the tensor, and compressed-tensors divides by it."""
+    codes = _as_stored("weight_packed" if module.has("weight_packed") else "weight")
+    rows, pairs = module.take(codes.name, ["U8"], None, None).shape
+    columns, is_mx = 2 * pairs, module.has("weight_scale") and module.tensors["weight_scale"].dtype == "U8"
+    grouping, terms = (fp4.mxfp4 if is_mx else fp4.nvfp4)(columns), [_as_stored("weight_scale")]
+    module.take("weight_scale", ("F8_E4M3", "U8"), rows, columns // grouping.layout.subgroup)
+    if not is_mx:
+        field, power = ("weight_scale_2", 1) if codes.name == "weight" else ("weight_global_scale", -1)
+        shape = module.take(field, FLOATS).shape
+        require(math.prod(shape) == 1, field, "be one number", shape)
+        terms.append(Field(field, lambda scales: scales.float().pow(power).view(-1, 1, 1).expand(-1, rows, 1)))
+    return Format((rows, columns), grouping, False, codes, tuple(terms))
+
+
+def _as_stored(name: str) -> Field:
+    return Field(name, lambda stored: stored.view(torch.uint8))
+
+
+def _scale_grid(module: _Module, field: str, rows: int, *block_rows: int) -> tuple[int, Field]:
     """For a scale per tensor, row, group or block: the groups in a row, and how to give each row its own."""
     scales = module.take(field, FLOATS)
     down, across = [*scales.shape, 1, 1][:2]
-    height = 1 if down == rows else rows if down == 1 else block_rows or 1
-    fits = len(scales.shape) <= 2 and math.ceil(rows / height) == down
+    height = min((each for each in (1, rows, *block_rows) if math.ceil(rows / each) == down), default=0)
+    fits = len(scales.shape) <= 2 and height > 0
     require(fits, "the scales", f"have one row, {rows} rows or one for each block of rows", scales.shape)
     return across, Field(field, lambda grids: grids.view(-1, down, across).repeat_interleave(height, 1)[:, :rows])

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.csrc.repack import repack
+from torch_ferrum.quant.fp4 import Fp4
 from torch_ferrum.quant.grouped import Grouping, on_arrays
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.loader.stored import BatchedRead, Converted, StoredModule, StoredTensor, read_stack
@@ -33,12 +34,12 @@ class Format:
     """All that modules of one kind and shape have in common."""
 
     shape: tuple[int, int]
-    grouping: Grouping
+    grouping: Grouping | Fp4
     is_transposed: bool
     """Whether the weight's rows run along the last dimension of the stored codes."""
     codes: Field
-    scales: Field
-    zeros: Field | None
+    terms: tuple[Field, ...]
+    """The scales, and whatever else `grouping.blocks` takes."""
 
     def weight(self, path: str, tensors: Mapping[str, StoredTensor]) -> Converted:
         module, grouping = StoredModule(path, tensors), self.grouping
@@ -65,24 +66,27 @@ class Format:
             yield self._pack([module], piece[None], [each[start : start + step] for each in terms])
 
     def _terms(self, modules: Sequence[StoredModule], device: torch.device) -> list[Tensor]:
-        """The scales and any zero points, `[all modules' rows, groups]`."""
+        """Each `[all modules' rows, groups]`."""
         return [
             field.by_row(read_stack([module.tensors[field.name] for module in modules], device)).flatten(0, 1)
-            for field in (self.scales, self.zeros)
-            if field
+            for field in self.terms
         ]
 
     def _pack(self, modules: Sequence[StoredModule], stored: Tensor, terms: list[Tensor]) -> Tensor:
         with contextlib.nullcontext() if stored.is_cpu else _DEVICE_TURN:
             codes = self.codes.by_row(stored)
-            if self.grouping.layout.kind == "fp":
-                _check_no_nan(modules, codes)
+            layout = self.grouping.layout
+            if layout.kind == "fp":
+                _check_below(modules, on_arrays(lambda xp, octets: octets & 0x7F, codes), 0x7F, "NaN")
+            elif layout.codebook:
+                limit = 0xFF if layout.factors == "e8m0" else 0x7F
+                _check_below(modules, terms[0], limit, "a scale that is negative or NaN")
             kind, blocks = self.grouping.blocks(codes.flatten(0, 1), *terms)
             return repack(kind, blocks) if blocks.is_cpu else kind.read(blocks).pack()
 
 
-def _check_no_nan(modules: Sequence[StoredModule], codes: Tensor) -> None:
-    largest = on_arrays(lambda xp, octets: xp.amax(octets & 0x7F, (1, 2)), codes)
-    for module, magnitude in zip(modules, largest.tolist(), strict=True):
-        if magnitude == 0x7F:
-            raise ValueError(f"quantized weight {module.path} holds NaN")
+def _check_below(modules: Sequence[StoredModule], octets: Tensor, limit: int, fault: str) -> None:
+    largest = on_arrays(lambda xp, rows: xp.amax(rows, 1), octets.reshape(len(modules), -1))
+    for module, octet in zip(modules, largest.tolist(), strict=True):
+        if octet >= limit:
+            raise ValueError(f"quantized weight {module.path} holds {fault}")

@@ -41,7 +41,7 @@ class Family:
     experts = "mlp.experts"
 
     def __init__(self, header: GgufHeader) -> None:
-        self.fields, self.tensors = header
+        self.fields, self.tensors = header.fields, tensors.with_scales(header.tensors)
         self.name = field(self.fields, "general.architecture", str)
         if "prism.hadamard.version" in self.fields:
             raise ValueError("the GGUF file's weights are rotated (prism.hadamard), which is not supported")

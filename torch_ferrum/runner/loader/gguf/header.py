@@ -31,6 +31,8 @@ class Entry(NamedTuple):
     shape: list[int]
     data: StoredTensor
     """For a block type, its bytes by row."""
+    scales: tuple[float, ...] = ()
+    """For NVFP4, what to multiply by: one number, or one for each matrix of a stack."""
 
 
 class GgufHeader(NamedTuple):

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy
 import torch
@@ -10,11 +11,31 @@ from torch import Tensor
 
 from torch_ferrum.csrc.repack import repack
 from torch_ferrum.ops.checks import require
-from torch_ferrum.quant import ggml
+from torch_ferrum.quant import fp4, ggml
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.loader.gguf.header import Entry
 from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, Converted, Stored
+
+_SCALE = re.compile(
+    r"(.*(?:attn_\w+|ffn_(?:gate|up|down)(?:_shexp)?|ffn_(?:gate|up|gate_up)_exps|ssm_\w+)|output)\.scale"
+)
+"""Those that can only be a matrix's own. Some families give `ffn_down_exps.scale` another meaning."""
+
+
+def with_scales(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """An NVFP4 matrix takes in the tensor of its scale. The scale of its input is left out, as x keeps its bits."""
+    kept = {name: entry for name, entry in entries.items() if not name.endswith(".input_scale")}
+    for name in [name for name in kept if name.endswith(".scale")]:
+        own, scale = name.removesuffix("scale") + "weight", kept[name]
+        if own in kept and kept[own].type_name == "NVFP4":
+            shape = kept[own].shape[:-2] or [1]
+            fits = scale.type_name in FLOATS and scale.shape == shape
+            require(fits, f"tensor {name}", f"hold floats of shape {shape}", f"{scale.type_name} {scale.shape}")
+            kept[own] = kept[own]._replace(scales=tuple(kept.pop(name).data.read().tolist()))
+        elif _SCALE.fullmatch(name):
+            raise ValueError(f"tensor {name} is supported only beside a weight of type NVFP4")
+    return kept
 
 
 def unchanged(entry: Entry) -> Stored:
@@ -71,7 +92,8 @@ def unstacked(name: str, entry: Entry, parts: int) -> list[Entry]:
     (count, rows, *rest), data = entry.shape, entry.data
     require(rows > 0 and rows % parts == 0, f"weight {name}", f"stack {parts} matrices for each expert", entry.shape)
     flat = entry._replace(shape=[count * rows, *rest], data=data._replace(shape=[count * rows, *data.shape[2:]]))
-    return split(name, flat, [rows // parts] * (count * parts))
+    matrices = enumerate(split(name, flat, [rows // parts] * (count * parts)))
+    return [each._replace(scales=entry.scales[at // parts : at // parts + 1]) for at, each in matrices]
 
 
 def _packed(entry: Entry, read: Callable[[int], Iterator[Tensor]]) -> Converted:
@@ -79,6 +101,11 @@ def _packed(entry: Entry, read: Callable[[int], Iterator[Tensor]]) -> Converted:
     kind = ggml.block_type(entry.type_name, entry.shape[-1]) if entry.type_name in ggml.TYPES else None
 
     def pieces(rows: int, device: torch.device) -> Iterator[Tensor]:
-        return (repack(kind, piece, is_asynchronous(device)) if kind else piece for piece in read(rows + -rows % TILE))
+        for piece in read(rows + -rows % TILE):
+            if kind:
+                piece = repack(kind, piece, is_asynchronous(device))
+                for scale in entry.scales:
+                    fp4.rescale(piece, kind.layout, scale)
+            yield piece
 
     return Converted(entry.shape, pieces, kind.layout if kind else None)
