@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from packed_on_cpu import LARGEST_SUMS, PACKED_PRODUCTS, assert_rows_keep_their_bits
 
 import torch_ferrum as ferrum
 from torch_ferrum import tuning
@@ -15,6 +16,7 @@ from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Spec
 from torch_ferrum.testing import CASES, Draw, check_all
 from torch_ferrum.testing.cases import attention, experts, recurrent
+from torch_ferrum.testing.cases.quantized import LAYOUTS
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -36,7 +38,7 @@ def chosen(name):
         forget()
 
 
-@pytest.fixture(params=["baseline", "avx2", "avx512", "neon"])
+@pytest.fixture(params=["baseline", "avx2", "avxvnni", "avx512", "neon", "i8mm"])
 def isa(request):
     if request.param not in native.supported_instruction_sets():
         pytest.skip(f"this processor does not run {request.param}")
@@ -52,9 +54,16 @@ def threads():
 
 
 def test_each_instruction_set_passes_the_kit(isa):
-    if isa == native.supported_instruction_sets()[-1]:
-        pytest.skip("the default, which every other test runs")
-    assert [str(result) for result in check_all(CASES, ["cpu"]) if result.status != "passed"] == []
+    if isa == native.supported_instruction_sets()[-1]:  # the default, which every other test runs
+        cases = LARGEST_SUMS
+    else:
+        cases = PACKED_PRODUCTS if native.uses_extension() else [*CASES, *LARGEST_SUMS]
+    assert [str(result) for result in check_all(cases, ["cpu"]) if result.status != "passed"] == []
+
+
+def test_the_number_of_rows_changes_no_bit_of_a_packed_product(isa):
+    for layout in LAYOUTS:
+        assert_rows_keep_their_bits(layout)
 
 
 def test_an_unknown_or_unsupported_instruction_set_is_named():

@@ -131,7 +131,7 @@ def test_clang_accepts_the_cpu_kernels_for_arm(emulated_metal):
     """A Mac builds them with clang."""
     if not Path("/usr/aarch64-linux-gnu/include/c++").exists():
         pytest.skip("needs the headers of g++-aarch64-linux-gnu")
-    flags = [*build._FLAGS.split(), *build.INSTRUCTION_SETS["aarch64"]["neon"].split(), "-DFERRUM_ISA=neon"]
+    flags = [*build._FLAGS.split(), build.EXTENSIONS["neon"][1], "-DFERRUM_ISA=neon"]
     command = [
         metal_emulator.compiler.CLANG,
         "--target=aarch64-linux-gnu",

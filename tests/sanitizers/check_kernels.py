@@ -15,9 +15,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from packed_on_cpu import LARGEST_SUMS, PACKED_PRODUCTS, assert_rows_keep_their_bits
 from proving import DEPTHWISE, assert_repacks
 
 import torch_ferrum as ferrum
+from torch_ferrum import tuning
 from torch_ferrum.csrc import build
 from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import ALIGNMENT, Spec
@@ -52,6 +54,7 @@ def regions_of(tensors):
 class Driver:
     def __init__(self, isa, process):
         self.isa, self.process, self.launches = isa, process, 0
+        self.is_emulated = len(process.args) > 1
 
     def receive(self):
         header = self.process.stdout.read(8)
@@ -103,21 +106,43 @@ def driver(request):
     assert process.returncode == 0
 
 
+@pytest.fixture(autouse=True)
+def without_extension(monkeypatch):
+    """The planners ask this processor, which need not be the driver's."""
+    monkeypatch.setattr(native, "uses_extension", lambda: False)
+    tuning.forget_choices()
+
+
 def trimmed(case):
     """A large case is there for its loops and tiles, so one dtype will do where all dtypes share them."""
     elements = sum(x.numel() for x in case.arguments(case.dtypes[-1]).values() if torch.is_tensor(x))
     return dataclasses.replace(case, dtypes=case.dtypes[-1:]) if elements > LARGE else case
 
 
-@pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
-def test_cases_pass(driver, op):
+def assert_pass(driver, cases, candidates=False):
     backend = Backend(driver.isa, torch.device("cpu"), active=functools.partial(native.diverted, driver.launch))
-    before, cases = driver.launches, [case for case in (*CASES, *DEPTHWISE) if case.op == op]
-    # Only avx512 has a format of its own for bfloat16.
-    cases = cases if driver.isa == "avx512" else list(map(trimmed, cases))
-    results = check_all(cases, [backend], candidates=op == "conv")  # by default, large ones go to torch
+    before, results = driver.launches, check_all(cases, [backend], candidates=candidates)
     assert [str(result) for result in results if result.status != "passed"] == []
     assert driver.launches > before
+
+
+@pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
+def test_cases_pass(driver, op):
+    cases = [case for case in (*CASES, *DEPTHWISE, *LARGEST_SUMS) if case.op == op]
+    # Only avx512 has a format of its own for bfloat16.
+    cases = cases if driver.isa == "avx512" else list(map(trimmed, cases))
+    assert_pass(driver, cases, candidates=op == "conv")  # by default, large ones go to torch
+
+
+def test_the_extension(driver, monkeypatch):
+    """Its loops do not depend on the dtype."""
+    extension, _ = build.EXTENSIONS.get(driver.isa, (None, None))
+    if not (extension and (driver.is_emulated or extension in native.supported_instruction_sets())):
+        pytest.skip(f"{driver.isa} has no extension here")
+    monkeypatch.setattr(native, "uses_extension", lambda: True)
+    assert_pass(driver, [dataclasses.replace(case, dtypes=case.dtypes[:1]) for case in PACKED_PRODUCTS])
+    with native.diverted(driver.launch):
+        assert_rows_keep_their_bits("uint2-g256-f16-s16")
 
 
 def test_repacking(driver):

@@ -24,6 +24,10 @@ The order matters. Standard-library helpers are compiled into several objects an
 which must be the one that every caller can run.
 """
 
+EXTENSIONS = {"avx2": ("avxvnni", "-mavxvnni"), "neon": ("i8mm", "-march=armv8.2-a+dotprod+i8mm")}
+"""The name and flags of further instructions for a set. Only the loops of packed products gain from them."""
+_EXTENDED_SOURCE = SOURCES / "quantized" / "multipliers.cpp"
+
 # GCC 12 finds uninitialized values in its own AVX-512 header.
 _FLAGS = "-std=c++20 -fPIC -fvisibility=hidden -ffp-contract=fast -fno-math-errno -Wall -Wextra -Wno-uninitialized"
 
@@ -51,11 +55,13 @@ def build(
     runtime = SOURCES / "runtime" / "runtime.cpp"
     objects = {f"{source.stem}.o": (source, "") for source in (runtime, *extra_sources)}
     for name, set_flags in (sets or instruction_sets(compiler)).items():
+        target = f"-DFERRUM_ISA={name} {set_flags}"
         for source in sorted(set(SOURCES.rglob("*.cpp")) - {runtime}):
-            objects[f"{name}/{source.relative_to(SOURCES).with_suffix('.o')}"] = (
-                source,
-                f"-DFERRUM_ISA={name} {set_flags}",
-            )
+            has_extension = " -DFERRUM_HAS_EXTENSION" if name in EXTENSIONS and source == _EXTENDED_SOURCE else ""
+            objects[f"{name}/{source.relative_to(SOURCES).with_suffix('.o')}"] = (source, target + has_extension)
+        if name in EXTENSIONS:
+            extension, more = EXTENSIONS[name]
+            objects[f"{name}/{extension}.o"] = (_EXTENDED_SOURCE, f"{target} {more} -DFERRUM_IS_EXTENSION")
     include = shlex.quote(f"-I{SOURCES}").replace("$", "$$")
     lines = [
         "rule compile",

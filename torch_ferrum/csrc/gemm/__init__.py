@@ -88,7 +88,7 @@ def gemm(
     default = _name(best.method, best.block_rows)
 
     order = "rows" if weight.strides[1] == 1 or k <= 1 else "columns" if weight.strides[0] == 1 else "strided"
-    transposes_slowly = order == "columns" and native.instruction_set() == "avx2" and rows * columns * k > _SMALL
+    transposes_slowly = order == "columns" and native.base_instruction_set() == "avx2" and rows * columns * k > _SMALL
     if order != "strided" and rows <= MAX_FEW_ROWS:
         options["few rows"] = ours(Method.STREAMED if order == "rows" else Method.TRANSPOSED)
         default = "few rows" if rows <= (_FEW_ROWS_TRANSPOSED if transposes_slowly else best.few_rows) else default

@@ -21,7 +21,7 @@ def layout_fields(name: str | None) -> tuple[int, ...]:
     layout = Layout.parse(name) if name else Layout("int", 0, 0)
     kind = len(_KINDS) if layout.codebook else _KINDS.index(layout.kind)
     sizes = (layout.bits, layout.group, layout.scale_bits, layout.subgroup)
-    return kind, *sizes, FACTORS.index(layout.factors), *table_words(layout.levels, "q")
+    return kind, *sizes, FACTORS.index(layout.factors), *table_words(layout.levels, "q"), native.uses_extension()
 
 
 def quantized_gemm(

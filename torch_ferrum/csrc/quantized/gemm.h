@@ -2,17 +2,18 @@
 #pragma once
 
 #include "gemm/gemm.h"
-#include "quantized/product.h"
+#include "quantized/layout.h"
 
 namespace ferrum::FERRUM_ISA {
 
 constexpr int STREAMS = 2, STREAM_TILES = 8, STREAM_COLUMNS = STREAM_TILES * TILE;
-constexpr int PANEL_STRIPS = 2, PANEL = PANEL_STRIPS * LANES, TILE_ROWS = REGISTERS == 32 ? 6 : 2;
+constexpr int PANEL_STRIPS = 2, PANEL = PANEL_STRIPS * LANES, TILE_ROWS = REGISTERS == 32 ? 6 : 3;
 constexpr Int MAX_BLOCK_ROWS = 192, RUNS_PER_THREAD = 32;
 
-// The steps that depend on the codes are reached through pointers, so that they compile once, in quantized.cpp.
+// The steps that depend on the codes are reached through pointers, so that they compile once, in multipliers.cpp.
 struct Multipliers {
-  bool takes_floats;
+  Int input_bytes;  // of a block of x
+  void (*round_blocks)(void* inputs, const float* values, Int blocks);
   void (*stream_tiles)(float* sums, const void* row, const PackedWeight&, const Int* first_rows);
   void (*multiply_panel)(float* sums, const void* first_row, Int rows, const PackedWeight&, Int first, Int next);
 };
@@ -29,7 +30,7 @@ struct QuantizedGemm {
 
   const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], parts = epilogue.parts();
   const Int K = weight.blocks * BLOCK;
-  const Int row_bytes = weight.blocks * (multipliers.takes_floats ? sizeof(FloatBlock::Input) : sizeof(RoundedBlock));
+  const Int row_bytes = weight.blocks * multipliers.input_bytes;
   // For one row. Memory is fastest when read as a few long runs, so the weight is cut into far-apart bands.
   const Int tiles = ceil_div(columns, TILE), bands = STREAMS / parts, band_tiles = ceil_div(tiles, bands);
   const Int runs = std::min(band_tiles, round_up(ceil_div(band_tiles, STREAM_TILES), RUNS_PER_THREAD* threads));
@@ -47,11 +48,13 @@ struct QuantizedGemm {
 
   void pack(char* packed, Int row) const {
     const NormedRow<T> values = prologue.row(row);
-    const auto take = [&](auto* inputs) {
-      for (Int block = 0; block < weight.blocks; ++block) inputs[block].take(values, block * BLOCK);
-    };
-    void* to = packed + row * row_bytes;
-    multipliers.takes_floats ? take(static_cast<FloatBlock::Input*>(to)) : take(static_cast<RoundedBlock*>(to));
+    constexpr Int PIECE = 16 * BLOCK;
+    alignas(F32) float normed[PIECE];
+    each_vector<PIECE>(K, [&](Int start, Int count) {
+      for (Int at = 0; at < count; at += LANES) store(normed + at, values(start + at, LANES));
+      multipliers.round_blocks(packed + row * row_bytes + start / BLOCK * multipliers.input_bytes, normed,
+                               count / BLOCK);
+    });
   }
 
   void multiply(const char* packed, Int task) const { rows == 1 ? stream(packed, task) : multiply_panel(packed, task); }

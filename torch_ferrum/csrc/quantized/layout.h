@@ -15,6 +15,7 @@ constexpr int quad_column(int quad, int byte) { return quad / 4 * 16 + quad % 4 
 enum class Kind : Int { signed_codes, unsigned_codes, fp8, codebook };
 enum class Factors : Int { int8, e4m3, e8m0 };
 using Levels = std::int8_t __attribute__((vector_size(16)));
+using UnsignedLevels = std::uint8_t __attribute__((vector_size(16)));
 
 // From `layout_fields` in __init__.py. A `group` of 0 stands for floats.
 struct Format {
@@ -22,6 +23,7 @@ struct Format {
   Int bits, group, scale_bits, subgroup;
   Factors factors;
   Int levels[2];
+  Int uses_extension;  // of the instruction set, as in build.py
 };
 
 struct PackedWeight {
@@ -75,17 +77,26 @@ struct Codes {
   static constexpr int SHIFT = HAS_OFFSETS && BITS == 8 ? MIDDLE : 0;
   static constexpr bool HAS_HALVES = HALVES;
   static constexpr Factors FACTORS = FACTOR_TYPE;
-  // Only AVX2 gains from knowing. Of the codebooks, only one of 4 bits with int8 factors may have levels of 8 bits.
-  static constexpr bool IS_NARROW =
-      LANES == 8 && BITS < 8 && !(KIND == Kind::codebook && BITS == 4 && FACTORS == Factors::int8);
+  // The range of a quad's bytes. The narrower it is, the more products add up in 16 bits.
+  static constexpr int REACH = KIND != Kind::codebook                  ? MIDDLE
+                               : BITS == 2 || FACTORS != Factors::int8 ? 16
+                               : BITS == 3                             ? 64
+                                                                       : 128;
+  static constexpr int LOWEST = HAS_OFFSETS ? -SHIFT : -REACH, HIGHEST = LOWEST + 2 * REACH - 1;
 
   static bool reads(const Format& format) {
-    return format.kind == KIND && format.bits == BITS && (format.subgroup == 16) == HALVES && format.factors == FACTORS;
+    const auto* levels = reinterpret_cast<const std::int8_t*>(format.levels);
+    return format.kind == KIND && format.bits == BITS && (format.subgroup == 16) == HALVES &&
+           format.factors == FACTORS &&
+           (KIND != Kind::codebook ||
+            std::all_of(levels, levels + 16, [](int level) { return level >= LOWEST && level <= HIGHEST; }));
   }
 
+  // BIAS is 0, or -LOWEST for unsigned bytes.
+  template <int BIAS = 0>
   static FERRUM_INLINE U32 quad(const PackedWeight& weight, const char* block, int index) {
     const auto word = [&](int at) FERRUM_LAMBDA { return read<U32>(block + 4 * TILE * at); };
-    if constexpr (BITS == 8) return IS_FLOAT ? word(index) : word(index) ^ 0x80808080;
+    if constexpr (BITS == 8) return IS_FLOAT || BIAS == MIDDLE ? word(index) : word(index) ^ 0x80808080;
     U32 codes{};
     unrolled_for (int plane = 2; plane >= 0; --plane) {
       const int width = 1 << plane, low = BITS & ~(2 * width - 1), shift = index / width * width - low;
@@ -93,8 +104,9 @@ struct Codes {
       const U32 bits = word(low + index % width);
       codes |= (shift >= 0 ? bits >> shift : bits << -shift) & 0x01010101u * ((1 << width) - 1) << low;
     }
-    if constexpr (KIND == Kind::codebook) return U32(look_up(weight.levels, Bytes(codes)));
-    return HAS_OFFSETS ? codes : U32(Bytes(codes) - std::int8_t(MIDDLE));
+    if constexpr (KIND == Kind::codebook)
+      return U32(look_up(Levels(UnsignedLevels(weight.levels) + std::uint8_t(BIAS)), Bytes(codes)));
+    return U32(Bytes(codes) + std::int8_t(LOWEST + BIAS));
   }
 
   static FERRUM_INLINE F32 level(U32 quad, int byte) {

@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from torch_ferrum.csrc.build import EXTENSIONS
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.recording.diversion import Diversion
 
@@ -19,6 +20,7 @@ LIBRARY = Path(__file__).parents[1] / "libferrum.so"
 
 Argument = Spec | None | int | float
 _INTEGER, _REAL = -1, -2
+_BASES = {extension: base for base, (extension, _) in EXTENSIONS.items()}
 
 
 class EncodedCall(NamedTuple):
@@ -62,6 +64,15 @@ def instruction_set() -> str:
     return chosen
 
 
+def base_instruction_set() -> str:
+    """The chosen set, or the one that it extends."""
+    return _BASES.get(instruction_set(), instruction_set())
+
+
+def uses_extension() -> bool:
+    return instruction_set() in _BASES
+
+
 def raise_last_error() -> NoReturn:
     raise IndexError(library().ferrum_error().decode())
 
@@ -94,7 +105,7 @@ def launch(name: str, *arguments: Argument, dtype: torch.dtype | None = None) ->
     specs = [argument for argument in arguments if argument is None or isinstance(argument, Spec)]
     dtype = dtype or next(filter(None, specs)).dtype
     kernel = f"{name}_{str(dtype).removeprefix('torch.')}"
-    address = ctypes.cast(library()[f"ferrum_{instruction_set()}_{kernel}"], ctypes.c_void_p).value
+    address = ctypes.cast(library()[f"ferrum_{base_instruction_set()}_{kernel}"], ctypes.c_void_p).value
     encoded = b"".join([struct.pack("P", address), *map(_encode, arguments), struct.pack("q", 0)])
     encoded_call = EncodedCall(kernel, encoded)
     workspace_bytes = library().ferrum_workspace(encoded)

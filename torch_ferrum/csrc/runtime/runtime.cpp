@@ -11,6 +11,8 @@
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace ferrum {
@@ -156,11 +158,20 @@ const char* ferrum_instruction_sets() {
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni") &&
                       __builtin_cpu_supports("avx512bf16");
+  constexpr unsigned AVX_VNNI = 1 << 4;
+  if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & AVX_VNNI)) {
+    return avx512 ? "baseline avx2 avxvnni avx512" : "baseline avx2 avxvnni";
+  }
   return avx512 ? "baseline avx2 avx512" : "baseline avx2";
 #elif defined(__aarch64__) && defined(__linux__)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "baseline neon" : "baseline";
+  constexpr unsigned long I8MM = 1 << 13;  // HWCAP2_I8MM, which older C libraries lack
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return "baseline";
+  return getauxval(AT_HWCAP2) & I8MM ? "baseline neon i8mm" : "baseline neon";
 #elif defined(__aarch64__) && defined(__APPLE__)
-  return "baseline neon";  // every Apple silicon Mac has the dot product instructions
+  int has_i8mm = 0;
+  std::size_t size = sizeof has_i8mm;
+  sysctlbyname("hw.optional.arm.FEAT_I8MM", &has_i8mm, &size, nullptr, 0);
+  return has_i8mm ? "baseline neon i8mm" : "baseline neon";  // every Apple silicon Mac has the dot product instructions
 #else
   return "baseline";
 #endif

@@ -119,6 +119,21 @@ FERRUM_INLINE F32 max(F32 a, F32 b) {
 FERRUM_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 FERRUM_INLINE F32 abs(F32 x) { return F32(U32(x) & 0x7FFFFFFF); }
 
+FERRUM_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+
+// a * b + c. The compiler may fuse the plain expression in one loop and not in another; this rounds alike in all.
+FERRUM_INLINE F32 fused(F32 a, F32 b, F32 c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+#else
+  return a * b + c;
+#endif
+}
+
 FERRUM_INLINE U32 widen(U16 bits) {
 #if defined(__AVX512F__)
   return U32(_mm512_cvtepu16_epi32(__m256i(bits)));
@@ -226,6 +241,7 @@ FERRUM_INLINE F32 reduce_lanes(F32 x, Combine combine) {
 }
 
 constexpr auto plus = [](F32 a, F32 b) FERRUM_LAMBDA { return a + b; };
+constexpr auto smaller = [](F32 a, F32 b) FERRUM_LAMBDA { return min(a, b); };
 constexpr auto larger = [](F32 a, F32 b) FERRUM_LAMBDA { return max(a, b); };
 
 FERRUM_INLINE float sum(F32 x) { return reduce_lanes(x, plus)[0]; }
@@ -314,8 +330,9 @@ F32 round_to_pairs(F32 a, F32 b);
 F32 round_and_interleave(F32 a, F32 b);
 #endif
 
-// Stops the compiler from loading a value again for each use.
-FERRUM_INLINE F32 in_register(F32 x) {
+// Stops the compiler from loading a value again for each use, and from regrouping the sum that it is part of.
+template <class Vector>
+FERRUM_INLINE Vector in_register(Vector x) {
 #if defined(__x86_64__)
   asm("" : "+v"(x));
 #endif
