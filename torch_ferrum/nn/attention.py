@@ -70,6 +70,7 @@ class PagedAttention(torch.nn.Module):
     """Grouped-query attention with RoPE, from the QKV projection to the output projection. Decode is three launches.
 
     With `gated`, the projection ends in a gate for each query, whose sigmoid scales the attended values in a fourth.
+    `parts`, `v_norm`, `q_growth` and `q_growth_step` are those of `qk_norm_rope`.
     """
 
     def __init__(
@@ -85,16 +86,25 @@ class PagedAttention(torch.nn.Module):
         scale: float | None = None,
         window: int | None = None,
         gated: bool = False,
+        parts: str = "qkv",
+        v_norm: bool = False,
+        q_growth: float = 0.0,
+        q_growth_step: int = 1,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
         self.scale, self.window, self.gated = scale, window, gated
-        self.qkv_proj = Linear(width, ((1 + gated) * heads + 2 * kv_heads) * head_size, qkv_bias, device, dtype)
+        self.parts, self.v_norm, self.q_growth, self.q_growth_step = parts, v_norm, q_growth, q_growth_step
+        self._qkv_heads = heads + (len(parts) - 1) * kv_heads
+        self.qkv_proj = Linear(width, (self._qkv_heads + gated * heads) * head_size, qkv_bias, device, dtype)
         self.o_proj = Linear(heads * head_size, width, output_bias, device, dtype)
         self.q_norm, self.k_norm = (
-            None if qk_norm_eps is None else RMSNorm(head_size, qk_norm_eps, device=device, dtype=dtype) for _ in "qk"
+            RMSNorm(head_size, qk_norm_eps, device=device, dtype=dtype)
+            if qk_norm_eps is not None and part in parts
+            else None
+            for part in "qk"
         )
 
     def empty_cache(self, blocks: int, block_size: int = 16, dtype: torch.dtype | None = None) -> KVCache:
@@ -113,22 +123,18 @@ class PagedAttention(torch.nn.Module):
         self, x: Tensor, batch: PagedBatch, cache: KVCache, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """Appends the keys and values of `x [tokens, width]` to the cache, and attends."""
-        qkv = self.qkv_proj(x, norm).view(-1, (1 + self.gated) * self.heads + 2 * self.kv_heads, self.head_size)
-        qkv, gates = qkv.split(self.heads + 2 * self.kv_heads, 1) if self.gated else (qkv, None)
+        qkv = self._project(x, norm).view(-1, self._qkv_heads + self.gated * self.heads, self.head_size)
+        qkv, gates = qkv.split(self._qkv_heads, 1) if self.gated else (qkv, None)
         cos_sin, table, lengths, queries = batch.cos_sin, batch.block_table, batch.seq_lens, batch.queries
-        norms: dict[str, Any] = {}
-        q_norm: Any = self.q_norm
-        k_norm: Any = self.k_norm
-        if q_norm is not None or k_norm is not None:
-            eps = inner_eps("q_norm and k_norm", q_norm, k_norm)
-            norms = {"q_norm": q_norm.weight, "k_norm": k_norm.weight, "eps": eps}
+        options = self._head_options()
         if queries is None:
             attended = ops.decode_attention(
-                qkv, cos_sin, *cache, table, lengths, scale=self.scale, window=self.window, **norms
+                qkv, cos_sin, *cache, table, lengths, scale=self.scale, window=self.window, **options
             )
         else:
-            q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, **norms)
-            ops.kv_cache_append(k, v, *cache, queries.slots)
+            q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, **options)
+            if self.parts != "q":
+                ops.kv_cache_append(k, v, *cache, queries.slots)
             if batch.shared_prefixes and self.window is None:
                 attended = self._cascade(q, cache, table, queries, batch.shared_prefixes)
             else:
@@ -136,6 +142,18 @@ class PagedAttention(torch.nn.Module):
         if gates is not None:
             attended = ops.gated_activation(gates.flatten(1), "sigmoid", attended.flatten(1))
         return self.o_proj(attended.flatten(1), residual=residual)
+
+    def _project(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return self.qkv_proj(x, norm)
+
+    def _head_options(self) -> dict[str, Any]:
+        """For `qk_norm_rope`, and the ops that fuse it in."""
+        options = {name: getattr(self, name) for name in ("parts", "v_norm", "q_growth", "q_growth_step")}
+        norms: dict[str, Any] = {f"{part}_norm": getattr(self, f"{part}_norm") for part in self.parts[:2]}
+        if any(norm is not None for norm in norms.values()):
+            options["eps"] = inner_eps("q_norm and k_norm", *norms.values())
+            options |= {name: norm.weight for name, norm in norms.items()}
+        return options
 
     def _cascade(self, q: Tensor, cache: KVCache, table: Tensor, queries: Queries, shared: SharedPrefixes) -> Tensor:
         attend = functools.partial(ops.paged_attention, q, *cache, scale=self.scale, return_lse=True)

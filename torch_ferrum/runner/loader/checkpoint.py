@@ -10,7 +10,7 @@ from torch_ferrum.runner.loader.quantization_config import settings_of
 from torch_ferrum.runner.loader.stored import Stored
 from torch_ferrum.runner.loader.tokenizer import end_tokens, generation_config, load_tokenizer
 from torch_ferrum.runner.loader.weight_names import text_part
-from torch_ferrum.runner.models.families import TEXT_PARTS, check_family
+from torch_ferrum.runner.models.families import TEXT_PARTS, WITH_SIZES_BY_LAYER, check_family
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 """As in transformers, a single file wins over an index that an earlier save left behind."""
@@ -27,6 +27,8 @@ class Checkpoint:
         """That of the text part."""
         fields = self.stored_config()
         if family := TEXT_PARTS.get(str(fields.get("model_type"))):
+            tied = getattr(transformers.CONFIG_MAPPING[fields["model_type"]], "tie_word_embeddings", False)
+            fields = {"tie_word_embeddings": True} | fields if tied else fields
             fields |= {"model_type": family, "architectures": None, "vision_config": None}
         check_family(fields.get("model_type"), fields.get("architectures"))
         if settings := settings_of(fields, self._files):
@@ -34,7 +36,7 @@ class Checkpoint:
         nested = fields.pop("text_config", None) or {}
         if "tie_word_embeddings" in nested:
             nested["tie_word_embeddings"] |= bool(fields.get("tie_word_embeddings"))
-        if (fields | nested).get("per_layer_config"):
+        if (fields | nested).get("per_layer_config") and fields["model_type"] not in WITH_SIZES_BY_LAYER:
             raise ValueError(f"unsupported option for {fields['model_type']}: per_layer_config")
         try:
             return transformers.AutoConfig.for_model(**fields | nested)

@@ -16,7 +16,7 @@ from torch_ferrum.runner.loader.stored import Converted, Stored, StoredTensor, e
 from torch_ferrum.runner.loader.weight_names import EMBEDDING, HEAD
 from torch_ferrum.runner.models.decoder import Decoder
 
-_GATES = re.compile(r"\.(gate|shared_expert_gate|in_proj_a|in_proj_b)\.weight")
+_GATES = re.compile(r"\.(gate|shared_expert_gate|router\.proj|in_proj_a|in_proj_b)\.weight")
 """Tiny matrices whose errors would change the choice of experts, or add up in a state."""
 
 
@@ -48,8 +48,8 @@ def install(model: Decoder, stored: Mapping[str, Stored]) -> None:
         if isinstance(module, nn.Experts) and not _gate_and_up_alike(f"model.{path}", module.count, stored):
             module.separate_gate_and_up()
     for path, module in list(model.named_modules()):
-        if isinstance(module, nn.Embedding) and (layout := stored[EMBEDDING].layout):
-            rows, width = stored[EMBEDDING].shape
+        if isinstance(module, nn.Embedding) and (layout := stored[f"model.{path}.weight"].layout):
+            rows, width = module.weight.shape
             table = nn.QuantizedEmbedding(rows, width, str(layout), device="meta", dtype=model.dtype)
             model.set_submodule(path, table)
         elif isinstance(module, nn.Linear):

@@ -38,7 +38,7 @@ def randomize(model: Decoder, deviation: float) -> None:
     """Draws the weights, the same ones each time."""
     generator = torch.Generator(model.device).manual_seed(0)
     for name, weight in model.named_parameters():
-        weight.normal_(1 if name.endswith("norm.weight") else 0, deviation, generator=generator)
+        weight.normal_(1 if re.search(r"norm(_\d)?\.weight|scalar|scale$", name) else 0, deviation, generator=generator)
 
 
 def stored_parts(model: Decoder, path: str, rows: int) -> dict[str, int]:
@@ -47,9 +47,11 @@ def stored_parts(model: Decoder, path: str, rows: int) -> dict[str, int]:
     block, parts = model.get_submodule(parent), {module: rows}
     if hasattr(block, "stored_parts") and (own := cast(Any, block).stored_parts(module)):
         parts = own
+    elif model.shape.stored_stacked:
+        pass
     elif isinstance(block, nn.PagedAttention) and module == "qkv_proj":
         queries, keys = block.heads * block.head_size, block.kv_heads * block.head_size
-        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        parts = {f"{part}_proj": queries if part == "q" else keys for part in block.parts}
         parts |= {"q_gate_proj": queries} if block.gated else {}
     elif isinstance(block, nn.GatedDeltaNet) and module == "in_proj":
         parts = {f"in_proj_{part}": size for part, size in zip(("qkv", "z", "b", "a"), block.widths, strict=True)}

@@ -17,7 +17,9 @@ from torch_ferrum.runner.models.architecture import Architecture
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
-_OTHER_PREFIX = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
+_OTHER_PREFIX = re.compile(
+    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|visual|mtp)\."
+)
 _MIXTRAL = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
 _STACK = re.compile(r"(?P<module>.*\.experts)\.(?P<kind>gate_up|down)_proj")
 _QUERIES = re.compile(r".*\.self_attn\.q_proj\.(weight|bias)")
@@ -26,7 +28,7 @@ Weight = TypeVar("Weight")
 
 
 def is_text(name: str) -> bool:
-    """False for the parts that see images, or that predict further tokens."""
+    """False for the parts that see or hear, or that predict further tokens."""
     return not _OTHER_PREFIX.match(name)
 
 

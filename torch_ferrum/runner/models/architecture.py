@@ -71,6 +71,11 @@ class Architecture:
     qk_norm: bool = False
     attention_scale: float | None = None
     gated_attention: bool = False
+    attention_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Further arguments of `nn.PagedAttention`."""
+    stored_stacked: bool = False
+    """Whether checkpoints hold `qkv_proj` and `gate_up_proj` in one piece each."""
+    logit_softcap: float | None = None
     mixture: Mixture | None = None
     recurrence: Recurrence | None = None
     layer_fields: Mapping[int, Mapping[str, Any]] = dataclasses.field(default_factory=dict)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_ferrum import interrupts, nn
+from torch_ferrum import interrupts, nn, ops
 from torch_ferrum.runner.models.architecture import Architecture
 from torch_ferrum.runner.models.layers import Cache, Layer
 
@@ -46,7 +46,8 @@ class Decoder(torch.nn.Module):
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(hidden, self.norm)
+        logits = self.lm_head(hidden, self.norm)
+        return ops.softcap(logits, self.shape.logit_softcap) if self.shape.logit_softcap else logits
 
     @property
     def blocks(self) -> list[Layer]:

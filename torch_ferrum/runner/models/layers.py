@@ -26,19 +26,19 @@ class CacheSpec(NamedTuple):
 
 
 class OffsetNorm(nn.RMSNorm):
-    """A norm whose checkpoint stores the weight less one. It holds the whole weight, times `gain`, in float32."""
+    """A norm whose checkpoint stores the weight less `offset`. It holds the whole weight, times `gain`, in float32."""
 
     float32_fields = ("weight",)
 
-    def __init__(self, width: int, eps: float, gain: float = 1) -> None:
+    def __init__(self, width: int, eps: float, gain: float = 1, offset: float = 1) -> None:
         super().__init__(width, eps)
-        self.gain = gain
+        self.gain, self.offset = gain, offset
 
     def from_stored(self, weight: Tensor) -> Tensor:
-        return (weight.float() + 1) * self.gain
+        return (weight.float() + self.offset) * self.gain
 
     def to_stored(self) -> Tensor:
-        return self.weight.float() / self.gain - 1
+        return self.weight.float() / self.gain - self.offset
 
 
 class Layer(torch.nn.Module):
@@ -49,6 +49,7 @@ class Layer(torch.nn.Module):
     """
 
     Norm: type[nn.RMSNorm] = nn.RMSNorm
+    Attention: type[nn.PagedAttention] = nn.PagedAttention
 
     def __init__(self, shape: Architecture, index: int) -> None:
         super().__init__()
@@ -83,7 +84,7 @@ class Layer(torch.nn.Module):
         return self.mlp(x, self.post_attention_layernorm, residual=x)
 
     def _attention(self, shape: Architecture) -> nn.PagedAttention:
-        attention = nn.PagedAttention(
+        attention = self.Attention(
             shape.width,
             shape.heads,
             shape.kv_heads,
@@ -93,9 +94,10 @@ class Layer(torch.nn.Module):
             scale=shape.attention_scale,
             window=self.cache_spec.window,
             gated=shape.gated_attention,
+            **shape.attention_options,
         )
-        if shape.qk_norm:
-            attention.q_norm, attention.k_norm = (self.Norm(shape.head_size, shape.eps) for _ in "qk")
+        for part in attention.parts[:2] if shape.qk_norm else ():
+            setattr(attention, f"{part}_norm", self.Norm(shape.head_size, shape.eps))
         return attention
 
     def _mlp(self, shape: Architecture, index: int) -> torch.nn.Module:
@@ -111,6 +113,10 @@ class Layer(torch.nn.Module):
 def _delta_net(shape: Architecture, own: Recurrence) -> nn.GatedDeltaNet:
     sizes = (shape.width, own.key_heads, own.heads, own.key_size, own.value_size)
     return nn.GatedDeltaNet(*sizes, taps=own.taps, activation=shape.activation, eps=shape.eps)
+
+
+def add_normed(x: Tensor, norm: nn.RMSNorm, residual: Tensor, scale: Tensor | None = None) -> Tensor:
+    return ops.rms_norm_add(x, residual, norm.weight, norm.eps, scale)
 
 
 def only(rows: Tensor | None, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 # The other types change their frequencies as a sequence grows, which would make the cached keys stale.
-TYPES = ("default", "linear", "llama3", "yarn")
+TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Rope:
             raise ValueError(f"unsupported RoPE type {kind!r}; supported: {', '.join(TYPES)}")
         share = parameters.get("partial_rotary_factor", 1)
         rotated = int(head_size * share)
-        if share != 1 and not (partial and 0 < rotated <= head_size and rotated % 2 == 0):
+        if share != 1 and kind != "proportional" and not (partial and 0 < rotated <= head_size and rotated % 2 == 0):
             raise ValueError(f"unsupported RoPE option for {config.model_type}: partial_rotary_factor")
         divisors = torch.tensor(getattr(config, "rope_frequency_divisors", 1.0))  # from a GGUF file
         if kind == "default":
@@ -37,8 +37,15 @@ class Rope:
         if kind == "yarn" and parameters.get("factor"):
             # Qwen's instructions for long inputs add the factor and leave max_position_embeddings as it was.
             context = max(context, int(parameters["original_max_position_embeddings"] * parameters["factor"]))
+        if kind == "proportional" and not 0 <= share <= 1:
+            raise ValueError(f"the config's partial_rotary_factor must be from 0 to 1, got {share}")
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         return cls(frequencies / divisors, amplitude, context)
+
+    @classmethod
+    def none(cls, context: int) -> "Rope":
+        """For layers without positions: one pair that never turns."""
+        return cls(torch.zeros(1), 1, context)
 
     def table(self, positions: int, device: torch.device) -> Tensor:
         """The `cos_sin` of `qk_norm_rope`. The angles are rounded to float32, as they were in training."""

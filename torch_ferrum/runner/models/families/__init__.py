@@ -4,14 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_ferrum.runner.models.architecture import Architecture
-from torch_ferrum.runner.models.families import gemma3, llama, mixtures, qwen3_5
+from torch_ferrum.runner.models.families import gemma3, gemma4, llama, mixtures, olmo3, qwen3_5
 
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
+    "ministral": llama.mistral,
+    "ministral3": llama.ministral3,
+    "smollm3": llama.smollm3,
+    "olmo3": olmo3.olmo3,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
     "gemma3_text": gemma3.gemma3,
+    "gemma4_text": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.unified,
     "mixtral": mixtures.mixtral,
     "qwen3_moe": mixtures.qwen3_moe,
     "qwen3_5_text": qwen3_5.dense,
@@ -20,10 +26,15 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
 """By `model_type`."""
 TEXT_PARTS = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-"""By `model_type`, the models that also see images, and the family of their text part."""
+"""By `model_type`, the models that also see images, and the family of their text part, unless that names its own."""
+WITH_SIZES_BY_LAYER = ("gemma4_text", "gemma4_unified_text")
+"""The families that heed `per_layer_config`."""
 
 
 def architecture_of(config: Any) -> Architecture:

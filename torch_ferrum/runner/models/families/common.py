@@ -1,5 +1,6 @@
 """The fields that transformers' configs share."""
 
+import math
 from typing import Any
 
 from torch_ferrum.runner.models.architecture import Architecture
@@ -12,7 +13,7 @@ _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu",
 
 def sizes(config: Any, *names: str) -> list[int]:
     for name in names:
-        if getattr(config, name) < 1:
+        if (getattr(config, name) or 0) < 1:
             raise ValueError(f"the config's {name} must be positive, got {getattr(config, name)}")
     return [getattr(config, name) for name in names]
 
@@ -75,6 +76,12 @@ def windows(config: Any, by_layer: bool) -> tuple[int | None, ...]:
         return (config.sliding_window,) * config.num_hidden_layers
     kinds = layer_types(config, "sliding_attention", "full_attention")
     return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in kinds)
+
+
+def logit_softcap(config: Any) -> float | None:
+    if (limit := config.final_logit_softcapping) is not None and not 0 < limit < math.inf:
+        raise ValueError(f"the config's final_logit_softcapping must be positive, got {limit}")
+    return limit
 
 
 def attention_bias(config: Any) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_ferrum import nn, ops
+from torch_ferrum import nn
 from torch_ferrum.runner.models.architecture import Architecture
 from torch_ferrum.runner.models.families.llama import qwen3
-from torch_ferrum.runner.models.layers import Cache, Layer, OffsetNorm, only
+from torch_ferrum.runner.models.layers import Cache, Layer, OffsetNorm, add_normed, only
 
 
 class SandwichLayer(Layer):
@@ -31,12 +31,8 @@ class SandwichLayer(Layer):
         return OffsetNorm(shape.width, shape.eps / shape.width)
 
     def forward(self, x: Tensor, batch: nn.PagedBatch, cache: Cache, rows: Tensor | None) -> Tensor:
-        mixed = self.post_attention_layernorm(self.mixer(x, batch, cache, self.input_layernorm))
-        ops.add_inplace(mixed, x)  # not into x, which a hook may have kept
-        x = only(rows, mixed)
-        out = self.post_feedforward_layernorm(self.mlp(x, self.pre_feedforward_layernorm))
-        ops.add_inplace(out, x)
-        return out
+        x = only(rows, add_normed(self.mixer(x, batch, cache, self.input_layernorm), self.post_attention_layernorm, x))
+        return add_normed(self.mlp(x, self.pre_feedforward_layernorm), self.post_feedforward_layernorm, x)
 
 
 def gemma3(config: Any) -> Architecture:

@@ -8,12 +8,14 @@ from torch_ferrum.runner.models.families.common import sizes
 from torch_ferrum.runner.models.families.llama import mistral, qwen3
 
 
-def mixture(config: Any, layers: Iterable[int], count: str, width: str, **options: Any) -> Mixture:
-    """`count` and `width` name the config's fields for the experts' number and inner width."""
-    experts, top_k, inner_width = sizes(config, count, "num_experts_per_tok", width)
-    if top_k > experts:
-        raise ValueError(f"the config's num_experts_per_tok must be at most its {experts} experts, got {top_k}")
-    return Mixture(frozenset(layers), experts, top_k, inner_width, **options)
+def mixture(
+    config: Any, layers: Iterable[int], count: str, width: str, top_k: str = "num_experts_per_tok", **options: Any
+) -> Mixture:
+    """`count`, `width` and `top_k` name the config's fields for the experts' number, inner width and use."""
+    experts, used, inner_width = sizes(config, count, top_k, width)
+    if used > experts:
+        raise ValueError(f"the config's {top_k} must be at most its {experts} experts, got {used}")
+    return Mixture(frozenset(layers), experts, used, inner_width, **options)
 
 
 def mixtral(config: Any) -> Architecture:
