@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         "--model",
         nargs="+",
         default=[],
-        help=f"SHAPE, SHAPE:GPTQ or SHAPE:FP8 (default: {' '.join(engines.GPU_MODELS)})",
+        help=f"SHAPE or SHAPE:GPTQ, FP8 or NVFP4 (default: {' '.join(engines.GPU_MODELS)})",
     )
     add("--settings", type=json.loads, default={}, metavar="JSON", help="further arguments of ferrum's LLM")
     for name in ("latency", "features", "server"):

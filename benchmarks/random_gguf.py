@@ -1,6 +1,7 @@
 """Writes a GGUF file of random weights, which both contenders can load."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,20 @@ from benchmarks.shapes import Shape
 
 # The leading float16 fields of a block that give weights of about unit deviation and no mean.
 _SCALES = {"Q4_0": [0.22], "Q8_0": [0.0135], "Q4_K": [0.0039, 0.029]}
-TYPES = (*_SCALES, "F16")
+_PICKED = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "MXFP4", "NVFP4")
+TYPES = (*_SCALES, *_PICKED, "F16")
+
+
+def picked_blocks(kind: Any, count: int, deviation: float, generator: np.random.Generator) -> np.ndarray:
+    """For the types that the gguf package cannot round to: of many random blocks, those nearest to a deviation."""
+    import gguf
+
+    blocks = generator.integers(256, size=(4000, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    if kind.name == "NVFP4":
+        blocks[:, :4] >>= 5  # four scales would never all be small by chance
+    with np.errstate(all="ignore"):
+        distances = abs(np.log(gguf.quants.dequantize(blocks, kind).std(1) / deviation))
+    return blocks[generator.choice(distances.argsort()[:20], count)]
 
 
 def write(shape: Shape, type_name: str, path: Path) -> None:
@@ -36,6 +50,8 @@ def write(shape: Shape, type_name: str, path: Path) -> None:
         if columns % block:
             raise ValueError(f"{type_name} needs widths that are multiples of {block}, got {columns}")
         count = rows * columns // block
+        if type_name in _PICKED:
+            return picked_blocks(kind, count, columns**-0.5, generator).reshape(rows, -1)
         blocks = generator.bit_generator.random_raw(count * block_bytes // 8 + 1).view(np.uint8)[: count * block_bytes]
         scales = (np.array([[1], [-1]]) * _SCALES[type_name] / columns**0.5).astype(np.float16).view(np.uint8)
         blocks.reshape(-1, 2, block_bytes)[..., : scales.shape[1]] = scales

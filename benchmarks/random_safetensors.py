@@ -40,6 +40,25 @@ def _fp8(outputs: int, inputs: int) -> Tensors:
     return {"weight": (weight / scale).to(torch.float8_e4m3fn), "weight_scale": scale}
 
 
+def _nvfp4(outputs: int, inputs: int) -> Tensors:
+    """vLLM needs one scale for all the projections that it stacks. Random codes have a deviation of 2.9."""
+    return {
+        "weight_packed": torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8),
+        "weight_scale": (64 + 128 * torch.rand(outputs, inputs // 16)).to(torch.float8_e4m3fn),
+        "weight_global_scale": torch.tensor([128 * 2.9 / DEVIATION]),
+    }
+
+
+def _compressed(format: str, **schemes: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": {"targets": ["Linear"], **schemes}},
+    }
+
+
 class Format(NamedTuple):
     projection: Callable[[int, int], Tensors]
     bits: float
@@ -47,11 +66,7 @@ class Format(NamedTuple):
 
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
-_FP8_GROUP = {
-    "targets": ["Linear"],
-    "weights": {**_FP8, "strategy": "channel", "dynamic": False},
-    "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
-}
+_NVFP4 = {**_FP8, "num_bits": 4, "strategy": "tensor_group", "group_size": 16, "dynamic": False}
 FORMATS = {
     "": Format(_floats, 16),
     "GPTQ": Format(
@@ -60,14 +75,13 @@ FORMATS = {
     "FP8": Format(
         _fp8,
         8,
-        {
-            "quant_method": "compressed-tensors",
-            "format": "float-quantized",
-            "quantization_status": "compressed",
-            "ignore": ["lm_head"],
-            "config_groups": {"group_0": _FP8_GROUP},
-        },
+        _compressed(
+            "float-quantized",
+            weights={**_FP8, "strategy": "channel", "dynamic": False},
+            input_activations={**_FP8, "strategy": "token", "dynamic": True},
+        ),
     ),
+    "NVFP4": Format(_nvfp4, 4.5, _compressed("nvfp4-pack-quantized", weights=_NVFP4)),
 }
 """By the suffix of a model's name."""
 
@@ -83,7 +97,7 @@ class Checkpoint(NamedTuple):
         model, _, format = name.partition(":")
         known = [each for each, shape in SHAPES.items() if shape.family in _CLASSES]
         if model not in known or format not in FORMATS:
-            raise ValueError(f"{name} is not SHAPE, SHAPE:GPTQ or SHAPE:FP8, with a shape among {', '.join(known)}")
+            raise ValueError(f"{name} is not SHAPE or SHAPE:GPTQ, FP8 or NVFP4, with a shape among {', '.join(known)}")
         if format == "GPTQ" and any(inputs % GROUP for _, inputs in SHAPES[model].projections):
             raise ValueError(f"{name}: GPTQ needs widths that are multiples of {GROUP}")
         return cls(name, SHAPES[model], format)

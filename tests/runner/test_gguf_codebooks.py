@@ -7,6 +7,7 @@ import torch
 from gguf_files import write
 from quantized_models import assert_close_to, held_weights, oracle_with
 
+from benchmarks.random_gguf import picked_blocks
 from torch_ferrum import LLM
 
 gguf = pytest.importorskip("gguf")
@@ -24,15 +25,10 @@ def mixture(tmp_path, monkeypatch):
     generator, quantize = np.random.default_rng(0), gguf.quants.quantize
 
     def random_blocks(weight, kind):
-        """Of many, those whose size is nearest to the weight's."""
         if not kind.name.startswith(("IQ", "NVFP4")):
             return quantize(weight, kind)
-        columns, size = gguf.GGML_QUANT_SIZES[kind]
-        blocks = generator.integers(256, size=(4000, size), dtype=np.uint8)
-        with np.errstate(all="ignore"):
-            distances = abs(np.log(gguf.quants.dequantize(blocks, kind).std(1) / weight.std()))
-        chosen = generator.choice(distances.argsort()[:20], weight.size // columns)
-        return blocks[chosen].reshape(*weight.shape[:-1], -1)
+        count = weight.size // gguf.GGML_QUANT_SIZES[kind][0]
+        return picked_blocks(kind, count, weight.std(), generator).reshape(*weight.shape[:-1], -1)
 
     monkeypatch.setattr(gguf.quants, "quantize", random_blocks)
     return tiny_models.save(tmp_path, "qwen3_moe", **SIZES, **tiny_models.every_expert("qwen3_moe"))
