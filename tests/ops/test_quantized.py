@@ -150,6 +150,27 @@ def test_the_bytes_of_a_layout_keep_their_meaning():
     assert torch.equal(record[2624:].view(torch.int8), factors.view(16, 16).T.flatten())
 
 
+@pytest.mark.parametrize(
+    ("name", "factor", "levels"),
+    [
+        ("mxfp4-g32-s32", 127, [0, 0.5, 1, 1.5, 2, 3, 4, 6]),
+        ("nvfp4-g32-f32-s16", 0x30, [0, 0.5, 1, 1.5, 2, 3, 4, 6]),
+        ("iq1s2-g256-f32-s32", 1, [-7, 1, 9, 0]),
+        ("iq1m3-g256-f32-s16", 1, [-7, 1, 9, 0, -9, -1, 7, 0]),
+        ("iq2s3-g256-f32-s16", 1, [8, 25, 43, 0]),
+        ("iq3xxs4-g256-f32-s32", 1, [4, 12, 20, 28, 36, 44, 52, 62]),
+        ("iq3s4-g256-f32-s32", 1, [1, 3, 5, 7, 9, 11, 13, 15]),
+    ],
+)
+def test_the_codes_of_a_codebook_keep_their_meaning(name, factor, levels):
+    """Saved modules depend on their order, which no checkpoint shows. Those not listed are the negatives."""
+    layout = Layout.parse(name)
+    codes = (torch.arange(layout.group) % (1 << layout.bits)).byte()[None]
+    factors = torch.full((1, layout.group // layout.subgroup, 1), factor, dtype=torch.int8)
+    values = Unpacked(layout, codes, torch.ones(1, 1, layout.scales), factors).dequantize()[0, : 1 << layout.bits]
+    assert values.tolist() == [*levels, *(-level for level in levels)][: len(values)]
+
+
 WIDENED_BITS = {
     **{"IQ1_S": 2.375, "IQ1_M": 3.625, "IQ2_XXS": 3.375, "IQ2_XS": 3.625, "IQ2_S": 3.625},
     **{"IQ3_XXS": 4.375, "IQ3_S": 4.375, "NVFP4": 5},

@@ -206,6 +206,8 @@ CASES = [
             builtin(_MIX, f"gate and up packed unlike, {n} tokens", _packed_unlike, n, *_LAYOUTS[1:3]),
         )
     ),
+    builtin(_MIX, "gate_up in MXFP4, 1 token", packed_gate_up, "mxfp4-g64-s32", 1),
+    builtin(_MIX, "down in NVFP4, 9 tokens", packed_down, "nvfp4-g256-f32-s16", 9),
     builtin(_MIX, "packed gates and float ups", _packed_unlike, 23, _LAYOUTS[0], None),
     builtin(_MIX, "packed down, many rows for each expert", packed_down, _LAYOUTS[0], 1500),
     *(builtin(_MIX, f"packed, normed, {n} tokens", packed_gate_up, _LAYOUTS[0], n, "norm_weight") for n in (1, 300)),

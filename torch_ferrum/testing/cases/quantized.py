@@ -10,8 +10,10 @@ from torch_ferrum.testing.case import Arguments, Draw, builtin
 from torch_ferrum.testing.cases import gemm, movement
 from torch_ferrum.testing.cases.norm import float32_norms
 
+_ALIKE = ("IQ1_M", "IQ2_S", "IQ3_S")
+"""The kernels read them as they do another type, at most with another table."""
 LAYOUTS = [
-    *dict.fromkeys(str(ggml.block_type(name, 512).layout) for name in ggml.TYPES),
+    *(str(ggml.block_type(name, 512).layout) for name in ggml.TYPES if name not in _ALIKE),
     *("int4-g128-f16", "uint4-g64-f32", "int8-g256-f32", "uint8-g128-f32", "fp8-g128-f32"),
 ]
 
