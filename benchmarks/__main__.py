@@ -21,6 +21,7 @@ from benchmarks import (
     features,
     growth,
     host,
+    hybrids,
     isolation,
     kernels,
     latency,
@@ -62,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    whole_models = (models, quantized, engines, latency, features, server, shortcuts)
+    whole_models = (models, quantized, engines, latency, features, server, shortcuts, hybrids)
     for module in (ceilings, kernels, *whole_models, compiled, startup, scaling, growth, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
@@ -90,6 +91,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parsers["shortcuts"].add_argument
     add("--model", default=shortcuts.MODEL, help="a trained chat model (default: %(default)s)")
     add("--draft-model", help="draft with this model (default: by prompt lookup)")
+    add = parsers["hybrids"].add_argument
+    add("--model", nargs="+", default=[], choices=hybrids.MODELS, help="default: qwen3.5-27b on a GPU")
+    add("--layers", type=int, help="fewer than the shape has, in fours")
     add = parsers["compiled"].add_argument
     add("--dtype", choices=ceilings.DTYPES, default="bfloat16", help="default: bfloat16")
     add("--batch", type=int, default=1, help="default: 1")
@@ -125,6 +129,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         every = quantized.jobs(options, args.model, args.tokens, args.llama_bench, args.text, scratch)
     elif args.command == "shortcuts":
         every = shortcuts.jobs(options, args.model, args.draft_model)
+    elif args.command == "hybrids":
+        every = hybrids.jobs(options, args.model, args.layers)
     elif args.command == "server":
         every = server.jobs(options, args.model)
     elif args.command == "latency":

@@ -85,6 +85,7 @@ _CONFIG_KEYS = (
 SHAPES = {
     "tiny": Shape("qwen3", 64, 128, 2, 4, 2, 16, 512, False),
     "tiny-moe": Shape("qwen3_moe", 128, 128, 2, 4, 2, 32, 512, False, experts=(4, 2)),
+    "tiny-hybrid": Shape("qwen3_5_text", 128, 128, 4, 4, 2, 32, 512, False, recurrent_heads=16),
     "smollm2-135m": Shape("llama", 576, 1536, 30, 9, 3, 64, 49152, True),
     "smollm2-360m": Shape("llama", 960, 2560, 32, 15, 5, 64, 49152, True),
     "qwen2.5-0.5b": Shape("qwen2", 896, 4864, 24, 14, 2, 64, 151936, True),
@@ -100,4 +101,5 @@ SHAPES = {
     "mixtral-8x7b": Shape("mixtral", 4096, 14336, 32, 32, 8, 128, 32000, False, experts=(8, 2)),
     "qwen3.5-0.8b": Shape("qwen3_5_text", 1024, 3584, 24, 8, 2, 256, 248320, True, recurrent_heads=16),
     "qwen3.5-9b": Shape("qwen3_5_text", 4096, 12288, 32, 16, 4, 256, 248320, False, recurrent_heads=32),
+    "qwen3.5-27b": Shape("qwen3_5_text", 5120, 17408, 64, 24, 4, 256, 248320, False, recurrent_heads=48),
 }

@@ -37,7 +37,7 @@ def test_states_follow_their_sequences_through_reused_slots_and_preemption(limit
     assert_no_page_taken(llm)
 
 
-def test_a_known_prefix_is_computed_again(hybrid, load):
+def test_a_known_prefix_without_a_snapshot_is_computed_again(hybrid, load):
     llm, (start, first, second) = load(hybrid), random_prompts(48, 5, 6)
     tokens(llm, [start + first], 4)
     assert_greedy(oracle(hybrid), start + second, tokens(llm, [start + second], 8)[0])
@@ -76,13 +76,3 @@ def test_the_decay_keeps_float32_in_a_16_bit_model(hybrid):
     ours, theirs = (model.model.layers[0].linear_attn for model in (LLM(hybrid, "cpu", "bfloat16"), oracle(hybrid)))
     assert torch.equal(ours.A_log, theirs.A_log)
     assert torch.equal(ours.dt_bias, theirs.dt_bias)
-
-
-def test_speculation_is_refused(hybrid, llama):
-    for model, options in (
-        (hybrid, {"speculate": True}),
-        (hybrid, {"draft_model": llama}),
-        (llama, {"draft_model": hybrid}),
-    ):
-        with pytest.raises(ValueError, match="speculation needs models without recurrent layers"):
-            LLM(model, "cpu", **options)

@@ -14,7 +14,17 @@ from quantized_models import assert_close_to, held_weights, oracle_with
 from safetensors.torch import load_file
 from test_gguf import MIXED
 from test_quantized_checkpoints import convert
-from tiny_models import FAMILIES, LIMITS, config_of, edit_config, every_expert, random_prompts, save, tokens
+from tiny_models import (
+    FAMILIES,
+    LIMITS,
+    add_predictor,
+    config_of,
+    edit_config,
+    every_expert,
+    random_prompts,
+    save,
+    tokens,
+)
 
 from torch_ferrum import LLM
 from torch_ferrum.runner.engine import cascade
@@ -156,6 +166,10 @@ def test_quantized_experts(pair, tmp_path):
 
 def test_a_draft_model(pair, llama):
     assert_like_one_process(pair, llama, draft_model=llama)
+
+
+def test_multi_token_prediction(pair, tmp_path):
+    assert_like_one_process(pair, add_predictor(save(tmp_path, "qwen3_5_moe_text")), speculate=True)
 
 
 def with_shared_prefixes(folder, **settings):

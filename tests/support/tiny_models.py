@@ -83,6 +83,23 @@ def save(folder, family="llama", shard_size="1GB", **changes):
     return folder
 
 
+def add_predictor(folder):
+    """Gives a Qwen3.5 checkpoint the `mtp` weights that transformers does not know. Its layer 1 must have attention."""
+    torch.manual_seed(1)
+    like = {name.replace("model.layers.1.", "mtp.layers.0."): each for name, each in _weights(folder).items()}
+    shapes = {name: weight.shape for name, weight in like.items() if name.startswith("mtp.")}
+    width = len(like["model.norm.weight"])
+    shapes |= {f"mtp.{name}.weight": (width,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    shapes["mtp.fc.weight"] = (width, 2 * width)
+    edit_weights(folder, {name: 0.15 * torch.randn(shape) for name, shape in shapes.items()})
+    edit_config(folder, mtp_num_hidden_layers=1)
+    return folder
+
+
+def _weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
 def edit_config(folder, drop=(), **changes):
     fields = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({k: v for k, v in fields.items() if k not in drop} | changes))
@@ -90,7 +107,7 @@ def edit_config(folder, drop=(), **changes):
 
 def edit_weights(folder, changes):
     """None removes a weight."""
-    weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()} | changes
+    weights = {name: weight.clone() for name, weight in _weights(folder).items()} | changes
     save_file({k: v for k, v in weights.items() if v is not None}, folder / "model.safetensors", {"format": "pt"})
 
 

@@ -29,7 +29,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="how far packed products may round their input (default: as the checkpoint declares)",
     )
     group.add_argument("--kv-cache-dtype", choices=["int8"], help="default: the model's dtype")
-    group.add_argument("--speculate", action="store_true", help="draft tokens from earlier text; speeds up rewriting")
+    group.add_argument(
+        "--speculate", action="store_true", help="draft with the model's MTP layer, or from earlier text"
+    )
     group.add_argument("--draft-model", metavar="MODEL", help="draft tokens with this smaller model")
     group.add_argument("--tensor-parallel", action="store_true", help="split the model among the processes of torchrun")
 

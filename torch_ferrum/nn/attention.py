@@ -45,6 +45,7 @@ class SharedPrefixes(NamedTuple):
 
 StateUpdate = Callable[[Tensor | None], Tensor]
 """A call of a recurrent op, given its `accepted`."""
+Advance = Callable[[StateUpdate], Tensor]
 
 
 def take_every_token(update: StateUpdate) -> Tensor:
@@ -62,8 +63,15 @@ class PagedBatch(NamedTuple):
     """Where each sequence keeps its state in recurrent layers."""
     shared_prefixes: SharedPrefixes | None = None
     """Needs `queries`. Layers with a window leave it aside."""
-    advance: Callable[[StateUpdate], Tensor] = take_every_token
+    advance: Advance = take_every_token
     """Runs each update of a recurrent state. To take back draft tokens, it may run one again after the pass."""
+
+    @property
+    def sequences(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The `slots`, `seq_lens` and `cu_seqlens` of the recurrent ops."""
+        if self.state_slots is None:
+            raise ValueError("GatedDeltaNet needs a batch with state_slots")
+        return self.state_slots, self.seq_lens, self.queries.cu_seqlens if self.queries else None
 
 
 class PagedAttention(torch.nn.Module):

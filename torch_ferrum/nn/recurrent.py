@@ -66,10 +66,7 @@ class GatedDeltaNet(torch.nn.Module):
         residual: Tensor | None = None,
     ) -> Tensor:
         """Takes each sequence's state through its tokens in `x [tokens, width]`."""
-        if batch.state_slots is None:
-            raise ValueError("GatedDeltaNet needs a batch with state_slots")
-        sequences = (batch.state_slots, batch.seq_lens, batch.queries.cu_seqlens if batch.queries else None)
-        eps = inner_eps("norm", self.norm)
+        sequences, eps = batch.sequences, inner_eps("norm", self.norm)
         qkv, gate, b, a = self.in_proj(x, norm).split(self.widths, 1)
         inputs = (qkv, self.conv1d.weight[:, 0], state.inputs, *sequences, self.activation)
         qkv = batch.advance(functools.partial(ops.causal_conv1d, *inputs))

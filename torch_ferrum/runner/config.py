@@ -182,13 +182,17 @@ class EngineConfig:
     reuse_prefixes: bool = True
     """A prompt that starts like an earlier sequence takes that part from the KV cache."""
     speculate: bool = False
-    """Draft tokens from earlier text that ends alike, and verify several at once."""
+    """Verify several tokens at once, drafted by the checkpoint's multi-token prediction or else from earlier text."""
+    state_snapshots: int | None = None
+    """Copies of recurrent states that are kept for `reuse_prefixes`. By default, a tenth of the caches' memory."""
 
     def __post_init__(self) -> None:
         _check_integer("max_batch", self.max_batch, 1)
         _check_integer("chunk_tokens", self.chunk_tokens, 1)
         if self.kv_cache_tokens is not None:
             _check_integer("kv_cache_tokens", self.kv_cache_tokens, 1)
+        if self.state_snapshots is not None:
+            _check_integer("state_snapshots", self.state_snapshots, 0)
         require(self.kv_cache_dtype in (None, "int8"), "kv_cache_dtype", "be None or int8", self.kv_cache_dtype)
         for name in ("reuse_prefixes", "speculate"):
             require(isinstance(getattr(self, name), bool), name, "be True or False", getattr(self, name))

@@ -62,7 +62,7 @@ class Intake:
         # The last new token is never fed back, so it needs no position.
         max_length = min(len(ids) + params.max_new_tokens, self._context[1] + 1)
         stops = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._end_tokens)
-        group = next(self._groups) if params.n > 1 and not self._shape.recurrence else 0
+        group = next(self._groups) if params.n > 1 else 0
         requests = [Request(list(ids), max_length, params, stop_tokens=stops, group=group) for _ in range(params.n)]
         for index, request in enumerate(requests):
             request.constraint = self._constraints.constraint_of(params)

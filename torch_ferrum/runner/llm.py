@@ -22,7 +22,7 @@ from torch_ferrum.runner.engine.loop import Engine
 from torch_ferrum.runner.engine.pace import Costs
 from torch_ferrum.runner.intake import Intake
 from torch_ferrum.runner.loader import updates
-from torch_ferrum.runner.loader.loading import DType, LoadPlan, random_decoder
+from torch_ferrum.runner.loader.loading import DType, LoadPlan, random_decoder, random_predictor
 from torch_ferrum.runner.loader.sources import Sources
 from torch_ferrum.runner.loader.tokenizer import as_set
 from torch_ferrum.runner.models.decoder import Decoder
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from torch_ferrum.runner.parallel.ranks import Ranks
 
 _KV_SHARE = 0.8  # of the free memory; the rest is for activations and other programs
+_SNAPSHOT_PARTS = 10  # snapshots of states get one of so many parts of that
 
 Device = torch.device | str | None
 
@@ -78,14 +79,15 @@ class LLM:
             self._ranks = Ranks(device)
         sources = Sources.find(model, revision, adapter)
         plan, draft = LoadPlan(sources, device, dtype, quantize, bounds, self._ranks, activations), None
-        _check_speculation(plan.decoder, bounds.speculate or draft_model is not None)
         if draft_model is not None:
             small = LoadPlan(Sources.find(draft_model), device, dtype, quantize, bounds, self._ranks, activations)
-            _check_speculation(small.decoder, True)
             _check_draft_vocabulary(plan, small)
             draft = small.load(progress)
+        predictor = plan.predictor() if bounds.speculate and not draft else None
+        decoder = plan.load(progress)
+        draft = predictor.load(progress) if predictor else draft
         self._updater, self.generation_config = plan.updater, sources.generation_config()
-        self._start(plan.config, plan.load(progress), bounds, plan.eos_tokens, plan.tokenizer, draft)
+        self._start(plan.config, decoder, bounds, plan.eos_tokens, plan.tokenizer, draft)
 
     @classmethod
     def from_config(
@@ -94,9 +96,9 @@ class LLM:
         """A model with random weights, from a transformers config. Without a `tokenizer`, it has only token ids."""
         bounds, llm = from_options(EngineConfig, **limits), cls.__new__(cls)
         model = random_decoder(config, _device(device), dtype, bounds)
-        _check_speculation(model, bounds.speculate)
+        draft = random_predictor(config, model, bounds) if bounds.speculate else None
         llm._updater, llm.generation_config = updates.WeightUpdater(model), {}
-        llm._start(config, model, bounds, as_set(config.eos_token_id), lambda: tokenizer or _no_tokenizer())
+        llm._start(config, model, bounds, as_set(config.eos_token_id), lambda: tokenizer or _no_tokenizer(), draft)
         return llm
 
     def _start(
@@ -111,11 +113,11 @@ class LLM:
         self.config, self._model, self.device, self.dtype = config, model, model.device, model.dtype
         self._eos_tokens, self._tokenizer = eos_tokens, functools.cache(tokenizer)
         models = [model, draft] if draft else [model]
-        slot = cache_bytes(model, slots=1)
-        if model.shape.recurrence:  # a state holds only its sequence's end, so no prefix can be taken from it
-            rows = min(limits.max_batch, max(self._affordable(2 * slot), 1))
-            limits = dataclasses.replace(limits, max_batch=rows, reuse_prefixes=False)
-        states = limits.max_rows * slot
+        if slot := sum(cache_bytes(each, slots=1) for each in models):
+            rows, snapshots = min(limits.max_batch, max(self._affordable(2 * slot), 1)), limits.state_snapshots
+            snapshots = self._affordable(_SNAPSHOT_PARTS * slot) if snapshots is None else snapshots
+            limits = dataclasses.replace(limits, max_batch=rows, state_snapshots=snapshots)
+        states = (limits.max_rows + (limits.state_snapshots or 0)) * slot
         pages = page_limits(models, limits, lambda size, taken: self._affordable(size, taken + states))
         contexts = {"model's context": model.shape.context, "KV cache": next(iter(pages.values())) * PAGE_SIZE}
         contexts |= {"draft model's context": draft.shape.context} if draft else {}
@@ -221,13 +223,6 @@ def _device(name: Device, of_rank: bool = False) -> torch.device:
         return torch.empty(0, device=device).device  # with its index
     except (RuntimeError, AssertionError, ImportError) as error:  # torch asserts when it was built without the device
         raise ValueError(f"device {name} is not available: {error}") from None
-
-
-def _check_speculation(model: Decoder, speculates: bool) -> None:
-    if speculates and model.shape.recurrence:
-        raise ValueError(
-            "speculation needs models without recurrent layers: a wrong draft cannot be taken out of a state"
-        )
 
 
 def _check_draft_vocabulary(model: LoadPlan, draft: LoadPlan) -> None:

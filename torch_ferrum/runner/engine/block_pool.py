@@ -32,6 +32,9 @@ class PagePool:
         self._pages: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._pages
+
     @property
     def available(self) -> int:
         return self.limit - len(self._users)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_ferrum import ops
 from torch_ferrum.launch import ALIGNMENT, bucket
+from torch_ferrum.nn.attention import Advance, take_every_token
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import metadata
 from torch_ferrum.runner.engine.cascade import Group
@@ -20,6 +21,8 @@ from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.sampler import Sampler, Samples
 from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.transfer import Mailbox, is_asynchronous, upload
+from torch_ferrum.runner.models.layers import only
+from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 
 Result = TypeVar("Result")
 
@@ -38,8 +41,10 @@ class Hidden(NamedTuple):
     """Those of every token, in a step that scores prompts."""
 
 
-def run_model(memory: PagedMemory, ids: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
-    return memory.model(ids, batch.for_layers(memory), memory.caches, rows)
+def run_model(
+    memory: PagedMemory, ids: Tensor, batch: Batch, rows: Tensor | None = None, advance: Advance = take_every_token
+) -> Tensor:
+    return memory.model(ids, batch.for_layers(memory, advance), memory.caches, rows)
 
 
 def _joined(passes: list[Samples]) -> Samples:
@@ -140,11 +145,22 @@ class Executor:
         """The next step is queued before the host can see a -1, and must find a real token."""
         torch.clamp(tokens, min=0, out=self.latest[: len(tokens)])
 
-    def run_draft_model(self, ids: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
+    def run_draft_model(
+        self, ids: Tensor, batch: Batch, rows: Tensor | None = None, advance: Advance = take_every_token
+    ) -> Tensor:
         assert self.draft_memory
         if (size := self.draft_memory.model.shape.vocabulary) < self._model.shape.vocabulary:
             ids = ids.clamp(max=size - 1)  # the rest is padding
-        return run_model(self.draft_memory, ids, batch, rows)
+        return run_model(self.draft_memory, ids, batch, rows, advance)
+
+    def follow(self, ids: Tensor, hidden: Tensor, batch: Batch, advance: Advance = take_every_token) -> None:
+        """Takes the draft model through tokens for which the model gave `hidden`."""
+        memory = self.draft_memory
+        assert memory
+        if isinstance(memory.model, MultiTokenPredictor):
+            memory.model.follow(ids, hidden, batch.for_layers(memory, advance), memory.caches)
+        else:
+            self.run_draft_model(ids, batch, advance=advance)
 
     def _prepare_decode(self, step: Step) -> tuple[int, int]:
         """Uploads only if the batch or its pages have changed. Returns the padded rows and the table's width."""
@@ -207,6 +223,9 @@ class Executor:
         return tokens, rows, min(_coarse(width, _NARROWEST_TABLE), metadata.table_width(self._model.shape.context))
 
     def _forward(self, ids: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
+        if self.draft_memory and isinstance(self.draft_memory.model, MultiTokenPredictor):
+            self.follow(ids, hidden := run_model(self.memory, ids, batch), batch)
+            return only(rows, hidden)
         if self.draft_memory:  # so that it never has to catch up
             self.run_draft_model(ids, batch, rows)
         return run_model(self.memory, ids, batch, rows)

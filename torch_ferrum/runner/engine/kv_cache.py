@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_ferrum.ops import backends
@@ -30,6 +31,10 @@ def windows_of(*models: Decoder) -> list[Window]:
     """The pools that the models need, the widest first."""
     windows = {layer.cache_spec.window for model in models for layer in model.blocks}
     return sorted(windows, key=lambda window: -(window or math.inf))
+
+
+def holds_states(*models: Decoder) -> bool:
+    return not all(layer.cache_spec.is_paged for model in models for layer in model.blocks)
 
 
 def _empty_cache(model: Decoder, layer: Layer, pages: int, slots: int) -> Cache:
@@ -84,9 +89,22 @@ class PagedMemory:
         self.slots = 0
         self.caches = [_empty_cache(model, layer, 0, 0) for layer in model.blocks]
         self.cos_sin: list[Tensor] = []
+        self._slot_bytes: dict[int, list[Tensor]] = {}
+
+    @property
+    def states(self) -> list[Tensor]:
+        """Every tensor that has a row for each slot."""
+        layers = zip(self.model.blocks, self.caches, strict=True)
+        return [part for layer, cache in layers if not layer.cache_spec.is_paged for part in cache]
+
+    def bytes_of_slot(self, slot: int) -> list[Tensor]:
+        if slot not in self._slot_bytes:
+            self._slot_bytes[slot] = [state[slot].view(-1).view(torch.uint8) for state in self.states]
+        return self._slot_bytes[slot]
 
     def grow(self, pages: Mapping[Window, int], slots: int) -> None:
         """Moves one layer at a time, so that there is never a second copy of the whole."""
+        self._slot_bytes.clear()
         self.cos_sin = [rope.table(self._positions(pages), self.model.device) for rope in self.model.shape.ropes]
         for index, layer in enumerate(self.model.blocks):
             if _count(layer, pages, slots) > _count(layer, self.pages, self.slots):

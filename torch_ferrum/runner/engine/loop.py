@@ -21,11 +21,12 @@ from torch_ferrum.runner.engine import scoring, warm_up
 from torch_ferrum.runner.engine.cascade import Cascade, Group
 from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.hooks import Hooks
-from torch_ferrum.runner.engine.kv_cache import Window, growing_memory
+from torch_ferrum.runner.engine.kv_cache import Window, growing_memory, holds_states
 from torch_ferrum.runner.engine.pace import Costs
 from torch_ferrum.runner.engine.prompt_logits import prompt_logits
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.scheduler import Scheduler, Step
+from torch_ferrum.runner.engine.snapshots import SnapshotMemory
 from torch_ferrum.runner.engine.speculation import DraftModel, PromptLookup, Speculator
 from torch_ferrum.runner.engine.transfer import Download, is_asynchronous
 from torch_ferrum.runner.engine.verifier import REJECTED, ROW_TOKENS, Verifier
@@ -76,7 +77,7 @@ class Engine:
     ) -> None:
         self._model, self._draft, self._config, self._page_limits = model, draft, config, page_limits
         self._models = [model, draft] if draft else [model]
-        self._costs, self._pace = costs, costs.pace
+        self._costs, self._pace, self._has_states = costs, costs.pace, holds_states(*self._models)
         self._stream: Any = contextlib.nullcontext()
         if is_asynchronous(model.device):
             self._stream = torch.accelerator.current_stream(model.device)
@@ -184,6 +185,7 @@ class Engine:
         if not (step := self.scheduler.next_step()):
             return False
         self._grow_cache()
+        self._snapshots.run(self.scheduler.blocks.state_copies())
         if step.only_decodes and self._queue_drafts(step.requests, [0] * len(step.requests), output):
             return True
         if (groups := self._cascade.groups(step)) and step.only_decodes:
@@ -286,9 +288,12 @@ class Engine:
         self._speculator: Speculator | None = None
         if draft or config.speculate:
             self._speculator = DraftModel(pace, self._costs.draft_pass) if draft else PromptLookup(pace)
-        self.scheduler = Scheduler(config, self._page_limits, pace, 2 * ROW_TOKENS * bool(self._speculator))
+        lookahead = 2 * ROW_TOKENS * bool(self._speculator)
+        self.scheduler = Scheduler(config, self._page_limits, pace, lookahead, self._has_states)
         memory_of = functools.partial(growing_memory, page_limits=self._page_limits, slot_limit=config.max_rows)
-        self.executor = Executor(memory_of(self._model), config, pace, memory_of(draft) if draft else None)
+        memories = [memory_of(model) for model in self._models]
+        self.executor = Executor(memories[0], config, pace, memories[1] if draft else None)
+        self._snapshots = SnapshotMemory(memories)
         self._verifier = Verifier(self.executor, pace)
         self._cascade = Cascade(self.executor.memory, self._costs.token_bytes)
         self._watch_weights()
@@ -300,7 +305,7 @@ class Engine:
 
     def _grow_cache(self) -> None:
         held, pages = self.executor.memory, {pool.window: pool.size for pool in self.scheduler.blocks.pools}
-        rows = min(bucket(len(self.scheduler.running)), self._config.max_rows) if self._model.shape.recurrence else 0
+        rows = min(bucket(len(self.scheduler.running)), self._config.max_rows) if self._has_states else 0
         if pages != held.pages or rows > held.slots or not held.cos_sin:
             had_pages = held.moves and any(held.pages.values())
             self.executor.grow(pages, max(rows, held.slots))

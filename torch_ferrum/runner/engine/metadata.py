@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_ferrum import nn
 from torch_ferrum.launch import ALIGNMENT, bucket
+from torch_ferrum.nn.attention import Advance, take_every_token
 from torch_ferrum.runner.engine.cascade import Group
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, PagedMemory, pages_for
 from torch_ferrum.runner.engine.request import Request
@@ -33,14 +34,14 @@ class Batch(NamedTuple):
     own_block_table: Tensor | None = None
     own_lens: Tensor | None = None
 
-    def for_layers(self, memory: PagedMemory) -> list[nn.PagedBatch]:
+    def for_layers(self, memory: PagedMemory, advance: Advance = take_every_token) -> list[nn.PagedBatch]:
         by_kind, shared = {}, self[-len(nn.SharedPrefixes._fields) :]
         prefixes = None if self.own_lens is None else nn.SharedPrefixes._make(shared)
         for pool, window in enumerate(memory.pages):
             queries = None
             if self.cu_seqlens is not None and self.positions is not None and self.slots is not None:
                 queries = nn.Queries(self.cu_seqlens, self.positions, self.slots[pool, : len(self.positions)])
-            sequences = (self.block_tables[pool], self.seq_lens, queries, self.state_slots, prefixes)
+            sequences = (self.block_tables[pool], self.seq_lens, queries, self.state_slots, prefixes, advance)
             for rope, cos_sin in enumerate(memory.cos_sin):
                 by_kind[window, rope] = nn.PagedBatch(cos_sin, *sequences)
         return [by_kind[layer.cache_spec.window, layer.rope] for layer in memory.model.blocks]

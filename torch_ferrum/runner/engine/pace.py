@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch_ferrum.launch import bucket
 from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.models.decoder import Decoder
+from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 
 _GPU_LAYER_BYTES = 48 << 20  # a GPU reads about this much in the time that a layer's launches take
 _GPU_STALL_BYTES = 4 << 30  # and this much while the host takes a step
@@ -28,6 +29,8 @@ class Pace(NamedTuple):
     """Sizes below this are padded to a power of two, and others to a multiple of it: fewer captures, more idle rows."""
     tile_rows: int = 1
     """Large steps are padded to a multiple of this, as a product's tiles are."""
+    snapshot_tokens: int = 32
+    """The fewest tokens between two snapshots of a sequence's states. So many take longer than a pass does."""
     verified_tokens: int = 16
     """The most tokens in a step that verifies drafts."""
     token_cost: float = 0.235
@@ -39,8 +42,9 @@ class Pace(NamedTuple):
 
     @classmethod
     def of(cls, model: Decoder) -> "Pace":
+        experts = _expert_bytes(model)[1] / pass_cost(model)  # each token brings its own
         if not is_asynchronous(model.device):
-            return cls()
+            return cls(token_cost=max(cls().token_cost, experts))
         is_small = model.weight_bytes < _SMALL_MODEL_BYTES
         return cls(
             lead=1,
@@ -49,9 +53,10 @@ class Pace(NamedTuple):
             captured_tokens=8192,
             padding_unit=32,
             tile_rows=256 if is_small else 128,
+            snapshot_tokens=256,
             verified_tokens=64,
-            token_cost=0.01,
-            verify_cost=0.05 + 2 * (1 - model.weight_bytes / pass_cost(model)),  # it takes more launches
+            token_cost=max(0.01, experts),
+            verify_cost=0.05 + 2 * (1 - _read_bytes(model) / pass_cost(model)),  # it takes more launches
             stall_cost=_GPU_STALL_BYTES / pass_cost(model),
         )
 
@@ -82,4 +87,18 @@ class Costs(NamedTuple):
 
 def pass_cost(model: Decoder) -> int:
     """The time of a pass over one token, as the bytes that the device could read meanwhile."""
-    return model.weight_bytes + len(model.layers) * _GPU_LAYER_BYTES * is_asynchronous(model.device)
+    return _read_bytes(model) + len(model.layers) * _GPU_LAYER_BYTES * is_asynchronous(model.device)
+
+
+def _read_bytes(model: Decoder) -> int:
+    held, used = _expert_bytes(model)
+    head = model.target.lm_head.weight.nbytes if isinstance(model, MultiTokenPredictor) else 0
+    return model.weight_bytes - held + used + head
+
+
+def _expert_bytes(model: Decoder) -> tuple[int, int]:
+    """Of all experts, and of those that one token uses."""
+    if not (mixture := model.shape.mixture):
+        return 0, 0
+    held = sum(weight.nbytes for name, weight in model.weights().items() if ".experts." in name)
+    return held, held * mixture.top_k // mixture.experts

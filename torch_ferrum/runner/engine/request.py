@@ -1,5 +1,6 @@
 """One prompt on its way through the engine."""
 
+import sys
 from dataclasses import dataclass, field
 
 import numpy
@@ -8,6 +9,8 @@ from torch_ferrum.runner.config import SamplingParams
 from torch_ferrum.runner.constraints import Constraint
 from torch_ferrum.runner.engine.logprobs import Logprobs
 from torch_ferrum.runner.text import TextStream
+
+NEVER = sys.maxsize
 
 
 @dataclass(slots=True)
@@ -66,6 +69,8 @@ class Request:
     page_hashes: list[bytes] = field(default_factory=list)
     slot: int = 0
     """Where its recurrent states are, while it runs."""
+    next_snapshot: int = NEVER
+    """No step takes it past this position, at which its states are copied for later prompts."""
     row: int | None = None
     """Its row in the latest step, if that drew its last token, which then waits on the device."""
 
@@ -88,8 +93,8 @@ class Request:
 
     @property
     def room(self) -> int:
-        """How many more tokens its pages and its length allow in the cache."""
-        return min(self.capacity, self.max_length - 1) - self.cached
+        """How many more tokens its pages, its length and its next snapshot allow in the cache."""
+        return min(self.capacity, self.max_length - 1, self.next_snapshot) - self.cached
 
     @property
     def fault(self) -> Exception | None:
@@ -108,6 +113,7 @@ class Request:
 
     def leave_device(self) -> None:
         self.tables, self.capacity, self.cached, self.row = [], 0, 0, None
+        self.next_snapshot = NEVER
 
     def accept(self, token: int) -> None:
         """Takes the next token from the device. Steps queued before a stop was seen still bring some."""

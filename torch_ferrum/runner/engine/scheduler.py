@@ -8,6 +8,7 @@ from torch_ferrum.runner.engine.block_manager import BlockManager
 from torch_ferrum.runner.engine.kv_cache import Window
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
+from torch_ferrum.runner.engine.snapshots import SnapshotPool
 from torch_ferrum.runner.engine.waiting import WaitingQueue
 
 _CALM_STEPS = 4
@@ -27,15 +28,24 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, page_limits: Mapping[Window, int], pace: Pace, lookahead: int = 0) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        page_limits: Mapping[Window, int],
+        pace: Pace,
+        lookahead: int = 0,
+        has_states: bool = False,
+    ) -> None:
         """A request gets more pages once it has room for fewer than `lookahead` draft tokens."""
-        self.blocks = BlockManager(config, page_limits)
+        snapshots = SnapshotPool(config.state_snapshots or 0, pace.snapshot_tokens) if has_states else None
+        self.blocks = BlockManager(config, page_limits, snapshots)
         self.waiting = WaitingQueue()
         self.running: list[Request] = []
         self._config, self._pace, self._lookahead = config, pace, max(pace.decode_steps, lookahead)
         self._calm_steps = 0
 
     def next_step(self) -> Step | None:
+        self.blocks.take_snapshots()
         self.retire()
         while not self._extend_all():
             self._preempt_youngest()
@@ -43,8 +53,10 @@ class Scheduler:
         budget = self._config.chunk_tokens
         while budget and (len(counts) < len(self.running) or self._admit()):
             request = self.running[len(counts)]
-            counts.append(min(request.length - request.cached, budget))
-            budget -= counts[-1]
+            count = min(request.length - request.cached, budget)
+            is_last = budget - count <= self._config.chunk_tokens // 2 or not self.waiting
+            counts.append(self.blocks.until_snapshot(request, count, is_cheap=is_last))
+            budget = budget - count if counts[-1] == count else 0
             if request.row is None and request.cached + counts[-1] == request.length:
                 if 0 < (overhang := self._overhang(self._config.chunk_tokens - budget)) < counts[-1]:
                     counts[-1] -= overhang
@@ -93,8 +105,7 @@ class Scheduler:
         self.retire()
         while self.running:
             self._preempt_youngest()
-        for pool in self.blocks.pools:
-            pool.forget_prefixes()
+        self.blocks.forget_prefixes()
 
     def _extend_all(self) -> bool:
         """Gives each running request a place for its next tokens, oldest first, until pages run out."""
@@ -114,8 +125,8 @@ class Scheduler:
     def _admit(self) -> bool:
         if not ((request := self.waiting.first()) and self._can_admit(request)):
             return False
-        self.blocks.admit(request, len(self.running))
         request.slot = min(set(range(len(self.running) + 1)) - {other.slot for other in self.running})
+        self.blocks.admit(request, len(self.running))
         self.running.append(self.waiting.pop())
         return True
 

@@ -5,6 +5,9 @@ that draw. So drafts change the speed, and neither the tokens nor their distribu
 
 The host queues a step before it knows how many tokens the last one accepted. It writes the metadata as if there had
 been none, and the device shifts each row by its count.
+
+A recurrent state cannot be rewound. So the pass leaves the states alone, and their updates run again once it is known
+how many tokens count.
 """
 
 import functools
@@ -17,10 +20,11 @@ from numpy import int32, ndarray
 from torch import Tensor
 
 from torch_ferrum.launch import bucket
+from torch_ferrum.nn.attention import StateUpdate
 from torch_ferrum.runner.constraints import Constraint
 from torch_ferrum.runner.engine import metadata, penalties
 from torch_ferrum.runner.engine.executor import Executor, run_model
-from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE
+from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, holds_states
 from torch_ferrum.runner.engine.metadata import Batch
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
@@ -28,6 +32,7 @@ from torch_ferrum.runner.engine.sampler import Samples, advanced, draw
 from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.token_masks import TokenMasks
 from torch_ferrum.runner.engine.transfer import Download
+from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 
 ROW_TOKENS = 16
 """The most tokens that a step verifies for one request: its last, and the draft tokens after it."""
@@ -74,6 +79,9 @@ class Verifier:
     def __init__(self, executor: Executor, pace: Pace) -> None:
         self._executor, self._pace = executor, pace
         self._accepted = torch.zeros_like(executor.latest, dtype=torch.int32)
+        self._none_accepted = torch.zeros_like(self._accepted)
+        self._draft_has_states = bool(executor.draft_memory and holds_states(executor.draft_memory.model))
+        self._has_states = self._draft_has_states or holds_states(executor.memory.model)
 
     @functools.cached_property
     def _handover(self) -> tuple[Tensor, Tensor, TokenMasks]:
@@ -110,6 +118,10 @@ class Verifier:
         ids, hidden = all_ids[:tokens], all_hidden[:tokens]
         replay(("propose", key), lambda: ids.copy_(self._propose(passes, self._shifted(sequences, layout), layout)))
         proposed = Download([ids])
+        if self._has_states:  # what the updates read lasts only as long as one capture
+            catch_up()
+            masks.send(_constraints_of_tokens(step, *proposed.wait()))
+            return replay(("check", key), lambda: self._check(ids, self._shifted(sequences, layout), layout, masks))
         replay(
             ("check", key),
             lambda: hidden.copy_(run_model(self._executor.memory, ids, self._shifted(sequences, layout))),
@@ -120,8 +132,23 @@ class Verifier:
 
     def _verify(self, draft_passes: int, batch: Batch, layout: _Layout) -> Samples:
         batch = self._shifted(batch, layout)
-        ids = self._propose(draft_passes, batch, layout)
-        return self._accept(ids, run_model(self._executor.memory, ids, batch), layout)
+        return self._check(self._propose(draft_passes, batch, layout), batch, layout)
+
+    def _check(self, ids: Tensor, batch: Batch, layout: _Layout, masks: TokenMasks | None = None) -> Samples:
+        updates: list[StateUpdate] = []
+        accepted, none = self._accepted[: len(layout.places)], self._none_accepted[: len(layout.places)]
+
+        def put_off(update: StateUpdate) -> Tensor:
+            updates.append(update)
+            return update(none)
+
+        hidden = run_model(self._executor.memory, ids, batch, advance=put_off)
+        samples = self._accept(ids, hidden, layout, masks)
+        for update in updates:
+            update(accepted)
+        if self._draft_has_states:
+            self._executor.follow(ids, hidden, batch, lambda update: update(accepted))
+        return samples
 
     def _shifted(self, batch: Batch, layout: _Layout) -> Batch:
         assert batch.positions is not None
@@ -167,17 +194,25 @@ class Verifier:
     def _ask_draft_model(self, count: int, batch: Batch, shifts: Tensor, is_real: Tensor) -> Tensor:
         """Each row's last token and `count` more. The draft shares the seeds, so it tends to draw as the model does."""
         executor = self._executor
-        assert executor.draft_memory
-        draft = executor.draft_memory.model
+        memory = executor.draft_memory
+        assert memory
+        draft = memory.model
         size = min(draft.shape.vocabulary, executor.memory.model.shape.vocabulary)
         settings = advanced(executor.sampler.settings, shifts)
         settings |= {name: settings[name][:, :size].clone() for name in penalties.TABLES if name in settings}
-        ids = [executor.latest[: len(shifts)]]
-        for ahead in range(count, -1, -1):  # the last pass only caches its token, in case all are accepted
-            lengths = torch.add(batch.seq_lens, is_real, alpha=-ahead)
-            hidden = executor.run_draft_model(ids[-1], Batch(batch.block_tables, batch.state_slots, lengths))
+        ids, hidden = [executor.latest[: len(shifts)]], None
+        before = [] if isinstance(draft, MultiTokenPredictor) else [(s, s[batch.state_slots]) for s in memory.states]
+        # A last pass only caches its token, in case all are accepted. With states, `follow` does that later.
+        for ahead in range(count, 0 if self._draft_has_states else -1, -1):
+            single = Batch(batch.block_tables, batch.state_slots, torch.add(batch.seq_lens, is_real, alpha=-ahead))
+            if isinstance(draft, MultiTokenPredictor):
+                hidden = draft.draft(ids[-1], hidden, single.for_layers(memory), memory.caches)
+            else:
+                hidden = executor.run_draft_model(ids[-1], single)
             if ahead:
                 ids.append(draw(draft.logits(hidden)[:, :size], settings).tokens[0].clamp(min=0))
+        for state, rows in before:
+            state[batch.state_slots] = rows
         return torch.stack(ids, 1)
 
 

@@ -21,6 +21,7 @@ from torch_ferrum.runner.engine.request import BlockTable, Request
 from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.models.decoder import Decoder
+from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 
 _GREEDY = SamplingParams()
 _SAMPLING = (SamplingParams(temperature=1), SamplingParams(repetition_penalty=2))
@@ -44,7 +45,10 @@ def _outline(model: Decoder) -> Decoder:
 
 
 def _executor(model: Decoder, config: EngineConfig, pace: Pace, pages: int) -> Executor:
-    executor = Executor(PagedMemory(model, windows_of(model)), config, pace, captures=False)
+    """Over the model's outline. A multi-token predictor only runs behind its target."""
+    models = [_outline(model.target), model] if isinstance(model, MultiTokenPredictor) else [_outline(model)]
+    memory, *draft = (PagedMemory(each, windows_of(*models)) for each in models)
+    executor = Executor(memory, config, pace, next(iter(draft), None), captures=False)
     executor.grow(dict.fromkeys(executor.memory.pages, pages))
     return executor
 
@@ -93,7 +97,7 @@ def compile_steps(model: Decoder, config: EngineConfig) -> None:
     if not is_asynchronous(model.device):
         return  # the host's kernels come compiled
     context = model.shape.context
-    executor = _executor(_outline(model), config, Pace.of(model), 16)
+    executor = _executor(model, config, Pace.of(model), 16)
     contexts, pages = sorted({min(NARROWEST_CONTEXT, context), context}), itertools.repeat(0)
     steps = _steps(config, contexts, max(context, config.max_rows * contexts[0]), pages)
     # Attention splits its keys by the context, and a prefill step may hold as few tokens as a decode step.
@@ -125,9 +129,10 @@ def run_steps(model: Decoder, config: EngineConfig) -> None:
     contexts = sorted({min(length, model.shape.context) for length in _CONTEXTS})
     max_cached = max(min(_MAX_CACHED_TOKENS, config.max_rows * contexts[-1]), config.max_rows * contexts[0])
     pages = pages_for(max(max_cached, config.chunk_tokens)) + config.max_rows
-    executor = _executor(_outline(model), config, Pace.of(model), pages)
+    executor = _executor(model, config, Pace.of(model), pages)
     generator = torch.Generator(model.device).manual_seed(0)
-    for tensor in itertools.chain(*(cache for cache in executor.memory.caches if isinstance(cache, nn.KVCache))):
+    caches = [cache for memory in (executor.memory, executor.draft_memory) if memory for cache in memory.caches]
+    for tensor in itertools.chain(*(cache for cache in caches if isinstance(cache, nn.KVCache))):
         # On zeros, the tuner could not tell a wrong attention from a right one.
         heads = tensor.new_empty((*tensor.shape[:-1], head_size(tensor)), dtype=model.dtype)
         heads.normal_(generator=generator)

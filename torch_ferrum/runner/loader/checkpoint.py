@@ -9,7 +9,7 @@ from torch_ferrum.runner.loader.files import CONFIG, Files
 from torch_ferrum.runner.loader.quantization_config import settings_of
 from torch_ferrum.runner.loader.stored import Stored
 from torch_ferrum.runner.loader.tokenizer import end_tokens, generation_config, load_tokenizer
-from torch_ferrum.runner.loader.weight_names import text_part
+from torch_ferrum.runner.loader.weight_names import Part, text_part
 from torch_ferrum.runner.models.families import TEXT_PARTS, WITH_SIZES_BY_LAYER, check_family
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
@@ -49,12 +49,12 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         return generation_config(self._files)
 
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self, part: Part = text_part) -> dict[str, Stored]:
         files, fields = self._files, self.stored_config()
         name = fields.get("transformers_weights") or next(filter(files.fetch, WEIGHT_FILES), WEIGHT_FILES[0])
         is_index = name.endswith(".json") and files.fetch(name)
         names = sorted(set(files.json(name).get("weight_map", {}).values())) if is_index else [name]
-        stored, settings = text_part(files.tensors(*names)), settings_of(fields, files)
+        stored, settings = part(files.tensors(*names)), settings_of(fields, files)
         return quantized_safetensors.gather(stored, settings) if settings else {**stored}
 
     def tokenizer(self) -> Any:

@@ -1,7 +1,8 @@
 """From a model's name to a decoder with its weights, whose kernels are ready."""
 
+import copy
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -12,11 +13,21 @@ from torch_ferrum.runner.loader import packed, parameters, weights
 from torch_ferrum.runner.loader.act_order import with_ordered_hidden_units
 from torch_ferrum.runner.loader.quantization_config import declared_activations
 from torch_ferrum.runner.loader.sources import Sources
+from torch_ferrum.runner.loader.stored import Stored
 from torch_ferrum.runner.loader.tokenizer import as_set
 from torch_ferrum.runner.loader.updates import WeightUpdater
-from torch_ferrum.runner.loader.weight_names import EMBEDDING, HEAD, renamed, with_separate_gates, with_single_experts
+from torch_ferrum.runner.loader.weight_names import (
+    EMBEDDING,
+    HEAD,
+    predictor_part,
+    renamed,
+    with_separate_gates,
+    with_single_experts,
+)
+from torch_ferrum.runner.models.architecture import Architecture
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.families import architecture_of
+from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 
 if TYPE_CHECKING:
     from torch_ferrum.runner.parallel.ranks import Ranks
@@ -51,7 +62,33 @@ class LoadPlan:
         stored, shares_head = with_separate_gates(stored, shape), shape.tied
         self.config.tie_word_embeddings = tied = shape.tied and HEAD not in stored
         shape = dataclasses.replace(shape, tied=tied, vocabulary=self.config.vocab_size)
-        self.decoder: Decoder = shape.decoder(shape, device, dtype, limits.kv_cache_dtype)
+        self._checkpoint, self._quantize, self._ranks = sources.checkpoint, quantize, ranks
+        self._activations = activations or declared_activations(getattr(self.config, "quantization_config", None))
+        self._plan(shape, stored, device, dtype, shares_head)
+
+    def predictor(self) -> "LoadPlan | None":
+        """For the checkpoint's multi-token prediction layer, if it has one. It loads after this model."""
+        if not (self._shape.has_predictor and (stored := self._checkpoint.tensors(predictor_part))):
+            return None
+        plan, shape = copy.copy(self), MultiTokenPredictor.shape_for(self._shape)
+        try:
+            stored = with_single_experts({name.replace("mtp.", "model.", 1): each for name, each in stored.items()})
+            plan._plan(shape, with_separate_gates(stored, shape), self.decoder.device, self.decoder.dtype)
+        except ValueError as error:
+            raise ValueError(str(error).replace(" model.", " mtp.")) from None
+        cast(MultiTokenPredictor, plan.decoder).attach(self.decoder)
+        return plan
+
+    def _plan(
+        self,
+        shape: Architecture,
+        stored: dict[str, Stored],
+        device: torch.device,
+        dtype: torch.dtype,
+        shares_head: bool = False,
+    ) -> None:
+        self._shape, quantize, ranks = shape, self._quantize, self._ranks
+        self.decoder: Decoder = shape.decoder(shape, device, dtype, self._limits.kv_cache_dtype)
         weights.check(self.decoder, stored)
         self.updater = WeightUpdater(self.decoder, quantize, shares_head)
         stored = with_ordered_hidden_units(stored | weights.offset_norms(self.decoder, stored))
@@ -60,8 +97,7 @@ class LoadPlan:
             self._take_shard(ranks)
         else:
             packed.install(self.decoder, self._stored)
-        declared = declared_activations(getattr(self.config, "quantization_config", None))
-        packed.allow_rounding(self.decoder, activations or declared)
+        packed.allow_rounding(self.decoder, self._activations)
 
     def load(self, progress: bool) -> Decoder:
         parameters.allocate(self.decoder)
@@ -86,11 +122,24 @@ class LoadPlan:
 
 def random_decoder(config: Any, device: torch.device, dtype: DType, limits: EngineConfig) -> Decoder:
     shape = architecture_of(config)
-    decoder = shape.decoder(shape, device, _dtype(dtype, config), limits.kv_cache_dtype)
+    return _randomized(shape.decoder(shape, device, _dtype(dtype, config), limits.kv_cache_dtype), config, limits)
+
+
+def random_predictor(config: Any, target: Decoder, limits: EngineConfig) -> Decoder | None:
+    """If the config has a multi-token prediction layer."""
+    if not (target.shape.has_predictor and getattr(config, "mtp_num_hidden_layers", 0)):
+        return None
+    shape = MultiTokenPredictor.shape_for(target.shape)
+    predictor = MultiTokenPredictor(shape, target.device, target.dtype, limits.kv_cache_dtype)
+    predictor.attach(target)
+    return _randomized(predictor, config, limits)
+
+
+def _randomized(decoder: Decoder, config: Any, limits: EngineConfig) -> Decoder:
     parameters.allocate(decoder)
     parameters.randomize(decoder, config.initializer_range)
     compile_steps(decoder, limits)
-    weights.synchronize(device)
+    weights.synchronize(decoder.device)
     return decoder
 
 

@@ -4,8 +4,8 @@ In it, each expert has matrices of its own, and gated attention's gates are apar
 """
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -20,11 +20,14 @@ _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _OTHER_PREFIX = re.compile(
     r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|visual|mtp)\."
 )
+_PREDICTOR = re.compile(r"(model\.)?mtp\.")
 _MIXTRAL = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
 _STACK = re.compile(r"(?P<module>.*\.experts)\.(?P<kind>gate_up|down)_proj")
 _QUERIES = re.compile(r".*\.self_attn\.q_proj\.(weight|bias)")
 
 Weight = TypeVar("Weight")
+Part = Callable[[Mapping[str, Any]], dict[str, Any]]
+"""Picks some of a checkpoint's weights, as `text_part` does."""
 
 
 def is_text(name: str) -> bool:
@@ -40,6 +43,11 @@ def decoder_name(name: str) -> str:
 
 def text_part(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     return {decoder_name(name): weight for name, weight in weights.items() if is_text(name)}
+
+
+def predictor_part(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """The layer that predicts further tokens, whose names start with `mtp.`."""
+    return {name.removeprefix("model."): weight for name, weight in weights.items() if _PREDICTOR.match(name)}
 
 
 def renamed(weights: Mapping[str, Weight], shape: Architecture) -> dict[str, Weight]:

@@ -78,6 +78,8 @@ class Architecture:
     logit_softcap: float | None = None
     mixture: Mixture | None = None
     recurrence: Recurrence | None = None
+    has_predictor: bool = False
+    """Whether its checkpoints may hold a `MultiTokenPredictor`."""
     layer_fields: Mapping[int, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     """By index, the fields in which a layer differs from the others, such as `head_size`."""
 

@@ -20,6 +20,7 @@ from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.loader.stored import Converted, Stored, rows_of
 from torch_ferrum.runner.models.architecture import Architecture, Mixture, Recurrence
 from torch_ferrum.runner.models.decoder import Decoder
+from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 from torch_ferrum.runner.parallel.ranks import Ranks, sum_over_ranks
 
 Forward = Callable[..., Tensor]
@@ -59,8 +60,9 @@ class Shard:
         """Makes a decoder of `shape` give the results of the whole."""
         (tokens,), vocabulary = self._rows["lm_head"], self._whole.vocabulary
         model.shape = dataclasses.replace(model.shape, vocabulary=vocabulary)
-        _wrap(model.embed_tokens, _look_up_own, tokens)
-        _wrap(model.lm_head, _gather_output, tokens, vocabulary)
+        if not isinstance(model, MultiTokenPredictor):  # which uses its target's
+            _wrap(model.embed_tokens, _look_up_own, tokens)
+            _wrap(model.lm_head, _gather_output, tokens, vocabulary)
         for path, module in model.named_modules():
             if (parts := self._of(path)._columns.get(key := _key(path))) and not key.startswith("experts."):
                 source = self._stored[f"model.{path}.weight"]

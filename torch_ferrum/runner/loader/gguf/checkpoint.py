@@ -12,6 +12,7 @@ from torch_ferrum.runner.loader.gguf.families import family_of
 from torch_ferrum.runner.loader.gguf.header import field, read_header
 from torch_ferrum.runner.loader.gguf.tokenizer import end_tokens, tokenizer_of
 from torch_ferrum.runner.loader.stored import Stored
+from torch_ferrum.runner.loader.weight_names import Part, text_part
 
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 _SAMPLING = {
@@ -58,9 +59,9 @@ class GgufCheckpoint:
         stored = {name: self._header.fields.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
         return {name: value for name, value in stored.items() if value is not None}
 
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self, part: Part = text_part) -> dict[str, Stored]:
         """By their names in transformers' checkpoints."""
-        return self._family.weights()
+        return part(self._family.weights())
 
     def tokenizer(self) -> Any:
         return tokenizer_of(self._header.fields)

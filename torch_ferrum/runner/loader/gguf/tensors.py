@@ -13,9 +13,10 @@ from torch_ferrum.csrc.repack import repack
 from torch_ferrum.ops.checks import require
 from torch_ferrum.quant import fp4, ggml
 from torch_ferrum.quant.layout import TILE
+from torch_ferrum.quant.packing import unpack
 from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.loader.gguf.header import Entry
-from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, Converted, Stored
+from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, HOST, Converted, Stored
 
 _SCALE = re.compile(
     r"(.*(?:attn_\w+|ffn_(?:gate|up|down)(?:_shexp)?|ffn_(?:gate|up|gate_up)_exps|ssm_\w+)|output)\.scale"
@@ -43,9 +44,14 @@ def unchanged(entry: Entry) -> Stored:
 
 
 def computed(name: str, entry: Entry, function: Callable[[Tensor], Tensor]) -> Converted:
-    """`function` of a small float tensor, which it gets whole and in float32."""
-    require(entry.type_name in FLOATS, f"tensor {name}", "hold floats", entry.type_name)
-    values = function(entry.data.read().float())
+    """`function` of a small tensor, which it gets whole and in float32."""
+    if entry.type_name in FLOATS:
+        values = function(entry.data.read().float())
+    else:
+        require(len(entry.shape) == 2, f"tensor {name}", "hold floats, or be a matrix", entry.shape)
+        packed = _packed(entry, entry.data.pieces)
+        assert packed.layout
+        values = function(unpack(next(packed.pieces(entry.shape[0], HOST)), packed.layout, entry.shape[0]).dequantize())
     return Converted(list(values.shape), lambda rows, device: iter(values.split(rows)))
 
 
@@ -72,6 +78,20 @@ def with_rows(entry: Entry, order: numpy.ndarray) -> Converted:
             yield data.view(DTYPES[entry.data.dtype]).view(len(wanted), *entry.data.shape[1:])
 
     return _packed(entry._replace(shape=[len(order), *entry.shape[1:]]), pieces)
+
+
+def with_columns(entry: Entry, order: numpy.ndarray, run: int) -> Stored:
+    """Column i is the file's column `order[i]`, in runs of `run`. If those cut blocks, x is reordered instead."""
+    if (numpy.diff(order) == 1).all():
+        return unchanged(entry)
+    if entry.type_name in ggml.TYPES and run % ggml.TYPES[entry.type_name].layout.group:
+        return _packed(entry, entry.data.pieces)._replace(order=torch.from_numpy(order.argsort()).int())
+    runs = torch.from_numpy(order[::run] // run)
+
+    def pieces(rows: int) -> Iterator[Tensor]:
+        return (piece.unflatten(1, (len(runs), -1))[:, runs].flatten(1) for piece in entry.data.pieces(rows))
+
+    return _packed(entry, pieces)
 
 
 def split(name: str, entry: Entry, heights: Sequence[int]) -> list[Entry]:

@@ -40,11 +40,15 @@ _WORDS, _MARKS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+", r" ?[^\s\p{L}
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LLAMA3 = _Splitting((rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_BLANKS}",), whole_words=True)
 _QWEN2 = _Splitting((rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_BLANKS}",), composes=True)
+_QWEN35 = (
+    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
+)
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_BLANKS}"
 _SPLITTINGS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"), _LLAMA3),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _LLAMA3._replace(whole_words=False)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
+    "qwen35": _Splitting((_QWEN35,), composes=True),
     **dict.fromkeys(("megrez", "stablelm2"), _QWEN2._replace(composes=False)),
     **dict.fromkeys(("smollm", "starcoder", "refact", "command-r", "minerva-7b"), _Splitting((r"\p{N}", _GPT2))),
     **dict.fromkeys(("gpt-2", "mpt", "olmo", "trillion"), _Splitting((_GPT2,))),

@@ -20,7 +20,7 @@ def dense(config: Any, **own: Any) -> Architecture:
     recurrence = Recurrence(layers, *sizes(config, *(f"linear_{name}" for name in _SIZES)))
     if recurrence.heads % recurrence.key_heads:
         raise ValueError(f"the config's linear_num_key_heads must divide the {recurrence.heads} value heads")
-    own |= {"qk_norm": True, "gated_attention": True, **attention_bias(config)}
+    own |= {"qk_norm": True, "gated_attention": True, "has_predictor": True, **attention_bias(config)}
     return decoder(config, partial_rope=True, layer=OffsetLayer, recurrence=recurrence if layers else None, **own)
 
 

@@ -1,6 +1,6 @@
 """The architectures that GGUF files may have."""
 
-from torch_ferrum.runner.loader.gguf.families import llama
+from torch_ferrum.runner.loader.gguf.families import llama, qwen3_5
 from torch_ferrum.runner.loader.gguf.family import Family
 from torch_ferrum.runner.loader.gguf.header import GgufHeader, field
 
@@ -9,6 +9,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2": llama.Qwen2,
     "qwen3": llama.Qwen3,
     "qwen3moe": llama.Qwen3Moe,
+    "qwen35": qwen3_5.Dense,
+    "qwen35moe": qwen3_5.WithExperts,
 }
 """By `general.architecture`."""
 
