@@ -88,10 +88,9 @@ def _packed(products: Sequence[ExpertGemm], pairs: int) -> list[Grouped]:
 def _narrows(weight: Packed) -> list[ExpertNarrow]:
     """A warp takes up to 16 steps. Four tiles share each load of x, if their blocks leave the registers for it."""
     spans, layout = bucket(weight.blocks) // RUN.value, weight.layout
-    if layout.group > RUN.value * BLOCK:  # a step must cover whole records, and that of one warp would not
-        return []
-    warps = min(max(spans // 16, 2 if spans > 8 else 1), 16)
-    is_small = layout.bits <= 4 and layout.terms == 1
+    needs_two = spans > 8 or layout.group > RUN.value * BLOCK  # a step must cover whole records
+    warps = min(max(spans // 16, 2 if needs_two else 1), 16)
+    is_small = layout.bits <= 4 and layout.terms == 1 and layout.subgroup != 16
     return [ExpertNarrow(tiles, warps, stages=2) for tiles in ((4, 2) if is_small else (2, 4))]
 
 
