@@ -65,8 +65,8 @@ def _signs(bits: int, with_parity: bool) -> NDArray:
 
 def _cut(words: NDArray, width: int, count: int) -> NDArray:
     """The lowest `count` fields of each word, in turn."""
-    shifts = np.arange(0, count * width, width, dtype=words.dtype)
-    return (words[..., None] >> shifts & (1 << width) - 1).reshape(len(words), -1)
+    fields = [words >> shift & (1 << width) - 1 for shift in range(0, count * width, width)]
+    return np.stack(fields, -1).reshape(len(words), -1)
 
 
 def _words(blocks: NDArray, start: int, end: int, size: int) -> NDArray:
