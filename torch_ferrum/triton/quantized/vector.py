@@ -28,17 +28,8 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.common.warps import along, threads
 from torch_ferrum.triton.gemm.across_warps import finish_parts, output_place
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.quantized.decode import (
-    BLOCK,
-    TILE,
-    load_terms,
-    load_words,
-    looked_up,
-    permute,
-    quad,
-    term,
-    tile_of,
-)
+from torch_ferrum.triton.quantized.codes import looked_up, permute, quad
+from torch_ferrum.triton.quantized.decode import BLOCK, TILE, load_terms, load_words, term, tile_of
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.runtime.launcher import Grid, Kernel, saved_as
 
