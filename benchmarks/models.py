@@ -37,6 +37,8 @@ _GPU_TARGETS: dict[str, dict[str, float]] = {
     "llama-8b/prefill-2048": {CEILING: 0.7},
     "qwen3-30b-a3b/decode-1": {CEILING: 0.6},
     **{f"qwen3.5-{size}/{kind}": {COMPILED: 2} for size in ("0.8b", "9b") for kind in ("decode-1", "prefill-2048")},
+    "qwen3.5-27b/decode-1": {CEILING: 0.8},
+    "qwen3.5-35b-a3b/decode-1": {CEILING: 0.55},
 }
 _CPU_TARGETS: dict[str, dict[str, float]] = {
     "decode-1": {CEILING: 0.92, llama_cpp.NAME: 1, EAGER: 2.5},

@@ -1,5 +1,6 @@
 """Writes a GGUF file of random weights, which both contenders can load."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from benchmarks.shapes import Shape
 # The leading float16 fields of a block that give weights of about unit deviation and no mean.
 _SCALES = {"Q4_0": [0.22], "Q8_0": [0.0135], "Q4_K": [0.0039, 0.029]}
 _PICKED = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "MXFP4", "NVFP4")
+_ARCHITECTURES = {"qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
 TYPES = (*_SCALES, *_PICKED, "F16")
 
 
@@ -25,13 +27,37 @@ def picked_blocks(kind: Any, count: int, deviation: float, generator: np.random.
     return blocks[generator.choice(distances.argsort()[:20], count)]
 
 
+def _hybrid_layers(
+    shape: Shape, plain: dict[str, np.ndarray], matrix: Callable[[int, int], np.ndarray], writer: Any
+) -> list[dict[str, np.ndarray]]:
+    """Qwen3.5's, from a layer with plain attention. Also writes their fields."""
+    (channels, values), heads, width = shape.recurrent_widths, shape.recurrent_heads, shape.hidden
+    for name, size in (("conv_kernel", 4), ("state_size", 128), ("group_count", 16), ("time_step_rank", heads)):
+        getattr(writer, f"add_ssm_{name}")(size)
+    writer.add_ssm_inner_size(values)
+    writer.add_rope_dimension_count(shape.head_size // 4)
+    writer.add_rope_dimension_sections([11, 11, 10, 0])
+    attention = plain | {"attn_q": matrix(2 * shape.heads * shape.head_size, width)}
+    attention["post_attention_norm"] = attention.pop("ffn_norm")
+    if shape.has_shared_expert:
+        writer.add_expert_shared_feed_forward_length(shape.intermediate)
+        attention |= {f"ffn_{name}_shexp": plain[f"ffn_{name}_exps"][0] for name in ("gate", "up", "down")}
+        attention["ffn_gate_inp_shexp"] = plain["ffn_gate_inp"][0]
+    recurrent = {name: data for name, data in attention.items() if name == "attn_norm" or not name.startswith("attn_")}
+    rows = {"attn_qkv": channels, "attn_gate": values, "ssm_alpha": heads, "ssm_beta": heads}
+    recurrent |= {name: matrix(count, width) for name, count in rows.items()} | {"ssm_out": matrix(width, values)}
+    recurrent |= {"ssm_a": -np.geomspace(0.01, 1, heads, dtype="f"), "ssm_dt.bias": np.zeros(heads, "f")}
+    recurrent |= {"ssm_conv1d": np.full((channels, 4), 0.5, "f"), "ssm_norm": np.ones(128, "f")}
+    return [recurrent if shape.is_recurrent(index) else attention for index in range(shape.layers)]
+
+
 def write(shape: Shape, type_name: str, path: Path) -> None:
     import gguf
 
     kind, generator = gguf.GGMLQuantizationType[type_name], np.random.default_rng(0)
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    (experts, used), is_qwen = shape.experts, shape.family == "qwen3_moe"
-    writer = gguf.GGUFWriter(path, "qwen3moe" if is_qwen else "llama")
+    (experts, used), is_qwen = shape.experts, shape.family in _ARCHITECTURES
+    writer = gguf.GGUFWriter(path, _ARCHITECTURES.get(shape.family, "llama"))
     writer.add_context_length(8192)
     writer.add_vocab_size(shape.vocabulary)
     writer.add_embedding_length(shape.hidden)
@@ -73,9 +99,14 @@ def write(shape: Shape, type_name: str, path: Path) -> None:
         layer |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), ones[: shape.head_size])
     tensors = {"token_embd": matrix(shape.vocabulary, shape.hidden), "output_norm": ones}
     tensors |= {} if shape.tied else {"output": tensors["token_embd"]}
-    tensors |= {f"blk.{index}.{name}": data for index in range(shape.layers) for name, data in layer.items()}
+    layers = _hybrid_layers(shape, layer, matrix, writer) if shape.recurrent_heads else [layer] * shape.layers
+    tensors |= {f"blk.{index}.{name}": data for index, each in enumerate(layers) for name, data in each.items()}
     for name, data in tensors.items():
-        writer.add_tensor(f"{name}.weight", data, raw_dtype=kind if data.dtype == np.uint8 else None)
+        writer.add_tensor(
+            name if name.endswith(("ssm_a", "bias")) else f"{name}.weight",
+            data,
+            raw_dtype=kind if data.dtype == np.uint8 else None,
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -15,6 +15,10 @@ DEVIATION = 0.02
 CONTEXT = 20480
 GROUP = 128
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
+_CLASSES |= {
+    "qwen3_5_text": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration",
+}
 
 Tensors = dict[str, Tensor]
 
@@ -86,6 +90,30 @@ FORMATS = {
 """By the suffix of a model's name."""
 
 
+def _small_recurrent_weights(shape: Shape) -> dict[str, Tensors]:
+    heads, channels = shape.recurrent_heads, shape.recurrent_widths[0]
+    return {
+        "linear_attn": {"A_log": torch.linspace(-5, 0, heads), "dt_bias": torch.zeros(heads, dtype=DTYPE)},
+        "linear_attn.conv1d": {"weight": (torch.randn(channels, 1, 4) / 2).to(DTYPE)},
+        "linear_attn.norm": {"weight": torch.ones(128, dtype=DTYPE)},
+        **{f"linear_attn.in_proj_{gate}": _floats(heads, shape.hidden) for gate in "ab"},
+    }
+
+
+def _with_images(text: dict[str, Any]) -> dict[str, Any]:
+    """Qwen3.5 is published, and known to vLLM, only with a part that sees images. Its weights may be missing."""
+    outer = {name: text.pop(name) for name in ("architectures", "quantization_config") if name in text}
+    if "ignore" in (settings := outer.get("quantization_config", {})):
+        outer["quantization_config"] = settings | {"ignore": ["lm_head", "re:.*(in_proj_[ab]|gate)$"]}
+    rope = {"rope_type": "default", "rope_theta": text.pop("rope_theta"), "partial_rotary_factor": 0.25}
+    text |= {"rope_parameters": rope | {"mrope_section": [11, 11, 10], "mrope_interleaved": True}}
+    outer |= {
+        "model_type": text["model_type"].removesuffix("_text"),
+        "tie_word_embeddings": text["tie_word_embeddings"],
+    }
+    return outer | {"text_config": text | {"mamba_ssm_dtype": "float32"}}
+
+
 class Checkpoint(NamedTuple):
     name: str
     shape: Shape
@@ -110,7 +138,7 @@ class Checkpoint(NamedTuple):
     @property
     def weight_bytes(self) -> int:
         shape = self.shape
-        packed = shape.layers * sum(outputs * inputs for _, outputs, inputs in self._projections())
+        packed = sum(outputs * inputs for at in range(shape.layers) for _, outputs, inputs in self._projections(at))
         return int(packed * FORMATS[self.format].bits / 8) + (2 - shape.tied) * shape.head_weights * DTYPE.itemsize
 
     def write(self, folder: Path, device: torch.device) -> None:
@@ -124,11 +152,14 @@ class Checkpoint(NamedTuple):
         files: dict[str, str] = {}
         with device:
             for index, tensors in enumerate(self._shards()):
+                if self.shape.recurrent_heads:
+                    tensors = {name.replace("model.", "model.language_model."): each for name, each in tensors.items()}
                 file = f"model-{index:05}.safetensors"
                 save_file({name: tensor.cpu() for name, tensor in tensors.items()}, folder / file, {"format": "pt"})
                 files |= dict.fromkeys(tensors, file)
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-        (folder / "config.json").write_text(json.dumps(self._config()))
+        config = _with_images(self._config()) if self.shape.recurrent_heads else self._config()
+        (folder / "config.json").write_text(json.dumps(config))
 
     def _config(self) -> dict[str, Any]:
         family, quantization = self.shape.family, FORMATS[self.format].config
@@ -146,32 +177,45 @@ class Checkpoint(NamedTuple):
             **({"quantization_config": quantization} if quantization else {}),
         }
 
-    def _projections(self) -> Iterator[tuple[str, int, int]]:
+    def _projections(self, layer: int) -> Iterator[tuple[str, int, int]]:
         """The name, outputs and inputs of each in a layer."""
         shape, (experts, _) = self.shape, self.shape.experts
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        for part, outputs in (("q", queries), ("k", keys), ("v", keys)):
-            yield f"self_attn.{part}_proj", outputs, shape.hidden
-        yield "self_attn.o_proj", shape.hidden, queries
-        for mlp in [f"mlp.experts.{index}" for index in range(experts)] if experts > 1 else ["mlp"]:
+        if shape.is_recurrent(layer):
+            channels, values = shape.recurrent_widths
+            yield "linear_attn.in_proj_qkv", channels, shape.hidden
+            yield "linear_attn.in_proj_z", values, shape.hidden
+            yield "linear_attn.out_proj", shape.hidden, values
+        else:
+            for part, outputs in (("q", 2 * queries if shape.recurrent_heads else queries), ("k", keys), ("v", keys)):
+                yield f"self_attn.{part}_proj", outputs, shape.hidden
+            yield "self_attn.o_proj", shape.hidden, queries
+        mlps = [f"mlp.experts.{index}" for index in range(experts)] if experts > 1 else ["mlp"]
+        for mlp in mlps + ["mlp.shared_expert"] * shape.has_shared_expert:
             yield from ((f"{mlp}.{part}_proj", shape.intermediate, shape.hidden) for part in ("gate", "up"))
             yield f"{mlp}.down_proj", shape.hidden, shape.intermediate
 
     def _shards(self) -> Iterator[Tensors]:
         shape, (experts, _) = self.shape, self.shape.experts
+        unit = 0 if shape.recurrent_heads else 1  # Qwen3.5 stores its norms less one
         # Small embeddings would drown in the first layers' output, and all tokens would pick the same experts.
         embeddings = torch.randn(shape.vocabulary, shape.hidden) * (1 if experts > 1 else DEVIATION)
         yield {
             "model.embed_tokens.weight": embeddings.to(DTYPE),
-            "model.norm.weight": torch.ones(shape.hidden, dtype=DTYPE),
+            "model.norm.weight": torch.full((shape.hidden,), unit, dtype=DTYPE),
             **({} if shape.tied else {"lm_head.weight": _floats(shape.vocabulary, shape.hidden)["weight"]}),
         }
         norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), shape.hidden)
         if shape.family != "llama":
             norms |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), shape.head_size)
         for layer in range(shape.layers):
-            modules = {name: {"weight": torch.ones(width, dtype=DTYPE)} for name, width in norms.items()}
-            modules |= {name: FORMATS[self.format].projection(*sizes) for name, *sizes in self._projections()}
+            modules = {name: {"weight": torch.full((width,), unit, dtype=DTYPE)} for name, width in norms.items()}
+            if shape.is_recurrent(layer):
+                del modules["self_attn.q_norm"], modules["self_attn.k_norm"]
+                modules |= _small_recurrent_weights(shape)
+            if shape.has_shared_expert:
+                modules["mlp.shared_expert_gate"] = _floats(1, shape.hidden)
+            modules |= {name: FORMATS[self.format].projection(*sizes) for name, *sizes in self._projections(layer)}
             if experts > 1:
                 modules["mlp.gate"] = _floats(experts, shape.hidden)
             yield {

@@ -16,7 +16,10 @@ class Shape(NamedTuple):
     experts: tuple[int, int] = (1, 1)
     """How many there are, and how many a token uses. `intermediate` is the width of one."""
     recurrent_heads: int = 0
-    """With these, three layers in four are gated DeltaNet, with 16 key heads and all heads of 128."""
+    """With these, three layers in four are gated DeltaNet, with 16 key heads and all heads of 128.
+
+    Such a mixture also has a shared expert.
+    """
 
     @property
     def projections(self) -> list[tuple[int, int]]:
@@ -30,7 +33,7 @@ class Shape(NamedTuple):
         """Those that one token meets."""
         qkv, output, gate_up, down = (outputs * inputs for outputs, inputs in self.projections)
         (count, used), values = self.experts, 128 * self.recurrent_heads
-        mlp = used * (gate_up + down) + self.hidden * count * (count > 1)
+        mlp = (used + self.has_shared_expert) * (gate_up + down) + self.hidden * count * (count > 1)
         recurrent = self.hidden * (2 * 16 * 128 + 3 * values + 2 * self.recurrent_heads)
         attention = qkv + output * (2 if values else 1)  # Qwen3.5's also has a gate
         return self.layers * mlp + self.attention_layers * attention + (self.layers - self.attention_layers) * recurrent
@@ -38,6 +41,24 @@ class Shape(NamedTuple):
     @property
     def attention_layers(self) -> int:
         return self.layers // 4 if self.recurrent_heads else self.layers
+
+    @property
+    def has_shared_expert(self) -> bool:
+        return self.recurrent_heads > 0 and self.experts[0] > 1
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.recurrent_heads > 0 and layer % 4 < 3
+
+    @property
+    def recurrent_widths(self) -> tuple[int, int]:
+        """The channels of the convolution, and those of them that are values."""
+        return 128 * (2 * 16 + self.recurrent_heads), 128 * self.recurrent_heads
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence's recurrent states, in a 16-bit model."""
+        channels, values = self.recurrent_widths
+        return (self.layers - self.attention_layers) * (4 * 128 * values + 2 * 3 * channels)
 
     @property
     def head_weights(self) -> int:
@@ -54,6 +75,8 @@ class Shape(NamedTuple):
             sizes |= {"moe_intermediate_size": self.intermediate, "norm_topk_prob": True}
         if self.recurrent_heads:
             sizes["linear_num_value_heads"] = self.recurrent_heads
+        if self.has_shared_expert:
+            sizes["shared_expert_intermediate_size"] = self.intermediate
         return sizes
 
     def config(self) -> Any:
@@ -102,4 +125,5 @@ SHAPES = {
     "qwen3.5-0.8b": Shape("qwen3_5_text", 1024, 3584, 24, 8, 2, 256, 248320, True, recurrent_heads=16),
     "qwen3.5-9b": Shape("qwen3_5_text", 4096, 12288, 32, 16, 4, 256, 248320, False, recurrent_heads=32),
     "qwen3.5-27b": Shape("qwen3_5_text", 5120, 17408, 64, 24, 4, 256, 248320, False, recurrent_heads=48),
+    "qwen3.5-35b-a3b": Shape("qwen3_5_moe_text", 2048, 512, 40, 16, 2, 256, 248320, False, (256, 8), 32),
 }

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import torch_ferrum
-from benchmarks import kernels, models
+from benchmarks import hybrids, kernels, models
 from benchmarks.cases import all_cases, attention, gemm, paged, rowwise, sampling
 from benchmarks.cases.case import WrongOutput, calling
 from benchmarks.options import Options
@@ -20,6 +20,8 @@ from benchmarks.peers import flash_attention, lean, transformers
 from benchmarks.report import OURS, Ratio, Report, Row
 from benchmarks.shapes import SHAPES
 from torch_ferrum.runner import LLM
+from torch_ferrum.runner.engine.speculation import DraftModel
+from torch_ferrum.runner.engine.verifier import Drafts
 
 
 def python(*args):
@@ -165,3 +167,11 @@ def test_the_command_line(tmp_path, arguments, row):
     rows = {entry["name"]: entry for entry in map(json.loads, (tmp_path / "rows").read_text().splitlines())}
     assert rows[row]["figures"]
     assert rows[row]["ratios"]
+
+
+def test_the_counting_model_has_seven_drafts_in_ten_right(monkeypatch):
+    llm, outcomes = hybrids.counting_model("tiny-hybrid", None, torch.device("cpu")), []
+    monkeypatch.setattr(DraftModel, "_choose", lambda self, requests, pending, rooms: Drafts([min(1, *rooms)], []))
+    monkeypatch.setattr(DraftModel, "note", lambda self, drafted, accepted: outcomes.append(accepted))
+    assert llm.generate([[5]], 200, ignore_eos=True)[0].token_ids == list(range(6, 206))
+    assert sum(outcomes) / len(outcomes) == pytest.approx(0.7, abs=0.06)

@@ -42,7 +42,7 @@ class LLM:
 '''
 
 
-@pytest.mark.parametrize("name", ["tiny", "tiny:FP8", "tiny-moe:GPTQ"])
+@pytest.mark.parametrize("name", ["tiny", "tiny-hybrid", "tiny:FP8", "tiny-moe:GPTQ"])
 def test_each_format_holds_weights_of_the_same_size(name, tmp_path):
     checkpoint = Checkpoint.named(name)
     checkpoint.write(tmp_path, CPU)

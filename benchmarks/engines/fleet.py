@@ -15,6 +15,8 @@ from benchmarks.random_safetensors import DTYPE, Checkpoint
 from benchmarks.report import OURS, Row
 
 CACHE_TOKENS = 100_000
+STATE_SLOTS = 280
+"""For recurrent layers: a full batch, and the padding of vLLM's pages."""
 ENGINE_BYTES = 4 * 10**9
 """An engine's context, graphs and activations."""
 SPARE_BYTES = 12 * 10**9
@@ -92,4 +94,5 @@ class Fleet:
 
 
 def _cache_bytes(checkpoint: Checkpoint) -> int:
-    return CACHE_TOKENS * checkpoint.shape.cached_per_token * DTYPE.itemsize
+    states = STATE_SLOTS * checkpoint.shape.state_bytes
+    return CACHE_TOKENS * checkpoint.shape.cached_per_token * DTYPE.itemsize + states

@@ -26,7 +26,8 @@ class Engine:
     def load(self, folder: Path, cache_tokens: int, cache_bytes: int) -> None:
         # With a cache of a given size, the share of memory is only what must be free at the start.
         memory = {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": 0.05}
-        self._llm = self._make(str(folder), skip_tokenizer_init=True, dtype="bfloat16", max_num_seqs=256, **memory)
+        only_ids = {"skip_tokenizer_init": True, "language_model_only": True}
+        self._llm = self._make(str(folder), dtype="bfloat16", max_num_seqs=256, **only_ids, **memory)
 
     def generate(self, prompts: list[list[int]], counts: list[int], temperature: float) -> list[list[int]]:
         params = [

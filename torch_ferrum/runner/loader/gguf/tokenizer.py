@@ -48,7 +48,7 @@ _SPLITTINGS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"), _LLAMA3),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _LLAMA3._replace(whole_words=False)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-    "qwen35": _Splitting((_QWEN35,), composes=True),
+    "qwen35": _Splitting((_QWEN35,)),  # llama.cpp's vocabulary tests keep its accents apart
     **dict.fromkeys(("megrez", "stablelm2"), _QWEN2._replace(composes=False)),
     **dict.fromkeys(("smollm", "starcoder", "refact", "command-r", "minerva-7b"), _Splitting((r"\p{N}", _GPT2))),
     **dict.fromkeys(("gpt-2", "mpt", "olmo", "trillion"), _Splitting((_GPT2,))),
@@ -119,7 +119,7 @@ def _byte_level(fields: dict[str, Any], tokens: list[str]) -> tuple[Any, bool]:
     require(name in _SPLITTINGS, f"the field {_PREFIX}pre", f"be one of {', '.join(_SPLITTINGS)}", name)
     splitting, merges = _SPLITTINGS[name], [tuple(pair.split(" ")) for pair in field(fields, f"{_PREFIX}merges", list)]
     core = Tokenizer(models.BPE(_ids(tokens), merges, ignore_merges=splitting.whole_words))
-    if splitting.composes:
+    if field(fields, f"{_PREFIX}normalizer.nfc", bool, splitting.composes):
         core.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     core.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
