@@ -99,7 +99,13 @@ def assert_like_one_process(team, folder, **settings):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_give_the_same_tokens_with_half_the_weights(family, pair, tmp_path):
-    assert max(assert_like_one_process(pair, save(tmp_path, family))) < 0.51
+    stored = load_file(save(tmp_path, family) / "model.safetensors")
+    uncut = sum(each.nbytes for name, each in stored.items() if ".per_layer_" in name)  # Gemma 4's narrow projections
+    assert max(assert_like_one_process(pair, tmp_path)) < 0.51 + uncut / 2 / sum(x.nbytes for x in stored.values())
+
+
+def test_norms_over_all_heads_count_a_copied_head_once(pair, tmp_path):
+    assert_like_one_process(pair, save(tmp_path, "olmo3", num_key_value_heads=1))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (6, 3)])

@@ -63,7 +63,8 @@ class Intake:
         max_length = min(len(ids) + params.max_new_tokens, self._context[1] + 1)
         stops = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._end_tokens)
         group = next(self._groups) if params.n > 1 else 0
-        requests = [Request(list(ids), max_length, params, stop_tokens=stops, group=group) for _ in range(params.n)]
+        own: dict[str, Any] = {"stop_tokens": stops, "group": group, "rope_switch": self._shape.rope_switch}
+        requests = [Request(list(ids), max_length, params, **own) for _ in range(params.n)]
         for index, request in enumerate(requests):
             request.constraint = self._constraints.constraint_of(params)
             if params.temperature:
@@ -81,7 +82,8 @@ class Intake:
                 prompt = self.encode(f"prompt {index}", prompts[index], _SCORING)
             ids = prompt + text.encode_after(f"continuation {index}", prompt, continuation, self._tokenizer)
             self._checked(f"prompt {index} with its continuation", ids)
-            requests.append(Request(ids, len(ids), _SCORING, first_scored=len(prompt)))
+            switch = self._shape.rope_switch
+            requests.append(Request(ids, len(ids), _SCORING, first_scored=len(prompt), rope_switch=switch))
         return requests
 
     def _params(self, options: dict[str, Any]) -> SamplingParams:

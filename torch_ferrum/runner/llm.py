@@ -122,6 +122,9 @@ class LLM:
         contexts = {"model's context": model.shape.context, "KV cache": next(iter(pages.values())) * PAGE_SIZE}
         contexts |= {"draft model's context": draft.shape.context} if draft else {}
         _, self.context_length = context = min(contexts.items(), key=lambda limit: limit[1])
+        switch = model.shape.rope_switch
+        if draft and switch and switch.short_context < self.context_length and switch != draft.shape.rope_switch:
+            raise ValueError("with LongRoPE, draft_model must have the model's original and extended context lengths")
         self._intake = Intake(model.shape, context, self._tokenizer, eos_tokens)
         costs = Costs.of(model, draft)
         costs = self._ranks.agree("calls", None, costs)[0] if self._ranks else costs

@@ -113,7 +113,8 @@ class BlockManager:
     def _hashes(self, request: Request, tokens: int) -> list[bytes]:
         if not (self.caches_prefixes or request.group):
             return []
-        extend_hashes(request.page_hashes, request.tokens, b"" if self.caches_prefixes else b"%d" % request.group)
+        salt = b"" if self.caches_prefixes else b"%d" % request.group
+        extend_hashes(request.page_hashes, request.tokens, salt + b"long" * request.is_long)
         return request.page_hashes[: tokens // PAGE_SIZE]
 
     def _prefix_holders(self) -> list[PagePool | SnapshotPool]:

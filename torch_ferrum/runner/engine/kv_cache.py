@@ -116,6 +116,8 @@ class PagedMemory:
 
     def _positions(self, pages: Mapping[Window, int]) -> int:
         context = self.model.shape.context
+        if switch := self.model.shape.rope_switch:
+            return switch.first_long_row + switch.short_context
         return min(pages[None] * PAGE_SIZE, context) if None in pages else context
 
 

@@ -79,6 +79,9 @@ def prepare_prefill(step: Step, tokens: int, rows: int, width: int) -> list[ndar
     owners = numpy.repeat(numpy.arange(len(counts)), counts)
     places = numpy.arange(len(owners)) - cu_seqlens[owners] + starts[owners]
     positions[: len(owners)] = places
+    if switch := requests[0].rope_switch:
+        is_long = numpy.array([request.is_long for request in requests])[owners]
+        positions[: len(owners)] += switch.first_long_row * (is_long & (places < switch.short_context))
     slots = numpy.full((len(tables), _aligned(tokens)), -1, int32)
     slots[:, : len(owners)] = tables[:, owners, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
     return [ids, cu_seqlens[1:] - 1, tables, _state_slots(requests, rows), lengths, cu_seqlens, positions, slots]

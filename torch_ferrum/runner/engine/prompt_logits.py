@@ -21,7 +21,7 @@ def prompt_logits(model: Decoder, ids: list[int], chunk_tokens: int) -> Tensor:
         each: min(pages_for(each + chunk_tokens + PAGE_SIZE), count) if each else count for each in windows_of(model)
     }
     tables = [BlockTable([index % size for index in range(count)]) for size in pages.values()]
-    request = Request(ids, len(ids) + 1, SamplingParams(), tables=tables)
+    request = Request(ids, len(ids) + 1, SamplingParams(), rope_switch=model.shape.rope_switch, tables=tables)
     with interrupts.inference_mode():
         scratch = PagedMemory(model, pages)
         scratch.grow(pages, 1)

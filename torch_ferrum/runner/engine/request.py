@@ -8,6 +8,7 @@ import numpy
 from torch_ferrum.runner.config import SamplingParams
 from torch_ferrum.runner.constraints import Constraint
 from torch_ferrum.runner.engine.logprobs import Logprobs
+from torch_ferrum.runner.models.rope import RopeSwitch
 from torch_ferrum.runner.text import TextStream
 
 NEVER = sys.maxsize
@@ -49,6 +50,7 @@ class Request:
     """The samples of one prompt have the same, and share its pages even without prefix caching."""
     first_scored: int = 1
     """The position at which `prompt_logprobs` start."""
+    rope_switch: RopeSwitch | None = None
     finish_reason: str | None = None
     """`stop`, `length`, `cancelled`, or a fault: `not finite` or `constraint failed`."""
     prompt_logprobs: Logprobs = field(init=False)
@@ -67,6 +69,8 @@ class Request:
     capacity: int = 0
     """The positions that all of its tables reach."""
     page_hashes: list[bytes] = field(default_factory=list)
+    is_long: bool = False
+    """Whether its keys have the angles of a sequence beyond `rope_switch`."""
     slot: int = 0
     """Where its recurrent states are, while it runs."""
     next_snapshot: int = NEVER
@@ -76,6 +80,7 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = self.length = len(self.tokens)
+        self._choose_rope()
         self.needs = _needs(self.params)
         self.logprobs, self.prompt_logprobs = Logprobs(self.params.logprobs), Logprobs(self.params.prompt_logprobs)
         if self.length >= self.max_length:  # no new tokens were asked for
@@ -93,8 +98,16 @@ class Request:
 
     @property
     def room(self) -> int:
-        """How many more tokens its pages, its length and its next snapshot allow in the cache."""
-        return min(self.capacity, self.max_length - 1, self.next_snapshot) - self.cached
+        """How many more tokens its pages, its length, its next snapshot and its RoPE allow in the cache."""
+        room = min(self.capacity, self.max_length - 1, self.next_snapshot) - self.cached
+        if self.rope_switch and not self.is_long:
+            return min(room, self.rope_switch.short_context - self.cached)
+        return room
+
+    @property
+    def has_outgrown_rope(self) -> bool:
+        """If so, it must leave the device, and compute all its keys anew."""
+        return self.rope_switch is not None and not self.is_long and self.length > self.rope_switch.short_context
 
     @property
     def fault(self) -> Exception | None:
@@ -114,6 +127,11 @@ class Request:
     def leave_device(self) -> None:
         self.tables, self.capacity, self.cached, self.row = [], 0, 0, None
         self.next_snapshot = NEVER
+        self._choose_rope()
+
+    def _choose_rope(self) -> None:
+        if self.is_long != (is_long := self.rope_switch is not None and self.length > self.rope_switch.short_context):
+            self.page_hashes, self.is_long = [], is_long
 
     def accept(self, token: int) -> None:
         """Takes the next token from the device. Steps queued before a stop was seen still bring some."""

@@ -96,6 +96,9 @@ class Scheduler:
             if request.finish_reason or request.length >= request.max_length:
                 self.blocks.free(request)
                 self._calm_steps = 0
+            elif request.has_outgrown_rope:
+                self.blocks.free(request)
+                self.waiting.put_back(request)
             else:
                 running.append(request)
         self.running = running

@@ -18,7 +18,7 @@ from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, Stored, StoredTens
 
 _FOR_ACTIVATIONS = (
     *("input_scale", "input_zero_point", "input_scale_ub", "input_global_scale", "output_scale"),
-    *("k_scale", "v_scale", "k_bias", "v_bias"),
+    *("k_scale", "v_scale", "k_bias", "v_bias", "activation_scale"),
 )
 _NEVER_IDLE = ("pre_quant_scale", "weight_g_idx", "weight_zero_point")
 """They change the product, so a module whose format has no place for one is refused."""

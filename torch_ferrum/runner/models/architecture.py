@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from torch_ferrum.runner.models.rope import Rope
+from torch_ferrum.runner.models.rope import Rope, RopeSwitch
 
 Shape = TypeVar("Shape", bound="Architecture")
 
@@ -86,6 +86,10 @@ class Architecture:
     @property
     def context(self) -> int:
         return min(rope.context for rope in self.ropes)
+
+    @property
+    def rope_switch(self) -> RopeSwitch | None:
+        return self.ropes[0].switch
 
     def of_layer(self: Shape, index: int) -> Shape:
         return dataclasses.replace(self, layer_fields={}, **self.layer_fields.get(index, {}))

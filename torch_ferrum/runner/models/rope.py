@@ -1,14 +1,25 @@
 """The angles of rotary position embedding."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 # The other types change their frequencies as a sequence grows, which would make the cached keys stale.
-TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+TYPES = ("default", "linear", "llama3", "yarn", "proportional", "longrope")
+
+
+class RopeSwitch(NamedTuple):
+    """With LongRoPE, a sequence that outgrows `short_context` has other angles at all its positions.
+
+    Row p of a table serves a sequence that ends at position p. A long one finds its earlier positions from
+    `first_long_row` on.
+    """
+
+    short_context: int
+    first_long_row: int
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,8 @@ class Rope:
     amplitude: float
     context: int
     """The number of positions that the model is made for."""
+    switch: RopeSwitch | None = None
+    long_frequencies: Tensor | None = None
 
     @classmethod
     def of(cls, config: Any, head_size: int, layer_type: str | None = None, partial: bool = False) -> "Rope":
@@ -40,6 +53,9 @@ class Rope:
         if kind == "proportional" and not 0 <= share <= 1:
             raise ValueError(f"the config's partial_rotary_factor must be from 0 to 1, got {share}")
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+        if kind == "longrope" and (short := parameters["original_max_position_embeddings"]) < context:
+            long_frequencies, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=context, layer_type=layer_type)
+            return cls(frequencies, amplitude, context, RopeSwitch(short, context), long_frequencies)
         return cls(frequencies / divisors, amplitude, context)
 
     @classmethod
@@ -47,8 +63,11 @@ class Rope:
         """For layers without positions: one pair that never turns."""
         return cls(torch.zeros(1), 1, context)
 
-    def table(self, positions: int, device: torch.device) -> Tensor:
+    def table(self, rows: int, device: torch.device) -> Tensor:
         """The `cos_sin` of `qk_norm_rope`. The angles are rounded to float32, as they were in training."""
-        steps = torch.arange(positions, dtype=torch.float32, device=device)
-        angles = steps[:, None] * self.frequencies.to(device)
+        steps = torch.arange(rows, dtype=torch.float32, device=device)[:, None]
+        angles = steps * self.frequencies.to(device)
+        if self.switch and self.long_frequencies is not None:
+            short, first_long_row = self.switch
+            angles[short:] = steps[short:] % first_long_row * self.long_frequencies.to(device)
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.amplitude)

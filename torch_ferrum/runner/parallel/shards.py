@@ -20,6 +20,7 @@ from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.loader.stored import Converted, Stored, rows_of
 from torch_ferrum.runner.models.architecture import Architecture, Mixture, Recurrence
 from torch_ferrum.runner.models.decoder import Decoder
+from torch_ferrum.runner.models.families.olmo3 import JointNormAttention
 from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 from torch_ferrum.runner.parallel.ranks import Ranks, sum_over_ranks
 
@@ -35,9 +36,15 @@ class Shard:
         """The runs that this rank keeps, by the last two names in a module's path."""
         self._columns = {"self_attn.o_proj": queries}
         """Each rank's run."""
-        self._keep(vocabulary, "model.embed_tokens", "lm_head")
+        self._keep(vocabulary, "model.embed_tokens", "model.embed_tokens_per_layer", "lm_head")
         self._keep(queries, "self_attn.q_proj", "self_attn.q_gate_proj")
         self._keep(keys, "self_attn.k_proj", "self_attn.v_proj")
+        self._stack("self_attn.qkv_proj", queries, keys, keys)
+        self._joint_norms = {}
+        if whole.layer.Attention is JointNormAttention:
+            self._joint_norms = {"self_attn.q_norm": queries, "self_attn.k_norm": keys}
+        for norm, parts in self._joint_norms.items():
+            self._keep(parts, norm)
         self._layers = {at: Shard(whole.of_layer(at), stored, ranks) for at in whole.layer_fields}
         """For the layers with sizes of their own."""
         mixture = whole.mixture
@@ -61,8 +68,10 @@ class Shard:
         (tokens,), vocabulary = self._rows["lm_head"], self._whole.vocabulary
         model.shape = dataclasses.replace(model.shape, vocabulary=vocabulary)
         if not isinstance(model, MultiTokenPredictor):  # which uses its target's
-            _wrap(model.embed_tokens, _look_up_own, tokens)
             _wrap(model.lm_head, _gather_output, tokens, vocabulary)
+            for table in model.children():
+                if isinstance(table, nn.Embedding | nn.QuantizedEmbedding):
+                    _wrap(table, _look_up_own, tokens)
         for path, module in model.named_modules():
             if (parts := self._of(path)._columns.get(key := _key(path))) and not key.startswith("experts."):
                 source = self._stored[f"model.{path}.weight"]
@@ -71,8 +80,12 @@ class Shard:
                     order = torch.arange(source.shape[1]) if source.order is None else source.order
                     needed = order[columns.start : columns.stop].to(model.device)
                     _wrap(module, _gather_input, parts[self._index], source.shape[1], needed)
-            if isinstance(module, nn.MixtureOfExperts) or (parts and "expert" not in key):
+            is_mixture = isinstance(module, nn.MixtureOfExperts) or key == "layers.experts"
+            if is_mixture or (parts and "expert" not in key):
                 _wrap(module, _sum_output, self._index == 0)
+            if parts := self._joint_norms.get(key):
+                own = parts[self._index]
+                _wrap(module, _norm_over_ranks, module, own, parts[-1].stop, parts.index(own) == self._index)
 
     def _of(self, name: str) -> "Shard":
         """The one that cuts a module or a weight."""
@@ -82,11 +95,18 @@ class Shard:
     def _keep(self, parts: list[range], *modules: str) -> None:
         self._rows |= dict.fromkeys(modules, parts[self._index : self._index + 1])
 
+    def _stack(self, module: str, *matrices: list[range]) -> None:
+        """For a module that is stored as several matrices, one below the other."""
+        starts = itertools.accumulate((parts[-1].stop for parts in matrices), initial=0)
+        own = (parts[self._index] for parts in matrices)
+        self._rows[module] = [range(run.start + at, run.stop + at) for run, at in zip(own, starts, strict=False)]
+
     def _split_mlp(self, block: str, width: int) -> int:
         """Returns this rank's inner width."""
         packed = (source for name, source in self._stored.items() if _key(name) == f"{block}.down_proj")
         inner = self._split("intermediate_size", width, max([TILE, *map(_group, packed)]))
         self._keep(inner, f"{block}.gate_proj", f"{block}.up_proj")
+        self._stack(f"{block}.gate_up_proj", inner, inner)
         self._columns[f"{block}.down_proj"] = inner
         return len(inner[self._index])
 
@@ -204,6 +224,11 @@ def _gather_input(
     forward: Forward, own: range, width: int, needed: Tensor, x: Tensor, residual: Tensor | None
 ) -> Tensor:
     return forward(ops.embedding_lookup(_gathered(x, own, width).T, needed).T, residual=residual)
+
+
+def _norm_over_ranks(_: Forward, norm: nn.RMSNorm, own: range, width: int, is_first_copy: bool, x: Tensor) -> Tensor:
+    normed = ops.rms_norm(_gathered(x * is_first_copy, own, width), None, norm.eps)
+    return normed[:, own.start : own.stop] * norm.weight
 
 
 def _sum_output(forward: Forward, is_first: bool, *inputs: object, residual: Tensor | None = None) -> Tensor:

@@ -11,6 +11,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "mistral": llama.mistral,
     "ministral": llama.mistral,
     "ministral3": llama.ministral3,
+    "phi3": llama.phi3,
     "smollm3": llama.smollm3,
     "olmo3": olmo3.olmo3,
     "qwen2": llama.qwen2,
@@ -39,7 +40,10 @@ WITH_SIZES_BY_LAYER = ("gemma4_text", "gemma4_unified_text")
 
 def architecture_of(config: Any) -> Architecture:
     check_family(config.model_type, config.architectures)
-    return FAMILIES[config.model_type](config)
+    shape = FAMILIES[config.model_type](config)
+    if any(rope.switch != shape.rope_switch for rope in shape.ropes):
+        raise ValueError(f"unsupported RoPE for {config.model_type}: longrope in only some layers")
+    return shape
 
 
 def check_family(model_type: object, classes: list[str] | None) -> None:

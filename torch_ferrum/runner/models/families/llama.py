@@ -35,6 +35,10 @@ def ministral3(config: Any) -> Architecture:
     return mistral(config, windows_by_layer=False, attention_options=options)
 
 
+def phi3(config: Any) -> Architecture:
+    return mistral(config, windows_by_layer=False, partial_rope=True, stored_stacked=True)
+
+
 def qwen2(config: Any) -> Architecture:
     return mistral(config, qkv_bias=True)
 
