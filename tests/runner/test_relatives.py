@@ -52,9 +52,8 @@ def test_long_rope_shares_no_prefix_between_short_and_long_sequences(phi, monkey
     for prompt in (long[:35], long, long[:36], long[:-1]):
         steps = count_calls(monkeypatch, llm._engine.executor, "run")
         (result,) = llm.generate([prompt], 1, logprobs=0)
-        assert result.logprobs == pytest.approx(
-            [float(oracle_logits(model, prompt)[-1].log_softmax(0).max())], abs=1e-3
-        )
+        best = float(oracle_logits(model, prompt)[-1].log_softmax(0).max())
+        assert result.logprobs == pytest.approx([best], abs=1e-3)
     assert [step.counts for step, _ in steps] == [[len(prompt) - 48]]
     for length in (SHORT, SHORT + 1):
         exact = oracle_logits(model, long[:length]).log_softmax(1)[range(length - 1), long[1:length]]

@@ -13,9 +13,12 @@ from torch_ferrum.runner.loader.gguf.header import field
 
 _PREFIX = "tokenizer.ggml."
 _END_FIELDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_GEMMA_TURN_ENDS = ("<end_of_turn>", "<turn|>")
 _END_MARKS = {
     *("<|im_end|>", "<|eot_id|>", "<|eot|>", "<|eom_id|>", "<|end|>", "<|end_of_text|>", "<|endoftext|>"),
-    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<end_of_turn>", "<end_of_utterance>"),
+    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<end_of_utterance>"),
+    *_GEMMA_TURN_ENDS,
+    "<|tool_response>",
     "<\N{FULLWIDTH VERTICAL LINE}end▁of▁sentence\N{FULLWIDTH VERTICAL LINE}>",
 }
 """They end a text whatever type the file gives them, since converters have often got that wrong."""
@@ -60,10 +63,13 @@ _SPLITTINGS = {
 def end_tokens(fields: dict[str, Any]) -> list[int]:
     """A file names one end token, but chat models have several. As in llama.cpp, they are known by their text."""
     named = (_named_id(fields, name) for name in _END_FIELDS)
+    tokens = field(fields, f"{_PREFIX}tokens", list, [])
+    # To Gemma, </s> is a tag of HTML.
+    controls = _END_CONTROLS - {"</s>"} if any(mark in tokens for mark in _GEMMA_TURN_ENDS) else _END_CONTROLS
     known = (
         id
         for id, (token, role) in enumerate(_typed_tokens(fields))
-        if token in _END_MARKS or (token in _END_CONTROLS and role != TokenType.NORMAL)
+        if token in _END_MARKS or (token in controls and role != TokenType.NORMAL)
     )
     return [*(id for id in named if id >= 0), *known]
 
@@ -83,14 +89,14 @@ def tokenizer_of(fields: dict[str, Any]) -> Any:
     kind = field(fields, f"{_PREFIX}model", str, "none")
     if kind in ("none", "no_vocab"):
         raise FileNotFoundError("the GGUF file has no tokenizer, so it takes and gives only token ids")
-    require(kind in ("gpt2", "llama"), f"the GGUF field {_PREFIX}model", "be gpt2 or llama", kind)
+    require(kind in _MODELS, f"the GGUF field {_PREFIX}model", f"be {' or '.join(_MODELS)}", kind)
     tokens = field(fields, f"{_PREFIX}tokens", list)
     special = {}
     for name, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
         if 0 <= (id := _named_id(fields, key)) < len(tokens):
             special[f"{name}_token"] = tokens[id]
     try:
-        core, adds_bos = _byte_level(fields, tokens) if kind == "gpt2" else _sentence_piece(fields, tokens)
+        core, adds_bos = _MODELS[kind](fields, tokens)
         for token, role in _typed_tokens(fields):
             if token in _END_MARKS:
                 role = TokenType.CONTROL
@@ -100,6 +106,8 @@ def tokenizer_of(fields: dict[str, Any]) -> Any:
             [special[f"{name}_token"]] if field(fields, f"{_PREFIX}add_{name}_token", bool, default) else []
             for name, default in (("bos", adds_bos and "bos_token" in special), ("eos", False))
         ]
+        if kind == "gemma4" and "bos_token" in special:  # the first files wrongly said that there is none
+            ends[0] = [special["bos_token"]]
         marks = {str(tokens.index(token)): token for end in ends for token in end}
         before, after = ([f"<{tokens.index(token)}>" for token in end] for end in ends)
         pieces = [{"id": f"<{id}>", "ids": [int(id)], "tokens": [token]} for id, token in marks.items()]
@@ -114,10 +122,14 @@ def _ids(tokens: list[str]) -> dict[str, int]:
     return {token: id for id, token in enumerate(tokens)}
 
 
+def _stored_merges(fields: dict[str, Any]) -> list[Any]:
+    return [tuple(pair.split(" ")) for pair in field(fields, f"{_PREFIX}merges", list)]
+
+
 def _byte_level(fields: dict[str, Any], tokens: list[str]) -> tuple[Any, bool]:
     name = field(fields, f"{_PREFIX}pre", str, "") or "default"
     require(name in _SPLITTINGS, f"the field {_PREFIX}pre", f"be one of {', '.join(_SPLITTINGS)}", name)
-    splitting, merges = _SPLITTINGS[name], [tuple(pair.split(" ")) for pair in field(fields, f"{_PREFIX}merges", list)]
+    splitting, merges = _SPLITTINGS[name], _stored_merges(fields)
     core = Tokenizer(models.BPE(_ids(tokens), merges, ignore_merges=splitting.whole_words))
     if field(fields, f"{_PREFIX}normalizer.nfc", bool, splitting.composes):
         core.normalizer = normalizers.NFC()
@@ -133,10 +145,22 @@ def _sentence_piece(fields: dict[str, Any], tokens: list[str]) -> tuple[Any, boo
     best_first = (tokens[id] for id in sorted(range(len(tokens)), key=lambda id: -scores[id]))
     cuts = ((token[:at], token[at:]) for token in best_first for at in range(1, len(token)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
-    unknown = tokens[_named_id(fields, "unknown")]
-    core = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    leads = field(fields, f"{_PREFIX}add_space_prefix", bool, True)
+    unknown, leads = tokens[_named_id(fields, "unknown")], field(fields, f"{_PREFIX}add_space_prefix", bool, True)
+    return _with_marked_spaces(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True), leads)
+
+
+def _gemma4(fields: dict[str, Any], tokens: list[str]) -> tuple[Any, bool]:
+    return _with_marked_spaces(models.BPE(_ids(tokens), _stored_merges(fields), byte_fallback=True), leads=False)
+
+
+def _with_marked_spaces(model: Any, leads: bool) -> tuple[Any, bool]:
+    """With `leads`, a text starts with a space that it does not show."""
+    core = Tokenizer(model)
     core.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE)] * leads + [normalizers.Replace(" ", _SPACE)])
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", int(leads))]
     core.decoder = decoders.Sequence(steps)
     return core, True
+
+
+_MODELS = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma4}
+"""Each gives a tokenizer, and whether it starts with a BOS token by default."""

@@ -1,11 +1,13 @@
 """The architectures that GGUF files may have."""
 
-from torch_ferrum.runner.loader.gguf.families import llama, qwen3_5
+from torch_ferrum.runner.loader.gguf.families import gemma, llama, qwen3_5
 from torch_ferrum.runner.loader.gguf.family import Family
 from torch_ferrum.runner.loader.gguf.header import GgufHeader, field
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": llama.Llama,
+    "gemma3": gemma.Gemma3,
+    "gemma4": gemma.Gemma4,
     "qwen2": llama.Qwen2,
     "qwen3": llama.Qwen3,
     "qwen3moe": llama.Qwen3Moe,
