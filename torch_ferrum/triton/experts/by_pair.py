@@ -95,7 +95,8 @@ def _float_pairs(
         own_bias = bias + bias_start(expert, N_out, GATED) if bias is not None else None
         vector.gemv(
             *(out + pair * N_out, x + pair // pairs_per_row * x_stride, stack + expert * expert_stride),
-            *(own_bias, None, norm_weight, N_out, K, weight_stride, eps, prefetch_k),
+            own_bias,
+            *(None, norm_weight, N_out, K, weight_stride, eps, prefetch_k),
             ACTIVATION,
             GATED,
             BLOCK_N,
@@ -140,7 +141,8 @@ def _packed_pairs(
         own_bias = bias + bias_start(expert, N_out, GATED) if bias is not None else None
         quantized.quantized_gemv(
             *(out + pair * N_out, x + pair // pairs_per_row * x_stride, stack + expert * expert_stride),
-            *(own_bias, None, norm_weight, N_out, tiles, eps),
+            own_bias,
+            *(None, norm_weight, N_out, tiles, eps),
             X_STAGES,
             LAYOUT,
             ACTIVATION,
