@@ -13,6 +13,7 @@ from gguf_files import write
 from quantized_models import assert_close_to, held_weights, oracle_with
 from safetensors.torch import load_file
 from test_gguf import MIXED
+from test_gpt_oss import to_mxfp4
 from test_quantized_checkpoints import convert
 from tiny_models import (
     FAMILIES,
@@ -125,6 +126,11 @@ def test_experts_in_act_order(pair, tmp_path):
     sizes = {"hidden_size": 128, "moe_intermediate_size": 96, "intermediate_size": 128, **every_expert("qwen3_moe")}
     weights = convert(save(tmp_path, "qwen3_moe", **sizes), "gptq-act-order")
     model = oracle_with(save(tmp_path / "float", "qwen3_moe", **sizes), weights)
+    assert_quantized_like_one_process(pair, tmp_path, model)
+
+
+def test_gpt_oss_in_mxfp4(pair, tmp_path):
+    model = to_mxfp4(save(tmp_path, "gpt_oss", intermediate_size=192, **every_expert("gpt_oss")))
     assert_quantized_like_one_process(pair, tmp_path, model)
 
 

@@ -79,6 +79,8 @@ def save(folder, family="llama", shard_size="1GB", **changes):
     for name, weight in model.named_parameters():
         if name.endswith("q_norm.weight") and family.startswith("gemma4"):  # nothing else scales its scores down
             weight.data /= 4
+        if name.endswith("_proj_bias"):  # of a stack of experts
+            weight.data += 0.2 * torch.randn_like(weight)
         if name.endswith("A_log"):  # at first, a state would be forgotten within a token
             weight.data -= 5
     model.save_pretrained(folder, max_shard_size=shard_size)

@@ -5,6 +5,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from torch_ferrum.cli.answers import ShownReply
 from torch_ferrum.cli.model import add_model_arguments, can_chat, load_model
 from torch_ferrum.cli.sampling import add_sampling_arguments, sampling_options
 from torch_ferrum.cli.terminal import show
@@ -31,23 +32,21 @@ def run(args: argparse.Namespace) -> int:
         if question.strip() == _CLEAR:
             history = opening
             continue
-        asked, answer = [*history, {"role": "user", "content": question}], ""
+        asked = [*history, {"role": "user", "content": question}]
         try:
-            stream = llm.stream(asked, **options)
+            reply = ShownReply(llm, asked, options)
         except ValueError as error:
             if not sys.stdin.isatty():
                 raise
             print(f"ferrum: {error}. {_CLEAR} starts a new conversation.", file=sys.stderr)
             continue
-        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(stream):
-            for piece in stream:
-                answer += piece
-                show(piece)
+        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(reply.stream):
+            list(reply)
         show("\n")
-        if stream.finish_reason == "length":
+        if reply.stream.finish_reason == "length":
             print("[cut short by --max-new-tokens or by the model's context]", file=sys.stderr)
         # A SentencePiece model's first word comes with a space, which the template puts there itself.
-        history = [*asked, {"role": "assistant", "content": answer.removeprefix(" ")}]
+        history = [*asked, {"role": "assistant", "content": reply.answer.removeprefix(" ")}]
     return 0
 
 

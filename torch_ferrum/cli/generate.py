@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from torch_ferrum.cli.answers import ShownReply, has_channels, in_channels
 from torch_ferrum.cli.model import add_model_arguments, can_chat, is_first_rank, load_model
 from torch_ferrum.cli.prompts import FORMATS, Line, read_prompts
 from torch_ferrum.cli.sampling import add_sampling_arguments, sampling_options
@@ -44,17 +45,17 @@ def _answer_one(args: argparse.Namespace, options: dict[str, Any]) -> None:
     if not text:
         raise ValueError("the prompt is empty")
     llm = load_model(args)
-    stream = llm.stream(_as_asked(text, llm, args), **options)
+    reply = ShownReply(llm, _as_asked(text, llm, args), options)
+    stream = reply.stream
     if not is_first_rank(args):
         list(stream)
         return
 
     start = time.perf_counter()
     first_at, first_count = start, 0
-    for piece in stream:
+    for _ in reply:
         if not first_count:
             first_at, first_count = time.perf_counter(), len(stream.token_ids)
-        show(piece)
     end, count = time.perf_counter(), len(stream.token_ids)
     show("\n")
     if stream.finish_reason == "length" and options.keys() & CONSTRAINTS:
@@ -70,7 +71,10 @@ def _answer_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
     lines = read_prompts(args.prompts, args.format, args.column)
     llm = load_model(args)
     prompts = [_as_asked(line.prompt, llm, args) for line in lines]
-    params = [line.options or None for line in lines]
+    splits = [_splits(llm, prompt, options | line.options) for line, prompt in zip(lines, prompts, strict=True)]
+    to_split = {line.number for line in itertools.compress(lines, splits)}
+    with_marks = {"skip_special_tokens": False}
+    params = [line.options | with_marks if line.number in to_split else line.options or None for line in lines]
     results = llm.completions(prompts, params=params, names=[line.name for line in lines], **options)
     if not is_first_rank(args):
         list(results)
@@ -79,7 +83,7 @@ def _answer_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
     start, count = time.perf_counter(), 0
     asked = [*itertools.chain(*([line] * line.options.get("n", 1) for line in lines))]
     for line, result in zip(asked, tqdm(results, total=len(asked), unit="answer", disable=None), strict=True):
-        record = _record_of(line, result)
+        record = _record_of(line, result) | (_by_channel(llm, result) if line.number in to_split else {})
         with tqdm.external_write_mode():
             # Half a surrogate pair, which JSON allows and UTF-8 does not, goes back to being an escape.
             sys.stdout.buffer.write(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
@@ -87,6 +91,18 @@ def _answer_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
         count += len(result.token_ids)
     rate = count / (time.perf_counter() - start)
     print(f"[{llm.device}: {len(lines)} prompts, {count} new tokens at {rate:.1f} tokens/s]", file=sys.stderr)
+
+
+def _splits(llm: "LLM", prompt: Any, options: dict[str, Any]) -> bool:
+    return options.get("skip_special_tokens") is not False and has_channels(llm, prompt, options)
+
+
+def _by_channel(llm: "LLM", result: "Completion") -> dict[str, str]:
+    pieces = list(in_channels([result.text], llm.tokenizer.decode(result.prompt_token_ids)))
+    kinds = {"text": False, "reasoning": True}
+    return {
+        name: "".join(each.as_text() for each in pieces if each.is_reasoning == kind) for name, kind in kinds.items()
+    }
 
 
 def _record_of(line: Line, result: "Completion") -> dict[str, Any]:

@@ -78,7 +78,8 @@ class PagedAttention(torch.nn.Module):
     """Grouped-query attention with RoPE, from the QKV projection to the output projection. Decode is three launches.
 
     With `gated`, the projection ends in a gate for each query, whose sigmoid scales the attended values in a fourth.
-    `parts`, `v_norm`, `q_growth` and `q_growth_step` are those of `qk_norm_rope`.
+    `parts`, `v_norm`, `q_growth` and `q_growth_step` are those of `qk_norm_rope`. `sinks` adds a learned logit for
+    each head, as in `paged_attention`.
     """
 
     def __init__(
@@ -98,6 +99,7 @@ class PagedAttention(torch.nn.Module):
         v_norm: bool = False,
         q_growth: float = 0.0,
         q_growth_step: int = 1,
+        sinks: bool = False,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
@@ -114,6 +116,7 @@ class PagedAttention(torch.nn.Module):
             else None
             for part in "qk"
         )
+        self.sinks = torch.nn.Parameter(torch.zeros(heads, device=device, dtype=dtype)) if sinks else None
 
     def empty_cache(self, blocks: int, block_size: int = 16, dtype: torch.dtype | None = None) -> KVCache:
         """An unwritten cache, in which the block of one head is contiguous. Packed weights need a `dtype`.
@@ -135,10 +138,9 @@ class PagedAttention(torch.nn.Module):
         qkv, gates = qkv.split(self._qkv_heads, 1) if self.gated else (qkv, None)
         cos_sin, table, lengths, queries = batch.cos_sin, batch.block_table, batch.seq_lens, batch.queries
         options = self._head_options()
+        scoring: dict[str, Any] = {"scale": self.scale, "window": self.window, "sinks": self.sinks}
         if queries is None:
-            attended = ops.decode_attention(
-                qkv, cos_sin, *cache, table, lengths, scale=self.scale, window=self.window, **options
-            )
+            attended = ops.decode_attention(qkv, cos_sin, *cache, table, lengths, **scoring, **options)
         else:
             q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, **options)
             if self.parts != "q":
@@ -146,7 +148,7 @@ class PagedAttention(torch.nn.Module):
             if batch.shared_prefixes and self.window is None:
                 attended = self._cascade(q, cache, table, queries, batch.shared_prefixes)
             else:
-                attended = ops.paged_attention(q, *cache, table, queries.cu_seqlens, lengths, self.scale, self.window)
+                attended = ops.paged_attention(q, *cache, table, queries.cu_seqlens, lengths, **scoring)
         if gates is not None:
             attended = ops.gated_activation(gates.flatten(1), "sigmoid", attended.flatten(1))
         return self.o_proj(attended.flatten(1), residual=residual)
@@ -166,5 +168,5 @@ class PagedAttention(torch.nn.Module):
     def _cascade(self, q: Tensor, cache: KVCache, table: Tensor, queries: Queries, shared: SharedPrefixes) -> Tensor:
         attend = functools.partial(ops.paged_attention, q, *cache, scale=self.scale, return_lse=True)
         prefix = attend(table, shared.cu_seqlens, shared.lengths, lookahead=len(q))  # every query sees all of it
-        own = attend(shared.own_block_table, queries.cu_seqlens, shared.own_lengths)
+        own = attend(shared.own_block_table, queries.cu_seqlens, shared.own_lengths, sinks=self.sinks)
         return ops.merge_attention(*prefix, *own)[0]

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch_ferrum.runner import harmony
+
 _TOOL_ROLES = ("tool", "ipython")
 
 
@@ -53,6 +55,8 @@ def token_ids(
         raise ValueError(f"{name} has tools, but the model's chat template would not show them to it")
     if chat_template_kwargs:
         _check_variables(chat_template_kwargs, tokenizer)
+    if harmony.is_spoken_by(tokenizer):
+        messages, tools = harmony.for_template(messages), list(map(harmony.described, tools or ()))
     quiet = {"tokenizer_kwargs": {"verbose": False}} if tokenizer.chat_template else {}
     try:
         return tokenizer.apply_chat_template(

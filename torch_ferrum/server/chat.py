@@ -1,55 +1,45 @@
 """`/v1/chat/completions`: answers a chat."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch_ferrum.runner import AsyncStream, Completion, Delta
+from torch_ferrum.runner.text import decode
 from torch_ferrum.server import grammar
 from torch_ferrum.server.chat_prompt import encode_chat
 from torch_ferrum.server.errors import ApiError
 from torch_ferrum.server.generation import ChoiceWriter, Generation, Json
+from torch_ferrum.server.harmony import ChannelGrammar, ChannelParser
 from torch_ferrum.server.protocol import ChatRequest
-from torch_ferrum.server.replies import CALLS, CONTENT, ReplyParser, Template, delimiters_of, with_fields
+from torch_ferrum.server.replies import CALLS, CONTENT, ReplyParser, delimiters_of, with_fields
 from torch_ferrum.server.served_model import ServedModel
 from torch_ferrum.server.tools import ToolChoice
 from torch_ferrum.server.vocabulary import Vocabulary, finite
+
+Reading = tuple[Callable[[], ReplyParser | ChannelParser | None], Json]
+"""What makes a parser for each reply, and the options of `generate` that it needs."""
 
 
 class ChatGeneration(Generation):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: ServedModel, request: ChatRequest) -> None:
-        tokenizer, tools = model.llm.tokenizer, ToolChoice.of(request)
-        schema = request.response_format.required_schema()
-        is_constrained = tools.restricts or schema is not None
-        if tools.allowed and not tools.is_required:
-            _check_can_choose(model, is_constrained)
-        if tools.is_required and not grammar.is_own_call_format(tokenizer, model.response_template):
-            tools = tools._replace(max_calls=1)  # in a strange format, a model goes on calling instead of ending
+        tools, schema = ToolChoice.of(request), request.response_format.required_schema()
+        if not model.has_channels:
+            tools = _as_template_allows(model, tools, schema)
         ids = encode_chat(model, request, tools)
         options = model.options(request) | {
             "max_new_tokens": model.max_new_tokens(request, [ids], model.llm.generation_config.get("max_new_tokens")),
             "logprobs": request.top_logprobs if request.logprobs else None,
         }
-        self._tools, self._vocabulary = tools, model.vocabulary if request.logprobs else None
+        self._vocabulary = model.vocabulary if request.logprobs else None
         self._continues = request.continue_final_message
-        self._template: Template | None = model.response_template
-        if is_constrained:
-            self._template = grammar.reading_template(self._template, tools, schema)
-        elif self._template and not tools.allowed:
-            self._template = with_fields(self._template, **{CALLS: None})
-        if self._template:
-            if model.has_special_token(delimiters_of(self._template)):
-                options["skip_special_tokens"] = False
-            self._prompt = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            begun = tokenizer.get_response_parser(self._template, prefix=self._prompt).initial_events
-            if is_constrained:
-                options["grammar"] = grammar.ReplyGrammar(model.vocabulary).text(self._template, begun, tools, schema)
-        super().__init__(model, request, [ids], options)
+        self._new_parser, more = (_by_channels if model.has_channels else _by_template)(model, ids, tools, schema)
+        super().__init__(model, request, [ids], options | more)
 
     def _writer(self, prompt_index: int, source: Completion | AsyncStream) -> ChoiceWriter:
-        tokenizer, tools, parser = self._model.llm.tokenizer, self._tools, None
-        if self._template:
-            parser = ReplyParser(tokenizer, self._template, self._prompt, tools.shown, tools.max_calls)
+        parser = self._new_parser()
         opening: Json = {"role": "assistant"}
         # A SentencePiece model's first word comes with a space, which the chat template puts there itself.
         space = "" if self._continues else " "
@@ -72,6 +62,38 @@ class ChatGeneration(Generation):
         for call in message.get(CALLS, ()):
             del call["index"]
         return {"message": {CONTENT: None if CALLS in message else "", "refusal": None} | message, **fields}
+
+
+def _by_channels(model: ServedModel, ids: list[int], tools: ToolChoice, schema: Json | None) -> Reading:
+    prompt, is_constrained = decode(model.llm.tokenizer, ids, False), tools.restricts or schema is not None
+    options: Json = {"skip_special_tokens": False}
+    if is_constrained:
+        options["grammar"] = ChannelGrammar(model.vocabulary).text(prompt, tools, schema)
+    return functools.partial(ChannelParser, prompt, tools, is_constrained), options
+
+
+def _by_template(model: ServedModel, ids: list[int], tools: ToolChoice, schema: Json | None) -> Reading:
+    tokenizer, template = model.llm.tokenizer, model.response_template
+    if is_constrained := tools.restricts or schema is not None:
+        template = grammar.reading_template(template, tools, schema)
+    elif template and not tools.allowed:
+        template = with_fields(template, **{CALLS: None})
+    if not template:
+        return lambda: None, {}
+    options: Json = {"skip_special_tokens": False} if model.has_special_token(delimiters_of(template)) else {}
+    prompt = decode(tokenizer, ids, False)
+    begun = tokenizer.get_response_parser(template, prefix=prompt).initial_events
+    if is_constrained:
+        options["grammar"] = grammar.ReplyGrammar(model.vocabulary).text(template, begun, tools, schema)
+    return functools.partial(ReplyParser, tokenizer, template, prompt, tools.shown, tools.max_calls), options
+
+
+def _as_template_allows(model: ServedModel, tools: ToolChoice, schema: Json | None) -> ToolChoice:
+    if tools.allowed and not tools.is_required:
+        _check_can_choose(model, tools.restricts or schema is not None)
+    if tools.is_required and not grammar.is_own_call_format(model.llm.tokenizer, model.response_template):
+        return tools._replace(max_calls=1)  # in a strange format, a model goes on calling instead of ending
+    return tools
 
 
 def _check_can_choose(model: ServedModel, is_constrained: bool) -> None:

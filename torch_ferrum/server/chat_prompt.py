@@ -4,6 +4,7 @@ import contextlib
 import json
 from typing import Any
 
+from torch_ferrum.runner import harmony
 from torch_ferrum.server.errors import ApiError
 from torch_ferrum.server.protocol import ChatRequest, Message
 from torch_ferrum.server.served_model import ServedModel
@@ -49,6 +50,6 @@ def _reasoning_settings(model: ServedModel, effort: str | None) -> dict[str, Any
         return {}
     if effort == "none" and model.template_uses("enable_thinking"):
         return {"enable_thinking": False}
-    if not model.template_uses("reasoning_effort"):
+    if not model.template_uses("reasoning_effort") or (model.has_channels and effort not in harmony.EFFORTS):
         raise ApiError(f"the model's chat template has no reasoning_effort of {effort!r}", "reasoning_effort")
     return {"reasoning_effort": effort}

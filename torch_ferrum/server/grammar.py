@@ -45,24 +45,55 @@ def reading_template(own: Template | None, tools: ToolChoice, schema: dict[str, 
     return with_fields(template, **{CALLS: _CALL_FIELD if tools.allowed else None, CONTENT: content})
 
 
-class ReplyGrammar:
-    """In llguidance's Lark."""
+class LarkRules:
+    """Builds a grammar in llguidance's Lark."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._rules = [r"TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/"]
 
+    def starting_with(self, start: str) -> str:
+        """The whole grammar."""
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def arguments(self, function: Function) -> str:
+        return self.json({"type": "object"} | (function.parameters or _NO_PARAMETERS))
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': JSON_LAYOUT})}")
+
+    def literal(self, text: str) -> str:
+        return " ".join(self._vocabulary.lark_items(text))
+
+    def text_until(self, delimiter: str) -> str:
+        first, *rest = self._vocabulary.lark_items(delimiter)
+        if first.startswith("<["):
+            return " ".join([self.text_without(delimiter), first, *rest])
+        return " ".join([self.rule(f"TEXT {first}", "[lazy]"), *rest])
+
+    def text_without(self, delimiter: str) -> str:
+        """Ordinary tokens could spell a control token out, and the parser would take that for the real one."""
+        pattern = re.sub(r"\W", lambda match: f"\\x{{{ord(match[0]):x}}}", delimiter)
+        return self.rule(f"TEXT & ~/(?s:.*){pattern}(?s:.*)/", stem="PROSE")
+
+    def rule(self, body: str, options: str = "", stem: str = "rule") -> str:
+        """Returns its name. One in capitals is a single lexeme."""
+        name = f"{stem}_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+
+class ReplyGrammar(LarkRules):
     def text(self, template: Template, events: list[dict[str, Any]], tools: ToolChoice, schema: dict | None) -> str:
         """`events` are those of the part of the reply that the prompt holds."""
-        answers = [] if tools.is_required or schema is None else [self._json(schema)]
+        answers = [] if tools.is_required or schema is None else [self.json(schema)]
         if tools.allowed:
-            bodies = self._rule(" | ".join(map(self._call_body, tools.allowed)))
-            more = "" if tools.max_calls == 1 else f' ("\\n" {self._literal(_OPEN)} {bodies})*'
+            bodies = self.rule(" | ".join(map(self._call_body, tools.allowed)))
+            more = "" if tools.max_calls == 1 else f' ("\\n" {self.literal(_OPEN)} {bodies})*'
             may_talk = not answers and not tools.is_required
-            answers.append(f"{self._text_until(_OPEN) if may_talk else self._literal(_OPEN)} {bodies}{more}")
-            answers += [self._text_without(_OPEN)] if may_talk else []
-        start = f"start: {self._thought(template, events)} ({' | '.join(answers)})"
-        return "\n".join([start, *self._rules])
+            answers.append(f"{self.text_until(_OPEN) if may_talk else self.literal(_OPEN)} {bodies}{more}")
+            answers += [self.text_without(_OPEN)] if may_talk else []
+        return self.starting_with(f"{self._thought(template, events)} ({' | '.join(answers)})")
 
     def _thought(self, template: Template, events: list[dict[str, Any]]) -> str:
         field: dict[str, Any] = next(
@@ -72,36 +103,12 @@ class ReplyGrammar:
         kinds = [event["type"] for event in events if event["field"] in REASONING_FIELDS]
         if not closer or kinds[-1:] == ["region_close"]:
             return ""
-        rest = f"{self._text_until(closer)} GAP?"
-        return rest if kinds else f"({self._literal(opener)} {rest})?" if opener else ""
+        rest = f"{self.text_until(closer)} GAP?"
+        return rest if kinds else f"({self.literal(opener)} {rest})?" if opener else ""
 
     def _call_body(self, function: Function) -> str:
         head = f'\n{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
-        arguments = self._json({"type": "object"} | (function.parameters or _NO_PARAMETERS))
-        return f"{json.dumps(head, ensure_ascii=False)} {arguments} {self._literal('}' + _CLOSE)}"
-
-    def _json(self, schema: dict[str, Any]) -> str:
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': JSON_LAYOUT})}")
-
-    def _literal(self, text: str) -> str:
-        return " ".join(self._vocabulary.lark_items(text))
-
-    def _text_until(self, delimiter: str) -> str:
-        first, *rest = self._vocabulary.lark_items(delimiter)
-        if first.startswith("<["):
-            return " ".join([self._text_without(delimiter), first, *rest])
-        return " ".join([self._rule(f"TEXT {first}", "[lazy]"), *rest])
-
-    def _text_without(self, delimiter: str) -> str:
-        """Ordinary tokens could spell a control token out, and the parser would take that for the real one."""
-        pattern = re.sub(r"\W", lambda match: f"\\x{{{ord(match[0]):x}}}", delimiter)
-        return self._rule(f"TEXT & ~/(?s:.*){pattern}(?s:.*)/", stem="PROSE")
-
-    def _rule(self, body: str, options: str = "", stem: str = "rule") -> str:
-        """Returns its name. One in capitals is a single lexeme."""
-        name = f"{stem}_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
+        return f"{json.dumps(head, ensure_ascii=False)} {self.arguments(function)} {self.literal('}' + _CLOSE)}"
 
 
 def _first(delimiters: str | list[str] | None) -> str | None:

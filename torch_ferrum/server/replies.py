@@ -87,7 +87,7 @@ class ReplyParser:
                 return
         except (ValueError, KeyError, TypeError):
             self._parser = None
-        _append(delta, CONTENT, self._strippers.get(CONTENT, str)("".join(self._unparsed)))
+        append_text(delta, CONTENT, self._strippers.get(CONTENT, str)("".join(self._unparsed)))
         self._unparsed.clear()
 
     def _handle(self, delta: dict[str, Any], event: dict[str, Any], is_cut_off: bool) -> None:
@@ -100,18 +100,19 @@ class ReplyParser:
             calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
             for function in [_function_of(call) for call in calls]:
                 if self.calls != self._max_calls:
-                    call = {"index": self.calls, "id": _call_id(), "type": "function", "function": function}
-                    delta.setdefault(CALLS, []).append(call)
+                    delta.setdefault(CALLS, []).append(call_delta(self.calls, function))
                     self.calls += 1
             self._unparsed.clear()
         elif kind == "region_chunk":
-            _append(delta, REASONING if field in REASONING_FIELDS else CONTENT, self._strippers[field](event["text"]))
+            append_text(
+                delta, REASONING if field in REASONING_FIELDS else CONTENT, self._strippers[field](event["text"])
+            )
             self._unparsed = ["".join(self._unparsed).rpartition(event["text"])[2]]
         elif field != CONTENT:  # that closes when a call opens, whose text is not parsed yet
             self._unparsed.clear()
 
 
-def _append(delta: dict[str, Any], name: str, text: str) -> None:
+def append_text(delta: dict[str, Any], name: str, text: str) -> None:
     if text:
         delta[name] = delta.get(name, "") + text
 
@@ -125,6 +126,6 @@ def _function_of(call: Any) -> dict[str, str]:
     return {"name": name, "arguments": text}
 
 
-def _call_id() -> str:
+def call_delta(index: int, function: dict[str, str]) -> dict[str, Any]:
     """Mistral's chat templates take back only ids of nine letters or digits."""
-    return uuid.uuid4().hex[:9]
+    return {"index": index, "id": uuid.uuid4().hex[:9], "type": "function", "function": function}

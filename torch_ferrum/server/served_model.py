@@ -4,7 +4,7 @@ import functools
 import time
 from typing import Any
 
-from torch_ferrum.runner import LLM, SamplingParams
+from torch_ferrum.runner import LLM, SamplingParams, harmony
 from torch_ferrum.server import replies
 from torch_ferrum.server.errors import ApiError
 from torch_ferrum.server.protocol import Request
@@ -18,6 +18,7 @@ class ServedModel:
     def __init__(self, llm: LLM, name: str, response_template: replies.Template | None = None) -> None:
         self.llm, self.name, self._created = llm, name, int(time.time())
         self.chat_template = str(llm.tokenizer.chat_template or "")
+        self.has_channels = not response_template and harmony.is_spoken_by(llm.tokenizer)
         self.response_template = response_template or replies.template_of(llm)
         if self.response_template:
             llm.tokenizer.get_response_parser(self.response_template, prefix="")  # checks it

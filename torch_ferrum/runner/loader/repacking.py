@@ -61,7 +61,9 @@ class Format:
         if self.is_transposed:
             pieces = iter(read_stack([codes], device)[0].split(step * codes.shape[1] // self.shape[0], 1))
         else:
-            pieces = codes.pieces(step, device)
+            pieces = codes.pieces(
+                step * codes.shape[0] // self.shape[0], device
+            )  # it may hold another weight's rows too
         for start, piece in zip(range(0, self.shape[0], step), pieces, strict=True):
             yield self._pack([module], piece[None], [each[start : start + step] for each in terms])
 

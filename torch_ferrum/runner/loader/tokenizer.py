@@ -4,6 +4,7 @@ from typing import Any
 
 import transformers
 
+from torch_ferrum.runner import harmony
 from torch_ferrum.runner.loader.files import GENERATION_CONFIG, VOCABULARIES, Files
 
 
@@ -33,10 +34,10 @@ def generation_config(files: Files) -> dict[str, Any]:
 
 def end_tokens(files: Files) -> frozenset[int]:
     """A chat model's config may lack the token that ends a turn. The generation config or the tokenizer names it."""
-    return as_set(generation_config(files).get("eos_token_id")) | as_set(_tokenizer_end(files))
+    return as_set(generation_config(files).get("eos_token_id")) | _tokenizer_ends(files)
 
 
-def _tokenizer_end(files: Files) -> int | None:
+def _tokenizer_ends(files: Files) -> frozenset[int]:
     """Read from the files, as the tokenizer is slow to load."""
     try:
         fields = files.json("tokenizer_config.json")
@@ -45,6 +46,7 @@ def _tokenizer_end(files: Files) -> int | None:
             ids = {token["content"]: id for id, token in fields["added_tokens_decoder"].items()}
         else:
             ids = {token["content"]: token["id"] for token in files.json("tokenizer.json")["added_tokens"]}
-        return int(ids[end])
+        ends = {end, harmony.CALL} & ids.keys() if end == harmony.RETURN else {end}  # gpt-oss's first files lacked one
+        return frozenset(int(ids[each]) for each in ends)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):  # token ids work without a tokenizer
-        return None
+        return frozenset()

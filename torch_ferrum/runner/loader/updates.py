@@ -73,8 +73,8 @@ class WeightUpdater:
         return tensors
 
     def _stored(self, tensors: dict[str, Tensor], held: dict[str, Tensor]) -> dict[str, Stored]:
-        experts = self._whole.mixture.experts if self._whole.mixture else 0
-        matrices = (part for name, tensor in tensors.items() for part in expert_matrices(name, tensor, experts))
+        mixture = self._whole.mixture
+        matrices = (part for name, tensor in tensors.items() for part in expert_matrices(name, tensor, mixture))
         stored = with_separate_gates({name: _in_memory(tensor) for name, tensor in matrices}, self._whole)
         for name, source in stored.items():
             if name not in self._shapes:

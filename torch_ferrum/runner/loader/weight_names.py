@@ -11,8 +11,9 @@ from torch import Tensor
 
 from torch_ferrum.ops.checks import require
 from torch_ferrum.quant.layout import TILE
+from torch_ferrum.runner.loader import interleaved_experts
 from torch_ferrum.runner.loader.stored import Stored, StoredTensor, expert_names, matrices_of, rows_of
-from torch_ferrum.runner.models.architecture import Architecture
+from torch_ferrum.runner.models.architecture import Architecture, Mixture
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -54,7 +55,9 @@ def renamed(weights: Mapping[str, Weight], shape: Architecture) -> dict[str, Wei
     return {own: weight for name, weight in weights.items() if (own := shape.weight_name(name))}
 
 
-def with_single_experts(stored: Mapping[str, Stored]) -> dict[str, Stored]:
+def with_single_experts(stored: Mapping[str, Stored], mixture: Mixture | None) -> dict[str, Stored]:
+    if mixture and mixture.stored_interleaved:
+        return interleaved_experts.with_single_experts(stored)
     return dict(part for name, source in stored.items() for part in _experts(name, source))
 
 
@@ -71,9 +74,12 @@ def _experts(name: str, source: Stored) -> Iterator[tuple[str, Stored]]:
         yield name, source
 
 
-def expert_matrices(name: str, tensor: Tensor, experts: int) -> Iterator[tuple[str, Tensor]]:
+def expert_matrices(name: str, tensor: Tensor, mixture: Mixture | None) -> Iterator[tuple[str, Tensor]]:
     """Takes a stack of experts in memory apart."""
-    if stack := _STACK.fullmatch(name):
+    experts = mixture.experts if mixture else 0
+    if mixture and mixture.stored_interleaved:
+        yield from interleaved_experts.expert_matrices(name, tensor, experts)
+    elif stack := _STACK.fullmatch(name):
         parts = len(stack["kind"].split("_"))
         fits = tensor.dim() == 3 and len(tensor) == experts
         require(fits, f"weight {name}", f"stack the matrices of {experts} experts", tensor.shape)

@@ -27,6 +27,8 @@ class Mixture(NamedTuple):
     renormalize: bool = True
     shared_width: int = 0
     sigmoid: SigmoidRouting | None = None
+    stored_interleaved: bool = False
+    """Whether checkpoints stack the experts as gpt-oss's do."""
 
 
 class Recurrence(NamedTuple):

@@ -38,6 +38,7 @@ class Shard:
         """Each rank's run."""
         self._keep(vocabulary, "model.embed_tokens", "model.embed_tokens_per_layer", "lm_head")
         self._keep(queries, "self_attn.q_proj", "self_attn.q_gate_proj")
+        self._keep(self._split_heads()[0], "self_attn.sinks")
         self._keep(keys, "self_attn.k_proj", "self_attn.v_proj")
         self._stack("self_attn.qkv_proj", queries, keys, keys)
         self._joint_norms = {}

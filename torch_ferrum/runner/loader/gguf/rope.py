@@ -13,6 +13,7 @@ _ROPE_SCALING = (
     "finetuned",
     "yarn_beta_fast",
     "yarn_beta_slow",
+    "yarn_truncate",
     "attn_factor",
 )
 _UNREAD_ROPE_SCALING = ("yarn_attn_factor", "yarn_ext_factor")
@@ -34,6 +35,8 @@ def rope_parameters(fields: dict[str, Any], family: str, context: int) -> dict[s
         parameters["original_max_position_embeddings"] = field(fields, f"{prefix}original_context_length", int, context)
         for name, default in (("beta_fast", 32.0), ("beta_slow", 1.0)):
             parameters[name] = field(fields, f"{prefix}yarn_{name}", float, default)
+        if f"{prefix}yarn_truncate" in fields:
+            parameters["truncate"] = field(fields, f"{prefix}yarn_truncate", bool)
     if (amplitude := field(fields, f"{prefix}attn_factor", float, 1.0)) != 1:
         require(
             parameters["rope_type"] == "yarn", f"the GGUF field {prefix}attn_factor", "be 1 without YaRN", amplitude

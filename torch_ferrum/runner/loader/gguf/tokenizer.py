@@ -9,6 +9,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from torch_ferrum.ops.checks import require
+from torch_ferrum.runner import harmony
 from torch_ferrum.runner.loader.gguf.header import field
 
 _PREFIX = "tokenizer.ggml."
@@ -35,6 +36,8 @@ class _Splitting(NamedTuple):
     whole_words: bool = False
     """A word that is in the vocabulary skips the merges. These families also start with a BOS token by default."""
     composes: bool = False
+    lacks_bos: bool = False
+    """In spite of `whole_words`."""
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -47,7 +50,11 @@ _QWEN35 = (
     rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
 )
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_BLANKS}"
+_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_CASED_WORDS = rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}"
+_O200K = rf"{_CASED_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_BLANKS}"
 _SPLITTINGS = {
+    "gpt-4o": _Splitting((_O200K,), whole_words=True, lacks_bos=True),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"), _LLAMA3),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _LLAMA3._replace(whole_words=False)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
@@ -71,7 +78,11 @@ def end_tokens(fields: dict[str, Any]) -> list[int]:
         for id, (token, role) in enumerate(_typed_tokens(fields))
         if token in _END_MARKS or (token in controls and role != TokenType.NORMAL)
     )
-    return [*(id for id in named if id >= 0), *known]
+    ends, tokens = [*(id for id in named if id >= 0), *known], field(fields, f"{_PREFIX}tokens", list, [])
+    if harmony.RETURN in tokens and harmony.CALL in tokens:  # then <|end|> only ends one of a turn's messages
+        ends = [id for id in ends if tokens[id : id + 1] != [harmony.END]]
+        ends += [tokens.index(harmony.RETURN), tokens.index(harmony.CALL)]
+    return ends
 
 
 def _named_id(fields: dict[str, Any], name: str) -> int:
@@ -136,7 +147,7 @@ def _byte_level(fields: dict[str, Any], tokens: list[str]) -> tuple[Any, bool]:
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     core.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
     core.decoder = decoders.ByteLevel()
-    return core, splitting.whole_words
+    return core, splitting.whole_words and not splitting.lacks_bos
 
 
 def _sentence_piece(fields: dict[str, Any], tokens: list[str]) -> tuple[Any, bool]:

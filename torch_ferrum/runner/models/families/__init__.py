@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_ferrum.runner.models.architecture import Architecture
-from torch_ferrum.runner.models.families import gemma3, gemma4, llama, mixtures, olmo3, qwen3_5
+from torch_ferrum.runner.models.families import gemma3, gemma4, gpt_oss, llama, mixtures, olmo3, qwen3_5
 
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "llama": llama.llama,
@@ -19,6 +19,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "gemma3_text": gemma3.gemma3,
     "gemma4_text": gemma4.gemma4,
     "gemma4_unified_text": gemma4.unified,
+    "gpt_oss": gpt_oss.gpt_oss,
     "mixtral": mixtures.mixtral,
     "qwen3_moe": mixtures.qwen3_moe,
     "qwen3_5_text": qwen3_5.dense,

@@ -1,10 +1,11 @@
 """The architectures that GGUF files may have."""
 
-from torch_ferrum.runner.loader.gguf.families import gemma, llama, qwen3_5
+from torch_ferrum.runner.loader.gguf.families import gemma, gpt_oss, llama, qwen3_5
 from torch_ferrum.runner.loader.gguf.family import Family
 from torch_ferrum.runner.loader.gguf.header import GgufHeader, field
 
 FAMILIES: dict[str, type[Family]] = {
+    "gpt-oss": gpt_oss.GptOss,
     "llama": llama.Llama,
     "gemma3": gemma.Gemma3,
     "gemma4": gemma.Gemma4,
