@@ -72,6 +72,12 @@ def test_the_text_part_of_a_checkpoint_that_also_sees_images(family, tmp_path):
     assert_same_logits(LLM(tmp_path, "cpu", **LIMITS), model, random_prompts(40)[0])
 
 
+def test_another_output_gate_is_refused():
+    assert LLM.from_config(config_of(FAMILY, output_gate_type="swish"), "cpu")
+    with pytest.raises(ValueError, match="output_gate_type is 'sigmoid'"):
+        LLM.from_config(config_of(FAMILY, output_gate_type="sigmoid"), "cpu")
+
+
 def test_the_decay_keeps_float32_in_a_16_bit_model(hybrid):
     ours, theirs = (model.model.layers[0].linear_attn for model in (LLM(hybrid, "cpu", "bfloat16"), oracle(hybrid)))
     assert torch.equal(ours.A_log, theirs.A_log)

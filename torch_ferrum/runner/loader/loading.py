@@ -71,8 +71,9 @@ class LoadPlan:
         if not (self._shape.has_predictor and (stored := self._checkpoint.tensors(predictor_part))):
             return None
         plan, shape = copy.copy(self), MultiTokenPredictor.shape_for(self._shape)
+        stored = {name.replace("mtp.", "model.", 1): each for name, each in stored.items()}
         try:
-            stored = with_single_experts({name.replace("mtp.", "model.", 1): each for name, each in stored.items()})
+            stored = with_single_experts(stored, shape.mixture)
             plan._plan(shape, with_separate_gates(stored, shape), self.decoder.device, self.decoder.dtype)
         except ValueError as error:
             raise ValueError(str(error).replace(" model.", " mtp.")) from None

@@ -8,6 +8,8 @@ from torch_ferrum.runner.models.families.mixtures import mixture
 from torch_ferrum.runner.models.layers import Layer, OffsetNorm
 
 _SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+_FIXED = {"output_gate_type": ("silu", "swish"), "attn_output_gate": (True,)}
+"""Published configs have these, though transformers does not read them."""
 
 
 class OffsetLayer(Layer):
@@ -20,7 +22,12 @@ def dense(config: Any, **own: Any) -> Architecture:
     recurrence = Recurrence(layers, *sizes(config, *(f"linear_{name}" for name in _SIZES)))
     if recurrence.heads % recurrence.key_heads:
         raise ValueError(f"the config's linear_num_key_heads must divide the {recurrence.heads} value heads")
-    own |= {"qk_norm": True, "gated_attention": True, "has_predictor": True, **attention_bias(config)}
+    if config.model_type.startswith("qwen3_5"):  # and not a family that builds on it
+        own["has_predictor"] = True
+        for name, usual in _FIXED.items():
+            if getattr(config, name, usual[0]) not in usual:
+                raise ValueError(f"unsupported option for {config.model_type}: {name} is {getattr(config, name)!r}")
+    own |= {"qk_norm": True, "gated_attention": True, **attention_bias(config)}
     return decoder(config, partial_rope=True, layer=OffsetLayer, recurrence=recurrence if layers else None, **own)
 
 
