@@ -11,6 +11,8 @@ from fake_hub import FakeHub
 from torch_ferrum import LLM
 from torch_ferrum.csrc.runtime import device as cpu
 from torch_ferrum.runner.engine.pace import Pace
+from torch_ferrum.runner.engine.speculation import DraftModel, Speculator
+from torch_ferrum.runner.engine.verifier import Drafts
 
 AHEAD = Pace(
     lead=1,
@@ -76,3 +78,13 @@ def load(request, monkeypatch):
 def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fake := FakeHub(tmp_path / "hub"))
     return fake
+
+
+@pytest.fixture
+def outcomes(monkeypatch):
+    """Has draft models draft three tokens whatever that costs. Gives how many were drafted and accepted each time."""
+    monkeypatch.setattr(DraftModel, "_choose", lambda self, rows, _, rooms: Drafts([min(3, *rooms)] * len(rows), []))
+    noted = []
+    for kind in (Speculator, DraftModel):
+        monkeypatch.setattr(kind, "note", lambda self, *outcome: noted.append(outcome))
+    return noted

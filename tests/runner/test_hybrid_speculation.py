@@ -19,8 +19,7 @@ from tiny_models import (
 )
 
 from torch_ferrum import LLM
-from torch_ferrum.runner.engine.speculation import DraftModel, Speculator
-from torch_ferrum.runner.engine.verifier import Drafts, Verifier
+from torch_ferrum.runner.engine.verifier import Verifier
 
 TWO_TOKENS = {"logit_bias": {5: 30, 9: 30}}
 """So that a random model's drafts are right about half of the time."""
@@ -38,16 +37,6 @@ def predicting(tmp_path_factory):
         folder := add_predictor(save(tmp_path_factory.mktemp("predicting"), "qwen3_5_text", eos_token_id=319))
     )
     return folder
-
-
-@pytest.fixture
-def outcomes(monkeypatch):
-    """Has draft models draft three tokens whatever that costs. Gives how many were drafted and accepted each time."""
-    monkeypatch.setattr(DraftModel, "_choose", lambda self, rows, _, rooms: Drafts([min(3, *rooms)] * len(rows), []))
-    noted = []
-    for kind in (Speculator, DraftModel):
-        monkeypatch.setattr(kind, "note", lambda self, *outcome: noted.append(outcome))
-    return noted
 
 
 @pytest.mark.parametrize(

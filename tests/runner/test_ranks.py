@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import types
@@ -33,6 +34,7 @@ from torch_ferrum.runner.models.families import architecture_of
 from torch_ferrum.runner.parallel.shards import Shard
 
 PROMPTS = random_prompts(1, 17, 45)
+ON_EVERY_RANK = re.compile(r"\.per_layer_|_a_proj|hyper_connection|indexer|\.ple\.(?!ple_embedding)")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 
 
@@ -101,7 +103,7 @@ def assert_like_one_process(team, folder, **settings):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_give_the_same_tokens_with_half_the_weights(family, pair, tmp_path):
     stored = load_file(save(tmp_path, family) / "model.safetensors")
-    uncut = sum(each.nbytes for name, each in stored.items() if ".per_layer_" in name)  # Gemma 4's narrow projections
+    uncut = sum(each.nbytes for name, each in stored.items() if ON_EVERY_RANK.search(name))
     assert max(assert_like_one_process(pair, tmp_path)) < 0.51 + uncut / 2 / sum(x.nbytes for x in stored.values())
 
 

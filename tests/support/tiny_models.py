@@ -67,7 +67,8 @@ def every_expert(family):
     """Rounding can swap a token's last expert for the next, which would swamp any other error. Not if all are used."""
     own = FAMILIES[family]
     count = own.get("num_experts") or own.get("num_local_experts") or own.get("n_routed_experts")
-    return {"top_k_experts" if "top_k_experts" in own else "num_experts_per_tok": count} if count else {}
+    every_key = {"indexer_budget": CONTEXT} if "indexer_budget" in own else {}  # likewise
+    return every_key | ({"top_k_experts" if "top_k_experts" in own else "num_experts_per_tok": count} if count else {})
 
 
 def save(folder, family="llama", shard_size="1GB", **changes):
@@ -83,6 +84,8 @@ def save(folder, family="llama", shard_size="1GB", **changes):
             weight.data += 0.2 * torch.randn_like(weight)
         if name.endswith("A_log"):  # at first, a state would be forgotten within a token
             weight.data -= 5
+        if name.endswith("ple.conv1d.weight"):  # it starts as zeros
+            weight.data.normal_(std=0.3)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
 

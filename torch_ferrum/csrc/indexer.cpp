@@ -18,7 +18,7 @@ void indexer_append(Tensor<T> q, Tensor<const T> qk, Indices positions, Tensor<c
   for (Int token = 0; token < tokens; ++token) {
     check_index(OP, "positions", positions(token), completes(token) ? ratio - 1 : 0, cos_sin.shape[0] - 1);
   }
-  const Rope rope{cos_sin, size, eps, false};
+  const Rope rope{cos_sin, size, eps, false, false, 0, 1};
   parallel(tokens, heads * size, [&](Int token) {
     for (Int head = 0; head < heads; ++head)
       rope.apply(q.at(token, head), qk.at(token, head), q_norm, positions(token));

@@ -11,7 +11,7 @@ void latent_append(Tensor<T> out, Tensor<const T> q, Tensor<const T> q_rope, Ten
   const Int heads = q.shape[1], rank = q.shape[2], block_size = cache.shape[1];
   positions.check("latent_append", "positions", 0, cos_sin.shape[0] - 1);
   slots.check("latent_append", "slots", -1, cache.shape[0] * block_size - 1);
-  const Rope rope{cos_sin, q_rope.shape[2], eps, interleaved};
+  const Rope rope{cos_sin, q_rope.shape[2], eps, interleaved, false, 0, 1};
   parallel(q.shape[0], heads * rank, [&](Int token) {
     const Int position = positions(token), slot = slots(token);
     for (Int head = 0; head < heads; ++head) {

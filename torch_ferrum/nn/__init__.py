@@ -3,6 +3,7 @@
 from torch_ferrum.nn.attention import KVCache, PagedAttention, PagedBatch, Queries, SharedPrefixes
 from torch_ferrum.nn.embedding import Embedding
 from torch_ferrum.nn.experts import Experts, MixtureOfExperts, SigmoidMixtureOfExperts
+from torch_ferrum.nn.latent import LatentAttention, LatentCache
 from torch_ferrum.nn.linear import GatedMLP, Linear
 from torch_ferrum.nn.norm import LayerNorm, RMSNorm
 from torch_ferrum.nn.quantized import QuantizedEmbedding, QuantizedLinear, StackedLinear
@@ -14,6 +15,8 @@ __all__ = [
     "GatedDeltaNet",
     "GatedMLP",
     "KVCache",
+    "LatentAttention",
+    "LatentCache",
     "LayerNorm",
     "Linear",
     "MixtureOfExperts",

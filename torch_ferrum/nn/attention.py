@@ -73,6 +73,36 @@ class PagedBatch(NamedTuple):
             raise ValueError("GatedDeltaNet needs a batch with state_slots")
         return self.state_slots, self.seq_lens, self.queries.cu_seqlens if self.queries else None
 
+    def located(self, block_size: int) -> Queries:
+        """`queries`, or the same for the one new token of each sequence."""
+        if self.queries is not None:
+            return self.queries
+        rows = torch.arange(len(self.seq_lens) + 1, dtype=torch.int32, device=self.seq_lens.device)
+        lengths = self.seq_lens.clamp(1, self.block_table.shape[1] * block_size)
+        positions = lengths - 1
+        blocks = self.block_table[rows[:-1], positions // block_size]
+        slots = torch.add(positions % block_size, blocks, alpha=block_size)
+        return Queries(rows, positions, slots.masked_fill_(lengths != self.seq_lens, -1))
+
+
+def attend(
+    q: Tensor,
+    cache: KVCache,
+    batch: PagedBatch,
+    scale: float | None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`paged_attention` for a batch with `queries`, in a cascade if it has shared prefixes."""
+    assert batch.queries is not None
+    table, cu_seqlens, shared = batch.block_table, batch.queries.cu_seqlens, batch.shared_prefixes
+    if shared is None or window is not None:
+        return ops.paged_attention(q, *cache, table, cu_seqlens, batch.seq_lens, scale, window, sinks)
+    part = functools.partial(ops.paged_attention, q, *cache, scale=scale, return_lse=True)
+    prefix = part(table, shared.cu_seqlens, shared.lengths, lookahead=len(q))  # every query sees all of it
+    own = part(shared.own_block_table, cu_seqlens, shared.own_lengths, sinks=sinks)
+    return ops.merge_attention(*prefix, *own)[0]
+
 
 class PagedAttention(torch.nn.Module):
     """Grouped-query attention with RoPE, from the QKV projection to the output projection. Decode is three launches.
@@ -145,10 +175,7 @@ class PagedAttention(torch.nn.Module):
             q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, **options)
             if self.parts != "q":
                 ops.kv_cache_append(k, v, *cache, queries.slots)
-            if batch.shared_prefixes and self.window is None:
-                attended = self._cascade(q, cache, table, queries, batch.shared_prefixes)
-            else:
-                attended = ops.paged_attention(q, *cache, table, queries.cu_seqlens, lengths, **scoring)
+            attended = attend(q, cache, batch, **scoring)
         if gates is not None:
             attended = ops.gated_activation(gates.flatten(1), "sigmoid", attended.flatten(1))
         return self.o_proj(attended.flatten(1), residual=residual)
@@ -164,9 +191,3 @@ class PagedAttention(torch.nn.Module):
             options["eps"] = inner_eps("q_norm and k_norm", *norms.values())
             options |= {name: norm.weight for name, norm in norms.items()}
         return options
-
-    def _cascade(self, q: Tensor, cache: KVCache, table: Tensor, queries: Queries, shared: SharedPrefixes) -> Tensor:
-        attend = functools.partial(ops.paged_attention, q, *cache, scale=self.scale, return_lse=True)
-        prefix = attend(table, shared.cu_seqlens, shared.lengths, lookahead=len(q))  # every query sees all of it
-        own = attend(shared.own_block_table, queries.cu_seqlens, shared.own_lengths, sinks=self.sinks)
-        return ops.merge_attention(*prefix, *own)[0]

@@ -39,7 +39,7 @@ def kv_cache_append_reference(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Te
 
 
 def head_size(cache: Tensor) -> int:
-    return cache.shape[3] - SCALE_BYTES * (cache.dtype == torch.int8)
+    return cache.shape[-1] - SCALE_BYTES * (cache.dtype == torch.int8)
 
 
 def check_caches(k_cache: Tensor, v_cache: Tensor, kv_heads: int | str, size: int, dtype: torch.dtype) -> None:

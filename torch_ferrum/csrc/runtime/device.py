@@ -75,6 +75,11 @@ def weight_memory(sizes: list[int], device: torch.device) -> list[torch.Tensor]:
     return [torch.frombuffer(memory, dtype=torch.uint8, offset=start, count=size) for start, size in places]
 
 
+def host_memory(size: int, device: torch.device) -> torch.Tensor:
+    """The CPU has no other."""
+    return weight_memory([size], device)[0]
+
+
 def reserver(device: torch.device) -> None:
     """No memory here grows in place."""
 

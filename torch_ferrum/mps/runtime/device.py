@@ -33,6 +33,11 @@ def weight_memory(sizes: list[int], device: torch.device) -> list[torch.Tensor]:
     return [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
 
 
+def host_memory(size: int, device: torch.device) -> torch.Tensor:
+    """An Apple GPU shares the host's."""
+    return weight_memory([size], device)[0]
+
+
 def reserver(device: torch.device) -> None:
     """No memory here grows in place."""
 

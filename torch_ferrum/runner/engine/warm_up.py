@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from torch_ferrum import interrupts, nn, torch_internals
+from torch_ferrum import interrupts, torch_internals
 from torch_ferrum.launch import bucket
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.ops.kv_cache import head_size
@@ -131,8 +131,9 @@ def run_steps(model: Decoder, config: EngineConfig) -> None:
     pages = pages_for(max(max_cached, config.chunk_tokens)) + config.max_rows
     executor = _executor(model, config, Pace.of(model), pages)
     generator = torch.Generator(model.device).manual_seed(0)
-    caches = [cache for memory in (executor.memory, executor.draft_memory) if memory for cache in memory.caches]
-    for tensor in itertools.chain(*(cache for cache in caches if isinstance(cache, nn.KVCache))):
+    memories = filter(None, (executor.memory, executor.draft_memory))
+    layers = (pair for memory in memories for pair in zip(memory.model.blocks, memory.caches, strict=True))
+    for tensor in itertools.chain(*(cache for layer, cache in layers if layer.cache_spec.is_paged)):
         # On zeros, the tuner could not tell a wrong attention from a right one.
         heads = tensor.new_empty((*tensor.shape[:-1], head_size(tensor)), dtype=model.dtype)
         heads.normal_(generator=generator)

@@ -7,10 +7,11 @@ import transformers
 from torch_ferrum.runner.loader import quantized_safetensors
 from torch_ferrum.runner.loader.files import CONFIG, Files
 from torch_ferrum.runner.loader.quantization_config import settings_of
+from torch_ferrum.runner.loader.sharded_tables import whole_tables
 from torch_ferrum.runner.loader.stored import Stored
 from torch_ferrum.runner.loader.tokenizer import end_tokens, generation_config, load_tokenizer
 from torch_ferrum.runner.loader.weight_names import Part, text_part
-from torch_ferrum.runner.models.families import TEXT_PARTS, WITH_SIZES_BY_LAYER, check_family
+from torch_ferrum.runner.models.families import FAMILIES, TEXT_PARTS, WITH_SIZES_BY_LAYER, check_family
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 """As in transformers, a single file wins over an index that an earlier save left behind."""
@@ -26,6 +27,11 @@ class Checkpoint:
     def config(self) -> Any:
         """That of the text part."""
         fields = self.stored_config()
+        if (kind := str(fields.get("model_type"))) in (
+            *FAMILIES,
+            *TEXT_PARTS,
+        ) and kind not in transformers.CONFIG_MAPPING:
+            raise ValueError(f"{kind} models need a newer transformers than {transformers.__version__}")
         if family := TEXT_PARTS.get(str(fields.get("model_type"))):
             tied = getattr(transformers.CONFIG_MAPPING[fields["model_type"]], "tie_word_embeddings", False)
             fields = {"tie_word_embeddings": True} | fields if tied else fields
@@ -54,8 +60,8 @@ class Checkpoint:
         name = fields.get("transformers_weights") or next(filter(files.fetch, WEIGHT_FILES), WEIGHT_FILES[0])
         is_index = name.endswith(".json") and files.fetch(name)
         names = sorted(set(files.json(name).get("weight_map", {}).values())) if is_index else [name]
-        stored, settings = part(files.tensors(*names)), settings_of(fields, files)
-        return quantized_safetensors.gather(stored, settings) if settings else {**stored}
+        (tables, stored), settings = whole_tables(part(files.tensors(*names))), settings_of(fields, files)
+        return {**(quantized_safetensors.gather(stored, settings) if settings else stored), **tables}
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self._files, self.stored_config(), self.name)

@@ -53,7 +53,8 @@ class LoadPlan:
         self.config, self.tokenizer, self._limits = sources.checkpoint.config(), sources.tokenizer, limits
         shape, dtype = architecture_of(self.config), _dtype(dtype, self.config)
         self.eos_tokens = as_set(self.config.eos_token_id) | sources.end_tokens()
-        stored = with_single_experts(renamed(sources.checkpoint.tensors(), shape), shape.mixture)
+        stored = weights.without_constants(sources.checkpoint.tensors(), shape)
+        stored = packed.with_needed_floats(with_single_experts(renamed(stored, shape), shape.mixture))
         if shape.tied and HEAD in stored and EMBEDDING not in stored:
             stored[EMBEDDING] = stored.pop(HEAD)
         if sources.adapter:

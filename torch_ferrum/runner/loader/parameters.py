@@ -24,11 +24,13 @@ def allocate(model: Decoder) -> None:
         owner, _, field = name.rpartition(".")
         stays = field in getattr(model.get_submodule(owner), "float32_fields", ())
         plan[name] = each.to(torch.float32 if stays else model.dtype) if each.is_floating_point() else each
-    sizes = [each.nbytes for each in plan.values()]
-    memory = backends.module(model.device, "runtime.device").weight_memory(sizes, model.device)
-    for (name, planned), room in zip(plan.items(), memory, strict=True):
+    hosts = tuple(f"{path}." for path, module in model.named_modules() if hasattr(module, "has_weights_on_host"))
+    runtime, sizes = backends.module(model.device, "runtime.device"), {name: plan[name].nbytes for name in plan}
+    memory = {name: runtime.host_memory(sizes.pop(name), model.device) for name in plan if name.startswith(hosts)}
+    memory.update(zip(sizes, runtime.weight_memory([*sizes.values()], model.device), strict=True))
+    for name, planned in plan.items():
         owner, _, field = name.rpartition(".")
-        weight = room.view(planned.dtype).view(planned.shape)
+        weight = memory[name].view(planned.dtype).view(planned.shape)
         is_float = weight.is_floating_point()
         setattr(model.get_submodule(owner), field, torch.nn.Parameter(weight, False) if is_float else weight)
     model.tie_weights()

@@ -1,7 +1,7 @@
 """New values for a loaded model's weights. They take the same way in as a checkpoint's."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_ferrum import interrupts
 from torch_ferrum.ops.checks import require
 from torch_ferrum.runner.loader import packed, parameters, weights
+from torch_ferrum.runner.loader.sharded_tables import whole_tables
 from torch_ferrum.runner.loader.stored import FLOATS, Converted, Stored
 from torch_ferrum.runner.loader.weight_names import (
     EMBEDDING,
@@ -47,7 +48,8 @@ class WeightUpdater:
         held = dict(parameters.stored_weights(model))
         try:
             with interrupts.no_grad():
-                tensors = self._with_one_head(renamed(_by_decoder_name(named), self._whole))
+                given = _by_decoder_name(named, self._whole.stored_constants)
+                tensors = self._with_one_head(renamed(given, self._whole))
                 stored = self._stored(tensors, held)
                 summary = sorted(_checked_extremes(tensors, model.dtype).items())
         except Exception:
@@ -75,7 +77,8 @@ class WeightUpdater:
     def _stored(self, tensors: dict[str, Tensor], held: dict[str, Tensor]) -> dict[str, Stored]:
         mixture = self._whole.mixture
         matrices = (part for name, tensor in tensors.items() for part in expert_matrices(name, tensor, mixture))
-        stored = with_separate_gates({name: _in_memory(tensor) for name, tensor in matrices}, self._whole)
+        tables, others = whole_tables({name: _in_memory(tensor) for name, tensor in matrices})
+        stored = with_separate_gates(others, self._whole) | tables
         for name, source in stored.items():
             if name not in self._shapes:
                 raise ValueError(f"the model has no weight {name}; names are like {next(reversed(self._shapes))}")
@@ -102,7 +105,7 @@ def write(model: Decoder, stored: Mapping[str, Stored]) -> None:
         write_the_rest()
 
 
-def _by_decoder_name(named: NamedTensors) -> dict[str, Tensor]:
+def _by_decoder_name(named: NamedTensors, constants: Container[str]) -> dict[str, Tensor]:
     pairs = named.items() if isinstance(named, Mapping) else named
     if not isinstance(pairs, Iterable) or isinstance(pairs, str):
         raise TypeError(f"update_weights takes pairs of a name and a tensor, got {type(named).__name__}")
@@ -111,7 +114,7 @@ def _by_decoder_name(named: NamedTensors) -> dict[str, Tensor]:
     for pair in pairs:
         if not (isinstance(pair, Sequence) and len(pair) == 2 and isinstance(pair[0], str)):
             raise TypeError(f"update_weights takes pairs of a name and a tensor, got {type(pair).__name__}")
-        if not is_text(pair[0]):
+        if not is_text(pair[0]) or decoder_name(pair[0]) in constants:
             continue
         name, tensor = decoder_name(pair[0]), pair[1]
         _check_tensor(name, tensor)

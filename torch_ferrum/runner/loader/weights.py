@@ -14,10 +14,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from torch_ferrum.ops import backends
+from torch_ferrum.ops.checks import require
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.runner.engine.transfer import host_buffer, is_asynchronous
 from torch_ferrum.runner.loader import parameters
 from torch_ferrum.runner.loader.stored import FLOATS, HOST, BatchedRead, Converted, Stored, StoredTensor, check_floats
+from torch_ferrum.runner.models.architecture import Architecture
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.layers import OffsetNorm
 
@@ -40,10 +42,19 @@ def check(model: Decoder, stored: Mapping[str, Stored]) -> None:
         warnings.warn(f"the config has no place for {len(unused)} stored weights, such as {unused[0]}", stacklevel=3)
 
 
+def without_constants(stored: Mapping[str, Stored], shape: Architecture) -> dict[str, Stored]:
+    """Checks the `stored_constants`, and returns the other tensors."""
+    constants = shape.stored_constants
+    for name in constants.keys() & stored.keys():
+        values = [value for piece in stored[name].pieces(1 << 16, HOST) for value in piece.flatten().tolist()]
+        require(values == [*constants[name]], name, f"be {[*constants[name]]} to match the config", values)
+    return {name: source for name, source in stored.items() if name not in constants}
+
+
 def _is_idle(name: str, source: Stored) -> bool:
     """Old checkpoints store RoPE's frequencies, and AutoGPTQ's a bias of zeros for every projection."""
-    is_bias = name.endswith(".bias") and isinstance(source, StoredTensor) and source.dtype in FLOATS
-    return name.endswith(".inv_freq") or (is_bias and not next(source.pieces(1 << 24, HOST)).any())
+    is_bias = name.endswith(".bias") and (isinstance(source, Converted) or source.dtype in FLOATS)
+    return name.endswith(".inv_freq") or (is_bias and not any(piece.any() for piece in source.pieces(1 << 24, HOST)))
 
 
 def offset_norms(model: Decoder, stored: Mapping[str, Stored]) -> dict[str, Stored]:

@@ -93,6 +93,16 @@ class Architecture:
     def rope_switch(self) -> RopeSwitch | None:
         return self.ropes[0].switch
 
+    @property
+    def rows_per_head(self) -> dict[str, int]:
+        """Of the checkpoint's modules in attention that ranks cut by query head."""
+        return dict.fromkeys(("q_proj", "q_gate_proj"), self.head_size)
+
+    @property
+    def stored_constants(self) -> dict[str, tuple[int, ...]]:
+        """The integer tensors that a checkpoint may hold though they follow from its config."""
+        return {}
+
     def of_layer(self: Shape, index: int) -> Shape:
         return dataclasses.replace(self, layer_fields={}, **self.layer_fields.get(index, {}))
 

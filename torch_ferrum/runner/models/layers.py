@@ -13,7 +13,7 @@ class NoCache(NamedTuple):
     """What a layer has that reads another's cache."""
 
 
-Cache = nn.KVCache | nn.RecurrentState | NoCache
+Cache = nn.KVCache | nn.LatentCache | nn.RecurrentState | NoCache
 
 
 class CacheSpec(NamedTuple):

@@ -21,6 +21,8 @@ from torch_ferrum.runner.loader.stored import Converted, Stored, rows_of
 from torch_ferrum.runner.models.architecture import Architecture, Mixture, Recurrence
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.families.olmo3 import JointNormAttention
+from torch_ferrum.runner.models.families.qwen4 import Qwen4
+from torch_ferrum.runner.models.ngrams import Ngrams
 from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 from torch_ferrum.runner.parallel.ranks import Ranks, sum_over_ranks
 
@@ -31,13 +33,15 @@ class Shard:
     def __init__(self, whole: Architecture, stored: Mapping[str, Stored], ranks: Ranks) -> None:
         self._whole, self._stored, self._index, self._count = whole, stored, ranks.index, ranks.count
         vocabulary = self._split("vocab_size", whole.vocabulary, TILE)
-        queries, keys = ([_scaled(part, whole.head_size) for part in parts] for parts in self._split_heads())
+        heads, kv_heads = self._split_heads()
+        queries, keys = ([_scaled(part, whole.head_size) for part in parts] for parts in (heads, kv_heads))
         self._rows: dict[str, list[range]] = {}
         """The runs that this rank keeps, by the last two names in a module's path."""
         self._columns = {"self_attn.o_proj": queries}
         """Each rank's run."""
         self._keep(vocabulary, "model.embed_tokens", "model.embed_tokens_per_layer", "lm_head")
-        self._keep(queries, "self_attn.q_proj", "self_attn.q_gate_proj")
+        for module, rows in whole.rows_per_head.items():
+            self._keep([_scaled(part, rows) for part in heads], f"self_attn.{module}")
         self._keep(self._split_heads()[0], "self_attn.sinks")
         self._keep(keys, "self_attn.k_proj", "self_attn.v_proj")
         self._stack("self_attn.qkv_proj", queries, keys, keys)
@@ -48,6 +52,8 @@ class Shard:
             self._keep(parts, norm)
         self._layers = {at: Shard(whole.of_layer(at), stored, ranks) for at in whole.layer_fields}
         """For the layers with sizes of their own."""
+        self._tables: dict[str, range] = {}
+        """The rows of each n-gram table, so that the host holds it only once."""
         mixture = whole.mixture
         is_sparse = mixture and len(mixture.layers) == len(whole.windows)
         self.shape = dataclasses.replace(
@@ -60,6 +66,9 @@ class Shard:
             recurrence=whole.recurrence and self._split_recurrence(whole.recurrence),
             layer_fields={at: _cut_sizes(shard.shape, whole.layer_fields[at]) for at, shard in self._layers.items()},
         )
+        if isinstance(self.shape, Qwen4):
+            ngrams = {at: self._split_table(at, table) for at, table in self.shape.ngrams.items()}
+            self.shape = dataclasses.replace(self.shape, ngrams=ngrams)
 
     def stored(self) -> dict[str, Stored]:
         return {name: self.part_of(name, source) for name, source in self._stored.items()}
@@ -73,6 +82,8 @@ class Shard:
             for table in model.children():
                 if isinstance(table, nn.Embedding | nn.QuantizedEmbedding):
                     _wrap(table, _look_up_own, tokens)
+        for path, rows in self._tables.items():
+            _wrap(model.get_submodule(path), _look_up_own, rows)
         for path, module in model.named_modules():
             if (parts := self._of(path)._columns.get(key := _key(path))) and not key.startswith("experts."):
                 source = self._stored[f"model.{path}.weight"]
@@ -113,7 +124,8 @@ class Shard:
 
     def _split_mixture(self, whole: Mixture) -> Mixture:
         """Each rank has a part of every expert, so all have the same work whatever the router picks."""
-        shared = whole.shared_width and self._split_mlp("shared_expert", whole.shared_width)
+        name = "shared_experts" if whole.sigmoid else "shared_expert"
+        shared = whole.shared_width and self._split_mlp(name, whole.shared_width)
         return whole._replace(inner_width=self._split_mlp("experts", whole.inner_width), shared_width=shared)
 
     def _split_recurrence(self, whole: Recurrence) -> Recurrence:
@@ -128,6 +140,11 @@ class Shard:
         self._keep(heads, *(f"linear_attn.{name}" for name in ("in_proj_a", "in_proj_b", "A_log", "dt_bias")))
         self._columns["linear_attn.out_proj"] = values
         return whole._replace(key_heads=len(key_heads[self._index]), heads=len(heads[self._index]))
+
+    def _split_table(self, layer: int, whole: Ngrams) -> Ngrams:
+        rows = self._split("n-gram table", whole.rows, TILE)[self._index]
+        self._tables[f"layers.{layer}.ple.ple_embedding.ngram_embedding"] = rows
+        return whole._replace(rows=len(rows))
 
     def _split(self, name: str, size: int, unit: int, count: int | None = None) -> list[range]:
         count, units = count or self._count, math.ceil(size / unit)
@@ -157,6 +174,8 @@ class Shard:
     def part_of(self, name: str, source: Stored) -> Stored:
         if (own := self._of(name)) is not self:
             return own.part_of(name, source)
+        if rows := self._tables.get(name.removeprefix("model.").removesuffix(".weight")):
+            return rows_of(name, source, [rows])
         module = _key(name)
         if module in self._rows:
             return rows_of(name, source, self._rows[module])

@@ -73,6 +73,13 @@ def weight_memory(sizes: list[int], device: torch.device) -> list[torch.Tensor]:
     return [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
 
 
+def host_memory(size: int, device: torch.device) -> torch.Tensor:
+    """Bytes on the host that count as the device's, since its kernels reach them over the bus."""
+    if device.type == "cpu":
+        return weight_memory([size], device)[0]
+    return torch.as_tensor(virtual_memory.MappedHostMemory(size, device), device=device)
+
+
 def reserver(device: torch.device) -> type[virtual_memory.Reservation] | None:
     """What makes memory that grows in place, if the device has such."""
     return virtual_memory.Reservation if virtual_memory.is_supported(device) else None

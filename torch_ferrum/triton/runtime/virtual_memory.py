@@ -1,4 +1,4 @@
-"""GPU memory that grows in place, through the driver's virtual memory management. Torch's allocator does not see it."""
+"""Memory from the driver, which torch's allocator does not see: on the GPU and growing in place, or on the host."""
 
 import ctypes
 import functools
@@ -11,6 +11,7 @@ from torch import Tensor
 
 _OUT_OF_MEMORY = 2
 _SUPPORTS_VIRTUAL_MEMORY = 102
+_PORTABLE_AND_MAPPED = 3
 _PINNED, _ON_DEVICE, _READ_AND_WRITE = 1, 1, 3
 
 
@@ -101,3 +102,24 @@ def _release(address: int, size: int, ends: list[int], stream: torch.cuda.Stream
     for start, end in itertools.pairwise(ends):
         _driver().cuMemUnmap(c_uint64(address + start), c_size_t(end - start))
     _driver().cuMemAddressFree(c_uint64(address), c_size_t(size))
+
+
+class MappedHostMemory:
+    """Pinned bytes at the same address on the host and the GPU. Torch's own would be rounded up to a power of two."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        address = c_void_p()
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()  # gives this thread the device's context
+            try:
+                _call("cuMemHostAlloc", byref(address), c_size_t(size), _PORTABLE_AND_MAPPED)
+            except torch.OutOfMemoryError:
+                raise MemoryError(f"the host has no {size / 2**30:.1f} GiB of memory to pin for a table") from None
+        weakref.finalize(self, _free_on_host, address, device).atexit = False
+        data = (address.value, False)
+        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 2}
+
+
+def _free_on_host(address: c_void_p, device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+    _driver().cuMemFreeHost(address)

@@ -4,7 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_ferrum.runner.models.architecture import Architecture
-from torch_ferrum.runner.models.families import gemma3, gemma4, gpt_oss, llama, mixtures, olmo3, qwen3_5
+from torch_ferrum.runner.models.families import (
+    deepseek,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    llama,
+    mixtures,
+    olmo3,
+    qwen3_5,
+    qwen4,
+)
 
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "llama": llama.llama,
@@ -24,6 +34,11 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "qwen3_moe": mixtures.qwen3_moe,
     "qwen3_5_text": qwen3_5.dense,
     "qwen3_5_moe_text": qwen3_5.with_experts,
+    "qwen4_text": qwen4.dense,
+    "qwen4_moe_text": qwen4.with_experts,
+    "qwen4_exp_text": qwen4.with_experts,
+    "deepseek_v3": deepseek.deepseek_v3,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
 }
 """By `model_type`."""
 TEXT_PARTS = {
@@ -33,6 +48,9 @@ TEXT_PARTS = {
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen4": "qwen4_text",
+    "qwen4_moe": "qwen4_moe_text",
+    "qwen4_exp": "qwen4_exp_text",
 }
 """By `model_type`, the models that also see images, and the family of their text part, unless that names its own."""
 WITH_SIZES_BY_LAYER = ("gemma4_text", "gemma4_unified_text")

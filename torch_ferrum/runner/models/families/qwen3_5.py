@@ -16,8 +16,8 @@ class OffsetLayer(Layer):
     Norm = OffsetNorm
 
 
-def dense(config: Any, **own: Any) -> Architecture:
-    kinds = layer_types(config, "linear_attention", "full_attention")
+def dense(config: Any, attention_kind: str = "full_attention", layer: type = OffsetLayer, **own: Any) -> Architecture:
+    kinds = layer_types(config, "linear_attention", attention_kind)
     layers = frozenset(index for index, kind in enumerate(kinds) if kind == "linear_attention")
     recurrence = Recurrence(layers, *sizes(config, *(f"linear_{name}" for name in _SIZES)))
     if recurrence.heads % recurrence.key_heads:
@@ -28,10 +28,12 @@ def dense(config: Any, **own: Any) -> Architecture:
             if getattr(config, name, usual[0]) not in usual:
                 raise ValueError(f"unsupported option for {config.model_type}: {name} is {getattr(config, name)!r}")
     own |= {"qk_norm": True, "gated_attention": True, **attention_bias(config)}
-    return decoder(config, partial_rope=True, layer=OffsetLayer, recurrence=recurrence if layers else None, **own)
+    return decoder(config, partial_rope=True, layer=layer, recurrence=recurrence if layers else None, **own)
 
 
-def with_experts(config: Any) -> Architecture:
+def with_experts(config: Any, renormalize: bool = True, **own: Any) -> Architecture:
     layers, (shared,) = range(config.num_hidden_layers), sizes(config, "shared_expert_intermediate_size")
-    experts = mixture(config, layers, "num_experts", "moe_intermediate_size", shared_width=shared)
-    return dense(config, mixture=experts, inner_width=shared)
+    experts = mixture(
+        config, layers, "num_experts", "moe_intermediate_size", renormalize=renormalize, shared_width=shared
+    )
+    return dense(config, mixture=experts, inner_width=shared, **own)
