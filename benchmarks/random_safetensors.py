@@ -151,19 +151,16 @@ class Checkpoint(NamedTuple):
         torch.manual_seed(0)
         files: dict[str, str] = {}
         with device:
-            for index, tensors in enumerate(self._shards()):
-                if self.shape.recurrent_heads:
-                    tensors = {name.replace("model.", "model.language_model."): each for name, each in tensors.items()}
+            for index, tensors in enumerate(self._named_shards()):
                 file = f"model-{index:05}.safetensors"
                 save_file({name: tensor.cpu() for name, tensor in tensors.items()}, folder / file, {"format": "pt"})
                 files |= dict.fromkeys(tensors, file)
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-        config = _with_images(self._config()) if self.shape.recurrent_heads else self._config()
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(self._config()))
 
     def _config(self) -> dict[str, Any]:
         family, quantization = self.shape.family, FORMATS[self.format].config
-        return {
+        config = {
             "model_type": family,
             "architectures": [_CLASSES[family]],
             **self.shape.config_fields(),
@@ -176,6 +173,11 @@ class Checkpoint(NamedTuple):
             "eos_token_id": 2,
             **({"quantization_config": quantization} if quantization else {}),
         }
+        return _with_images(config) if self.shape.recurrent_heads else config
+
+    def _named_shards(self) -> Iterator[Tensors]:
+        prefix = "model.language_model." if self.shape.recurrent_heads else "model."
+        return ({name.replace("model.", prefix): each for name, each in shard.items()} for shard in self._shards())
 
     def _projections(self, layer: int) -> Iterator[tuple[str, int, int]]:
         """The name, outputs and inputs of each in a layer."""

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import engines
+from benchmarks import engines, published
 from benchmarks.engines.fleet import Fleet
 from benchmarks.engines.remote import Remote
 from benchmarks.engines.workloads import WORKLOADS
@@ -18,6 +18,7 @@ from benchmarks.peers import vllm
 from benchmarks.random_safetensors import DEVIATION, Checkpoint
 from benchmarks.report import OURS, Row
 from torch_ferrum import LLM
+from torch_ferrum.runner.engine.kv_cache import cache_bytes
 from torch_ferrum.runner.loader import parameters
 
 CPU = torch.device("cpu")
@@ -108,3 +109,15 @@ def test_a_peer_is_timed_checked_and_survived(tmp_path, monkeypatch):
     assert list(wrong.errors) == ["vllm's tokens"]
     assert list(dead.errors) == [vllm.NAME] and "died" in dead.errors[vllm.NAME]
     assert vllm.NAME not in dead.figures and "tokens best" in dead.notes[0]
+
+
+@pytest.mark.filterwarnings("error:the config has no place")
+def test_a_published_config_gives_a_checkpoint_that_loads(tmp_path, monkeypatch):
+    own = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "num_experts": 8, "vocab_size": 64}
+    own |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    config = published.CONFIGS["gemma4-26b-a4b"] | own | {"num_kv_shared_layers": 2}
+    monkeypatch.setitem(published.CONFIGS, "gemma4-tiny", config)
+    (checkpoint := published.PublishedCheckpoint.named("gemma4-tiny:FP8")).write(tmp_path, CPU)
+    llm = LLM(tmp_path, "cpu")
+    assert llm.logits([1, 2, 3]).isfinite().all()
+    assert cache_bytes(llm.model, pages=1) == 16 * 2 * checkpoint.shape.cached_per_token

@@ -21,6 +21,7 @@ from benchmarks.engines.workloads import WORKLOADS, Requests
 from benchmarks.isolation import Job, attempt
 from benchmarks.options import Options
 from benchmarks.peers import vllm
+from benchmarks.published import PublishedCheckpoint
 from benchmarks.random_safetensors import Checkpoint
 from benchmarks.report import OURS, Ratio, Row, number, quotient
 
@@ -46,7 +47,7 @@ token often differs, above all beside a peer that rounds activations to FP8. A w
 
 def jobs(options: Options, names: Sequence[str], fleet: Fleet) -> Iterator[Job]:
     for name in names or (GPU_MODELS if options.device.type == "cuda" else ["smollm2-135m"]):
-        checkpoint = Checkpoint.named(name)
+        checkpoint = PublishedCheckpoint.named(name)
         if chosen := [workload for workload in WORKLOADS if options.wants(f"{name}/{workload}")]:
             fleet.add(checkpoint, options.chosen(vllm.offer(options.device), name))
             yield Job(f"{name}/load", functools.partial(fleet.report_loading, checkpoint))

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import json
 import os
 from pathlib import Path
 
@@ -26,8 +27,12 @@ class Engine:
     def load(self, folder: Path, cache_tokens: int, cache_bytes: int) -> None:
         # With a cache of a given size, the share of memory is only what must be free at the start.
         memory = {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": 0.05}
-        only_ids = {"skip_tokenizer_init": True, "language_model_only": True}
-        self._llm = self._make(str(folder), dtype="bfloat16", max_num_seqs=256, **only_ids, **memory)
+        options: dict[str, object] = {"skip_tokenizer_init": True, "language_model_only": True}
+        # Newer transformers drop these keys of Gemma 4's config, which vLLM 0.26 reads.
+        config = json.loads((folder / "config.json").read_text())
+        dropped = {name: config[name] for name in ("global_head_dim", "num_global_key_value_heads") if name in config}
+        options |= {"hf_overrides": dropped} if dropped else {}
+        self._llm = self._make(str(folder), dtype="bfloat16", max_num_seqs=256, **options, **memory)
 
     def generate(self, prompts: list[list[int]], counts: list[int], temperature: float) -> list[list[int]]:
         params = [

@@ -54,6 +54,19 @@ class Gemma(Family):
         require(fits, f"the GGUF field {self.name}.{name}", f"hold one integer or {self.layers}", values[:8])
         return values
 
+    def layer_head_size(self, layer: int) -> int:
+        return self.head_size
+
+    def layer_weights(self, layer: int, part: str, entry: Entry) -> Iterator[tuple[str, Stored]]:
+        parts = {part: entry}
+        if part.startswith("attn_qkv.") and layer < self.layers:  # from the converter's --fuse-qkv
+            queries = self.heads * self.layer_head_size(layer)
+            keys = max((entry.shape[0] - queries) // 2, 1)
+            names = (part.replace("qkv", each) for each in "qkv")
+            parts = dict(zip(names, tensors.split(f"blk.{layer}.{part}", entry, [queries, keys, keys]), strict=True))
+        for name, each in parts.items():
+            yield from super().layer_weights(layer, name, each)
+
     def dtype(self) -> torch.dtype:
         """Their activations can outgrow float16."""
         return torch.float32 if super().dtype() == torch.float32 else torch.bfloat16
@@ -63,7 +76,9 @@ class Gemma3(Gemma):
     model_type = "gemma3_text"
 
     def check(self) -> None:
-        super().check()
+        for name in ("attention.value_length", "rope.dimension_count"):
+            self.expect(name, self.head_size)
+        self.expect("attention.causal", True)
         require(ROPE_DIVISORS not in self.tensors, "a Gemma 3 file", "have no tensor", ROPE_DIVISORS)
 
     def settings(self) -> dict[str, Any]:
@@ -135,6 +150,9 @@ class Gemma4(Gemma):
     def kv_heads(self) -> int:
         types = self.layer_types()
         return self.by_layer("attention.head_count_kv")[types.index(SLIDING) if SLIDING in types else 0]
+
+    def layer_head_size(self, layer: int) -> int:
+        return self.head_size if self.layer_types()[layer] == FULL else self.size("attention.key_length_swa")
 
     def _lacks_values(self, layer: int) -> bool:
         return f"blk.{layer}.attn_v.weight" not in self.tensors and f"blk.{layer}.attn_qkv.weight" not in self.tensors
