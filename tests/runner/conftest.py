@@ -10,6 +10,7 @@ from fake_hub import FakeHub
 
 from torch_ferrum import LLM
 from torch_ferrum.csrc.runtime import device as cpu
+from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.speculation import DraftModel, Speculator
 from torch_ferrum.runner.engine.verifier import Drafts
@@ -72,6 +73,19 @@ def load(request, monkeypatch):
         monkeypatch.setattr(Pace, "of", lambda model: AHEAD)
         monkeypatch.setattr(cpu, "reserver", lambda device: Reservation)
     return lambda folder, **settings: LLM(folder, request.param.partition("-")[0], **tiny_models.LIMITS | settings)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Gives the number of prompt tokens that have run since it was last called."""
+    steps = tiny_models.count_calls(monkeypatch, Executor, "_run_prefill")
+
+    def count():
+        total = sum(sum(step.counts) for executor, step in steps if executor.captures)  # not in warm-up
+        steps.clear()
+        return total
+
+    return count
 
 
 @pytest.fixture

@@ -3,23 +3,9 @@
 import random
 
 import pytest
-from tiny_models import assert_no_page_taken, count_calls, random_prompts, tokens
+from tiny_models import assert_no_page_taken, random_prompts, tokens
 
 from torch_ferrum.runner.engine.block_pool import PagePool, extend_hashes
-from torch_ferrum.runner.engine.executor import Executor
-
-
-@pytest.fixture
-def computed(monkeypatch):
-    """Gives the number of prompt tokens that have run since it was last called."""
-    steps = count_calls(monkeypatch, Executor, "_run_prefill")
-
-    def count():
-        total = sum(sum(step.counts) for executor, step in steps if executor.captures)  # not in warm-up
-        steps.clear()
-        return total
-
-    return count
 
 
 @pytest.mark.parametrize(("length", "again"), [(15, 15), (16, 16), (17, 1), (96, 16), (100, 4)])

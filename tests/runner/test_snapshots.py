@@ -3,13 +3,10 @@
 import random
 
 import pytest
-from test_prefixes import computed  # noqa: F401
 from tiny_models import add_predictor, assert_no_page_taken, random_prompts, save, tokens
 
 from torch_ferrum.runner.engine.kv_cache import cache_bytes
 from torch_ferrum.runner.engine.pace import Pace
-
-# ruff: noqa: F811
 
 
 @pytest.fixture(scope="module")
