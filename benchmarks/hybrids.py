@@ -24,7 +24,7 @@ from torch_ferrum.runner.config import EngineConfig
 
 MODELS = [name for name, shape in SHAPES.items() if shape.recurrent_heads]
 FIRST_TURN, REPLY, FOLLOW_UP, NEW_TOKENS = 4000, 32, 20, 300
-_LIMITS = {"max_batch": 1, "kv_cache_tokens": 8192, "state_snapshots": 4}
+_LIMITS: dict[str, Any] = {"max_batch": 1, "kv_cache_tokens": 8192, "state_snapshots": 4}
 _LOUDNESS = 1000
 """Of an embedding's elements. What the layers add to them changes no token."""
 

@@ -50,7 +50,7 @@ class _Batch(NamedTuple):
 
 def causal_conv1d(out: Spec, x: Spec, weight: Spec, *others: Any) -> Launch:
     *sequences, activation, accepted = others
-    batch, (tokens, channels) = _Batch(*sequences, accepted), x.shape
+    batch, (tokens, channels) = _Batch._make([*sequences, accepted]), x.shape
     return batch.launch(
         "convolve_tokens",
         out,

@@ -51,7 +51,7 @@ class _Unnamed(NamedTuple):
     progress: _Progress
     position: int
     reason: Reason
-    index: int
+    number: int
 
 
 def _page_start(position: int) -> int:
@@ -121,7 +121,7 @@ class SnapshotPool:
             if len(each.request.tokens) >= each.position:
                 self._name(each, remember(each.request, each.position)[-1])
             elif each.request.finish_reason:
-                self._blank.append(each.index)
+                self._blank.append(each.number)
             else:
                 self._unnamed.append(each)
 
@@ -141,14 +141,14 @@ class SnapshotPool:
 
     def _name(self, snapshot: _Unnamed, digest: bytes) -> None:
         if digest in self._indices:
-            self._blank.append(snapshot.index)
+            self._blank.append(snapshot.number)
             return
-        self._indices[digest] = snapshot.index
+        self._indices[digest] = snapshot.number
         if snapshot.reason == "chunk":  # else one long prompt would push out all others
             self._indices.move_to_end(digest, last=False)
         elif snapshot.reason == "reply":
             former, snapshot.progress.reply = snapshot.progress.reply, digest
-            if former in self._indices:
+            if former and former in self._indices:
                 self._blank.append(self._indices.pop(former))
 
 

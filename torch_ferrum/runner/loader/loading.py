@@ -129,7 +129,8 @@ def random_decoder(config: Any, device: torch.device, dtype: DType, limits: Engi
 
 def random_predictor(config: Any, target: Decoder, limits: EngineConfig) -> Decoder | None:
     """If the config has a multi-token prediction layer."""
-    if not (target.shape.has_predictor and getattr(config, "mtp_num_hidden_layers", 0)):
+    layers = getattr(config, "mtp_num_hidden_layers", 0)
+    if not (target.shape.has_predictor and layers):
         return None
     shape = MultiTokenPredictor.shape_for(target.shape)
     predictor = MultiTokenPredictor(shape, target.device, target.dtype, limits.kv_cache_dtype)

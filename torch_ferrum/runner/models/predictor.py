@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ class MultiTokenPredictor(Decoder):
         self, ids: Tensor, own_hidden: Tensor | None, batches: Sequence[nn.PagedBatch], caches: Sequence[Cache]
     ) -> Tensor:
         """The hidden state after one more token of each sequence. The first of a draft goes on from the target's."""
-        (last,), (slots, *_) = caches[1], batches[1].sequences
+        last, (slots, *_) = cast(LastHidden, caches[1]).states, batches[1].sequences
         previous = ops.embedding_lookup(last[:, 0], slots) if own_hidden is None else self.norm(own_hidden)
         return self.blocks[0](self._joined(ids, previous), batches[0], caches[0], None)
 
