@@ -9,7 +9,10 @@ import torch
 
 from benchmarks.random_safetensors import CONTEXT, DEVIATION, DTYPE, FORMATS, GROUP, Checkpoint, Tensors
 
-_QUANTIZED = re.compile(r".*\.(self_attn|mlp|experts\.\d+)\.\w+_proj")
+_QUANTIZED = re.compile(
+    r".*\.((self_attn|mlp|experts\.\d+|shared_experts?)\.\w+_proj(_with_mqa)?|in_proj_(qkv|z)|linear_attn\.out_proj)"
+)
+_UNSCALED_MIXTURES = ("glm4_moe", "deepseek", "qwen4_exp")
 
 
 def _sizes(width: int, inner_width: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
@@ -35,6 +38,26 @@ def _large(full_kv_heads: int) -> dict[str, Any]:
     return own | {"hidden_size_per_layer_input": 0, "sliding_window": 1024}
 
 
+def _qwen4(kind: str, width: int, inner_width: int, layers: int, kv_heads: int, **own: Any) -> dict[str, Any]:
+    indexer = {"n_heads": 4, "kv_heads": 1, "head_dim": 128, "budget": 2048, "compress_ratio": 4}
+    return {
+        "model_type": kind,
+        **_sizes(width, inner_width, layers, 24, kv_heads, 248320),
+        **{f"indexer_{name}": value for name, value in indexer.items()},
+        "linear_num_value_heads": 48,
+        "partial_rotary_factor": 0.25,
+        "output_gate_type": "sigmoid",
+        **own,
+    }
+
+
+def _flash_next(layers: int) -> dict[str, Any]:
+    """Its n-gram table has a tenth of the published rows, which would take 102 GB."""
+    widths = dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 640)
+    ngrams = {"ple_layer_ids": [2], "ngram_vocab_size_base": 2_000_000, "eos_token_id": 248044}
+    return _qwen4("qwen4_exp_text", 2560, 640, layers, 2, num_experts=512, num_experts_per_tok=10, **widths, **ngrams)
+
+
 _EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 CONFIGS: dict[str, dict[str, Any]] = {
     "gemma4-e2b": _gemma4(1536, 6144, 35, 8, 1, period=5, num_kv_shared_layers=20, use_double_wide_mlp=True),
@@ -42,6 +65,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gemma4-12b": _gemma4(3840, 15360, 48, 16, 8, **_large(1)),
     "gemma4-26b-a4b": _gemma4(2816, 2112, 30, 16, 8, **_large(2), **_EXPERTS),
     "gemma4-31b": _gemma4(5376, 21504, 60, 32, 16, **_large(4)),
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "first_k_dense_replace": 1},  # transformers' defaults
+    "deepseek-v3-2-layers": {"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 1},
+    "qwen3.8-flash-next": _flash_next(48),
+    "qwen3.8-flash-next-8-layers": _flash_next(8),
+    "qwen4-27b": _qwen4("qwen4_text", 5120, 17408, 64, 4),  # none is published, so it has Qwen3.5-27B's sizes
     "ministral3-8b": {"model_type": "ministral3", **_sizes(4096, 14336, 34, 32, 8, 131072)},
     "olmo3-7b": {"model_type": "olmo3", **_sizes(4096, 11008, 32, 32, 32, 100278)},
     "phi4-14b": {"model_type": "phi3", **_sizes(5120, 17920, 40, 40, 10, 100352)},
@@ -69,7 +97,9 @@ def _weights(model: Any) -> dict[str, torch.Size]:
     """With a matrix for each expert."""
     shapes = {}
     for name, weight in model.state_dict().items():
-        if weight.dim() == 3:
+        if not weight.is_floating_point():
+            continue
+        if weight.dim() == 3 and ".experts." in name:
             path, _, stack = name.removesuffix("_proj").rpartition(".")
             for expert, part in itertools.product(range(len(weight)), parts := stack.split("_")):
                 shapes[f"{path}.{expert}.{part}_proj.weight"] = weight[0].chunk(len(parts))[0].shape
@@ -89,7 +119,8 @@ class PublishedCheckpoint(Checkpoint):
             raise ValueError(f"{name}: GPTQ needs widths that are multiples of {GROUP}")
         keys = sum(shape[0] for each, shape in weights.items() if ".k_proj." in each)
         stacked = sum(shape[0] - meta.config.hidden_size for each, shape in weights.items() if ".qkv_proj." in each)
-        sizes: Any = Sizes(meta.config.vocab_size, 2 * keys + stacked)
+        latents = sum(shape[0] for each, shape in weights.items() if ".kv_a_proj_with_mqa." in each)
+        sizes: Any = Sizes(meta.config.vocab_size, 2 * keys + stacked + latents)
         return cls(name, sizes, format)
 
     @property
@@ -122,8 +153,13 @@ class PublishedCheckpoint(Checkpoint):
     def _draw(self, name: str, shape: torch.Size) -> Tensors:
         if found := _QUANTIZED.match(name):
             return {f"{found[0]}.{field}": each for field, each in FORMATS[self.format].projection(*shape).items()}
-        if len(shape) == 2:
-            return {name: (torch.randn(shape) * DEVIATION).to(DTYPE)}
+        family = CONFIGS[self._model_name]["model_type"]
+        if len(shape) > 1:
+            # Small embeddings would drown in the first layers' output, and all tokens would pick the same experts.
+            is_large = ".conv1d." in name or (".embed_tokens." in name and family.startswith(_UNSCALED_MIXTURES))
+            return {name: torch.randn(shape, dtype=DTYPE) * (0.5 if is_large else DEVIATION)}
+        if "qwen4" in family and ".linear_attn.norm." not in name:
+            return {name: torch.zeros(shape, dtype=DTYPE)}  # it stores its norms less one
         # As in trained models, Gemma 4's keys and the norms after blocks are small, or rounding would grow.
         is_small = "gemma4" in self.name and re.search(r"\.(k_norm|post_\w+norm)\.", name)
         return {name: torch.full(shape, 0.1 if is_small else 1, dtype=DTYPE)}

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 from benchmarks import engines, published
 from benchmarks.engines.fleet import Fleet
@@ -121,3 +122,16 @@ def test_a_published_config_gives_a_checkpoint_that_loads(tmp_path, monkeypatch)
     llm = LLM(tmp_path, "cpu")
     assert llm.logits([1, 2, 3]).isfinite().all()
     assert cache_bytes(llm.model, pages=1) == 16 * 2 * checkpoint.shape.cached_per_token
+
+
+@pytest.mark.filterwarnings("error:the config has no place")
+@pytest.mark.parametrize("name", ["glm-4.7-flash", "qwen3.8-flash-next"])
+def test_latent_and_sparse_attention_load_too(name, tmp_path, monkeypatch):
+    if (config := published.CONFIGS[name])["model_type"] not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the family")
+    own = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "num_hidden_layers": 4}
+    own |= {"num_attention_heads": 2, "num_key_value_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    own |= {"num_experts": 10, "n_routed_experts": 4, "vocab_size": 64, "eos_token_id": 2, "ngram_vocab_size_base": 9}
+    monkeypatch.setitem(published.CONFIGS, "tiny", config | own)
+    published.PublishedCheckpoint.named("tiny:FP8").write(tmp_path, CPU)
+    assert LLM(tmp_path, "cpu").logits([1, 2, 3]).isfinite().all()
