@@ -13,9 +13,9 @@ from torch_ferrum.ops.kv_cache import head_size
 from torch_ferrum.quant.heads import pack_heads
 from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.engine.cascade import Group
-from torch_ferrum.runner.engine.executor import Executor
-from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, PagedMemory, pages_for, windows_of
-from torch_ferrum.runner.engine.metadata import NARROWEST_CONTEXT
+from torch_ferrum.runner.engine.executor import Executor, run_model
+from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, PagedMemory, holds_states, pages_for, windows_of
+from torch_ferrum.runner.engine.metadata import NARROWEST_CONTEXT, Batch, prepare_prefill, table_width
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import BlockTable, Request
 from torch_ferrum.runner.engine.scheduler import Step
@@ -77,6 +77,18 @@ def _run(executor: Executor, step: Step, groups: list[Group] | None = None) -> N
     executor.sample(executor.run(step, groups))
 
 
+def _run_drafts(executor: Executor, step: Step) -> None:
+    """The pass that verifies drafts, in which recurrent layers have kernels of their own."""
+    rows, tokens = len(step.requests), sum(step.counts)
+    for request in step.requests:
+        request.tables *= len(executor.memory.pages)
+    ids, _, *fields = executor.upload(step.requests, rows, prepare_prefill(step, tokens, rows, table_width(1)))
+    batch, accepted = Batch(*fields), torch.zeros(rows, dtype=torch.int32, device=ids.device)
+    hidden = run_model(executor.memory, ids, batch, advance=lambda update: update(accepted))
+    if executor.draft_memory:
+        executor.follow(ids, hidden, batch, lambda update: update(accepted))
+
+
 def _steps(config: EngineConfig, contexts: list[int], max_cached: int, pages: Iterator[int]) -> Iterable[Step]:
     for length in contexts:
         for rows in _sizes(config.max_rows):
@@ -116,6 +128,8 @@ def compile_steps(model: Decoder, config: EngineConfig) -> None:
             [*lopsided, *split, *single, *steps]
         ):  # the sampling kernels take longest, so they start first
             _run(executor, step)
+        if config.speculate and holds_states(model):
+            _run_drafts(executor, _step(1, 2, 2, pages, decodes=False))
         if None in executor.memory.pages:
             for rows, count in itertools.product({min(2, config.max_rows), config.max_rows}, (1, 2)):
                 if rows * count <= config.chunk_tokens and (shared := min(_CONTEXTS[-1], context) // PAGE_SIZE - 1) > 0:
