@@ -12,7 +12,9 @@ from benchmarks.random_safetensors import CONTEXT, DEVIATION, DTYPE, FORMATS, GR
 _QUANTIZED = re.compile(
     r".*\.((self_attn|mlp|experts\.\d+|shared_experts?)\.\w+_proj(_with_mqa)?|in_proj_(qkv|z)|linear_attn\.out_proj)"
 )
-_UNSCALED_MIXTURES = ("glm4_moe", "deepseek", "qwen4_exp")
+_MXFP4_BYTES = {"_proj_blocks": (0, 256), "_proj_scales": (119, 121)}
+"""Their ranges. Random codes have a deviation of 2.9, and these scales are 2 ** -8 and 2 ** -7."""
+_UNSCALED_MIXTURES = ("glm4_moe", "deepseek", "qwen4_exp", "gpt_oss")
 
 
 def _sizes(width: int, inner_width: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
@@ -58,6 +60,18 @@ def _flash_next(layers: int) -> dict[str, Any]:
     return _qwen4("qwen4_exp_text", 2560, 640, layers, 2, num_experts=512, num_experts_per_tok=10, **widths, **ngrams)
 
 
+def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
+    """Its experts are in MXFP4, and it takes no other format. YaRN stretches it only as far as the benchmarks go."""
+    yarn = {"rope_type": "yarn", "factor": CONTEXT / 4096, "original_max_position_embeddings": 4096, "truncate": False}
+    return {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": layers,
+        "num_local_experts": experts,
+        "rope_parameters": yarn | {"rope_theta": 150000.0, "beta_fast": 32.0, "beta_slow": 1.0},
+        "quantization_config": {"quant_method": "mxfp4"},
+    }
+
+
 _EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 CONFIGS: dict[str, dict[str, Any]] = {
     "gemma4-e2b": _gemma4(1536, 6144, 35, 8, 1, period=5, num_kv_shared_layers=20, use_double_wide_mlp=True),
@@ -66,6 +80,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gemma4-26b-a4b": _gemma4(2816, 2112, 30, 16, 8, **_large(2), **_EXPERTS),
     "gemma4-31b": _gemma4(5376, 21504, 60, 32, 16, **_large(4)),
     "glm-4.7-flash": {"model_type": "glm4_moe_lite", "first_k_dense_replace": 1},  # transformers' defaults
+    "gpt-oss-20b": _gpt_oss(24, 32),
+    "gpt-oss-120b": _gpt_oss(36, 128),
     "deepseek-v3-2-layers": {"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 1},
     "qwen3.8-flash-next": _flash_next(48),
     "qwen3.8-flash-next-8-layers": _flash_next(8),
@@ -99,7 +115,10 @@ def _weights(model: Any) -> dict[str, torch.Size]:
     for name, weight in model.state_dict().items():
         if not weight.is_floating_point():
             continue
-        if weight.dim() == 3 and ".experts." in name:
+        if weight.dim() == 3 and model.config.model_type == "gpt_oss":
+            blocks = (len(weight), weight.shape[2], weight.shape[1] // 32)
+            shapes |= {f"{name}_blocks": torch.Size((*blocks, 16)), f"{name}_scales": torch.Size(blocks)}
+        elif weight.dim() == 3 and ".experts." in name:
             path, _, stack = name.removesuffix("_proj").rpartition(".")
             for expert, part in itertools.product(range(len(weight)), parts := stack.split("_")):
                 shapes[f"{path}.{expert}.{part}_proj.weight"] = weight[0].chunk(len(parts))[0].shape
@@ -112,7 +131,7 @@ class PublishedCheckpoint(Checkpoint):
     @classmethod
     def named(cls, name: str) -> Checkpoint:
         model, _, format = name.partition(":")
-        if model not in CONFIGS or format not in FORMATS:
+        if model not in CONFIGS or format not in FORMATS or (format and "quantization_config" in CONFIGS[model]):
             return Checkpoint.named(name)
         weights = _weights(meta := _model(model))
         if format == "GPTQ" and any(shape[1] % GROUP for each, shape in weights.items() if _QUANTIZED.match(each)):
@@ -130,7 +149,11 @@ class PublishedCheckpoint(Checkpoint):
     @property
     def weight_bytes(self) -> int:
         weights, bits = _weights(_model(self._model_name)), FORMATS[self.format].bits
-        return int(sum(shape.numel() * (bits if _QUANTIZED.match(name) else 16) for name, shape in weights.items()) / 8)
+
+        def width(name: str) -> float:
+            return 8 if name.endswith(tuple(_MXFP4_BYTES)) else bits if _QUANTIZED.match(name) else 16
+
+        return int(sum(shape.numel() * width(name) for name, shape in weights.items()) / 8)
 
     def _config(self) -> dict[str, Any]:
         """With the keys that Gemma 4 was published with, in the place of those that transformers makes of them."""
@@ -151,6 +174,11 @@ class PublishedCheckpoint(Checkpoint):
             yield {key: tensor for name in names for key, tensor in self._draw(name, weights[name]).items()}
 
     def _draw(self, name: str, shape: torch.Size) -> Tensors:
+        for suffix, bounds in _MXFP4_BYTES.items():
+            if name.endswith(suffix):
+                return {name: torch.randint(*bounds, shape, dtype=torch.uint8)}
+        if name.endswith(".bias"):
+            return {name: torch.zeros(shape, dtype=DTYPE)}
         if found := _QUANTIZED.match(name):
             return {f"{found[0]}.{field}": each for field, each in FORMATS[self.format].projection(*shape).items()}
         family = CONFIGS[self._model_name]["model_type"]

@@ -135,3 +135,13 @@ def test_latent_and_sparse_attention_load_too(name, tmp_path, monkeypatch):
     monkeypatch.setitem(published.CONFIGS, "tiny", config | own)
     published.PublishedCheckpoint.named("tiny:FP8").write(tmp_path, CPU)
     assert LLM(tmp_path, "cpu").logits([1, 2, 3]).isfinite().all()
+
+
+def test_gpt_oss_is_written_in_mxfp4(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64, "head_dim": 16}
+    monkeypatch.setitem(published.CONFIGS, "tiny", published.CONFIGS["gpt-oss-20b"] | sizes)
+    (checkpoint := published.PublishedCheckpoint.named("tiny")).write(tmp_path, CPU)
+    llm = LLM(tmp_path, "cpu")
+    assert llm._model.layers[0].mlp.experts.down_proj.layout == "mxfp4-g64-s32"
+    assert llm._model.weight_bytes == checkpoint.weight_bytes
+    assert llm.logits([1, 2, 3]).isfinite().all()
