@@ -71,7 +71,9 @@ def write(folder, path, kind="F32", kinds=None, fields=None, tensors=None, conve
     writer = gguf.GGUFWriter(path, converter.architecture, **options)
     described = {f"{converter.architecture}.{name}": value for name, value in converter.fields().items()}
     for name, value in (described | (fields or {})).items():
-        if value is not None:
+        if isinstance(value, list) and value and isinstance(value[0], int) and value[0] >= 2**31:
+            writer.add_key_value(name, value, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        elif value is not None:
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
 
     # Converting the elements' numbers shows where each rounded value belongs.

@@ -11,7 +11,7 @@ from torch_ferrum.runner.loader.sharded_tables import whole_tables
 from torch_ferrum.runner.loader.stored import Stored
 from torch_ferrum.runner.loader.tokenizer import end_tokens, generation_config, load_tokenizer
 from torch_ferrum.runner.loader.weight_names import Part, text_part
-from torch_ferrum.runner.models.families import FAMILIES, TEXT_PARTS, WITH_SIZES_BY_LAYER, check_family
+from torch_ferrum.runner.models.families import TEXT_PARTS, WITH_SIZES_BY_LAYER, check_family, check_transformers_knows
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 """As in transformers, a single file wins over an index that an earlier save left behind."""
@@ -27,11 +27,7 @@ class Checkpoint:
     def config(self) -> Any:
         """That of the text part."""
         fields = self.stored_config()
-        if (kind := str(fields.get("model_type"))) in (
-            *FAMILIES,
-            *TEXT_PARTS,
-        ) and kind not in transformers.CONFIG_MAPPING:
-            raise ValueError(f"{kind} models need a newer transformers than {transformers.__version__}")
+        check_transformers_knows(str(fields.get("model_type")))
         if family := TEXT_PARTS.get(str(fields.get("model_type"))):
             tied = getattr(transformers.CONFIG_MAPPING[fields["model_type"]], "tie_word_embeddings", False)
             fields = {"tie_word_embeddings": True} | fields if tied else fields

@@ -109,6 +109,10 @@ class Converted(NamedTuple):
 Stored = StoredTensor | Converted
 
 
+def in_memory(tensor: Tensor) -> Converted:
+    return Converted(list(tensor.shape), lambda rows, device: (piece.to(device) for piece in tensor.split(rows)))
+
+
 def check_floats(name: str, source: Stored) -> None:
     if isinstance(source, StoredTensor) and source.dtype not in FLOATS:
         raise ValueError(f"weight {name} must have dtype {' or '.join(FLOATS)}, got {source.dtype}")

@@ -11,7 +11,7 @@ from torch_ferrum import interrupts
 from torch_ferrum.ops.checks import require
 from torch_ferrum.runner.loader import packed, parameters, weights
 from torch_ferrum.runner.loader.sharded_tables import whole_tables
-from torch_ferrum.runner.loader.stored import FLOATS, Converted, Stored
+from torch_ferrum.runner.loader.stored import FLOATS, Stored, in_memory
 from torch_ferrum.runner.loader.weight_names import (
     EMBEDDING,
     HEAD,
@@ -77,7 +77,7 @@ class WeightUpdater:
     def _stored(self, tensors: dict[str, Tensor], held: dict[str, Tensor]) -> dict[str, Stored]:
         mixture = self._whole.mixture
         matrices = (part for name, tensor in tensors.items() for part in expert_matrices(name, tensor, mixture))
-        tables, others = whole_tables({name: _in_memory(tensor) for name, tensor in matrices})
+        tables, others = whole_tables({name: in_memory(tensor) for name, tensor in matrices})
         stored = with_separate_gates(others, self._whole) | tables
         for name, source in stored.items():
             if name not in self._shapes:
@@ -148,7 +148,3 @@ def _checked_extremes(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[st
         for value in pair:
             require(abs(value) <= torch.finfo(dtype).max, f"weight {name}", f"be finite in {dtype}", value)
     return extremes
-
-
-def _in_memory(tensor: Tensor) -> Converted:
-    return Converted(list(tensor.shape), lambda rows, device: (piece.to(device) for piece in tensor.split(rows)))

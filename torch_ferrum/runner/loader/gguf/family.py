@@ -12,6 +12,7 @@ from torch_ferrum.runner.loader.gguf import tensors
 from torch_ferrum.runner.loader.gguf.header import Entry, GgufHeader, field
 from torch_ferrum.runner.loader.gguf.rope import rope_parameters
 from torch_ferrum.runner.loader.stored import FLOATS, Stored
+from torch_ferrum.runner.models.families import check_transformers_knows
 
 ROPE_DIVISORS = "rope_freqs.weight"
 _IN_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<part>.+)")
@@ -71,6 +72,7 @@ class Family:
         return self.tensors[name]
 
     def config(self) -> Any:
+        check_transformers_knows(self.model_type)
         self.check()
         settings = self.settings()
         try:

@@ -16,7 +16,7 @@ from torch_ferrum.quant.layout import TILE
 from torch_ferrum.quant.packing import unpack
 from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.loader.gguf.header import Entry
-from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, HOST, Converted, Stored
+from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, HOST, Converted, Stored, in_memory
 
 _SCALE = re.compile(
     r"(.*(?:attn_\w+|ffn_(?:gate|up|down)(?:_shexp)?|ffn_(?:gate|up|gate_up)_exps|ssm_\w+)|output)\.scale"
@@ -45,14 +45,20 @@ def unchanged(entry: Entry) -> Stored:
 
 def computed(name: str, entry: Entry, function: Callable[[Tensor], Tensor]) -> Converted:
     """`function` of a small tensor, which it gets whole and in float32."""
+    fits = entry.type_name in FLOATS or len(entry.shape) == 2
+    require(fits, f"tensor {name}", "hold floats, or be a matrix", entry.shape)
+    return in_memory(function(in_floats(entry)))
+
+
+def in_floats(entry: Entry) -> Tensor:
+    """All of a tensor, in float32."""
     if entry.type_name in FLOATS:
-        values = function(entry.data.read().float())
-    else:
-        require(len(entry.shape) == 2, f"tensor {name}", "hold floats, or be a matrix", entry.shape)
-        packed = _packed(entry, entry.data.pieces)
-        assert packed.layout
-        values = function(unpack(next(packed.pieces(entry.shape[0], HOST)), packed.layout, entry.shape[0]).dequantize())
-    return Converted(list(values.shape), lambda rows, device: iter(values.split(rows)))
+        return entry.data.read().float()
+    rows = math.prod(entry.shape[:-1])
+    matrix = entry.data._replace(shape=[rows, entry.data.shape[-1]])
+    packed = _packed(entry, matrix.pieces)
+    assert packed.layout
+    return unpack(next(packed.pieces(rows, HOST)), packed.layout, rows).dequantize().view(entry.shape)
 
 
 def without_interleaving(entry: Entry, head_size: int) -> Converted:

@@ -53,7 +53,14 @@ _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS
 _ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _CASED_WORDS = rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}"
 _O200K = rf"{_CASED_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_BLANKS}"
+_DEEPSEEK3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _BLANKS,
+)
 _SPLITTINGS = {
+    "deepseek-v3": _Splitting(_DEEPSEEK3),
+    "glm4": _LLAMA3._replace(lacks_bos=True),
     "gpt-4o": _Splitting((_O200K,), whole_words=True, lacks_bos=True),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"), _LLAMA3),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _LLAMA3._replace(whole_words=False)),

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import transformers
+
 from torch_ferrum.runner.models.architecture import Architecture
 from torch_ferrum.runner.models.families import (
     deepseek,
@@ -70,3 +72,8 @@ def check_family(model_type: object, classes: list[str] | None) -> None:
         raise ValueError(f"unsupported architecture {model_type!r}; supported: {', '.join(FAMILIES)}")
     if classes and not any(name.endswith("ForCausalLM") for name in classes):
         raise ValueError(f"unsupported architecture {classes[0]}: it is not a causal language model")
+
+
+def check_transformers_knows(model_type: str) -> None:
+    if model_type in (*FAMILIES, *TEXT_PARTS) and model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"{model_type} models need a newer transformers than {transformers.__version__}")

@@ -1,6 +1,6 @@
 """The architectures that GGUF files may have."""
 
-from torch_ferrum.runner.loader.gguf.families import gemma, gpt_oss, llama, qwen3_5
+from torch_ferrum.runner.loader.gguf.families import deepseek, gemma, gpt_oss, llama, qwen3_5, qwen4
 from torch_ferrum.runner.loader.gguf.family import Family
 from torch_ferrum.runner.loader.gguf.header import GgufHeader, field
 
@@ -14,6 +14,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3moe": llama.Qwen3Moe,
     "qwen35": qwen3_5.Dense,
     "qwen35moe": qwen3_5.WithExperts,
+    "qwen4exp": qwen4.Qwen4,
+    "deepseek2": deepseek.DeepSeek,
 }
 """By `general.architecture`."""
 
