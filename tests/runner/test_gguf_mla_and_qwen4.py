@@ -57,6 +57,8 @@ class Qwen4Exp(Qwen35):
 
     def __init__(self, config):
         self.config, self.architecture = config, "qwen4exp"
+        self.like_qwen3_5 = Qwen35(config)  # for the names, since the gguf package may not know this architecture
+        self.like_qwen3_5.architecture = "qwen35moe"
 
     def fields(self):
         config, (table,) = self.config, architecture_of(self.config).ngrams.values()
@@ -100,7 +102,7 @@ class Qwen4Exp(Qwen35):
             return f"blk.{layer}.ple_{name.split('.')[4].removesuffix('_proj')}.weight"
         if ".indexer." in name:
             return f"blk.{layer}.indexer.{name.split('.')[5][0]}_norm.weight"
-        return super().name(name)
+        return self.like_qwen3_5.name(name)
 
 
 SETUPS = {
