@@ -24,7 +24,7 @@ def _largest_sums(draw, name, rows):
 LARGEST_SUMS = [
     builtin("quantized_gemm", f"largest sums of {name}, {rows} rows", _largest_sums, name, rows, dtypes=[torch.float32])
     for name in LAYOUTS
-    for rows in (1, 3)
+    for rows in (1, 9)
     if Layout.parse(name).kind != "fp"
 ]
 PACKED_PRODUCTS = [*(case for case in CASES if case.op == "quantized_gemm"), *LARGEST_SUMS]
@@ -41,5 +41,5 @@ def assert_rows_keep_their_bits(layout):
         return ferrum.quantized_gemm(**arguments | {"x": x[:rows], "residual": residual[:rows]})
 
     everything = first(len(x))
-    for rows in range(1, 8):
+    for rows in range(1, 14):
         assert torch.equal(first(rows), everything[:rows]), f"{layout} with {rows} rows"

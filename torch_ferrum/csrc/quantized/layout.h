@@ -101,7 +101,7 @@ struct Codes {
     unrolled_for (int plane = 2; plane >= 0; --plane) {
       const int width = 1 << plane, low = BITS & ~(2 * width - 1), shift = index / width * width - low;
       if (!(BITS & width)) continue;
-      const U32 bits = word(low + index % width);
+      const U32 bits = in_register(word(low + index % width));
       codes |= (shift >= 0 ? bits >> shift : bits << -shift) & 0x01010101u * ((1 << width) - 1) << low;
     }
     if constexpr (KIND == Kind::codebook)

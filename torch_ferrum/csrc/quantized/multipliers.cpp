@@ -12,42 +12,50 @@ namespace {
 
 constexpr Int PANEL_BYTES = 20480;
 
-template <class Input, int BIAS>
-void round_blocks(void* inputs, const float* values, Int blocks) {
-  for (Int block = 0; block < blocks; ++block) static_cast<Input*>(inputs)[block].take(values + block * BLOCK, BIAS);
+// Stops the compiler from keeping what it has read there before, where registers are too few for that.
+template <class T>
+FERRUM_INLINE const T* afresh(const T* pointer) {
+  if constexpr (REGISTERS < 32) asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
-// One row of x times a tile from each stream. Blocks go from memory straight into registers.
-template <class Codes>
-void stream_tiles(float* sums, const void* row, const PackedWeight& given, const Int* first_rows) {
+// Up to MAX_ROWS rows of x times a tile from each stream. Blocks go from memory straight into registers.
+template <class Codes, Int MAX_ROWS>
+void stream_tiles(float* sums, const void* first_row, Int given_rows, const PackedWeight& given,
+                  const Int* first_rows) {
   using Block = BlockFor<Codes>;
   constexpr int STRIPS = TILE / LANES;
   const PackedWeight weight = given;
-  constexpr Int PREFETCH_BYTES = 2560;
+  const Int rows = MAX_ROWS == 1 ? 1 : given_rows;
+  constexpr Int PREFETCH_BYTES = LANES == TILE ? 2560 : 5120;
   // A record's scales lie at its end, but are needed at its start.
   const Int ahead = PREFETCH_BYTES + weight.record_bytes;
-  const auto* x = static_cast<const typename Block::Input*>(row);
-  Strip strips[STREAMS * STRIPS];
-  unrolled_for (int at = 0; at < STREAMS * STRIPS; ++at) {
-    strips[at] = {weight, first_rows[at / STRIPS]};
-    strips[at].first_lane = at % STRIPS * LANES;
-  }
-  F32 totals[STREAMS * STRIPS][1][1] = {};
+  const auto* x = static_cast<const typename Block::Input*>(first_row);
+  Strip tiles[STREAMS];
+  for (int stream = 0; stream < STREAMS; ++stream) tiles[stream] = {weight, first_rows[stream]};
+  F32 totals[MAX_ROWS][STREAMS][STRIPS][1][1] = {};
   for (Int block = 0; block < weight.blocks; ++block) {
     const Place<Codes> place(weight, block);
-    unrolled_for (int at = 0; at < STREAMS * STRIPS; ++at) {
-      if (at % STRIPS == 0) {
-        unrolled_for (int line = 0; line <= Codes::BITS; ++line) {
-          prefetch(strips[at].tile, block * weight.block_bytes + ahead + line * CACHE_LINE);
+    unrolled_for (int stream = 0; stream < STREAMS; ++stream) {
+      Strip strip = tiles[stream];
+      unrolled_for (int line = 0; line <= Codes::BITS; ++line) {
+        prefetch(strip.tile, block * weight.block_bytes + ahead + line * CACHE_LINE);
+      }
+      unrolled_for (int at = 0; at < STRIPS; ++at) {
+        strip.first_lane = at * LANES;
+        Block decoded;
+        decoded.take(weight, strip, place);
+        for (Int row = 0; row < rows; ++row) {
+          Block::multiply(totals[row][stream][at], afresh(x + row * weight.blocks + block), 0, &decoded);
         }
       }
-      Block decoded;
-      decoded.take(weight, strips[at], place);
-      Block::multiply(totals[at], x + block, 0, &decoded);
     }
   }
-  unrolled_for (int at = 0; at < STREAMS * STRIPS; ++at) {
-    store(sums + at / STRIPS * STREAM_COLUMNS + at % STRIPS * LANES, totals[at][0][0]);
+  for (Int row = 0; row < rows; ++row) {
+    unrolled_for (int at = 0; at < STREAMS * STRIPS; ++at) {
+      float* to = sums + (row * STREAMS + at / STRIPS) * STREAM_COLUMNS + at % STRIPS * LANES;
+      store(to, totals[row][at / STRIPS][at % STRIPS][0][0]);
+    }
   }
 }
 
@@ -115,7 +123,14 @@ Multipliers own_multipliers_for(const Format& format) {
   Multipliers found{};
   with_codes(format, [&]<class Codes>(Codes) {
     using Input = typename BlockFor<Codes>::Input;
-    found = {sizeof(Input), round_blocks<Input, LEVEL_BIAS<Codes>>, stream_tiles<Codes>, multiply_panel<Codes>};
+    // With more rows, it pays to decode into memory and to multiply in tiles, which load less.
+    constexpr Int ROWS = Codes::IS_FLOAT ? 1 : LANES > 4 && DotFor<TOP<Codes>>::WORDS == QUADS ? MAX_STREAMED_ROWS : 4;
+    found = {.input_bytes = sizeof(Input),
+             .streamed_rows = ROWS,
+             .round_blocks = Input::template take<LEVEL_BIAS<Codes>>,
+             .stream_row = stream_tiles<Codes, 1>,
+             .stream_rows = stream_tiles<Codes, ROWS>,
+             .multiply_panel = multiply_panel<Codes>};
   });
   return found;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quantized/dot.h"
+#include "quantized/rounding.h"
 
 namespace ferrum::FERRUM_ISA {
 
@@ -11,56 +12,6 @@ constexpr int TOP = Codes::HIGHEST - Codes::LOWEST;
 // What makes the levels unsigned, where the instructions can take them so.
 template <class Codes>
 constexpr int LEVEL_BIAS = TOP<Codes> <= DotFor<TOP<Codes>>::HIGHEST ? -Codes::LOWEST : 0;
-
-// A block of x as `origin + scale * step`. The 256 steps run from its least value to its greatest: around an outlier,
-// that is up to twice as fine as steps that are symmetric about zero.
-template <int WORDS, bool HALVES>
-struct RoundedBlock {
-  std::uint32_t steps[WORDS];
-  float scale, origin;
-  float sums[1 + HALVES];  // of the rounded values
-  std::int32_t starts[1 + HALVES];  // of the dot products: they cancel the levels' bias
-
-  FERRUM_INLINE void take(const float* from, int bias) {
-    constexpr int VECTORS = BLOCK / LANES;
-    F32 values[VECTORS], low, high, poison{}, totals[2] = {};
-    unrolled_for (int at = 0; at < VECTORS; ++at) {
-      values[at] = load(from + at * LANES);
-      low = at ? min(low, values[at]) : values[at], high = at ? max(high, values[at]) : values[at];
-      poison += values[at] * 0.f;
-    }
-    low = reduce_lanes(low, smaller), high = reduce_lanes(high, larger);
-    const F32 size = fused(high, splat(1.f / 255), low * (-1.f / 255)), inverse = size > 0x1p-126f ? 1 / size : F32{};
-    U16 shorts[VECTORS];
-    unrolled_for (int at = 0; at < VECTORS; ++at) {
-      constexpr float ROUNDER = 0x1.8p23f;  // adding it rounds, and leaves the integer in the low bits
-      const F32 shifted = min((values[at] - low) * inverse, in_register(splat(255))) + (ROUNDER - 128);
-      shorts[at] = __builtin_convertvector(U32(shifted), U16);
-      totals[HALVES ? at * 2 / VECTORS : 0] += shifted - ROUNDER;
-    }
-    unrolled_for (int half = 0; half < 2; ++half) {
-      using Eight = std::uint16_t __attribute__((vector_size(16)));
-      const Eight left = read<Eight>(shorts + half * VECTORS / 2),
-                  right = read<Eight>((char*)(shorts + half * VECTORS / 2) + 16);
-      const Eight words[2] = {__builtin_shufflevector(left, right, 0, 8, 1, 9, 2, 10, 3, 11),
-                              __builtin_shufflevector(left, right, 4, 12, 5, 13, 6, 14, 7, 15)};
-      if constexpr (WORDS == QUADS) {
-        using Four = std::uint32_t __attribute__((vector_size(16)));
-        const Four even = __builtin_shufflevector(Four(words[0]), Four(words[1]), 0, 2, 4, 6);
-        const Four odd = __builtin_shufflevector(Four(words[0]), Four(words[1]), 1, 3, 5, 7);
-        write(steps + 4 * half, (Eight(even) & 0xFF) | Eight(odd) << 8);
-      } else {
-        std::memcpy(steps + 8 * half, words, sizeof words);
-      }
-    }
-    const F32x4 reduced = FERRUM_ISA::sums(totals[0], totals[1], poison, poison);
-    scale = size[0] + reduced[2], origin = low[0] + 128 * size[0];
-    unrolled_for (int half = 0; half <= HALVES; ++half) {
-      sums[half] = BLOCK / (1 + HALVES) * origin + size[0] * reduced[half];
-      starts[half] = -bias * int(std::max(reduced[half], -128.f * BLOCK));  // it may be less beside a NaN
-    }
-  }
-};
 
 // A block of a strip, decoded for RoundedBlock. BIASED says that a bias was added to make the levels unsigned.
 template <class Dot, bool BIASED, bool HALVES, bool OFFSETS>
@@ -128,7 +79,10 @@ struct FloatBlock {
   struct Input {
     float values[BLOCK];
 
-    FERRUM_INLINE void take(const float* from, int) { std::memcpy(values, from, sizeof values); }
+    template <int BIAS>
+    static void take(void* blocks, const float* values, Int count) {
+      std::memcpy(blocks, values, count * sizeof(Input));
+    }
   };
   F32 values[BLOCK];
 
