@@ -5,7 +5,7 @@ import torch
 from gguf_files import write
 from quantized_models import assert_close_to, held_weights, oracle_with
 from safetensors.torch import load_file
-from test_quantized_checkpoints import convert
+from test_quantized_checkpoints import FORMATS, convert
 from tiny_models import (
     LIMITS,
     assert_same_logits,
@@ -77,6 +77,15 @@ def test_quantized_checkpoints(name, tmp_path):
     assert any(".experts." in each for each in weights)
     model = oracle_with(save(tmp_path / "float", "qwen3_moe", **sizes), weights)
     assert_close_to(LLM(tmp_path, "cpu", **LIMITS), model)
+
+
+def test_a_packed_router_keeps_its_selection_bias(tmp_path):
+    name, (settings, pack) = "model.layers.1.mlp.gate.weight", FORMATS["gptq-v2"]
+    (tensors, weight), model = pack((8, 64)), oracle(save(tmp_path, "glm4_moe_lite", **every_expert("glm4_moe_lite")))
+    model.get_parameter(name).copy_(weight)
+    edit_weights(tmp_path, {name: None} | {name.replace("weight", key): x.contiguous() for key, x in tensors.items()})
+    edit_config(tmp_path, quantization_config=settings)
+    assert_close_to(LLM(tmp_path, "cpu", "bfloat16", **LIMITS), model)
 
 
 def test_bad_checkpoints(tmp_path):

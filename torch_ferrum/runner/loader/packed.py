@@ -132,7 +132,9 @@ def _projection(planned: nn.Linear, sources: list[Stored], device: torch.device)
         )
         if first.order is not None:
             module.order = first.order.to(device, copy=True)
-        module.constant_weight = planned.constant_weight
+        module.constant_weight, module.float32_fields = planned.constant_weight, getattr(planned, "float32_fields", ())
+        for name in module.float32_fields:  # a router's selection bias
+            setattr(module, name, getattr(planned, name))
         return module
 
     runs = [[sources[at] for at in run] for _, run in itertools.groupby(range(len(sources)), kind)]
