@@ -73,7 +73,11 @@ def _parser() -> argparse.ArgumentParser:
         add = parsers[name].add_argument
         add("--model", nargs="+", default=[], help=model_help)
         add("--tokens", nargs=2, type=int, default=(128, 128), metavar=("PROMPT", "NEW"), help="default: 128 128")
-        add("--llama-bench", type=Path, help="llama.cpp's program; its other programs must lie beside it")
+        add(
+            "--llama-bench",
+            type=Path,
+            help="of llama.cpp, beside its other programs, or of ik_llama.cpp",
+        )
     parsers["models"].add_argument("--gguf", type=Path, help="the same model with 16-bit weights, for llama.cpp")
     parsers["quantized"].add_argument("--text", type=Path, help="2,048 tokens or more, on which to measure divergence")
     add = parsers["engines"].add_argument

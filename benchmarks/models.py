@@ -127,8 +127,7 @@ def _measure(work: Work, options: Options, bench: llama_cpp.LlamaBench | None, r
 
     time_generators(generators, prompts, work, functools.partial(_ceiling, work, shape, device), options, row)
     if bench:
-        with attempt(row, llama_cpp.NAME):
-            row.figures[llama_cpp.NAME] = bench.tokens_per_second(device, work.batch, work.prompt, work.new)
+        bench.measure(row, device, work.batch, work.prompt, work.new)
     on_gpu = _GPU_TARGETS.get(f"{_known_as(shape)}/{work.kind}", {})
     row.ratios = ratios(row.figures, on_gpu if device.type == "cuda" else _CPU_TARGETS[work.kind])
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import ceilings, models, random_gguf, startup
-from benchmarks.isolation import Job, attempt
+from benchmarks.isolation import Job
 from benchmarks.models import CEILING, Work
 from benchmarks.options import Options
 from benchmarks.peers import llama_cpp, transformers
@@ -105,9 +105,7 @@ def _measure(file: Path, work: Work, options: Options, bench: Path | None, row: 
     if work.kind != "decode-1":  # the only row that reading binds
         del row.figures[CEILING]
     if bench:
-        with attempt(row, PEER):
-            peer = llama_cpp.LlamaBench(bench, file)
-            row.figures[PEER] = peer.tokens_per_second(device, work.batch, work.prompt, work.new)
+        llama_cpp.LlamaBench(bench, file).measure(row, device, work.batch, work.prompt, work.new)
     targets = _TARGETS.get(device.type, {}).get(work.kind, {})
     if device.type == "cuda" and "Q8_0" in work.model:
         targets = {CEILING: 0.85} if work.kind == "decode-1" else {}

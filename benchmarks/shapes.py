@@ -120,6 +120,7 @@ SHAPES = {
     "qwen2.5-1.5b": Shape("qwen2", 1536, 8960, 28, 12, 2, 128, 151936, True),
     "qwen2.5-7b": Shape("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, False),
     "qwen3-14b": Shape("qwen3", 5120, 17408, 40, 40, 8, 128, 151936, False),
+    "moe-1b-a400m": Shape("qwen3_moe", 1024, 512, 24, 16, 8, 64, 49152, True, experts=(32, 8)),
     "qwen3-30b-a3b": Shape("qwen3_moe", 2048, 768, 48, 32, 4, 128, 151936, False, experts=(128, 8)),
     "mixtral-8x7b": Shape("mixtral", 4096, 14336, 32, 32, 8, 128, 32000, False, experts=(8, 2)),
     "qwen3.5-0.8b": Shape("qwen3_5_text", 1024, 3584, 24, 8, 2, 256, 248320, True, recurrent_heads=16),

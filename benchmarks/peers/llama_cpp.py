@@ -1,4 +1,4 @@
-"""llama.cpp's own benchmark programs. They do not show their outputs, so those go unchecked."""
+"""The benchmark programs of llama.cpp and ik_llama.cpp. They do not show their outputs, so those go unchecked."""
 
 import json
 import re
@@ -9,6 +9,9 @@ from typing import NamedTuple
 import numpy
 import torch
 
+from benchmarks.isolation import attempt
+from benchmarks.report import Row
+
 NAME = "llama.cpp"
 
 
@@ -16,9 +19,22 @@ class LlamaBench(NamedTuple):
     program: Path
     gguf: Path
 
-    def tokens_per_second(self, device: torch.device, batch: int, prompt: int, new: int) -> float:
+    def measure(self, row: Row, device: torch.device, batch: int, prompt: int, new: int) -> None:
         """The decode speed after `prompt` tokens, or the prefill speed if there is only one `new` token."""
         common = ["-m", self.gguf, "-t", torch.get_num_threads(), "-ngl", 0 if device.type == "cpu" else 999]
+        with attempt(row, NAME):
+            if "--run-time-repack" not in _output(self.program, "--help"):
+                row.figures[NAME] = self._upstream(common, batch, prompt, new)
+            elif batch == 1:
+                row.figures[NAME] = self._fork(common, prompt, new)
+                row.notes.append(f"{NAME} is ik_llama.cpp, with the better of -rtr 0 and 1")
+
+    def _fork(self, common: list[object], prompt: int, new: int) -> float:
+        sizes = ["-p", 0, "-gp", f"{prompt},{new}"] if new > 1 else ["-p", prompt]
+        outputs = (_output(self.program, *common, *sizes, "-n", 0, "-r", 3, "-rtr", on, "-o", "json") for on in (0, 1))
+        return max(float(re.findall(r'"avg_ts": ([\d.]+)', output)[0]) for output in outputs)
+
+    def _upstream(self, common: list[object], batch: int, prompt: int, new: int) -> float:
         if batch > 1:
             sizes = ["-c", 2 * batch * (prompt + new), "-npp", prompt, "-ntg", new, "-npl", batch]
             program = self.program.with_name("llama-batched-bench")
