@@ -28,6 +28,7 @@ from benchmarks import (
     models,
     quantized,
     random_gguf,
+    rounding,
     scaling,
     server,
     shortcuts,
@@ -63,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    whole_models = (models, quantized, engines, latency, features, server, shortcuts, hybrids)
+    whole_models = (models, quantized, rounding, engines, latency, features, server, shortcuts, hybrids)
     for module in (ceilings, kernels, *whole_models, compiled, startup, scaling, growth, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
@@ -80,6 +81,10 @@ def _parser() -> argparse.ArgumentParser:
         )
     parsers["models"].add_argument("--gguf", type=Path, help="the same model with 16-bit weights, for llama.cpp")
     parsers["quantized"].add_argument("--text", type=Path, help="2,048 tokens or more, on which to measure divergence")
+    add = parsers["rounding"].add_argument
+    add("--model", default=shortcuts.MODEL, help="a trained model in floats (default: %(default)s)")
+    add("--files", nargs="+", default=[], type=Path, help="the same model, as llama-quantize wrote it")
+    add("--text", type=Path, required=True, help="1,024 tokens or more")
     add = parsers["engines"].add_argument
     add(
         "--model",
@@ -131,6 +136,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         every = compiled.jobs(options, ceilings.DTYPES[args.dtype], args.batch)
     elif args.command == "quantized":
         every = quantized.jobs(options, args.model, args.tokens, args.llama_bench, args.text, scratch)
+    elif args.command == "rounding":
+        every = rounding.jobs(options, args.model, args.files, args.text)
     elif args.command == "shortcuts":
         every = shortcuts.jobs(options, args.model, args.draft_model)
     elif args.command == "hybrids":

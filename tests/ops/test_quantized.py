@@ -121,7 +121,7 @@ def test_a_table_past_32_bits(device):
     [
         ({"layout": "q4"}, "layout must be a name like"),
         ({"layout": "int7-g32-f16"}, "layout must be a name like"),
-        ({"layout": "int6-g32-f16"}, "layout must be a name like"),
+        ({"layout": "int3-g32-f16"}, "layout must be a name like"),
         ({"layout": "int8-g32-f16"}, r"weight must have shape \[2, groups, 544\]"),
         ({"out_features": 64}, r"weight must have shape \[4, groups, 288\]"),
         ({"activations": "fp4"}, "activations must be one of"),
@@ -224,7 +224,9 @@ def test_bad_blocks(data, type_name, message):
         QuantizedLinear.from_gguf(data, type_name)
 
 
-@pytest.mark.parametrize(("scheme", "limit"), [("int4", 0.09), ("int8", 0.006), ("fp8", 0.03)])
+@pytest.mark.parametrize(
+    ("scheme", "limit"), [("int4", 0.09), ("int5", 0.042), ("int6", 0.02), ("int8", 0.006), ("fp8", 0.03)]
+)
 def test_rounding_a_weight(scheme, limit, device):
     weight = Draw(torch.bfloat16).normal(50, 256, std=0.02)
     weight[7] = 0

@@ -13,6 +13,7 @@ from tiny_models import LIMITS, edit_config, edit_weights, oracle
 from benchmarks.peers.transformers import as_modules_hold
 from torch_ferrum import LLM, nn
 from torch_ferrum.cli import main
+from torch_ferrum.quant.rounding import round_to
 from torch_ferrum.runner.loader.sources import Sources
 from torch_ferrum.runner.loader.stored import HOST
 
@@ -336,8 +337,7 @@ def test_quantize(scheme, family, tmp_path, load):
     llm, weights = load(folder, quantize=scheme), load_file(folder / "model.safetensors")
     for name, weight in weights.items():
         if weight.dim() == 2:
-            own = "int8" if scheme == "int4" and "proj" not in name else scheme
-            weights[name] = nn.QuantizedLinear.from_float(weight.to(llm.device), own).dequantize().cpu()
+            weights[name] = round_to(llm._updater._layouts[name], weight.to(llm.device)).dequantize().cpu()
     assert_runs_like(llm, oracle_with(folder, weights))
     assert held_weights(llm).keys() >= {name for name, weight in weights.items() if weight.dim() == 2}
     assert llm.model.weight_bytes < 0.33 * sum(weight.nbytes for weight in weights.values())

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-COMMANDS = ("generate", "chat", "serve", "check", "tune", "info")
+COMMANDS = ("generate", "chat", "serve", "quantize", "check", "tune", "info")
 """Each is a module here, with its help as its docstring, `add_arguments(parser)` and `run(args) -> exit status`."""
 
 _USER_ERRORS = (ValueError, OSError, ModuleNotFoundError, FloatingPointError, torch.OutOfMemoryError)

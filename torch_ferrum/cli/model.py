@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch_ferrum.quant.rounding import ACTIVATION_FORMATS, SCHEMES
 
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> Any:
+    """Returns their group."""
     group = parser.add_argument_group("model")
     group.add_argument(
         "--model", default=DEFAULT_MODEL, help="a Hub name, a folder or a .gguf file (default: %(default)s)"
@@ -22,6 +23,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--adapter", metavar="LORA", help="merge this PEFT adapter: a folder or a Hub name")
     group.add_argument("--device", help="such as cpu, cuda, cuda:1 or mps (default: cuda if it has kernels, else cpu)")
     group.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
+    return group
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    group = add_checkpoint_arguments(parser)
     group.add_argument("--quantize", choices=SCHEMES, help="pack a float checkpoint's weights while it loads")
     group.add_argument(
         "--activations",

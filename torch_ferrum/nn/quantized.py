@@ -112,7 +112,7 @@ class QuantizedLinear(_Packed):
 
     @classmethod
     def from_float(cls, weight: Tensor, quantize: str, bias: Tensor | None = None, **options: Any) -> "QuantizedLinear":
-        """Rounds `weight [N, K]` to `"int4"`, `"int8"` or `"fp8"`."""
+        """Rounds `weight [N, K]` to `"int4"`, `"int5"`, `"int6"`, `"int8"` or `"fp8"`."""
         checks.tensor("weight", weight, ("N", "K"), *checks.FLOATS)
         return cls._of(
             rounding.round_to(rounding.layout_for(quantize, weight.shape[1]), weight.detach()), bias, options
@@ -167,7 +167,7 @@ class QuantizedEmbedding(_Packed):
         self, num_embeddings: int, embedding_dim: int, layout: str, *, device: Any = None, dtype: Any = None
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, layout, device)
-        self.dtype = dtype or torch.get_default_dtype()
+        self.num_embeddings, self.dtype = num_embeddings, dtype or torch.get_default_dtype()
 
     def forward(self, ids: Tensor) -> Tensor:
         return ops.quantized_embedding_lookup(self.weight, self.layout, self._rows, ids, self.dtype)

@@ -1,11 +1,13 @@
 """Weights that are `scale * (code - zero)` by groups of columns: GPTQ, AWQ, compressed-tensors and FP8."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ferrum.quant.layout import GROUPS, Layout
@@ -40,10 +42,24 @@ def split_nibbles(octets: Tensor) -> Tensor:
     return on_arrays(spread, octets).contiguous().view(torch.uint8)
 
 
+def split_codes(octets: Tensor, bits: int) -> Tensor:
+    """The codes that bytes hold with no gap, along the last dimension, the lowest first."""
+    if bits in (4, 8):
+        return octets if bits == 8 else split_nibbles(octets)
+    runs = F.pad(octets.unflatten(-1, (-1, bits)), (0, 8 - bits)).view(torch.int64)  # of eight codes
+    return torch.cat([(runs >> shift & (1 << bits) - 1).byte() for shift in range(0, 8 * bits, bits)], -1).flatten(-2)
+
+
+def join_codes(codes: Tensor, bits: int) -> Tensor:
+    """The reverse of `split_codes`."""
+    eights = codes.contiguous().view(torch.int64)
+    runs = functools.reduce(operator.or_, ((eights >> 8 * at & 255) << bits * at for at in range(8)))
+    return runs.view(torch.uint8).unflatten(-1, (-1, 8))[..., :bits].flatten(-2)
+
+
 def split_words(words: Tensor, bits: int) -> Tensor:
-    """The 4- or 8-bit fields of int32 words along the last dimension, the lowest first."""
-    octets = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    return octets if bits == 8 else split_nibbles(octets)
+    """`split_codes` of int32 words."""
+    return split_codes(words.clone(memory_format=torch.contiguous_format).view(torch.uint8), bits)
 
 
 def joined_by_group(fields: list[Tensor], count: int) -> Tensor:
@@ -79,10 +95,10 @@ class Grouping(NamedTuple):
         raise ValueError(f"each group must have a multiple of {GROUPS[-1]} columns, got groups of {sizes}")
 
     def blocks(self, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> tuple[BlockType, Tensor]:
-        """From uint8 codes, one or two to a byte, with scales and, for unsigned codes, zero points `[N, groups]`."""
+        """From codes, a byte each or with no gaps, with scales and, if they are unsigned, zero points `[N, groups]`."""
         layout, count = self.layout, len(self.sources)
         if self.order is not None:
-            codes = codes if codes.shape[1] == len(self.order) else split_nibbles(codes)
+            codes = codes if codes.shape[1] == len(self.order) else split_codes(codes, layout.bits)
             codes = _columns(codes, self.order)
         scales = scales.to(layout.scale_dtype)
         terms = scales[..., None] if zeros is None else torch.stack([scales, -scales * zeros], -1)
@@ -94,6 +110,6 @@ class Grouping(NamedTuple):
 def _block_type(layout: Layout, code_bytes: int) -> BlockType:
     def fields(blocks: Tensor) -> Fields:
         codes, terms = blocks[..., :code_bytes], blocks[..., code_bytes:].view(layout.scale_dtype)
-        return codes if code_bytes == layout.group else split_nibbles(codes), terms, None
+        return codes if code_bytes == layout.group else split_codes(codes, layout.bits), terms, None
 
     return BlockType(layout, code_bytes + layout.terms * layout.scale_bits // 8, fields)

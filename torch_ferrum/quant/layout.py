@@ -27,6 +27,7 @@ BLOCK = 32
 GROUPS = (256, 128, 64, 32)
 CODES = ("uint2", "int3", "int4", "uint4", "int5", "uint5", "int6", "int8", "uint8", "fp8", *CODEBOOKS)
 
+_SUBGROUPS = {2: (16,), 3: (16,), 6: (0, 16)}
 _NAME = re.compile(r"([a-z][a-z\d]*)(\d)-g(32|64|128|256)(?:-f(16|32))?(?:-s(16|32))?")
 SUPERBLOCK = 256
 """The only size of group that can have int8 factors, as in llama.cpp's K-quants."""
@@ -41,7 +42,7 @@ class Layout:
     scale_bits: int = 16
     """0 if the factors need no scale."""
     subgroup: int = 0
-    """One that the codebook allows. Without one, 16 for codes of 2, 3 and 6 bits, and else 32 or none."""
+    """One that the codebook allows. Without one, 16 for codes of 2 and 3 bits, 16 or none for 6, else 32 or none."""
 
     @classmethod
     def parse(cls, name: str) -> "Layout":
@@ -52,7 +53,7 @@ class Layout:
         return layout
 
     def _has_kernels(self) -> bool:
-        subgroups = self.codebook.subgroups if self.codebook else (16,) if self.bits in (2, 3, 6) else (0, 32)
+        subgroups = self.codebook.subgroups if self.codebook else _SUBGROUPS.get(self.bits, (0, 32))
         fits_group = self.group == SUPERBLOCK or not self.subgroup or self.factors != "int8"
         fits_scale = (self.scale_bits == 0) == (self.factors == "e8m0")
         return self.codes in CODES and self.subgroup in subgroups and fits_group and fits_scale

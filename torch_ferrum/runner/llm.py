@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import platform
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,11 +22,12 @@ from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, page_lim
 from torch_ferrum.runner.engine.loop import Engine
 from torch_ferrum.runner.engine.pace import Costs
 from torch_ferrum.runner.intake import Intake
-from torch_ferrum.runner.loader import updates
+from torch_ferrum.runner.loader import saving, updates
 from torch_ferrum.runner.loader.loading import DType, LoadPlan, random_decoder, random_predictor
 from torch_ferrum.runner.loader.sources import Sources
 from torch_ferrum.runner.loader.tokenizer import as_set
 from torch_ferrum.runner.models.decoder import Decoder
+from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 from torch_ferrum.runner.results import Completion
 from torch_ferrum.runner.streams import AsyncStream, Completions, Stream
 from torch_ferrum.runner.text import Prompt
@@ -43,12 +45,12 @@ class LLM:
     """A language model, ready to generate. Calls may come from several threads, and then share batches.
 
     `model` is a Hub name, a folder or a GGUF file. `device` defaults to the best one present and `dtype` to the
-    checkpoint's. `quantize` packs float weights as `int4`, `int8` or `fp8`. `draft_model` names a smaller model that
-    drafts the next tokens. With `tensor_parallel`, each process that torchrun started holds a part of the model, and
-    all must make the same calls. `progress` shows a bar while loading. `limits` are the fields of `EngineConfig`.
-    `revision` is a branch, tag or commit on the Hub. `adapter` names a PEFT LoRA to merge in, before any quantizing.
-    `activations` says how far packed products may round their input: `float`, `fp8` or `int8`, by default as the
-    checkpoint declares.
+    checkpoint's. `quantize` packs float weights as `int4`, `int5`, `int6`, `int8` or `fp8`. `draft_model` names a
+    smaller model that drafts the next tokens. With `tensor_parallel`, each process that torchrun started holds a part
+    of the model, and all must make the same calls. `progress` shows a bar while loading. `limits` are the fields of
+    `EngineConfig`. `revision` is a branch, tag or commit on the Hub. `adapter` names a PEFT LoRA to merge in, before
+    any quantizing. `activations` says how far packed products may round their input: `float`, `fp8` or `int8`, by
+    default as the checkpoint declares.
     """
 
     _ranks: "Ranks | None" = None
@@ -97,7 +99,7 @@ class LLM:
         bounds, llm = from_options(EngineConfig, **limits), cls.__new__(cls)
         model = random_decoder(config, _device(device), dtype, bounds)
         draft = random_predictor(config, model, bounds) if bounds.speculate else None
-        llm._updater, llm.generation_config = updates.WeightUpdater(model), {}
+        llm._updater, llm.generation_config = updates.WeightUpdater(model, {}), {}
         llm._start(config, model, bounds, as_set(config.eos_token_id), lambda: tokenizer or _no_tokenizer(), draft)
         return llm
 
@@ -113,6 +115,8 @@ class LLM:
         self.config, self._model, self.device, self.dtype = config, model, model.device, model.dtype
         self._eos_tokens, self._tokenizer = eos_tokens, functools.cache(tokenizer)
         models = [model, draft] if draft else [model]
+        self._saved_models = models if isinstance(draft, MultiTokenPredictor) else [model]
+        self._weights_turn = threading.Lock()
         if slot := sum(cache_bytes(each, slots=1) for each in models):
             rows, snapshots = min(limits.max_batch, max(self._affordable(2 * slot), 1)), limits.state_snapshots
             snapshots = self._affordable(_SNAPSHOT_PARTS * slot) if snapshots is None else snapshots
@@ -202,8 +206,17 @@ class LLM:
     def update_weights(self, named_tensors: updates.NamedTensors) -> None:
         """Replaces some or all weights, given by transformers' names. Nothing is written unless all pass the checks."""
         stored = self._updater.check(self._model, named_tensors, self._ranks)
-        with self._engine.changing_weights():
+        with self._weights_turn, self._engine.changing_weights():
             updates.write(self._model, stored)
+
+    def save(self, folder: str | os.PathLike) -> None:
+        """Writes the weights as they are now, the config and the tokenizer to a new folder, which `LLM` loads."""
+        if self._ranks:
+            raise RuntimeError("save does not work with tensor_parallel: each rank holds only a part of the model")
+        generation = self.generation_config | ({"eos_token_id": sorted(self._eos_tokens)} if self._eos_tokens else {})
+        with self._weights_turn:
+            self._updater.check_modules(self._model)
+            saving.save(folder, self._saved_models, self.config, generation, self._tokenizer)
 
     def warm_up(self) -> None:
         """Runs each kernel at every batch size and prefill size, at a few context lengths. With tuning on, it tunes."""

@@ -125,10 +125,11 @@ struct Terms {
 template <class Body>
 void with_codes(const Format& format, const Body& body) {
   constexpr Kind UNSIGNED = Kind::unsigned_codes, CODEBOOK = Kind::codebook;
-  using All = std::tuple<Codes<2, UNSIGNED>, Codes<3>, Codes<4>, Codes<4, UNSIGNED>, Codes<5>, Codes<5, UNSIGNED>,
-                         Codes<6>, Codes<8>, Codes<8, UNSIGNED>, Codes<8, Kind::fp8>, Codes<2, CODEBOOK, false>,
-                         Codes<3, CODEBOOK, false>, Codes<3, CODEBOOK, true>, Codes<4, CODEBOOK>,
-                         Codes<4, CODEBOOK, false, Factors::e8m0>, Codes<4, CODEBOOK, true, Factors::e4m3>>;
+  using All =
+      std::tuple<Codes<2, UNSIGNED>, Codes<3>, Codes<4>, Codes<4, UNSIGNED>, Codes<5>, Codes<5, UNSIGNED>, Codes<6>,
+                 Codes<6, Kind::signed_codes, false>, Codes<8>, Codes<8, UNSIGNED>, Codes<8, Kind::fp8>,
+                 Codes<2, CODEBOOK, false>, Codes<3, CODEBOOK, false>, Codes<3, CODEBOOK, true>, Codes<4, CODEBOOK>,
+                 Codes<4, CODEBOOK, false, Factors::e8m0>, Codes<4, CODEBOOK, true, Factors::e4m3>>;
   const auto take = [&](auto codes) { return codes.reads(format) && (body(codes), true); };
   if (!std::apply([&](auto... each) { return (take(each) || ...); }, All{})) bad_signature();
 }

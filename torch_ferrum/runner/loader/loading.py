@@ -9,7 +9,7 @@ import torch
 from torch_ferrum.ops import checks
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.warm_up import compile_steps
-from torch_ferrum.runner.loader import packed, parameters, weights
+from torch_ferrum.runner.loader import packed, parameters, quantizer, weights
 from torch_ferrum.runner.loader.act_order import with_ordered_hidden_units
 from torch_ferrum.runner.loader.quantization_config import declared_activations
 from torch_ferrum.runner.loader.sources import Sources
@@ -92,9 +92,10 @@ class LoadPlan:
         self._shape, quantize, ranks = shape, self._quantize, self._ranks
         self.decoder: Decoder = shape.decoder(shape, device, dtype, self._limits.kv_cache_dtype)
         weights.check(self.decoder, stored)
-        self.updater = WeightUpdater(self.decoder, quantize, shares_head)
+        layouts = quantizer.layouts_for(self.decoder, stored, quantize) if quantize else {}
+        self.updater = WeightUpdater(self.decoder, layouts, shares_head)
         stored = with_ordered_hidden_units(stored | weights.offset_norms(self.decoder, stored))
-        self._stored = packed.quantized(stored, quantize) if quantize else stored
+        self._stored = quantizer.rounded(stored, layouts)
         if ranks:
             self._take_shard(ranks)
         else:

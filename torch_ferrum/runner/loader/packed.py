@@ -9,24 +9,21 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import nn
-from torch_ferrum.quant import rounding
 from torch_ferrum.quant.layout import TILE
 from torch_ferrum.quant.packing import unpack
 from torch_ferrum.runner.loader import parameters
-from torch_ferrum.runner.loader.stored import Converted, Stored, StoredTensor, expert_names
+from torch_ferrum.runner.loader.stored import Converted, Stored, expert_names
 from torch_ferrum.runner.loader.weight_names import EMBEDDING, HEAD
 from torch_ferrum.runner.models.decoder import Decoder
 
-_GATES = re.compile(r"\.(gate|shared_expert_gate|router\.proj|in_proj_a|in_proj_b)\.weight")
-"""Tiny matrices whose errors would change the choice of experts, or add up in a state."""
-_FLOATS_ONLY = re.compile(r"\.(kv_b_proj|block_inject_weight)\.weight")
+FLOATS_ONLY = re.compile(r"\.(kv_b_proj|block_inject_weight)\.weight")
 """Matrices of ops that take no packed weight."""
 
 
 def with_needed_floats(stored: Mapping[str, Stored]) -> dict[str, Stored]:
     """The same weights, with those unpacked that cannot stay packed."""
     return {
-        name: _unpacked(each) if each.layout and _FLOATS_ONLY.search(name) else each for name, each in stored.items()
+        name: _unpacked(each) if each.layout and FLOATS_ONLY.search(name) else each for name, each in stored.items()
     }
 
 
@@ -37,29 +34,6 @@ def _unpacked(source: Stored) -> Converted:
         yield whole if source.order is None else whole[:, source.order.argsort().to(whole.device)]
 
     return Converted(source.shape, pieces)
-
-
-def quantized(stored: Mapping[str, Stored], scheme: str) -> dict[str, Stored]:
-    """The same weights, with each matrix rounded as it is read."""
-    if packed := [name for name, source in stored.items() if source.layout]:
-        raise ValueError(f"quantize needs a float checkpoint, but {packed[0]} is quantized already")
-    # An error in the head reaches the logits undamped, so it keeps 8 bits.
-    schemes = dict.fromkeys((EMBEDDING, HEAD), "int8" if scheme == "int4" else scheme)
-    matrices = [name for name, source in stored.items() if len(source.shape) == 2 and not _GATES.search(name)]
-    matrices = [name for name in matrices if not _FLOATS_ONLY.search(name)]
-    return {**stored, **{name: _rounded(name, stored[name], schemes.get(name, scheme)) for name in matrices}}
-
-
-def _rounded(name: str, source: StoredTensor | Converted, scheme: str) -> Converted:
-    try:
-        layout = rounding.layout_for(scheme, source.shape[1])
-    except ValueError as error:
-        raise ValueError(f"weight {name} cannot be quantized: {error}") from None
-
-    def pieces(rows: int, device: torch.device) -> Iterator[Tensor]:
-        return (rounding.round_to(layout, piece).pack() for piece in source.pieces(rows, device))
-
-    return Converted(source.shape, pieces, layout)
 
 
 def install(model: Decoder, stored: Mapping[str, Stored]) -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -66,9 +66,22 @@ def stored_parts(model: Decoder, path: str, rows: int) -> dict[str, int]:
     return {prefix + part: size for part, size in parts.items()}
 
 
+class Part(NamedTuple):
+    """A tensor of a checkpoint, and the part of a module's weight that it fills."""
+
+    name: str
+    held: Tensor
+    rows: int
+    owner: torch.nn.Module
+
+
+def held_parts(model: Decoder) -> Iterator[Part]:
+    return _parts(model, model.weights().items())
+
+
 def stored_weights(model: Decoder) -> Iterator[tuple[str, Tensor]]:
     """Each tensor of a checkpoint by name, and the part of a weight that it fills."""
-    return _by_stored_name(model, model.weights().items())
+    return (part[:2] for part in held_parts(model))
 
 
 def float_weights(model: Decoder) -> Iterator[tuple[str, Tensor]]:
@@ -80,16 +93,16 @@ def float_weights(model: Decoder) -> Iterator[tuple[str, Tensor]]:
             return name, owner.to_stored()
         return name, weight if weight.is_floating_point() else owner.dequantize()
 
-    return _by_stored_name(model, itertools.starmap(in_floats, model.weights().items()))
+    return (part[:2] for part in _parts(model, itertools.starmap(in_floats, model.weights().items())))
 
 
-def _by_stored_name(model: Decoder, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def _parts(model: Decoder, weights: Iterable[tuple[str, Tensor]]) -> Iterator[Part]:
     waiting: dict[tuple[str, str], Iterator[tuple[str, int]]] = {}
     for name, weight in weights:
         path, field = re.sub(r"\.parts\.\d+", "", name).rsplit(".", 1)  # see nn.StackedLinear
-        height = 1 if weight.is_floating_point() else TILE
+        height, owner = 1 if weight.is_floating_point() else TILE, model.get_submodule(name.rpartition(".")[0])
         parts = waiting.setdefault((path, field), iter(stored_parts(model, path, len(weight) * height).items()))
         while len(weight):
             part, rows = next(parts)
             filled, weight = weight.tensor_split([math.ceil(rows / height)])
-            yield f"{part}.{field}", filled
+            yield Part(f"{part}.{field}", filled, rows, owner)

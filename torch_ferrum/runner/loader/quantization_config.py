@@ -77,6 +77,12 @@ def weight_schemes(settings: dict[str, Any], field: str) -> list[Any]:
     return [scheme[field] for scheme in schemes if scheme.get(field)]
 
 
+def bits_by_target(settings: dict[str, Any]) -> dict[str, int]:
+    """For compressed-tensors. A target may be a module's path."""
+    groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
+    return {target: group["weights"].get("num_bits", 8) for group in groups for target in group.get("targets") or ()}
+
+
 def declared_activations(settings: dict[str, Any] | None) -> str:
     """The format that the checkpoint's makers round activations to, if it is the same for all its modules."""
     if settings and str(settings.get("quant_algo", settings["quant_method"])).lower().startswith(("fp8", "fbgemm_fp8")):

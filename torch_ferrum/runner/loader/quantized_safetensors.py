@@ -1,5 +1,6 @@
 """Checkpoints that store each quantized weight as several tensors: GPTQ, AWQ, compressed-tensors, FP8 and FP4."""
 
+import functools
 import hashlib
 import math
 from collections import defaultdict
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch_ferrum.ops.checks import require
 from torch_ferrum.quant import fp4
 from torch_ferrum.quant.grouped import Grouping, on_arrays, split_words, transposed
-from torch_ferrum.runner.loader.quantization_config import packing_of, weight_schemes
+from torch_ferrum.runner.loader.quantization_config import bits_by_target, packing_of, weight_schemes
 from torch_ferrum.runner.loader.repacking import Field, Format
 from torch_ferrum.runner.loader.stored import DTYPES, FLOATS, Stored, StoredTensor, contents
 
@@ -38,13 +39,15 @@ def gather(stored: Mapping[str, StoredTensor], settings: dict[str, Any]) -> dict
         if field not in _FOR_ACTIVATIONS:
             left[name] = modules[path][field] = tensor
     digests, formats = _digests(stored), dict[tuple, tuple[Format, list[str]]]()
+    named_bits = bits_by_target(settings)
     for path, tensors in modules.items():
         if not (reader := _reader(tensors, settings)):
             continue
         key = tuple((field, each.dtype, *each.shape, digests.get(f"{path}.{field}")) for field, each in tensors.items())
+        key += (bits := named_bits.get(path, 8),)
         if key not in formats:
             try:
-                formats[key] = reader(module := _Module(tensors), settings), module.taken
+                formats[key] = reader(module := _Module(tensors, bits), settings), module.taken
                 if left_out := [field for field in _NEVER_IDLE if field in tensors and field not in module.taken]:
                     raise ValueError(f"its {left_out[0]} is not supported")
             except ValueError as error:
@@ -83,8 +86,10 @@ def _is_one_word(data: bytearray) -> bool:
 class _Module:
     """The tensors of a module, and which of them its format accounts for."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, tensors: Mapping[str, StoredTensor], bits: int) -> None:
         self.tensors, self.taken = tensors, list[str]()
+        self.bits = bits
+        """How many of a byte's an integer uses, if each has one."""
 
     def has(self, field: str) -> bool:
         return field in self.tensors
@@ -176,7 +181,10 @@ def _packed_integers(module: _Module, settings: dict[str, Any]) -> Format:
     rows, columns = module.take("weight_shape", ("I32", "I64"), 2).read().tolist()
     words = module.take("weight_packed", ["I32"], rows, None)
     bits = 32 * words.shape[1] / max(columns, 1)
-    require(bits in (4, 8), "weight_packed", f"hold 4 or 8 bits for each of {columns} columns", words.shape)
+    # Before compressed-tensors packed codes across words, those of 5 and 6 bits had gaps.
+    is_odd = bits in (5, 6) and bits in weight_schemes(settings, "num_bits") and not module.has("weight_zero_point")
+    need = f"hold 4 or 8 bits for each of {columns} columns, or 5 or 6 with no gaps and no zero points"
+    require(bits in (4, 8) or is_odd, "weight_packed", need, words.shape)
     bits = int(bits)
     count, scales = _scale_grid(module, "weight_scale", rows)
     groups = module.groups("weight_g_idx", columns, count, *weight_schemes(settings, "group_size"))
@@ -197,9 +205,17 @@ def _bytes(module: _Module, settings: dict[str, Any]) -> Format:
     if module.has("weight_zero_point"):
         points = module.take("weight_zero_point", DTYPES).read().float()
         require(not points.any(), "weight_zero_point", "be zero for weights that are not packed", float(points.max()))
-    codes = Field("weight", lambda stored: stored.view(torch.uint8) if is_float else stored.view(torch.uint8) ^ 128)
+    bits = module.bits if module.bits in (4, 5, 6) and not is_float else 8
+    codes = _as_stored("weight") if is_float else Field("weight", functools.partial(_unsigned, bits))
     groups = module.groups("weight_g_idx", columns, count, *(block[1] for block in blocks))
-    return module.format(rows, groups, "fp" if is_float else "int", 8, codes, scales)
+    return module.format(rows, groups, "fp" if is_float else "int", bits, codes, scales)
+
+
+def _unsigned(bits: int, levels: Tensor) -> Tensor:
+    codes = on_arrays(lambda xp, octets: octets + (1 << bits - 1), levels.view(torch.uint8))
+    if bits < 8 and on_arrays(lambda xp, rows: xp.amax(rows, -1), codes).max() >= 1 << bits:
+        raise ValueError(f"a quantized weight holds values beyond the {bits} bits that the config gives it")
+    return codes
 
 
 def _fp4(module: _Module, settings: dict[str, Any]) -> Format:

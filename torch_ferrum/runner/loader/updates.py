@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torch_ferrum import interrupts
 from torch_ferrum.ops.checks import require
-from torch_ferrum.runner.loader import packed, parameters, weights
+from torch_ferrum.quant.layout import Layout
+from torch_ferrum.runner.loader import parameters, quantizer, weights
 from torch_ferrum.runner.loader.sharded_tables import whole_tables
 from torch_ferrum.runner.loader.stored import FLOATS, Stored, in_memory
 from torch_ferrum.runner.loader.weight_names import (
@@ -35,11 +36,12 @@ _PIECE_SIZE = 2**24  # elements that are converted at once
 class WeightUpdater:
     """`whole` is the model in floats, before it is split among ranks. Only its shapes are used.
 
-    `shares_head` says that the config ties the head, even if the checkpoint held a copy of it.
+    `layouts` are those of `quantize`. `shares_head` says that the config ties the head, even if the checkpoint held a
+    copy of it.
     """
 
-    def __init__(self, whole: Decoder, quantize: str | None = None, shares_head: bool = False) -> None:
-        self._whole, self._quantize, self._shares_head = whole.shape, quantize, shares_head
+    def __init__(self, whole: Decoder, layouts: Mapping[str, Layout], shares_head: bool = False) -> None:
+        self._whole, self._layouts, self._shares_head = whole.shape, layouts, shares_head
         self._shapes = {name: list(weight.shape) for name, weight in parameters.stored_weights(whole)}
         self.shard: Shard | None = None
 
@@ -63,8 +65,13 @@ class WeightUpdater:
         if all(ranks.agree("new weights", summary, is_copy) if ranks else [is_copy]):
             stored[HEAD] = stored[EMBEDDING]
         stored |= weights.offset_norms(model, stored)
-        stored = packed.quantized(stored, self._quantize) if self._quantize else stored
+        stored = quantizer.rounded(stored, self._layouts)
         return {name: self.shard.part_of(name, source) for name, source in stored.items()} if self.shard else stored
+
+    def check_modules(self, model: Decoder) -> None:
+        """Raises if the user has changed which weights the model has, so that its config no longer describes it."""
+        if odd := dict(parameters.stored_weights(model)).keys() ^ self._shapes.keys():
+            raise ValueError(f"the model's modules no longer match its config: it has gained or lost {min(odd)}")
 
     def _with_one_head(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A state dict names a tied weight twice."""
@@ -85,7 +92,7 @@ class WeightUpdater:
             require(
                 source.shape == self._shapes[name], f"weight {name}", f"have shape {self._shapes[name]}", source.shape
             )
-            if not (self._quantize or held[name].is_floating_point()):
+            if not (name in self._layouts or held[name].is_floating_point()):
                 raise ValueError(f"weight {name} is quantized in the checkpoint; load a float model with quantize")
         return stored
 

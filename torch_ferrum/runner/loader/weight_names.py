@@ -42,6 +42,13 @@ def decoder_name(name: str) -> str:
     return _TEXT_PREFIX.sub("" if "lm_head" in name else "model.", name)
 
 
+def checkpoint_name(name: str, model_type: str) -> str:
+    """The reverse of `decoder_name`, for a checkpoint of text alone."""
+    for old, new in _MIXTRAL.items() if model_type == "mixtral" else ():
+        name = name.replace(new, old)
+    return name
+
+
 def text_part(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     return {decoder_name(name): weight for name, weight in weights.items() if is_text(name)}
 

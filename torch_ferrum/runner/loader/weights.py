@@ -52,9 +52,10 @@ def without_constants(stored: Mapping[str, Stored], shape: Architecture) -> dict
 
 
 def _is_idle(name: str, source: Stored) -> bool:
-    """Old checkpoints store RoPE's frequencies, and AutoGPTQ's a bias of zeros for every projection."""
+    """Old checkpoints store RoPE's frequencies, AutoGPTQ's a bias of zeros, and others a tied head's scales."""
+    is_derived = name.endswith((".inv_freq", "lm_head.weight_scale"))
     is_bias = name.endswith(".bias") and (isinstance(source, Converted) or source.dtype in FLOATS)
-    return name.endswith(".inv_freq") or (is_bias and not any(piece.any() for piece in source.pieces(1 << 24, HOST)))
+    return is_derived or (is_bias and not any(piece.any() for piece in source.pieces(1 << 24, HOST)))
 
 
 def offset_norms(model: Decoder, stored: Mapping[str, Stored]) -> dict[str, Stored]:

@@ -109,3 +109,7 @@ class Architecture:
     def weight_name(self, stored: str) -> str | None:
         """The decoder's name for a checkpoint's weight, or None for one that it does not use."""
         return stored
+
+    def stored_name(self, own: str) -> str:
+        """The reverse of `weight_name`."""
+        return own

@@ -14,7 +14,7 @@ _ALIKE = ("IQ1_M", "IQ2_S", "IQ3_S")
 """The kernels read them as they do another type, at most with another table."""
 LAYOUTS = [
     *(str(ggml.block_type(name, 512).layout) for name in ggml.TYPES if name not in _ALIKE),
-    *("int4-g128-f16", "uint4-g64-f32", "int8-g256-f32", "uint8-g128-f32", "fp8-g128-f32"),
+    *("int4-g128-f16", "uint4-g64-f32", "int8-g256-f32", "uint8-g128-f32", "fp8-g128-f32", "int6-g64-f16"),
 ]
 
 

@@ -34,6 +34,9 @@ class Gemma4(Architecture):
             return None  # published checkpoints hold these, unused
         return re.sub(r"\.router\.scale$", ".router.norm.weight", stored)
 
+    def stored_name(self, own: str) -> str:
+        return own.replace(".router.norm.weight", ".router.scale")
+
 
 class Router(torch.nn.Module):
     def __init__(self, shape: Architecture, own: Mixture) -> None:

@@ -21,6 +21,9 @@ class GptOss(Architecture):
     def weight_name(self, stored: str) -> str:
         return stored.replace(".mlp.router.", ".mlp.gate.")
 
+    def stored_name(self, own: str) -> str:
+        return own.replace(".mlp.gate.", ".mlp.router.")
+
 
 class GptOssLayer(Layer):
     def _mlp(self, shape: Any, index: int) -> torch.nn.Module:
