@@ -10,7 +10,7 @@ from collections import Counter
 from tqdm import tqdm
 
 from torch_ferrum.ops.registry import OPS
-from torch_ferrum.testing import BACKENDS, CASES, Result, check_all
+from torch_ferrum.testing import BACKENDS, CASES, Result, check_all, check_all_invariance
 from torch_ferrum.testing.backend import DEVICES
 
 _ROW = "{:<20}{:<13}{:<10}{:>7}{:>8}{:>9}{:>12}{:>10}{:>11}"
@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--op", nargs="+", choices=OPS, metavar="OP", help=f"default: all of {', '.join(OPS)}")
     parser.add_argument("--case", default="", metavar="TEXT", help="only the cases with this text in their name")
     parser.add_argument("--candidates", action="store_true", help="also every kernel that the tuner may pick")
+    parser.add_argument(
+        "--batch-invariant", action="store_true", help="in that mode, and that a row has the same bits in any batch"
+    )
     parser.add_argument("--seed", type=int, default=0, help="for the inputs (default: 0)")
     parser.add_argument("--json", action="store_true", help="print every result as JSON")
 
@@ -30,7 +33,9 @@ def run(args: argparse.Namespace) -> int:
         os.environ["TRITON_INTERPRET"] = "1"
     cases = [case for case in CASES if case.op in (args.op or OPS) and args.case in case.name]
     total = None if args.candidates else len(args.device) * sum(len(case.dtypes) for case in cases)
-    checks = check_all(cases, args.device, args.seed, args.candidates)
+    checks = (check_all_invariance if args.batch_invariant else check_all)(
+        cases, args.device, args.seed, args.candidates
+    )
     results = list(tqdm(checks, total=total, unit="case", leave=False, disable=None))
     counts = Counter(result.status for result in results)
     if args.json:

@@ -39,6 +39,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--speculate", action="store_true", help="draft with the model's MTP layer, or from earlier text"
     )
     group.add_argument("--draft-model", metavar="MODEL", help="draft tokens with this smaller model")
+    group.add_argument("--batch-invariant", action="store_true", help="give a prompt the same bits in any batch")
     group.add_argument("--tensor-parallel", action="store_true", help="split the model among the processes of torchrun")
 
 
@@ -51,7 +52,7 @@ def load_model(args: argparse.Namespace) -> "LLM":
     from torch_ferrum.runner import LLM  # takes seconds, and needs the models extra
 
     names = ("activations", "revision", "adapter", "kv_cache_dtype", "speculate", "draft_model", "tensor_parallel")
-    options = {name: getattr(args, name) for name in names}
+    options = {name: getattr(args, name) for name in (*names, "batch_invariant")}
     options["progress"] = sys.stderr.isatty() and is_first_rank(args)
     return LLM(args.model, args.device, args.dtype, args.quantize, **options)
 

@@ -17,6 +17,7 @@ class AsyncCall:
     loop: asyncio.AbstractEventLoop | None = None
 
     def __init__(self, requests: list[Request], driver: "Driver", streams: bool = False) -> None:
+        driver.engine.check_mode()
         self.requests, self._driver, self._streams = requests, driver, streams
         self.news = asyncio.Event()
         self.error: BaseException | None = None

@@ -16,6 +16,7 @@ class Call:
     """Its requests are in the engine from the first item that is asked for until the iterator ends or is dropped."""
 
     def __init__(self, requests: list[Request], engine: Engine, ranks: "Ranks | None") -> None:
+        engine.check_mode()
         self.requests, self._engine, self._ranks = requests, engine, ranks
         self._is_closed = False
 

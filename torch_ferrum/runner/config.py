@@ -4,11 +4,12 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.ops.checks import require
 
 Settings = TypeVar("Settings", "SamplingParams", "EngineConfig")
@@ -185,6 +186,8 @@ class EngineConfig:
     """Verify several tokens at once, drafted by the checkpoint's multi-token prediction or else from earlier text."""
     state_snapshots: int | None = None
     """Copies of recurrent states that are kept for `reuse_prefixes`. By default, a tenth of the caches' memory."""
+    batch_invariant: bool = field(default_factory=is_batch_invariant)
+    """A sequence's logits have the same bits in any batch. By default, only for an LLM made in such a block."""
 
     def __post_init__(self) -> None:
         _check_integer("max_batch", self.max_batch, 1)
@@ -194,7 +197,7 @@ class EngineConfig:
         if self.state_snapshots is not None:
             _check_integer("state_snapshots", self.state_snapshots, 0)
         require(self.kv_cache_dtype in (None, "int8"), "kv_cache_dtype", "be None or int8", self.kv_cache_dtype)
-        for name in ("reuse_prefixes", "speculate"):
+        for name in ("reuse_prefixes", "speculate", "batch_invariant"):
             require(isinstance(getattr(self, name), bool), name, "be True or False", getattr(self, name))
 
     @property

@@ -75,6 +75,8 @@ class LLM:
             checks.one_of("activations", activations, ACTIVATION_FORMATS)
         checks.require(isinstance(tensor_parallel, bool), "tensor_parallel", "be True or False", tensor_parallel)
         bounds, device = from_options(EngineConfig, **limits), _device(device, of_rank=tensor_parallel)
+        if tensor_parallel and bounds.batch_invariant:
+            raise ValueError("batch_invariant does not work with tensor_parallel: an all-reduce sums in varying orders")
         if tensor_parallel:
             from torch_ferrum.runner.parallel.ranks import Ranks  # torch.distributed is missing from some builds
 

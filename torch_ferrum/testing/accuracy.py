@@ -24,7 +24,7 @@ def _mean_square(values: Tensor) -> float:
     return values.square().mean().item()
 
 
-def _first(wrong: Tensor, actual: Tensor, expected: Tensor) -> str:
+def first_of(wrong: Tensor, actual: Tensor, expected: Tensor) -> str:
     at = tuple(wrong.nonzero()[0].tolist())
     counts = f"{int(wrong.sum())} of {wrong.numel()} elements"
     return f"{counts}, first at {list(at)}: got {actual[at].item()}, expected {expected[at].item()}"
@@ -48,12 +48,12 @@ def measure(actual: Tensor, exact: Tensor, peer: Tensor, *, rounds: bool, before
     rounded = exact.to(actual.dtype)
     if not (rounds and actual.is_floating_point()):
         wrong = differing(actual, rounded)
-        return Accuracy(problem=f"differs in {_first(wrong, actual, rounded)}" if wrong.any() else None)
+        return Accuracy(problem=f"differs in {first_of(wrong, actual, rounded)}" if wrong.any() else None)
 
     finite = rounded.isfinite()
     wrong = torch.where(finite, ~actual.isfinite(), differing(actual, rounded))
     if wrong.any():
-        return Accuracy(problem=f"is unwritten or wrongly NaN or infinite in {_first(wrong, actual, rounded)}")
+        return Accuracy(problem=f"is unwritten or wrongly NaN or infinite in {first_of(wrong, actual, rounded)}")
     counted = finite if before is None else finite & ((exact != before) | (actual != before))
     return _rounding_error(actual, exact.double(), peer, counted) if counted.any() else Accuracy()
 
@@ -72,7 +72,7 @@ def _rounding_error(actual: Tensor, exact: Tensor, peer: Tensor, counted: Tensor
     accuracy = Accuracy(_mean_square(error) / power, limit, error.abs().max().item())
     if not accuracy.nmse <= limit:
         worst = counted & ((actual - exact).abs() == accuracy.max_error)
-        problem = f"has NMSE {accuracy.nmse:.2e}, limit {limit:.2e}; the worst are {_first(worst, actual, exact)}"
+        problem = f"has NMSE {accuracy.nmse:.2e}, limit {limit:.2e}; the worst are {first_of(worst, actual, exact)}"
         return accuracy._replace(problem=problem)
     atol = 2 * peer_error.abs().max().item() + SUMMATION_ERROR * wanted.abs().max().item()
     try:

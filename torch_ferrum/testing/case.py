@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torch_ferrum.ops.checks import FLOATS
 from torch_ferrum.ops.registry import OPS
-
-Arguments = dict[str, Any]
+from torch_ferrum.testing.batching import BATCHINGS, Batching
+from torch_ferrum.testing.batching import Arguments as Arguments
 
 
 class Draw:
@@ -50,6 +50,8 @@ class Case:
     exact: bool = False
     """Allows no rounding error. Results that are not floats are always compared exactly."""
     dtypes: Sequence[torch.dtype] = FLOATS
+    batching: Batching | None = None
+    """For `check_invariance`, such as `by_rows("x")`."""
 
     def __str__(self) -> str:
         return f"{self.op}: {self.name}"
@@ -79,6 +81,7 @@ def builtin(
         [spec.names[at] for at in spec.written],
         exact,
         dtypes,
+        BATCHINGS.get(spec.name),
     )
 
 

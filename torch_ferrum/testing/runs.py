@@ -42,12 +42,12 @@ def check(
     case: Case, backend: Backend | str, dtype: torch.dtype, seed: int = 0, candidate: str | None = None
 ) -> Result:
     """Runs a case twice, on differently poisoned memory. An error from the op is a failure, and is not raised."""
-    backend = _resolve(backend)
+    backend = resolve(backend)
     result = Result(case.op, case.name, backend.name, str(dtype).removeprefix("torch."), candidate, "failed")
     if reason := backend.absence() or backend.objection(arguments := case.arguments(dtype, seed), dtype):
         return replace(result, status="not run", reason=reason)
     try:
-        with backend.active(), _forcing(candidate):
+        with backend.active(), forcing(candidate):
             (first, damage), (second, more_damage) = (_run(case, backend, arguments, poison) for poison in POISONS)
     except Exception as error:
         return replace(result, reason=f"raised {type(error).__name__}: {error}")
@@ -76,7 +76,7 @@ def check_all(
 ) -> Iterator[Result]:
     """Checks every case in each of its dtypes. With `candidates`, also every kernel that the tuner may pick."""
     runs = [(case, dtype) for case in cases for dtype in case.dtypes]
-    for backend in map(_resolve, backends):
+    for backend in map(resolve, backends):
         others = _prepare(runs, backend, seed, candidates)
         for index, (case, dtype) in enumerate(runs):
             for candidate in (None, *others.get(index, ())):
@@ -90,13 +90,13 @@ def assert_passes(case: Case, backend: Backend | str, dtype: torch.dtype, seed: 
         raise AssertionError(str(result))
 
 
-def _resolve(backend: Backend | str) -> Backend:
+def resolve(backend: Backend | str) -> Backend:
     if isinstance(backend, str) and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
     return BACKENDS[backend] if isinstance(backend, str) else backend
 
 
-def _forcing(candidate: str | None) -> contextlib.AbstractContextManager:
+def forcing(candidate: str | None) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext() if candidate is None else tuning.forced(lambda op, offer: candidate)
 
 
@@ -120,7 +120,7 @@ def _prepare(
                 if candidates:
                     others[index] = [name for offer in offers for name in offer.options if name != offer.default]
                 for name in others.get(index, ()):
-                    with _forcing(name):
+                    with forcing(name):
                         call()
         with contextlib.suppress(Exception):
             compiling.close()

@@ -23,10 +23,11 @@ from torch_ferrum.triton.common.language import (
     prefetch_vector,
     program,
 )
+from torch_ferrum.triton.common.sums import block_sum, row_sums
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 _LOGSUMEXP_BLOCK = 4096
-_MAX_COLUMNS = 16384
+MAX_COLUMNS = 16384
 _MIN_TILE = 1024
 
 
@@ -66,6 +67,7 @@ def _norm(
     WIDE: Const,
     ROWS: Const,
     COLUMNS: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     let_next_kernel_start(PDL)
@@ -89,14 +91,14 @@ def _norm(
         sums = held
         for start in range(COLUMNS, end, COLUMNS):
             sums += _load_sum(x, residual, start + column, live & (start + column < width))
-        mean = tl.sum(sums, 1, keep_dims=True) / count
+        mean = row_sums(sums, INVARIANT)[:, None] / count
         held = tl.where(inside, held - mean, 0.0)
     squares = held * held
     for start in range(COLUMNS, end, COLUMNS):
         more = live & (start + column < width)
         value = tl.where(more, _load_sum(x, residual, start + column, more) - mean, 0.0)
         squares += value * value
-    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / count + eps)
+    scale = tl.rsqrt(row_sums(squares, INVARIANT)[:, None] / count + eps)
 
     _store_affine(out, held * scale, gain, bias, column, width, live)
     for start in range(COLUMNS, end, COLUMNS):
@@ -123,6 +125,7 @@ def _norm_add(
     WIDE: Const,
     ROWS: Const,
     COLUMNS: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     let_next_kernel_start(PDL)
@@ -139,7 +142,7 @@ def _norm_add(
     for start in range(COLUMNS, end, COLUMNS):
         more = load_float(starts[0] + start + column, live & (start + column < width))
         squares += more * more
-    inverse_rms = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / tl.cast(width, tl.float32) + eps)
+    inverse_rms = tl.rsqrt(row_sums(squares, INVARIANT)[:, None] / tl.cast(width, tl.float32) + eps)
     out += row * width + column
     tl.store(out, (value * inverse_rms * gain + added) * factor, live & (column < width))
     for start in range(COLUMNS, end, COLUMNS):
@@ -156,7 +159,9 @@ def _terms(starts: Extents, weight: Pointer, column: Block, width: Extent, live:
 
 
 @triton.jit
-def _logsumexp(out: Pointer, x: Pointer, width: Extent, x_stride: Extent, BLOCK: Const, PDL: Const) -> None:
+def _logsumexp(
+    out: Pointer, x: Pointer, width: Extent, x_stride: Extent, BLOCK: Const, INVARIANT: Const, PDL: Const
+) -> None:
     """Of each block of a row."""
     begin(PDL)
     blocks = tl.cast((width + BLOCK - 1) // BLOCK, tl.int64)
@@ -164,7 +169,7 @@ def _logsumexp(out: Pointer, x: Pointer, width: Extent, x_stride: Extent, BLOCK:
     values = tl.load(x + program() // blocks * x_stride + column, column < width, -INF).to(tl.float32)
     block_max = tl.max(values)
     shift = tl.where(tl.abs(block_max) < INF, block_max, 0)
-    tl.store(out + program(), shift + tl.log(tl.sum(tl.exp(values - shift))))
+    tl.store(out + program(), shift + tl.log(block_sum(tl.exp(values - shift), INVARIANT)))
 
 
 @triton.jit
@@ -177,6 +182,7 @@ def _softmax(
     WIDE: Const,
     ROWS: Const,
     COLUMNS: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     begin(PDL)
@@ -193,7 +199,7 @@ def _softmax(
     sums = held
     for start in range(COLUMNS, end, COLUMNS):
         sums += tl.exp(tl.load(x + start, live & (start + column < width), -INF).to(tl.float32) - row_max)
-    scale = 1 / tl.sum(sums, 1, keep_dims=True)
+    scale = 1 / row_sums(sums, INVARIANT)[:, None]
 
     tl.store(out, held * scale, live & (column < width))
     for start in range(COLUMNS, end, COLUMNS):
@@ -217,6 +223,7 @@ def _gated_norm(
     WIDE: Const,
     ROWS: Const,
     COLUMNS: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     """Each head is a row."""
@@ -231,7 +238,7 @@ def _gated_norm(
     for start in range(0, end, COLUMNS):
         value = load_float(x + start + column, (row < rows) & (start + column < width))
         squares += value * value
-    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / tl.cast(width, tl.float32) + eps)
+    scale = tl.rsqrt(row_sums(squares, INVARIANT)[:, None] / tl.cast(width, tl.float32) + eps)
     for start in range(0, end, COLUMNS):
         inside = (row < rows) & (start + column < width)
         value = load_float(x + start + column, inside) * activate(load_float(gate + start + column, inside), ACTIVATION)
@@ -241,7 +248,7 @@ def _gated_norm(
 
 def _by_rows(x: Spec) -> tuple[int, dict[str, int]]:
     (rows, width), (stride, _) = x.matrix().shape, x.matrix().strides
-    columns = min(bucket(width), _MAX_COLUMNS)
+    columns = min(bucket(width), MAX_COLUMNS)
     height = max(_MIN_TILE // columns, 1)
     warps = min(max(columns // 512, 4), 16)
     sizes = {"rows": rows, "width": width, "x_stride": stride, "WIDE": width > columns}

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch, RopeOptions, Spec, bucket
 from torch_ferrum.triton.common.language import Block, Const, Count, Extents, Pointer, Real, begin, program
+from torch_ferrum.triton.common.sums import row_sums
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 
@@ -29,14 +30,16 @@ def load_turn(cos_sin: Pointer, position: Block, positions: Count, d: Block, R: 
 
 
 @triton.jit
-def rotated(pairs: Extents, turn: Extents, d: Block, eps: Real, D: Const, R: Const, INTERLEAVED: Const) -> Block:
+def rotated(
+    pairs: Extents, turn: Extents, d: Block, eps: Real, D: Const, R: Const, INTERLEAVED: Const, INVARIANT: Const
+) -> Block:
     """The heads, normed and turned, in float32. NaN for a bad position."""
     own, partners = pairs[:2]
     x, other = own.to(tl.float32), partners.to(tl.float32)
     cos, sin, known = turn
     scale = tl.where(known, 1.0, float("nan"))
     if len(pairs) > 2:
-        scale *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / D + eps)
+        scale *= tl.rsqrt(row_sums(x * x, INVARIANT)[:, None] / D + eps)
         own_gain, partner_gain = pairs[2:]
         x, other = x * own_gain.to(tl.float32), other * partner_gain.to(tl.float32)
     leads = d % 2 == 0 if INTERLEAVED else d < R // 2
@@ -52,11 +55,11 @@ def grown(q: Block, position: Block, growth: Real, step: Count) -> Block:
 
 
 @triton.jit
-def normed_values(v: Block, eps: Real, D: Const, V_NORM: Const) -> Block:
+def normed_values(v: Block, eps: Real, D: Const, V_NORM: Const, INVARIANT: Const) -> Block:
     """Past their end, the heads must hold zeros."""
     if V_NORM:
         x = v.to(tl.float32)
-        v = (x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / D + eps)).to(v.dtype)
+        v = (x * tl.rsqrt(row_sums(x * x, INVARIANT)[:, None] / D + eps)).to(v.dtype)
     return v
 
 
@@ -84,6 +87,7 @@ def _qk_norm_rope(
     INTERLEAVED: Const,
     BLOCK_H: Const,
     BLOCK_D: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     begin(PDL)
@@ -97,16 +101,18 @@ def _qk_norm_rope(
     if block < q_blocks:
         q_head = block * BLOCK_H + head
         source, live = qkv + q_head * strides[1], q_head < HEADS
-        turned = rotated(load_pairs(source, live, d, q_norm, D, R, INTERLEAVED), turn, d, eps, D, R, INTERLEAVED)
+        queries = load_pairs(source, live, d, q_norm, D, R, INTERLEAVED)
+        turned = rotated(queries, turn, d, eps, D, R, INTERLEAVED, INVARIANT)
         tl.store(q + (token * HEADS + q_head) * D + d, grown(turned, position, q_growth, q_growth_step), live & (d < D))
     else:
         kv_head = (block - q_blocks) * BLOCK_H + head
         source, live = qkv + (HEADS + kv_head) * strides[1], kv_head < KV_HEADS
-        turned = rotated(load_pairs(source, live, d, k_norm, D, R, INTERLEAVED), turn, d, eps, D, R, INTERLEAVED)
+        keys = load_pairs(source, live, d, k_norm, D, R, INTERLEAVED)
+        turned = rotated(keys, turn, d, eps, D, R, INTERLEAVED, INVARIANT)
         values = tl.load(source + (KV_PARTS - 1) * KV_HEADS * strides[1] + d, live & (d < D), 0.0)
         target = (token * KV_HEADS + kv_head) * D + d
         tl.store(k + target, turned, live & (d < D))
-        tl.store(v + target, normed_values(values, eps, D, V_NORM), live & (d < D))
+        tl.store(v + target, normed_values(values, eps, D, V_NORM, INVARIANT), live & (d < D))
 
 
 def rope_arguments(options: RopeOptions) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.common.language import INF, Block, Const, Extent, Extents, Pointer, Real, begin, program
+from torch_ferrum.triton.common.sums import block_sum, row_sums
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 _ARGMAX_BLOCK = 4096
@@ -162,6 +163,7 @@ def _summarize(
     GROUP: Const,
     GROUPS: Const,
     TOGETHER: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     """For each group: its best rank and, relative to that score, the rank of its noisy winner and its weight."""
@@ -176,7 +178,7 @@ def _summarize(
     summary += row * 4 * GROUPS + group
     tl.store(summary, best)
     tl.store(summary + GROUPS, winner)
-    tl.store(summary + 2 * GROUPS, tl.sum(tl.exp(log_weight), 1).to(tl.int32, bitcast=True))
+    tl.store(summary + 2 * GROUPS, row_sums(tl.exp(log_weight), INVARIANT).to(tl.int32, bitcast=True))
 
 
 @triton.jit
@@ -193,7 +195,7 @@ def _list_groups(listing: Pointer, bests: Block, floor: Block) -> Block:
 def _survey(
     source: Extents, draw: _Draw, listed: Block, floor: Block, GROUP: Const, TOGETHER: Const
 ) -> tuple[Block, ...]:
-    """Of the listed tokens ranked `floor` or more: the count, the least rank, the next below, the weight, the winner.
+    """Of the listed tokens ranked `floor` or more: the count, the least rank, the next below, weights, the winner.
 
     Callers use either the first three or the last two; the compiler drops the rest.
     """
@@ -213,7 +215,7 @@ def _survey(
         log_weight = tl.where(kept, _log_weight(score, best, heat), -INF)
         weight += tl.exp(log_weight)
         winner = tl.maximum(winner, _rank(log_weight + _noise(seed, index), index))
-    return tl.sum(count), tl.min(least), tl.max(below), tl.sum(weight), _index_of(tl.max(winner))
+    return tl.sum(count), tl.min(least), tl.max(below), weight, _index_of(tl.max(winner))
 
 
 @triton.jit
@@ -264,6 +266,7 @@ def _draw(
     GROUP: Const,
     GROUPS: Const,
     TOGETHER: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     begin(PDL)
@@ -279,16 +282,17 @@ def _draw(
 
     if (heat > 0) & (tl.abs(best) < INF):
         offsets = _log_weight(_score_of(bests), best, heat)
-        total = tl.sum(weights * tl.exp(offsets))
+        total = block_sum(weights * tl.exp(offsets), INVARIANT)
         token = _index_of(tl.max(_rank(offsets + _score_of(winners), _index_of(winners))))
         floor = tl.full((), LOWEST, tl.int64)
         if top_k is not None:
             k = tl.load(top_k + row)
             if (k > 0) & (k < vocabulary):
                 floor = _top_k_floor(source, draw, bests, k, GROUP, TOGETHER)
-                _, _, _, total, token = _survey(
+                _, _, _, kept, token = _survey(
                     source, draw, _list_groups(listing, bests, floor), floor, GROUP, TOGETHER
                 )
+                total = block_sum(kept, INVARIANT)
         if min_p is not None:
             fraction = tl.load(min_p + row)
             bound = tl.minimum(_rank(best + heat * tl.log(fraction), LAST_INDEX), top)
@@ -301,7 +305,7 @@ def _draw(
                 above = _rank(_scores(source, row, token, undecided), token) + 1
                 listed = _list_groups(listing, bests, above)
                 _, _, _, weight, winner = _survey(source, draw, listed, above, GROUP, TOGETHER)
-                rejected = weight >= share * total
+                rejected = block_sum(weight, INVARIANT) >= share * total
                 token = tl.where(rejected, winner, token)
                 undecided = rejected & (token != _index_of(top))
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import interrupts, memory
+from torch_ferrum.invariance import is_batch_invariant, run_in_mode
 from torch_ferrum.launch import bucket
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import scoring, warm_up
@@ -135,10 +136,17 @@ class Engine:
             self.has_new_weights = True
             yield
 
+    def check_mode(self) -> None:
+        """Cached prefixes, captures and the steps that calls share all have the engine's mode."""
+        if is_batch_invariant() and not self._config.batch_invariant:
+            raise ValueError("under batch_invariant, an LLM must be made in that block or with batch_invariant=True")
+
     def logits(self, ids: list[int]) -> Tensor:
+        self.check_mode()
         with self._lock:
             hooks = self.current_hooks() if self.is_model_shared or self.hooks.have_changed() else self.hooks
-            return hooks.run(functools.partial(prompt_logits, self._model, ids, self._config.chunk_tokens))
+            compute = functools.partial(prompt_logits, self._model, ids, self._config.chunk_tokens)
+            return run_in_mode(self._config.batch_invariant, functools.partial(hooks.run, compute))
 
     def warm_up(self) -> None:
         self._take_turn(self._warm_up)
@@ -154,7 +162,7 @@ class Engine:
             if not self._is_intact:
                 self._start_afresh()
             self._is_intact = False
-            result = work()
+            result = run_in_mode(self._config.batch_invariant, work)
             self._is_intact = True
         return result
 
@@ -188,7 +196,8 @@ class Engine:
         self._snapshots.run(self.scheduler.blocks.state_copies())
         if step.only_decodes and self._queue_drafts(step.requests, [0] * len(step.requests), output):
             return True
-        if (groups := self._cascade.groups(step)) and step.only_decodes:
+        groups = [] if self._config.batch_invariant else self._cascade.groups(step)  # which split a sum by the batch
+        if groups and step.only_decodes:
             step = step._replace(counts=[1] * len(step.requests))
         if step.only_decodes and step.counts[0] > 1:
             samples = Download(self.executor.run_multi_step(step).tensors)

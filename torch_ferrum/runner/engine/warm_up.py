@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from torch_ferrum import interrupts, torch_internals
+from torch_ferrum.invariance import batch_invariant
 from torch_ferrum.launch import bucket
 from torch_ferrum.ops.capture import compile_ahead
 from torch_ferrum.ops.kv_cache import head_size
@@ -123,14 +124,14 @@ def compile_steps(model: Decoder, config: EngineConfig) -> None:
     lopsided = (
         _lopsided(rows, count, length, pages) for rows, length, count in mixes if rows * count <= config.chunk_tokens
     )
-    with compile_ahead(model.device):
+    with batch_invariant(config.batch_invariant), compile_ahead(model.device):
         for step in reversed(
             [*lopsided, *split, *single, *steps]
         ):  # the sampling kernels take longest, so they start first
             _run(executor, step)
         if config.speculate and holds_states(model):
             _run_drafts(executor, _step(1, 2, 2, pages, decodes=False))
-        if None in executor.memory.pages:
+        if None in executor.memory.pages and not config.batch_invariant:
             for rows, count in itertools.product({min(2, config.max_rows), config.max_rows}, (1, 2)):
                 if rows * count <= config.chunk_tokens and (shared := min(_CONTEXTS[-1], context) // PAGE_SIZE - 1) > 0:
                     step = _step(rows, count, (shared + 1) * PAGE_SIZE, pages, decodes=count == 1)

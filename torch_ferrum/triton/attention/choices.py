@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket, key_reach, score_scale
 from torch_ferrum.triton.attention.rows import TileShape
 from torch_ferrum.triton.runtime.device import Hardware, hardware
@@ -130,6 +131,7 @@ class Work(NamedTuple):
             block_dv=block_dv,
             precision=precision,
             q_in_registers=registers <= _REGISTERS_FOR_BLOCKS and not self.int8_cache,
+            invariant=is_batch_invariant(),
         )
 
     def arguments(self, config: Config) -> dict[str, Any]:
@@ -182,8 +184,21 @@ def _in_tiles(work: Work) -> list[Config]:
     return [*[config for config in wide if _fits(work, config)][:2], _fallback(work)]
 
 
+def _invariant_keys(work: Work) -> int:
+    """The keys in a block. Passes give equal bits if they agree on these, and take all of a query's keys in order."""
+    return next((keys for keys in (64, 32) if _fits(work, Config(16, keys, 4, 2))), 16)
+
+
+def _invariant(work: Work, configs: list[Config]) -> list[Config]:
+    keys = _invariant_keys(work)
+    alike = [config._replace(keys=keys) for config in configs if not config.gluon or config.keys >= keys]
+    return [*dict.fromkeys(config for config in alike[:-1] if config.gluon or _fits(work, config)), alike[-1]]
+
+
 def for_dense(work: Work, has_pipeline: bool) -> list[Config]:
     configs = [Config(128, 128, 4, 2, gluon=True)] * (has_pipeline and work.d <= 128) + _in_tiles(work)
+    if is_batch_invariant():
+        return _invariant(work, configs)
     # A few queries after a long context would leave most SMs idle.
     portable = next(config for config in configs if not config.gluon)
     tile = work.tile_shape(portable)
@@ -193,6 +208,11 @@ def for_dense(work: Work, has_pipeline: bool) -> list[Config]:
 
 
 def for_ragged(work: Work, has_pipeline: bool) -> list[Config]:
+    configs = _ragged(work, has_pipeline)
+    return _invariant(work, configs) if is_batch_invariant() else configs
+
+
+def _ragged(work: Work, has_pipeline: bool) -> list[Config]:
     if not has_pipeline or (work.int8_cache and work.d > 256):
         return _in_tiles(work)
     # A consumer's registers hold 64 rows of 256 values at most, and an int8 producer's two blocks of codes.
@@ -238,7 +258,10 @@ def _around(splits: int) -> list[int]:
 def for_decode(work: Work, is_regular: bool) -> list[Config]:
     """For a pass for each token. `is_regular` says that the layout of the keys and values suits `warps.py`."""
     heavy, fallback = _is_heavy(work), _fallback(work)
-    if is_regular and work.card.runs_gluon and not heavy and work.d == work.dv:
+    if is_batch_invariant():
+        configs = _invariant(work, [Config(16, 64, 4, stages, prefetch=256) for stages in (3, 2)] + [fallback])
+        fallback = configs[-1]
+    elif is_regular and work.card.runs_gluon and not heavy and work.d == work.dv:
         configs = _in_warps(work)
     else:
         config = fallback._replace(prefetch=fallback.keys) if heavy else Config(16, 64, 4, 3)

@@ -68,6 +68,8 @@ def _locate(job: _Job, lap: Block, TILE: Const) -> tuple[Block, Block, Block, Ta
     token = (gl.cdiv(queries, TILE.rows) - 1 - tile // (batch * heads)) * TILE.rows
     position = keys - queries + token
     start, end = visible_keys(Band(job.window, job.lookahead, keys), position, position + TILE.rows - 1)
+    if TILE.invariant:
+        start = start // TILE.keys * TILE.keys
     task = Task(position, start, Band(job.window, job.lookahead, end), gl.to_tensor(True))
     return tile // heads % batch, tile % heads, token, task
 

@@ -43,10 +43,10 @@ class _Rope(NamedTuple):
 
 
 @triton.jit
-def _span(length: Block, window: Count, split: Block, splits: Count, APPENDS: Const) -> tuple[Block, Block]:
+def _span(length: Block, window: Count, split: Block, splits: Count, SEEDS: Const) -> tuple[Block, Block]:
     """This split's cached keys. Splits meet at multiples of 16, so that a warp's keys never straddle two blocks."""
     oldest, _ = visible_keys(Band(window, 0, length), length - 1, length - 1)
-    start, end = even_share(oldest // 16 * 16, length - APPENDS, split, splits, 16)
+    start, end = even_share(oldest // 16 * 16, length - SEEDS, split, splits, 16)
     return tl.maximum(start, oldest), end
 
 
@@ -67,6 +67,13 @@ def _newest(source: Source, length: Block, rope: _Rope, d: Block, TILE: Const, R
     position = tl.maximum(length - 1, 0)
     turn = load_turn(rope.cos_sin, position, rope.positions, d, R, INTERLEAVED)
     return turn, locate(source, position, length > 0, TILE.page)
+
+
+@triton.jit
+def _append(source: Source, page: Block, offset: Block, k: Block, v: Block, wanted: Block, d: Block, D: Const) -> None:
+    k_cache, v_cache, k_strides, v_strides, head, _, _, _, _ = source
+    store_heads(cache_entry(k_cache, k_strides, page, offset, head, 0), k_strides[3], k, wanted, d, D)
+    store_heads(cache_entry(v_cache, v_strides, page, offset, head, 0), v_strides[3], v, wanted, d, D)
 
 
 def _one_token(
@@ -114,11 +121,13 @@ def _one_token(
     PDL: Const,
 ) -> None:
     """With `cos_sin`, a new key and value may follow the queries. They seed one split's softmax, and then are cached.
+    In an invariant tile they are cached first, and take their place in its last block of keys.
 
     A program is a head tile, within an item of the schedule or, without one, within a split of a token.
     """
     ROTATES: Const = cos_sin is not None
     APPENDS: Const = ROTATES and KV_PARTS > 0
+    SEEDS: Const = APPENDS and not TILE.invariant
     GUESSES: Const = PDL and schedule is None
     D: Const = TILE.d
     row, d, _, lane = INDICES(TILE, THREADS)
@@ -140,7 +149,7 @@ def _one_token(
     if GUESSES:
         # The length and the table rarely change in the kernel just before. Read now, they are only a guess.
         likely = length_of(seq_lens, token, token < sequences, capacity, True)[0]
-        early, late = _span(likely, window, split, splits, APPENDS)
+        early, late = _span(likely, window, split, splits, SEEDS)
         guess = Source(k_cache, v_cache, k_strides, v_strides, kv_head, token, block_table, table_stride, blocks)
         if PAGES is not None:
             guessed = PAGES(guess, early, late, TILE, True)
@@ -171,11 +180,11 @@ def _one_token(
         loaded = FIRST_STEP(guess, guessed, early, late, TILE)
     if schedule is None:
         sequence, length, sound = find_token(cu_seqlens, seq_lens, lane, token, sequences, tokens, capacity)
-        start, end = _span(length, window, split, splits, APPENDS)
+        start, end = _span(length, window, split, splits, SEEDS)
         seeds = (split == 0) & (length > 0)
     else:
         sequence, length, sound = item.sequence, item.position + 1, item.sound
-        start, end = item.start, tl.minimum(item.end, length - APPENDS)
+        start, end = item.start, tl.minimum(item.end, length - SEEDS)
         seeds = (item.end == length) & (start < length)
     source = Source(k_cache, v_cache, k_strides, v_strides, kv_head, sequence, block_table, table_stride, blocks)
     is_wrong = (sequence != token) | (length != likely) if GUESSES else None
@@ -192,23 +201,27 @@ def _one_token(
         turn, place_of_newest = newest
         _, _, is_in_table = turn
         page, offset, exists = place_of_newest
-        turned = rotated(queries, turn, d, eps, D, R, INTERLEAVED)
+        turned = rotated(queries, turn, d, eps, D, R, INTERLEAVED, TILE.invariant)
         turned = grown(turned, tl.maximum(length - 1, 0), q_growth, q_growth_step)
         block = ((turned * TILE.sign).to(q.dtype.element_ty),)
         sound &= (length == 0) | (exists & is_in_table)
     if APPENDS:
-        k, v = rotated(key, turn, d, eps, D, R, INTERLEAVED).to(v.dtype), normed_values(v, eps, D, V_NORM)
+        k = rotated(key, turn, d, eps, D, R, INTERLEAVED, TILE.invariant).to(v.dtype)
+        v = normed_values(v, eps, D, V_NORM, TILE.invariant)
+    if SEEDS:
         score, factor = modified(tl.sum(block[0].to(tl.float32) * as_cached(k, k_cache).to(tl.float32), 1), scoring)
         value = tl.where(seeds, as_cached(v, v_cache).to(tl.float32), 0.0)
         state = with_key(state, tl.where(seeds, score, -INF), factor, value)
+    elif APPENDS:
+        _append(source, page, offset, k, v, seeds & sound, d, D)
+        tl.debug_barrier()
     state = ATTEND(block, poisoned_unless(sound, state), source, start, end, loaded, scoring, TILE)
     if partial is not None and (schedule is None or splits > 1):
         store_partial(partial, state, slot, splits, rows, d, TILE)
     else:
         store_result(Output(out, lse, sinks), state, token, rows, d, TILE.heads, D)
-    if APPENDS:
-        store_heads(cache_entry(k_cache, k_strides, page, offset, kv_head, 0), k_strides[3], k, seeds & sound, d, D)
-        store_heads(cache_entry(v_cache, v_strides, page, offset, kv_head, 0), v_strides[3], v, seeds & sound, d, D)
+    if SEEDS:
+        _append(source, page, offset, k, v, seeds & sound, d, D)
 
 
 IN_TILES, IN_WARPS = passes.compiled_both_ways(_one_token)

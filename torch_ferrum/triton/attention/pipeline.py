@@ -12,7 +12,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from torch_ferrum.triton.attention.softmax import Band, Scoring, State, hide, modified, softmax_step, visible_keys
+from torch_ferrum.triton.attention.softmax import (
+    Band,
+    Scoring,
+    State,
+    hide,
+    invariant_sum,
+    modified,
+    softmax_step,
+    visible_keys,
+)
 from torch_ferrum.triton.common.language import INF, Block, Const, Extents, Pointer
 from torch_ferrum.triton.runtime.internals import sync_warps
 
@@ -151,7 +160,10 @@ def _weigh(
         scores = hide(
             scores, first + gl.arange(0, TILE.keys, gl.SliceLayout(0, LAYOUT)), query, task.band, TILE.windowed
         )
-    return softmax_step(scores, factor, row_max, row_sum)
+    weights, decay, row_max, total = softmax_step(scores, factor, row_max, row_sum)
+    if TILE.invariant:
+        total = row_sum * decay + gl.convert_layout(invariant_sum(weights), row_sum.type.layout)
+    return weights, decay, row_max, total
 
 
 @gluon.jit

@@ -149,7 +149,9 @@ def _produce(
     while claim < claims:
         head = kv_head_of(claim % TILE.head_tiles, TILE)
         source = Source(k, v, k_strides, v_strides, head, item.sequence, block_table, table_stride, blocks)
-        span = gather.Span(item.start // 16 * 16, item.start, item.end, queue.schedule + NAN_ROW)
+        span = gather.Span(
+            item.start // TILE.alignment * TILE.alignment, item.start, item.end, queue.schedule + NAN_ROW
+        )
         _put_queries(pipeline.q, lap, inputs, item, claim % TILE.head_tiles, PRODUCER, TILE)
         if descriptor is None:
             count = gather.stream_codes(pipeline, count, source, span, TILE)
@@ -207,7 +209,8 @@ def _consume(
     while claim < gl.load(queue.schedule + ITEM_COUNT) * TILE.head_tiles:
         item, q_count = load_item(queue.schedule, claim // TILE.head_tiles), lap * PARTS + CONSUMER % PARTS
         paired = (item.tokens * TILE.packed_heads > ROWS) | (PARTS == 1)
-        task = Task(item.position, item.start // 16 * 16, Band(window, lookahead, item.end), paired)
+        first = item.start // TILE.alignment * TILE.alignment
+        task = Task(item.position, first, Band(window, lookahead, item.end), paired)
         if CONSUMER == 0 or paired:
             state, count = attend(pipeline, q_count, count, task, Scoring(scale, softcap), TILE, CONSUMER)
             # Loaded anew, the item takes no registers meanwhile.

@@ -38,6 +38,13 @@ class TileShape:
     precision: str
     q_in_registers: bool
     """In Hopper's `pipeline`, which otherwise reads them from shared memory for each block."""
+    invariant: bool = False
+    """Whether a row's bits may not depend on its tile. Blocks of keys then start at multiples of their size."""
+
+    @property
+    def alignment(self) -> int:
+        """Of the first block of keys in the `pipeline`, whose runs of 16 may not straddle two pages."""
+        return self.keys if self.invariant else 16
 
     @property
     def heads(self) -> int:

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from torch_ferrum.triton.activation import tanh
 from torch_ferrum.triton.common.language import INF, Block, Const, Count, Pointer, Real
+from torch_ferrum.triton.common.sums import pairwise_sum
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -109,8 +110,14 @@ def softmax_step(scores: Block, factor: Real, row_max: Block, row_sum: Block) ->
     is_coarse = (logit == base) & (tl.abs(logit) >= _COARSE_LOGIT)
     exact = (tl.cast(factor, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     slope, offset = tl.where(is_coarse, exact, factor), tl.where(is_coarse, best * exact, base)
-    weights, decay = tl.exp2(scores * slope[:, None] - offset[:, None]), tl.exp2(row_max - base)
+    weights, decay = tl.exp2(tl.fma(scores, slope[:, None], -offset[:, None])), tl.exp2(row_max - base)
     return weights, decay, higher, row_sum * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def invariant_sum(weights: Block) -> Block:
+    """Of each row. In the tensor cores' layout, this order takes as few exchanges between threads as `tl.sum`."""
+    return pairwise_sum(weights, 8)
 
 
 @triton.jit

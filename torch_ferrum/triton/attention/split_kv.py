@@ -135,8 +135,8 @@ def as_scheduled(work: Work, tile: TileShape, tile_tokens: int, plan: Attention)
     tiles = work.tokens if tile_tokens == 1 else work.tokens // tile_tokens + work.sequences + 1
     workers = work.card.sm_count / tile.head_tiles
     most_splits = min(triton.cdiv(work.reach, scheduling.SPLIT_UNIT.value), scheduling.MAX_SPLITS.value)
-    if work.sequences == 1 and tiles > 2 * workers:
-        most_splits = 1  # its tiles alone fill the card
+    if tile.invariant or (work.sequences == 1 and tiles > 2 * workers):  # one sequence's tiles then fill the card
+        most_splits = 1
     split_items = math.floor(scheduling.MAX_WAVES.value * workers) + 1 if most_splits > 1 else 0
     slots = min(split_items * tile_tokens, work.tokens * most_splits)
     most_items, most_merges = tiles + split_items, min(work.tokens, slots // 2)

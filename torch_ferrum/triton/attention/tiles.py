@@ -10,6 +10,7 @@ from torch_ferrum.triton.attention.softmax import (
     Scoring,
     State,
     hide,
+    invariant_sum,
     load_bias,
     modified,
     poisoned_unless,
@@ -91,13 +92,17 @@ def attend(
     clear_from, clear_to = start, end
     if sight is not None:
         clear_from, clear_to = visible_keys(sight.band, tl.max(sight.query), tl.min(sight.query))
+    LEADS: Const = TILE.invariant and TILE.windowed
+    origin = start // TILE.keys * TILE.keys if LEADS else start
 
     # From a computed start, Triton 3.7 and later would lose the pointers' alignment, and load one element at a time.
-    for passed in range(0, end - start, TILE.keys):
-        first = start + passed
+    for passed in range(0, end - origin, TILE.keys):
+        first = origin + passed
         position = first + tl.arange(0, TILE.keys)
         block, offset, exists = locate(source, position[:, None], position[:, None] < end, TILE.page)
         live = position[:, None] < end
+        if LEADS:
+            live &= position[:, None] >= start
         if source.table is not None:
             live &= exists
         heads, step = cache_entry(source.k, source.k_strides, block, offset, source.head, 0), source.k_strides[3]
@@ -111,9 +116,12 @@ def attend(
         if (first < clear_from) | (first + TILE.keys > clear_to):
             if sight is None:
                 scores = tl.where(position[None, :] < end, scores, -float("inf"))
+                if LEADS:
+                    scores = tl.where(position[None, :] >= start, scores, -float("inf"))
             else:
                 scores = hide(scores, position, sight.query, sight.band, TILE.windowed)
-        weights, decay, row_max, row_sum = softmax_step(scores, factor, row_max, row_sum)
+        weights, decay, row_max, total = softmax_step(scores, factor, row_max, row_sum)
+        row_sum = row_sum * decay + invariant_sum(weights) if TILE.invariant else total
         heads = cache_entry(source.v, source.v_strides, block, offset, source.head, 0)
         more = load_heads(heads, source.v_strides[3], live, dv, TILE.dv, DTYPE)
         values = tl.dot(weights.to(DTYPE), more, values * decay[:, None], input_precision=TILE.precision)

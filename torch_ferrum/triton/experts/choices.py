@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import bucket
 from torch_ferrum.quant.layout import BLOCK
 from torch_ferrum.triton.experts.by_pair import AnyVector, ByPair
@@ -33,7 +34,7 @@ def configs(products: Sequence[ExpertGemm]) -> list[Config]:
     first, (tokens, top_k) = products[0], products[0].ids.shape
     pairs = bucket(tokens) * top_k
     offered: list[Config] = [*_packed(products, pairs), *_grouped(products, pairs)]
-    if pairs <= _MOST_PAIRS:
+    if pairs <= _MOST_PAIRS and not is_batch_invariant():  # these, and the narrow ones, share K among threads
         by_pair = list(map(ByPair, *map(_vectors, products)))
         kind = "float32" if first.x.dtype == torch.float32 else "packed" if first.layout else "16 bits"
         wins = tokens == 1 or pairs <= _PAIRS_PER_EXPERT[kind] * first.experts
@@ -78,7 +79,7 @@ def _packed(products: Sequence[ExpertGemm], pairs: int) -> list[Grouped]:
         return [Grouped(height, *each) for each in zip(*tiles, strict=False)]
 
     narrow, hopper, tall = [], [], max(rows, 32)
-    if rows <= 32 and max(each.x.shape[1] for each in products) <= vector.MAX_UNROLLED_K:
+    if not is_batch_invariant() and rows <= 32 and max(each.x.shape[1] for each in products) <= vector.MAX_UNROLLED_K:
         narrow = matched(min(rows, 16), _narrows)
     if gpu.capability == 90:
         hopper = matched(tall, lambda weight: [_hopper(gpu, weight, tall)])

@@ -19,6 +19,7 @@ from torch_ferrum.triton.common.language import (
     load_float,
     program,
 )
+from torch_ferrum.triton.common.sums import block_sum
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 _TAKEN = tl.constexpr(-(2**31))
@@ -62,6 +63,7 @@ def _top_k_softmax(
     stride: Extent,
     RENORMALIZE: Const,
     EXPERTS: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     begin(PDL)
@@ -70,10 +72,10 @@ def _top_k_softmax(
     scale = load_float(expert_scales + expert, expert < experts) if expert_scales is not None else 1.0
     rank = _ranks(_keys(value), top_k)
     share = tl.exp(value - tl.max(value))
-    row_sum = tl.sum(share)
+    row_sum = block_sum(share, INVARIANT)
     is_sound = row_sum == row_sum
     if RENORMALIZE:
-        row_sum = tl.sum(tl.where(rank >= 0, share, 0.0))
+        row_sum = block_sum(tl.where(rank >= 0, share, 0.0), INVARIANT)
     _store(weights, ids, share / row_sum * scale, expert, rank, is_sound, top_k)
 
 
@@ -104,6 +106,7 @@ def _top_k_sigmoid(
     RENORMALIZE: Const,
     EXPERTS: Const,
     GROUPS: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     begin(PDL)
@@ -118,7 +121,7 @@ def _top_k_sigmoid(
         exists &= _in_top_groups(tl.where(is_sound, merit, 0.0), top_groups, GROUPS) | ~is_sound
     rank = _ranks(tl.where(exists, _keys(merit), _TAKEN), top_k)
     if RENORMALIZE:
-        score /= tl.sum(tl.where(rank >= 0, score, 0.0)) + 1e-20
+        score /= block_sum(tl.where(rank >= 0, score, 0.0), INVARIANT) + 1e-20
     _store(weights, ids, score * scale, expert, rank, is_sound, top_k)
 
 

@@ -6,19 +6,24 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
+from torch_ferrum.triton.gemm import invariant
 from torch_ferrum.triton.gemm.choices import MAX_FUSED_NORM_ROWS, Config, configs
 from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.vector import Vector
-from torch_ferrum.triton.norm import rms_norm
+from torch_ferrum.triton.norm import MAX_COLUMNS, rms_norm
 from torch_ferrum.triton.runtime.launcher import config_name, in_aligned_rows
 
 
 def _fuses_norm(config: Config, problem: Problem) -> bool:
     if problem.norm_weight is None:
         return False
+    if is_batch_invariant():  # a program then norms x as `rms_norm` does, which it can afford for one row
+        is_able = isinstance(config, Hopper) and (config.split_k == 1 or config.clustered)
+        return is_able and problem.rows == 1 and problem.k <= MAX_COLUMNS and in_aligned_rows(problem.norm_weight)
     if isinstance(config, Hopper):
         is_able = config.block_m <= MAX_FUSED_NORM_ROWS and config.split_k == 1 and in_aligned_rows(problem.norm_weight)
     else:
@@ -67,7 +72,8 @@ def gemm(
 ) -> Candidates:
     tensors = (out.matrix(), x.matrix(), weight.matrix(), bias, residual and residual.matrix(), norm_weight)
     problem = Problem(*tensors, activation, gated, eps, constant_weight)
-    return candidates(problem, configs(problem), _plan)
+    offered = invariant.configs(problem, invariant.float_splits(problem)) if is_batch_invariant() else configs(problem)
+    return candidates(problem, offered, _plan)
 
 
 def candidates(

@@ -57,17 +57,21 @@ def configs(problem: Problem) -> list[Config]:
     if rows == 1 and problem.weight.strides[1] == 1 and 0 < k <= MAX_UNROLLED_K:
         ours = [*_vectors(n, k, problem.constant_weight)]
     elif gpu.capability == 90 and has_fast_path and rows <= FEW_ROWS:
-        ours = [*_memory_bound(gpu, rows, problem)]
+        ours = [*memory_bound(gpu, rows, problem)]
     elif gpu.capability == 90 and has_fast_path:
         ours = [*_compute_bound(gpu, rows, n, k)]
     else:
-        ours = [*_tiled(gpu, rows, n, k, itemsize)]
+        ours = [*tiled(gpu, rows, n, k, itemsize)]
     if gpu.runs_gluon and has_fast_path and rows <= MAX_NARROW_ROWS and k <= _MAX_NARROW_K[rows]:
         narrow = _narrows(gpu, rows, problem)
         ours = [*narrow, *ours] if _narrow_wins(gpu, rows, problem) else [*ours, *narrow]
     if problem.x.device.type == "cuda" and k:
         ours.insert(0 if _cublas_wins(problem, gpu, ours[0]) else len(ours), Cublas())
-    return [*ours, Tiled(min(max(rows, 16), 64), 64, 64 // itemsize, warps=4, stages=2)]
+    return [*ours, fallback(rows, itemsize)]
+
+
+def fallback(rows: int, itemsize: int) -> Tiled:
+    return Tiled(min(max(rows, 16), 64), 64, 64 // itemsize, warps=4, stages=2)
 
 
 def _vectors(n: int, k: int, constant: bool) -> list[Vector]:
@@ -143,7 +147,7 @@ def _hopper_stages(gpu: Hardware, block_m: int, block_n: int, block_k: int) -> i
     return gpu.stages(2 * (block_m + block_n) * block_k, _MAX_STAGES, reserved=max(block_m, 64) * 64 * 4)
 
 
-def _memory_bound(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper]:
+def memory_bound(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper]:
     (n, k), block_m, step = problem.weight.shape, max(rows, 8), 256 if rows < FEW_ROWS else 128
     prefetched = step if problem.constant_weight else 2 * step  # a constant weight also fills the stages early
 
@@ -197,7 +201,7 @@ def _compute_bound(gpu: Hardware, rows: int, n: int, k: int) -> list[Hopper]:
     return [config for _, config in sorted(timed)]
 
 
-def _tiled(gpu: Hardware, rows: int, n: int, k: int, itemsize: int) -> list[Tiled]:
+def tiled(gpu: Hardware, rows: int, n: int, k: int, itemsize: int) -> list[Tiled]:
     def cut(block_m: int, block_n: int, k_bytes: int, warps: int, split_k: int = 1) -> Tiled:
         stages = gpu.stages((block_m + block_n) * k_bytes, most=4)
         return Tiled(block_m, block_n, k_bytes // itemsize, warps, stages, split_k)

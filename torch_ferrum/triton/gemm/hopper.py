@@ -2,7 +2,8 @@
 
 Programs are persistent, and their pipeline runs on across tiles, so the next tile loads during the epilogue.
 Below 128 rows the operands swap sides: the weights then fill the tensor core's fixed 64 rows, and x may have just 8.
-A norm is fused by weighing each stage of x where it lies, and scaling the product at the end.
+A norm is fused by weighing each stage of x where it lies, and scaling the product at the end. Under `batch_invariant`,
+x has one row, whose norm is found first.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from torch_ferrum.launch import Launch
+from torch_ferrum.invariance import is_batch_invariant
+from torch_ferrum.launch import Launch, bucket
 from torch_ferrum.triton.common.hopper import sync_warps, tma_store
 from torch_ferrum.triton.common.language import (
     Block,
@@ -27,6 +29,7 @@ from torch_ferrum.triton.common.language import (
     let_next_kernel_start,
     sum_eights,
 )
+from torch_ferrum.triton.common.sums import block_sum
 from torch_ferrum.triton.gemm.epilogue import finish, halves, with_split_k
 from torch_ferrum.triton.gemm.pipeline import Job, allocate, cursor_at, fetch, prefetch_at
 from torch_ferrum.triton.gemm.problem import Problem
@@ -60,7 +63,7 @@ class Hopper(NamedTuple):
     def plan(self, problem: Problem) -> Launch:
         return self._product(problem) if self.clustered else with_split_k(problem, self.split_k, self._product)
 
-    def _product(self, problem: Problem) -> Launch:
+    def _product(self, problem: Problem, serial_splits: int = 1) -> Launch:
         out, x, weight, bias, residual, norm_weight, *_ = problem
         parts, gpu, swapped = 2 if problem.gated else 1, hardware(out.device), self.block_m < 128
         stacked = weight._replace(
@@ -71,6 +74,7 @@ class Hopper(NamedTuple):
         piece = min(32 if swapped else 64, self.block_n // parts)
         buffers = self.buffers if self.split_k == 1 and in_aligned_rows(out) else 0
         waves = triton.cdiv(works, gpu.sm_count * max(gpu.shared_bytes // (pipeline_bytes + _EPILOGUE_BYTES), 1))
+        norms_first = norm_weight is not None and is_batch_invariant()
         kernel = Kernel(
             _gemm,
             works if self.clustered else triton.cdiv(works, waves),
@@ -78,9 +82,9 @@ class Hopper(NamedTuple):
             TmaDescriptor(x, [self.block_m, self.block_k]),
             TmaDescriptor(stacked, [parts, self.block_n // parts, self.block_k]),
             norm_weight and TmaDescriptor(norm_weight, [self.block_k]),
-            *(weight, bias, residual),
+            *(weight, x if norms_first else None, bias, residual),
             eps=problem.eps,
-            stagger=int(swapped and self.split_k == 1 and self.block_m < self.block_n),
+            stagger=int(swapped and self.split_k == 1 and self.block_m < self.block_n and not is_batch_invariant()),
             ONCE=problem.rows <= _MAX_READ_ONCE_ROWS,
             works=works,
             steps=triton.cdiv(problem.k, self.block_k * self.split_k),
@@ -91,6 +95,8 @@ class Hopper(NamedTuple):
             CONSTANT=problem.constant_weight,
             SWAPPED=swapped,
             CLUSTER=self.split_k if self.clustered else 1,
+            SERIAL_SPLITS=serial_splits,
+            NORMED=bucket(problem.k) if norms_first else 0,
             STAGES=self.stages,
             PIECE=piece,
             BUFFERS=buffers,
@@ -101,7 +107,7 @@ class Hopper(NamedTuple):
         def run(
             out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, norm_weight: Tensor | None = None
         ) -> None:
-            kernel(out, x, weight, norm_weight, weight, bias, residual)
+            kernel(out, x, weight, norm_weight, weight, x if norms_first else None, bias, residual)
 
         return run
 
@@ -112,11 +118,30 @@ class Hopper(NamedTuple):
         return _AT_ONCE if self.split_k > 1 and not self.clustered else self.stages + (-1 if in_waves else 2)
 
 
+class SerialSplits(NamedTuple):
+    """The bits of split-K, from programs that take their tile's splits in turn."""
+
+    tile: Hopper
+    splits: int
+
+    def plan(self, problem: Problem) -> Launch:
+        return self.tile._product(problem, self.splits)
+
+
 @gluon.jit
-def _weigh(values: Pointer, scales: Pointer, LAYOUT: Const) -> Block:
+def _inverse_norm(x: Pointer, K: Count, eps: Real, COLUMNS: Const) -> Block:
+    """Of one row, with the bits that `rms_norm` has under `batch_invariant`."""
+    column = gl.arange(0, COLUMNS, gl.BlockedLayout([8], [32], [gl.num_warps()], [0]))
+    values = gl.load(x + column, column < K // 8 * 8, 0.0).to(gl.float32)
+    return gl.rsqrt(block_sum(values * values, True) / K.to(gl.float32) + eps)
+
+
+@gluon.jit
+def _weigh(values: Pointer, scales: Pointer, inverse_norm: Block, LAYOUT: Const) -> Block:
     """Multiplies a stage of x by the norm's weight, where it lies. Returns the values from before."""
     raw = values.load(LAYOUT)
-    values.store((raw * scales.load(gl.SliceLayout(0, LAYOUT))[None, :]).to(raw.dtype))
+    normed = raw if inverse_norm is None else raw.to(gl.float32) * inverse_norm
+    values.store((normed * scales.load(gl.SliceLayout(0, LAYOUT))[None, :]).to(raw.dtype))
     hopper.fence_async_shared()
     sync_warps()
     return raw
@@ -139,6 +164,7 @@ def _gemm(
     weight: Pointer,
     norm_weight: Pointer,
     weight_start: Pointer,
+    x_start: Pointer,
     bias: Pointer,
     residual: Pointer,
     rows: Count,
@@ -159,6 +185,8 @@ def _gemm(
     ONCE: Const,
     SWAPPED: Const,
     CLUSTER: Const,
+    SERIAL_SPLITS: Const,
+    NORMED: Const,
     STAGES: Const,
     PIECE: Const,
     BUFFERS: Const,
@@ -195,34 +223,41 @@ def _gemm(
     await_earlier_kernels(PDL)
     for early in range(STAGES - 1):
         cursor = fetch(pipeline, job, cursor, early, not CONSTANT, True, ONCE)
+    inverse_norm = _inverse_norm(x_start, K, eps, NORMED) if NORMED else None
 
     free, turn, phase = STAGES - 1, 0, 0
     for work in range(own, works, gl.num_programs(0)):
         product = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, PRODUCT))
+        earlier = None
         squares = sum_eights(gl.zeros((BLOCK_M, BLOCK_K), gl.float32, NORMING))
-        for _ in range(steps):
-            mbarrier.wait(pipeline.barriers.index(turn), phase)
-            values, weights = (
-                pipeline.x.stages.index(turn),
-                pipeline.weight.stages.index(turn).reshape([BLOCK_N, BLOCK_K]),
-            )
-            if norm_weight is not None:
-                raw = _weigh(values, pipeline.norm.stages.index(turn), NORMING)
-            if SWAPPED:
-                product = hopper.warpgroup_mma(weights, values.permute((1, 0)), product, is_async=True)
-            else:
-                product = hopper.warpgroup_mma(values, weights.permute((1, 0)), product, is_async=True)
-            if norm_weight is not None:
-                squares += sum_eights(raw.to(gl.float32) * raw.to(gl.float32))
-            # With the step before finished in every warp, its stage is free.
-            product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
-            sync_warps()
-            if SWAPPED:
-                remaining -= 1
-                if remaining == lead:
-                    let_next_kernel_start(PDL)
-            cursor = fetch(pipeline, job, cursor, free, True, True, ONCE)
-            free, turn, phase = turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
+        for part in gl.static_range(SERIAL_SPLITS):
+            if part:
+                done = hopper.warpgroup_mma_wait(0, deps=(product,))
+                earlier = earlier + done if part > 1 else done
+                product = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, PRODUCT))
+            for _ in range(steps // SERIAL_SPLITS):
+                mbarrier.wait(pipeline.barriers.index(turn), phase)
+                values, weights = (
+                    pipeline.x.stages.index(turn),
+                    pipeline.weight.stages.index(turn).reshape([BLOCK_N, BLOCK_K]),
+                )
+                if norm_weight is not None:
+                    raw = _weigh(values, pipeline.norm.stages.index(turn), inverse_norm, NORMING)
+                if SWAPPED:
+                    product = hopper.warpgroup_mma(weights, values.permute((1, 0)), product, is_async=True)
+                else:
+                    product = hopper.warpgroup_mma(values, weights.permute((1, 0)), product, is_async=True)
+                if norm_weight is not None:
+                    squares += sum_eights(raw.to(gl.float32) * raw.to(gl.float32))
+                # With the step before finished in every warp, its stage is free.
+                product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
+                sync_warps()
+                if SWAPPED:
+                    remaining -= 1
+                    if remaining == lead:
+                        let_next_kernel_start(PDL)
+                cursor = fetch(pipeline, job, cursor, free, True, True, ONCE)
+                free, turn, phase = turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
 
         down, across, split = locate(work, rows, N_out, BLOCK_M, BLOCK_N, GATED)
         row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
@@ -235,8 +270,10 @@ def _gemm(
                 column = first + at * PIECE
                 added += (gl.load(residual + row * residual_stride + column, (row < rows) & (column < N_out)),)
         result = hopper.warpgroup_mma_wait(0, deps=(product,))
+        if SERIAL_SPLITS > 1:
+            result = earlier + result
         result = gl.convert_layout(result.permute(1, 0), OUTPUT) if SWAPPED else result
-        if norm_weight is not None:
+        if norm_weight is not None and not NORMED:
             result *= gl.convert_layout(gl.rsqrt(gl.sum(squares, 1) / K + eps), gl.SliceLayout(1, OUTPUT))[:, None]
         if CLUSTER > 1:
             result = cluster_sum(dsmem, result, split, CLUSTER)

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Candidates, Launch, Spec
 from torch_ferrum.quant.layout import Layout
 from torch_ferrum.triton.gemm import after_norm, candidates, without_norm
@@ -43,7 +44,7 @@ def quantized_gemm(
     tensors = (out.matrix(), x.matrix(), decoded, bias, residual and residual.matrix(), norm_weight)
     problem = Problem(*tensors, activation, gated, eps, constant_weight)
     unrounded = candidates(problem, configs(packed, problem), functools.partial(_plan, packed), layout)
-    if is_faster(packed.layout, problem, activations):
+    if is_faster(packed.layout, problem, activations) and not is_batch_invariant():  # few rows are never rounded
         return rounding_candidates(packed, problem, activations, unrounded)
     return unrounded
 

@@ -3,9 +3,11 @@
 import torch
 from triton import cdiv
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import bucket
 from torch_ferrum.quant.layout import BLOCK
 from torch_ferrum.triton.gemm.choices import FEW_ROWS, LONG_K, MAX_NARROW_ROWS, MIN_SPLIT_K
+from torch_ferrum.triton.gemm.invariant import packed_splits
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.vector import MAX_UNROLLED_K
 from torch_ferrum.triton.quantized.decoded import Decoded
@@ -34,7 +36,7 @@ _MIN_TALL_OCCUPANCY = 0.7
 def configs(weight: Packed, problem: Problem) -> list[Config]:
     """The default first, the fallback last."""
     gpu, rows = hardware(problem.x.device), bucket(problem.rows)
-    unrolls = gpu.runs_gluon and problem.k <= MAX_UNROLLED_K
+    unrolls = gpu.runs_gluon and problem.k <= MAX_UNROLLED_K and not is_batch_invariant()  # those share K among warps
     has_tensor_cores = problem.x.dtype != torch.float32 and in_aligned_rows(problem.x)
     offered: list[Config] = []
     if unrolls and rows == 1 and weight.layout.kind != "fp":
@@ -47,7 +49,16 @@ def configs(weight: Packed, problem: Problem) -> list[Config]:
     if (rows >= _MIN_DECODED_ROWS or is_slow_in_tiles) and fits_decoded:
         tallest = max((config.block_m for config in offered if isinstance(config, PackedHopper)), default=0)
         offered.insert(int(rows <= _MAX_FUSED_ROWS.get(tallest, 0)), Decoded())
-    return [*offered, PackedTiled(min(max(rows, 16), 64), 64, 64, warps=4, stages=3)]
+    offered.append(PackedTiled(min(max(rows, 16), 64), 64, 64, warps=4, stages=3))
+    return _invariant(offered, packed_splits(problem)) if is_batch_invariant() else offered
+
+
+def _invariant(offered: list[Config], splits: int) -> list[Config]:
+    """All with the same splits. For many rows only the decoded weight's product can take those in turn."""
+    alike = [
+        each._replace(split_k=splits) if isinstance(each, PackedHopper | PackedTiled) else each for each in offered
+    ]
+    return sorted(alike, key=lambda each: not isinstance(each, Decoded)) if splits > 1 else alike
 
 
 def _vectors(gpu: Hardware, weight: Packed, gated: bool) -> list[PackedVector]:

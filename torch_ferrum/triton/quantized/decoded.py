@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Launch
+from torch_ferrum.triton.gemm import invariant
 from torch_ferrum.triton.gemm.choices import configs
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.lookup import decode_rows
@@ -15,7 +17,8 @@ class Decoded(NamedTuple):
     def plan(self, weight: Packed, problem: Problem) -> Launch:
         decode = decode_rows(problem.weight, weight, problem.n, None)
         problem = problem._replace(constant_weight=False)
-        product = configs(problem)[0].plan(problem)
+        splits = invariant.packed_splits(problem)
+        product = (invariant.configs(problem, splits) if is_batch_invariant() else configs(problem))[0].plan(problem)
 
         def run(out: Tensor, x: Tensor, records: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
             decode(workspace := problem.weight.empty(), records, None)

@@ -55,7 +55,7 @@ class Variant(NamedTuple):
 
     def _compile(self, source: Any) -> Any:
         """A kernel whose PTX needs edits is compiled a second time, with the edited text in place of its own."""
-        target, options = GPUTarget("cuda", self.capability, 32), {**dict(self.options), "enable_fp_fusion": True}
+        target, options = GPUTarget("cuda", self.capability, 32), {"enable_fp_fusion": True, **dict(self.options)}
         plain = triton.compile(source, target, options)
         ptx = plain.asm.get("ptx", "")  # see Hardware.has_clusters
         if (edited := with_cluster(with_hints(ptx), self.cluster)) == ptx:

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_ferrum import interrupts
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import ALIGNMENT, Launch, Spec, bucket
 from torch_ferrum.torch_internals import current_cuda_device, current_raw_stream
 from torch_ferrum.triton.common import language
@@ -69,7 +70,8 @@ class TmaDescriptor:
 class Kernel:
     """A launch of `programs` programs. The function takes its pointers first; `values` are the rest, by name.
 
-    A second number of programs, which must stay below 65,536, is the grid's second axis.
+    A second number of programs, which must stay below 65,536, is the grid's second axis. A function that takes
+    `PDL` or `INVARIANT` is told whether launches overlap, or whether it runs under `batch_invariant`.
     """
 
     def __init__(
@@ -87,11 +89,13 @@ class Kernel:
         self._grid = programs if isinstance(programs, tuple) else (programs, 1)
         self._has_descriptors = any(isinstance(pointer, TmaDescriptor) for pointer in pointers)
         self._hardware = hardware(self._device)
-        values["PDL"] = self._hardware.overlaps_launches
+        values |= {"PDL": self._hardware.overlaps_launches, "INVARIANT": is_batch_invariant()}
         self._parameters = internals.parameters_of(function)
         self._values = tuple(values[name] for name in [*self._parameters][len(pointers) :])
         self._cluster = values.get("CLUSTER", 1)
         self._options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": values["PDL"]}
+        if values["INVARIANT"]:  # which products the compiler fuses with a sum would differ from kernel to kernel
+            self._options["enable_fp_fusion"] = False
         if max_registers:
             self._options["maxnreg"] = max_registers
         self._is_only_gpu = self._device.type == "cuda" and torch.cuda.device_count() == 1

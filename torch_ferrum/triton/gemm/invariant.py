@@ -1,0 +1,70 @@
+"""The choices under `batch_invariant`.
+
+Tensor cores add the products of 16 of K at a time to their accumulator, alike in `mma.sync` and `wgmma` and in tiles of
+any shape. So kernels give equal bits if they walk K in order, and split it at the same places.
+"""
+
+from triton import cdiv
+
+from torch_ferrum.launch import bucket
+from torch_ferrum.triton.gemm import choices
+from torch_ferrum.triton.gemm.choices import FEW_ROWS, MIN_SPLIT_K
+from torch_ferrum.triton.gemm.hopper import Hopper, SerialSplits
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.tiled import Tiled
+from torch_ferrum.triton.runtime.device import Hardware, hardware
+from torch_ferrum.triton.runtime.launcher import in_aligned_rows
+
+_STEP = 256
+"""Splits meet at multiples of this, which every `block_k` divides."""
+_MOST_SERIAL_ELEMENTS = 128 * 128
+"""Of a tile whose threads have room for two accumulators."""
+
+
+def _splits(problem: Problem, wanted: int) -> int:
+    """Only Hopper's kernel can take splits in turn, without which many rows would need a vast workspace."""
+    if hardware(problem.x.device).capability != 90 or problem.x.dtype.itemsize != 2:
+        return 1
+    most = min(wanted, problem.k // MIN_SPLIT_K)
+    return next((count for count in range(most, 1, -1) if problem.k % (count * _STEP) == 0), 1)
+
+
+def float_splits(problem: Problem) -> int:
+    """Splits rule out the widest tiles for many rows, and a third of the SMs can keep the memory busy."""
+    sms_per_tile = hardware(problem.x.device).sm_count // cdiv(problem.n, 64)
+    return _splits(problem, min(sms_per_tile // 2, 4)) if in_aligned_rows(problem.weight) else 1
+
+
+def packed_splits(problem: Problem) -> int:
+    """Decoding needs all the SMs."""
+    return _splits(problem, min(2 * hardware(problem.x.device).sm_count // cdiv(problem.n, 64), 4))
+
+
+def configs(problem: Problem, splits: int) -> list[Hopper | SerialSplits | Tiled]:
+    """The default first, the fallback last."""
+    gpu, rows, itemsize = hardware(problem.x.device), bucket(problem.rows), problem.x.dtype.itemsize
+    fallback = choices.fallback(rows, itemsize)._replace(split_k=splits)
+    if not (gpu.capability == 90 and itemsize == 2 and in_aligned_rows(problem.x) and in_aligned_rows(problem.weight)):
+        tiles = choices.tiled(gpu, rows, problem.n, problem.k, itemsize)
+        return [*(tile._replace(split_k=splits) for tile in tiles), fallback]
+    if rows <= FEW_ROWS:
+        return [*_memory_bound(gpu, rows, problem, splits), fallback]
+    return [*_compute_bound(gpu, rows, problem, splits), fallback]
+
+
+def _memory_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> list[Hopper]:
+    offered = choices.memory_bound(gpu, rows, problem)
+    plain = [each._replace(split_k=splits) for each in offered if not each.clustered]
+    if splits == 2 or (splits == 4 and rows < FEW_ROWS):
+        return [*(each._replace(split_k=splits) for each in offered if each.clustered), *plain]
+    return plain
+
+
+def _compute_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> list[Hopper | SerialSplits]:
+    whole = [each for each in choices._compute_bound(gpu, rows, problem.n, problem.k) if each.split_k == 1]
+    if splits == 1:
+        return [*whole]
+    serial = [SerialSplits(each, splits) for each in whole if each.block_m * each.block_n <= _MOST_SERIAL_ELEMENTS]
+    best = serial[0].tile
+    leaves_sms_idle = cdiv(rows, best.block_m) * cdiv(problem.n, best.block_n) * splits <= gpu.sm_count
+    return [best._replace(split_k=splits), *serial] if leaves_sms_idle else [*serial]
