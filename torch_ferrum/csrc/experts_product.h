@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "gemm/few_rows.h"
+#include "gemm/row_blocks.h"
 #include "gemm/tiled.h"
 #include "quantized/gemm.h"
 
@@ -84,18 +84,17 @@ struct GroupedProduct {
 
   template <class Body>
   void with_product(const Group& group, const Body& body) const {
-    Prologue<T> before = prologue;
-    before.chosen ? void(before.chosen += group.first_row) : void(before.x.data = before.x.at(group.first_row));
-    Epilogue<Out> after = epilogue;
     const Int shape[] = {group.rows, epilogue.out.shape[1]};
+    const Prologue<T> before = prologue.from_row(group.first_row);
+    Epilogue<Out> after = epilogue.from_row(group.first_row, shape);
     if (after.bias) after.bias.data = after.bias.at(group.expert);
-    after.out = {epilogue.out.at(group.first_row), 2, shape, epilogue.out.strides};
 
     if (stack.format.group) {
       const PackedWeight weight{stack.matrix<char>(group.expert), stack.format};
       return body(QuantizedGemm<T, Out>{before, weight, after, multipliers, MAX_BLOCK_ROWS, threads});
     }
     const Tensor<const T> weight = stack.matrix<T>(group.expert);
+    if (tiling.method == Method::row_blocks) return with_row_block_gemm(before, weight, after, threads, body);
     if (group.rows <= tiling.few_rows) return with_streamed_gemm(before, weight, after, threads, body);
     with_tiled_gemm(tiling.method, before, weight, after, tiling.block_rows, threads, body);
   }

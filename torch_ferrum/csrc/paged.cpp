@@ -33,9 +33,10 @@ Sequence checked(const char* op, const Attention<T>& attention, Int table_row, I
 template <class T, class Entry = T>
 void paged_attention(Tensor<T> out, Tensor<float> lse, Tensor<const T> q, Tensor<const Entry> k_cache,
                      Tensor<const Entry> v_cache, Indices block_table, Indices cu_seqlens_q, Indices seq_lens,
-                     Untyped sinks, float scale, float softcap, Int window, Int lookahead, Workspace& workspace) {
+                     Untyped sinks, float scale, float softcap, Int window, Int lookahead, bool invariant,
+                     Workspace& workspace) {
   constexpr const char* OP = "paged_attention";
-  const Scoring scoring{scale, softcap, window, lookahead, sinks};
+  const Scoring scoring{scale, softcap, window, lookahead, invariant, sinks};
   Attention<T> attention = over_caches(out, lse, q, k_cache, v_cache, block_table, scoring);
   attention.reserve(workspace, cu_seqlens_q.shape[0], false);
   if (workspace.measuring) return;
@@ -50,13 +51,13 @@ template <class T, class Entry = T>
 void decode_attention(Tensor<T> out, Tensor<const T> qkv, Tensor<const float> cos_sin, Tensor<Entry> k_cache,
                       Tensor<Entry> v_cache, Indices block_table, Indices seq_lens, Untyped q_norm, Untyped k_norm,
                       Untyped sinks, float eps, bool interleaved, bool v_norm, float q_growth, Int q_growth_step,
-                      float scale, float softcap, Int window, Int lookahead, Workspace& workspace) {
+                      float scale, float softcap, Int window, Int lookahead, bool invariant, Workspace& workspace) {
   constexpr const char* OP = "decode_attention";
   const Int sequences = out.shape[1], heads = out.shape[2], size = out.shape[3];
   const Int block_size = k_cache.shape[1], new_heads = qkv.shape[1] > heads ? k_cache.shape[2] : 0;
   Tensor<T> q = out;
   q.data = workspace.take<T>(sequences * heads * size);
-  const Scoring scoring{scale, softcap, window, lookahead, sinks};
+  const Scoring scoring{scale, softcap, window, lookahead, invariant, sinks};
   Attention<T> attention = over_caches(out, {}, read_only<T>(q), k_cache, v_cache, block_table, scoring);
   attention.reserve(workspace, sequences, false);
   if (workspace.measuring) return;

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket, key_reach, score_scale, token_major
 from torch_ferrum.mps.kv_cache import cache_settings
 from torch_ferrum.mps.runtime.launcher import Grid, Shader, divide_up, in_quads, is_float32, is_wide
@@ -147,15 +148,15 @@ def _split_counts(work: Work, variant: _Variant) -> list[int]:
     """The default comes first."""
     most = min(bucket(divide_up(work.keys, _KEYS_PER_SPLIT)), _MAX_SPLITS)
     wanted = bucket(divide_up(_BUSY_GROUPS, variant.head_groups * variant.tiles))
-    return [min(wanted, most), min(4 * wanted, most), 1] if wanted > 1 else [1]
+    return [min(wanted, most), min(4 * wanted, most), 1] if wanted > 1 and not is_batch_invariant() else [1]
 
 
 def candidates(work: Work) -> Candidates:
     (batch, tokens, heads, value_size), size = work.out.shape, work.key_size
     queries = divide_up(batch * tokens, max(work.sequences, 1))
     variants = {"token": _by_tokens(work), "tile": _by_tiles(work)}
-    if work.rope is not None:
-        del variants["tile"]  # it cannot append
+    if work.rope is not None or is_batch_invariant():
+        del variants["tile"]  # it cannot append, and sums in another order
     elif queries > 8:
         del variants["token"]
     elif queries > 1 and queries * work.group > 8:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.mixture import ExpertProduct, MixtureCall, Planners, in_turn
 from torch_ferrum.mps.activation import gated_activation
@@ -93,7 +94,8 @@ def mixture_of_experts(out: Spec, *arguments: Any) -> Launch:
     products = call.products(call.rows_for_pairs(width, torch.float32), fuses_norm=call.shares_rows)
     planned = list(map(_product, products))
     # While few slots share an expert, each streams its own matrices, and nothing needs sorting.
-    if (tokens == 1 or ids.numel <= experts) and all(each.can_stream() for each in planned):
+    is_sparse = (tokens == 1 or ids.numel <= experts) and not is_batch_invariant()
+    if is_sparse and all(each.can_stream() for each in planned):
         sort, launches = None, [each.by_vectors(1, _SIMDGROUPS) for each in planned]
     else:
         tile = next((tile for tile in TILES if ids.numel <= tile.m * experts), TILES[-1])

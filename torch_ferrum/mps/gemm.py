@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Candidates, bucket
 from torch_ferrum.mps.product import TILES, Product
 from torch_ferrum.mps.runtime.launcher import in_quads
@@ -32,7 +33,7 @@ def candidates(product: Product) -> Candidates:
         if tile.m <= max(bucket(rows), min(TILES).m)
     }
     default = fallback = list(options)[-1]
-    if rows <= _MAX_STREAMED_ROWS and product.can_stream():
+    if rows <= _MAX_STREAMED_ROWS and product.can_stream() and not is_batch_invariant():  # all tiles sum in one order
         together = min(bucket(rows), _VECTOR_ROWS)
         options |= {f"vector-{count}": functools.partial(product.by_vectors, together, count) for count in _SIMDGROUPS}
         default = f"vector-{_DEFAULT_SIMDGROUPS}" if rows <= _VECTOR_ROWS else default

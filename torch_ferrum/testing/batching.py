@@ -189,7 +189,9 @@ _SAMPLING = ("seeds", "temperature", "top_k", "top_p", "min_p", "repetition_pena
 _PRODUCT = by_rows("x", "residual", "out")
 
 BATCHINGS: dict[str, Batching] = {
-    **dict.fromkeys(("gelu", "rms_norm", "layer_norm", "softmax", "logsumexp", "scale_inplace", "softcap"), by_rows("x")),
+    **dict.fromkeys(
+        ("gelu", "rms_norm", "layer_norm", "softmax", "logsumexp", "scale_inplace", "softcap"), by_rows("x")
+    ),
     "add_inplace": by_rows("x", "y"),
     "argmax": by_rows("logits"),
     "causal_conv1d": _recurrent("x"),

@@ -31,7 +31,7 @@ def load_turn(cos_sin: Pointer, position: Block, positions: Count, d: Block, R: 
 
 @triton.jit
 def rotated(
-    pairs: Extents, turn: Extents, d: Block, eps: Real, D: Const, R: Const, INTERLEAVED: Const, INVARIANT: Const
+    pairs: Extents, turn: Extents, d: Block, eps: Real, D: Const, R: Const, INTERLEAVED: Const, INVARIANT: Const = False
 ) -> Block:
     """The heads, normed and turned, in float32. NaN for a bad position."""
     own, partners = pairs[:2]

@@ -1,14 +1,20 @@
 """Attention over dense or packed keys and values, and the merge of two results."""
 
 from torch_ferrum.csrc.runtime import native
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Launch, Spec, key_reach, score_scale, token_major
 
 
 def scoring(
     q: Spec, scale: float | None, softcap: float | None, window: int | None, lookahead: int = 0, causal: bool = True
-) -> tuple[float, float, int, int]:
+) -> tuple[float, float, int, int, bool]:
     """The scalars of `Scoring`."""
-    return score_scale(q, scale), float(softcap or 0), *key_reach(causal, window, lookahead, 2**60)
+    return (
+        score_scale(q, scale),
+        float(softcap or 0),
+        *key_reach(causal, window, lookahead, 2**60),
+        is_batch_invariant(),
+    )
 
 
 def flash_attention(

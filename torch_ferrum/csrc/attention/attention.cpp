@@ -9,7 +9,7 @@ namespace ferrum::FERRUM_ISA {
 namespace {
 
 // Splits depend on these and on the problem, never on the number of threads, which would change the sums.
-constexpr Int ENOUGH_TASKS = 64, MIN_SPLIT_KEYS = 256;
+constexpr Int ENOUGH_TASKS = 64, MIN_SPLIT_KEYS = 256, MOST_SEGMENT_TASKS = 8 * ENOUGH_TASKS;
 
 // Fetching a key and its value takes about as long as using them for this many rows.
 constexpr Int FETCH_ROWS = 8;
@@ -23,7 +23,34 @@ constexpr float NO_VALUES[MAX_HEAD_SIZE] = {};
 using Finish = std::function<void(Int row, Softmax, const float* weighted)>;
 
 template <class T>
-void run_int8_tile(const TileTask<T>& task, const Finish& finish);
+void run_pass(const TileTask<T>& task, const TileTask<T>& following, const Finish& finish) {
+  const Attention<T>& attention = task.attention;
+  const bool contiguous = attention.k.strides[3] == 1 && attention.v.strides[3] == 1;
+  if (task.rows <= NARROW_ROWS && contiguous && !attention.scoring.invariant) {
+    return NarrowAttention<T>{task, following}.run(finish);
+  }
+  with_constant<OUTER_VECTORS>(ceil_div(task.rows, LANES),
+                               [&](auto vectors) { WideAttention<T, vectors>{task}.run(finish); });
+}
+
+// A pass for each widened run, or else for each segment.
+template <class T>
+FERRUM_NOINLINE void join_passes(const TileTask<T>& task, const Finish& finish) {
+  const Int size = task.attention.value_size(), stride = round_up(size, LANES), keys = task.attention.segment_keys();
+  alignas(F32) float sums[OUTER_ROWS * MAX_HEAD_SIZE];
+  Softmax states[OUTER_ROWS];
+  std::fill_n(sums, task.rows * stride, 0.f);
+  const auto add = [&](Int row, Softmax more, const float* weighted) {
+    states[row].join(sums + row * stride, more, weighted, size);
+  };
+  const auto pass = [&](const TileTask<T>& run) { run_pass(run, run.without_keys(), std::ref(add)); };
+  if (task.attention.has_int8_caches) {
+    each_widened_run(task, pass);
+  } else {
+    for (Int start = task.origin(keys); start < task.end; start += keys) pass(task.within(start, start + keys));
+  }
+  for (Int row = 0; row < task.rows; ++row) finish(row, states[row], sums + row * stride);
+}
 
 template <class T>
 void run_tile(const TileTask<T>& task, const TileTask<T>& following, const Finish& finish) {
@@ -32,24 +59,9 @@ void run_tile(const TileTask<T>& task, const TileTask<T>& following, const Finis
     for (Int row = 0; row < task.rows; ++row) finish(row, Softmax{}, NO_VALUES);
     return;
   }
-  if (attention.has_int8_caches) return run_int8_tile(task, finish);
-  const bool contiguous = attention.k.strides[3] == 1 && attention.v.strides[3] == 1;
-  if (task.rows <= NARROW_ROWS && contiguous) return NarrowAttention<T>{task, following}.run(finish);
-  with_constant<OUTER_VECTORS>(ceil_div(task.rows, LANES),
-                               [&](auto vectors) { WideAttention<T, vectors>{task}.run(finish); });
-}
-
-template <class T>
-FERRUM_NOINLINE void run_int8_tile(const TileTask<T>& task, const Finish& finish) {
-  const Int size = task.attention.value_size(), stride = round_up(size, LANES);
-  alignas(F32) float sums[OUTER_ROWS * MAX_HEAD_SIZE];
-  Softmax states[OUTER_ROWS];
-  std::fill_n(sums, task.rows * stride, 0.f);
-  const auto add = [&](Int row, Softmax more, const float* weighted) {
-    states[row].join(sums + row * stride, more, weighted, size);
-  };
-  each_widened_run(task, [&](const TileTask<T>& run) { run_tile(run, run.without_keys(), std::ref(add)); });
-  for (Int row = 0; row < task.rows; ++row) finish(row, states[row], sums + row * stride);
+  const Int keys = attention.segment_keys();
+  const bool has_segments = attention.scoring.invariant && task.origin(keys) + keys < task.end;
+  attention.has_int8_caches || has_segments ? join_passes(task, finish) : run_pass(task, following, finish);
 }
 
 // The sink joins here, once for all of a row's splits.
@@ -86,6 +98,10 @@ struct Schedule {
     return attention.scoring.newest(sequence, middle) - attention.scoring.oldest(sequence, middle);
   }
 
+  Int first_segment(const Sequence& sequence) const {
+    return attention.scoring.oldest(sequence, 0) / attention.segment_keys();
+  }
+
   double work_of(const Sequence& sequence) const {
     return double(sequence.queries * group + sequence.tiles * FETCH_ROWS) * (keys_per_row(sequence) + 1);
   }
@@ -100,6 +116,10 @@ struct Schedule {
       const Int pairs = sequence->tiles * kv_heads;
       if (const Int most = keys_per_row(*sequence) / MIN_SPLIT_KEYS; most > 1 && attention.partials) {
         sequence->splits = std::clamp<Int>(Int(ENOUGH_TASKS * work_of(*sequence) / work) / pairs, 1, most);
+      }
+      if (attention.scoring.invariant && sequence->splits > 1) {
+        const Int segments = ceil_div(sequence->keys, attention.segment_keys()) - first_segment(*sequence);
+        sequence->splits = split_tasks + pairs * segments <= attention.most_split_tasks ? segments : 1;
       }
       sequence->first_task = tasks, sequence->first_partial = split_tasks;
       tasks += pairs * sequence->splits;
@@ -132,6 +152,10 @@ struct Schedule {
     const Int rows = std::min<Int>(OUTER_ROWS, sequence.queries * group - first_row);
     TileTask<T> task{attention, sequence, pair / sequence.tiles, first_row, rows};
     if (sequence.splits == 1) return task;
+    if (attention.scoring.invariant) {
+      const Int start = (first_segment(sequence) + split) * attention.segment_keys();
+      return task.within(start, start + attention.segment_keys());
+    }
     const Int share = round_up(ceil_div(task.end - task.begin, sequence.splits), 16);
     task.begin += split * share;
     task.end = std::min(task.end, task.begin + share);
@@ -166,8 +190,9 @@ void Attention<T>::reserve(Workspace& workspace, Int count, bool alike) {
   const Int max_keys = k.shape[1] * (block_table ? block_table.shape[1] : 1);
   const Int max_splits = std::min(max_keys / MIN_SPLIT_KEYS, ENOUGH_TASKS / (alike ? max_pairs : k.shape[2]));
   if (max_splits < 2) return;
-  const Int split_tasks = std::min(max_pairs * max_splits, ENOUGH_TASKS);
-  partials = workspace.take<float>(split_tasks * std::min<Int>(OUTER_ROWS, rows) * (STATE_WORDS + value_size()));
+  most_split_tasks = scoring.invariant ? std::min(max_pairs * ceil_div(max_keys, segment_keys()), MOST_SEGMENT_TASKS)
+                                       : std::min(max_pairs * max_splits, ENOUGH_TASKS);
+  partials = workspace.take<float>(most_split_tasks * std::min<Int>(OUTER_ROWS, rows) * (STATE_WORDS + value_size()));
 }
 
 template <class T>

@@ -26,6 +26,7 @@ struct Scoring {
   float scale;
   float softcap;          // 0 for none
   Int window, lookahead;  // a query at position p sees the keys above p - window, up to p + lookahead
+  bool invariant;         // whether a row's sums must follow its keys' positions alone
   Untyped sinks;          // [heads], of float or T
   Untyped mask{};         // [batch, tokens, heads, keys], of bool or T
 
@@ -59,9 +60,17 @@ struct Attention {
   Sequence* sequences = nullptr;
   Int sequence_count = 0;
   float* partials = nullptr;  // the results of splits, if there is room for any
+  Int most_split_tasks = 0;
 
   Int key_size() const { return q.shape[3]; }
   Int value_size() const { return out.shape[3]; }
+
+  // The keys of an int8 cache that are widened at once.
+  static constexpr Int WIDENED_ROOM = std::max<Int>(32768 / sizeof(T), 16 * MAX_KEY_SIZE);
+  Int widened_keys() const { return WIDENED_ROOM / key_size() / 16 * 16; }
+
+  // If invariant, each such run of keys has a softmax of its own, whether or not it is a split. They join in order.
+  Int segment_keys() const { return has_int8_caches ? widened_keys() : 512; }
 
   // Takes the memory for this many sequences. `alike` says that all have the same lengths.
   void reserve(Workspace& workspace, Int count, bool alike);

@@ -7,9 +7,9 @@ namespace {
 
 template <class T>
 void flash_attention(Tensor<T> out, Tensor<float> lse, Tensor<const T> q, Tensor<const T> k, Tensor<const T> v,
-                     Untyped mask, Untyped sinks, float scale, float softcap, Int window, Int lookahead,
+                     Untyped mask, Untyped sinks, float scale, float softcap, Int window, Int lookahead, bool invariant,
                      Workspace& workspace) {
-  Attention<T> attention{out, lse, q, k, v, {scale, softcap, window, lookahead, sinks, mask}};
+  Attention<T> attention{out, lse, q, k, v, {scale, softcap, window, lookahead, invariant, sinks, mask}};
   attention.reserve(workspace, q.shape[0], true);
   if (workspace.measuring) return;
   for (Int batch = 0; batch < q.shape[0]; ++batch) attention.add({batch, 0, q.shape[1], 0, k.shape[1]});
@@ -19,9 +19,9 @@ void flash_attention(Tensor<T> out, Tensor<float> lse, Tensor<const T> q, Tensor
 template <class T>
 void varlen_attention(Tensor<T> out, Tensor<float> lse, Tensor<const T> q, Tensor<const T> k, Tensor<const T> v,
                       Indices cu_seqlens_q, Indices cu_seqlens_k, Untyped sinks, float scale, float softcap, Int window,
-                      Int lookahead, Workspace& workspace) {
+                      Int lookahead, bool invariant, Workspace& workspace) {
   constexpr const char* OP = "varlen_attention";
-  Attention<T> attention{out, lse, q, k, v, {scale, softcap, window, lookahead, sinks}};
+  Attention<T> attention{out, lse, q, k, v, {scale, softcap, window, lookahead, invariant, sinks}};
   attention.reserve(workspace, cu_seqlens_q.shape[0], false);
   if (workspace.measuring) return;
   attention.add_packed(OP, cu_seqlens_q, [&](Int index, Int first_token, Int queries) {

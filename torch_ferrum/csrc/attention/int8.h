@@ -26,22 +26,21 @@ void widen_heads(T* to, const Tensor<const T>& cache, const TileTask<T>& task, I
 // Calls `body(dense task)` for each run of the task's keys.
 template <class T, class Body>
 FERRUM_NOINLINE void each_widened_run(const TileTask<T>& task, const Body& body) {
-  constexpr Int ROOM = std::max<Int>(32768 / sizeof(T), 16 * MAX_KEY_SIZE);
-  alignas(CACHE_LINE) T keys[ROOM], values[ROOM];
+  alignas(CACHE_LINE) T keys[Attention<T>::WIDENED_ROOM], values[Attention<T>::WIDENED_ROOM];
   const Attention<T>& paged = task.attention;
-  const Int run = ROOM / paged.key_size() / 16 * 16;
+  const Int run = paged.widened_keys();
   const Int shape[] = {1, run, paged.k.shape[2]};
   const Int key_strides[] = {0, paged.key_size(), 0, 1}, value_strides[] = {0, paged.value_size(), 0, 1};
   Attention<T> dense = paged;
   dense.k = {keys, 4, shape, key_strides}, dense.v = {values, 4, shape, value_strides}, dense.block_table = {};
   dense.has_int8_caches = false;
-  for (Int start = task.begin; start < task.end; start += run) {
-    const Int count = std::min(run, task.end - start);
-    widen_heads(keys, paged.k, task, start, count);
-    widen_heads(values, paged.v, task, start, count);
+  for (Int start = task.origin(run); start < task.end; start += run) {
+    const Int count = std::min(run, task.end - start), skipped = std::max<Int>(task.begin - start, 0);
+    widen_heads(keys + skipped * paged.key_size(), paged.k, task, start + skipped, count - skipped);
+    widen_heads(values + skipped * paged.value_size(), paged.v, task, start + skipped, count - skipped);
     Sequence shifted = task.sequence;
     shifted.keys -= start;  // so that the run starts at key 0
-    body(TileTask<T>{dense, shifted, task.kv_head, task.first_row, task.rows, 0, count});
+    body(TileTask<T>{dense, shifted, task.kv_head, task.first_row, task.rows, skipped, count});
   }
 }
 

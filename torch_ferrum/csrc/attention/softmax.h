@@ -24,8 +24,9 @@ struct Softmax {
     return {factors[0], factors[1]};
   }
 
-  // Also adds the other's weighted values to `weighted`, which holds whole vectors.
-  FERRUM_INLINE void join(float* weighted, Softmax other, const float* other_weighted, Int size) {
+  // Also adds the other's weighted values to `weighted`, which holds whole vectors. Inlined, it could
+  // round in another way at each place.
+  FERRUM_NOINLINE void join(float* weighted, Softmax other, const float* other_weighted, Int size) {
     const Rescaling factor = join(other);
     each_vector(size, [&](Int at, Int count) FERRUM_LAMBDA {
       store(weighted + at, factor.own * load(weighted + at) + factor.other * load(other_weighted + at, count));

@@ -17,6 +17,12 @@ struct TileTask {
   Int oldest(Int row) const { return attention.scoring.oldest(sequence, query_of(row)); }
   Int newest(Int row) const { return attention.scoring.newest(sequence, query_of(row)); }
   TileTask without_keys() const { return {attention, sequence, kv_head, first_row, rows, 0, 0}; }
+  TileTask within(Int low, Int high) const {
+    return {attention, sequence, kv_head, first_row, rows, std::max(begin, low), std::min(end, high)};
+  }
+
+  // Where the first block of `size` keys starts.
+  Int origin(Int size) const { return attention.scoring.invariant ? begin / size * size : begin; }
 
   template <class Element>
   Element* row_of(const Tensor<Element>& tensor, Int row) const {
@@ -42,7 +48,7 @@ FERRUM_INLINE void prefetch_head(const T* head, Int size) {
   for (Int at = 0; at < size; at += CACHE_LINE / sizeof(T)) prefetch_later(head + at);
 }
 
-// The addresses of up to SIZE of a task's keys and values. The spare places repeat the last, so no other slot is read.
+// The addresses of up to SIZE of a task's keys and values. Spare places repeat the nearest, so no other slot is read.
 template <class T, Int SIZE>
 struct KeyBlock {
   using Addresses = std::uintptr_t __attribute__((vector_size(sizeof(F32))));
@@ -63,14 +69,16 @@ struct KeyBlock {
   void locate(const TileTask<T>& task, Int first) {
     const auto& [k, v, table] = std::tie(task.attention.k, task.attention.v, task.attention.block_table);
     const Int block_size = k.shape[1], key_step = k.strides[1], value_step = v.strides[1];
-    const Int wanted = std::min(SIZE, task.end - first), slot = task.sequence.first_key + first;
-    for (Int at = 0, index = slot / block_size, offset = slot % block_size; at < wanted; ++index, offset = 0) {
+    const Int wanted = std::min(SIZE, task.end - first), skipped = std::max<Int>(task.begin - first, 0);
+    const Int slot = task.sequence.first_key + first + skipped;
+    for (Int at = skipped, index = slot / block_size, offset = slot % block_size; at < wanted; ++index, offset = 0) {
       const Int page = table ? table(task.sequence.table_row, index) : task.sequence.batch;
       const Int run = std::min(block_size - offset, wanted - at);
       list(keys + at, k.at(page, offset, task.kv_head), key_step, run);
       list(values + at, v.at(page, offset, task.kv_head), value_step, run);
       at += run;
     }
+    std::fill_n(keys, skipped, keys[skipped]), std::fill_n(values, skipped, values[skipped]);
     std::fill(keys + wanted, keys + SIZE, keys[wanted - 1]);
     std::fill(values + wanted, values + SIZE, values[wanted - 1]);
     start = first, count = wanted;

@@ -42,8 +42,8 @@ struct WideAttention {
     std::fill_n(weighted, round_up(value_size, STRIP) * ROWS, 0.f);
 
     Block blocks[2];
-    blocks[0].locate(task, task.begin);
-    for (Int start = task.begin, turn = 0; start < task.end; start += KEYS, turn ^= 1) {
+    blocks[0].locate(task, task.origin(KEYS));
+    for (Int start = blocks[0].start, turn = 0; start < task.end; start += KEYS, turn ^= 1) {
       const Block& block = blocks[turn];
       Block& next = blocks[!turn];
       const bool is_last = start + KEYS >= task.end;

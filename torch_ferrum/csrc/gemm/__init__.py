@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_ferrum.csrc import norm
 from torch_ferrum.csrc.activation import ACTIVATIONS
 from torch_ferrum.csrc.runtime import device, native
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
 from torch_ferrum.torch_internals import without_autocast
 
@@ -35,6 +36,7 @@ class Method(enum.IntEnum):
     TILES = 2
     WIDENED_TILES = 3
     AMX = 4
+    ROW_BLOCKS = 5
 
 
 class Tiling(NamedTuple):
@@ -45,6 +47,8 @@ class Tiling(NamedTuple):
 
 
 def best_tiling(dtype: torch.dtype) -> Tiling:
+    if is_batch_invariant():
+        return Tiling(Method.ROW_BLOCKS, 0, 0)
     if native.instruction_set() != "avx512":
         # A smaller block of x stays in the second-level cache, but each block widens a 16-bit weight anew.
         return Tiling(Method.TILES, _SMALL_BLOCK if dtype == torch.float32 else _MEDIUM_BLOCK, MAX_FEW_ROWS)
@@ -71,13 +75,17 @@ def gemm(
     norm_weight: Spec | None,
     eps: float,
     constant_weight: bool,
-) -> Candidates:
+) -> Candidates | Launch:
     (columns, k), rows = weight.shape, out.matrix().shape[0]
     tensors = (out.matrix(), x.matrix(), weight, bias, native.matrix(residual), norm_weight)
 
     def ours(method: Method, block_rows: int = 0) -> Callable[[], Launch]:
         settings = (ACTIVATIONS.index(activation), gated, float(eps), method, block_rows)
         return functools.partial(native.launch, "gemm", *tensors, *settings)
+
+    order = "rows" if weight.strides[1] == 1 or k <= 1 else "columns" if weight.strides[0] == 1 else "strided"
+    if is_batch_invariant():
+        return (ours(Method.ROW_BLOCKS) if order == "rows" else ours(Method.TILES, _MEDIUM_BLOCK))()
 
     best = best_tiling(x.dtype)
     methods = {Method.TILES, best.method}
@@ -87,7 +95,6 @@ def gemm(
     options = {_name(method, size): ours(method, size) for method, size in sizes}
     default = _name(best.method, best.block_rows)
 
-    order = "rows" if weight.strides[1] == 1 or k <= 1 else "columns" if weight.strides[0] == 1 else "strided"
     transposes_slowly = order == "columns" and native.base_instruction_set() == "avx2" and rows * columns * k > _SMALL
     if order != "strided" and rows <= MAX_FEW_ROWS:
         options["few rows"] = ours(Method.STREAMED if order == "rows" else Method.TRANSPOSED)

@@ -7,6 +7,19 @@ namespace ferrum::FERRUM_ISA {
 
 constexpr Int MAX_FEW_ROWS = 32;  // as in __init__.py
 
+// Adds the lanes that are DISTANCE apart. The lower of each two gets the sum from `x`, and the higher that from `y`.
+template <int DISTANCE>
+FERRUM_INLINE F32 add_partners(F32 x, F32 y) {
+  return shuffle(x, y, [](int lane) { return lane + (lane & DISTANCE ? LANES : 0); }) +
+         shuffle(x, y, [](int lane) { return (lane ^ DISTANCE) + (lane & DISTANCE ? LANES : 0); });
+}
+
+// Each vector's sum in a quarter of the lanes, with the very bits of `reduce_lanes`.
+FERRUM_INLINE F32 quarter_sums(F32 a, F32 b, F32 c, F32 d) {
+  return reduce_lanes<1, LANES / 8>(
+      add_partners<LANES / 4>(add_partners<LANES / 2>(a, c), add_partners<LANES / 2>(b, d)), plus);
+}
+
 // For a weight with contiguous rows. Memory is fastest when read as a few long runs, so the weight is cut into STREAMS
 // far-apart bands, and a tile takes one row from each.
 //
@@ -121,6 +134,13 @@ struct StreamedGemm {
       add(tails, Format::STEP);
     }
 
+    if constexpr (SPAN == LANES && STREAMS == 4) {
+      unrolled_for (int row = 0; row < VECTORS; ++row) {
+        const F32 four = quarter_sums(totals[0][row], totals[1][row], totals[2][row], totals[3][row]);
+        unrolled_for (int at = 0; at < 4; ++at) sums[row * ROW_STRIDE + at * TASK_COLUMNS] = four[at * LANES / 4];
+      }
+      return;
+    }
     alignas(F32) float reduced[STREAMS][VECTORS * LANES];
     unrolled_for (int stream = 0; stream < STREAMS; ++stream) {
       unrolled_for (int vector = 0; vector < VECTORS; ++vector) {

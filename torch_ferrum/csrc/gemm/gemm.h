@@ -8,7 +8,7 @@
 namespace ferrum::FERRUM_ISA {
 
 // As in __init__.py. `widened_tiles` multiplies bfloat16 as float32.
-enum class Method { streamed, transposed, tiles, widened_tiles, amx };
+enum class Method { streamed, transposed, tiles, widened_tiles, amx, row_blocks };
 
 template <class T>
 struct Prologue {
@@ -18,6 +18,12 @@ struct Prologue {
   const Int* chosen = nullptr;  // the rows of x to multiply, if not all in order
 
   NormedRow<T> row(Int index) const { return {x.at(chosen ? chosen[index] : index), norm_weight, x.shape[1], eps}; }
+
+  Prologue from_row(Int first) const {
+    Prologue rest = *this;
+    chosen ? void(rest.chosen += first) : void(rest.x.data = x.at(first));
+    return rest;
+  }
 };
 
 // A vector of a row's words.
@@ -36,6 +42,14 @@ struct Epilogue {
 
   // Each output column takes the products with this many weight rows, `out.shape[1]` apart.
   int parts() const { return gated ? 2 : 1; }
+
+  // For an output of `shape`, which must outlive the result.
+  Epilogue from_row(Int first, const Int* shape) const {
+    Epilogue rest = *this;
+    rest.out = {out.at(first), 2, shape, out.strides};
+    if (residual) rest.residual.data = residual.at(first);
+    return rest;
+  }
 
   // For a block under a cache line wide. Another core has often used these lines last, which makes them slow to get.
   void prefetch_block(Int rows, Int first_column, Int columns) const {
