@@ -57,7 +57,8 @@ void scale_inplace(Tensor<T> x, float scale) {
 template <class T>
 void add_inplace(Tensor<T> x, Tensor<const T> y, float alpha) {
   each_piece(x, [&](Int row, Int start, Int length) {
-    combine<T>({x, row, start}, {y, row, start}, length, [alpha](F32 old, F32 other) { return old + alpha * other; });
+    combine<T>({x, row, start}, {y, row, start}, length,
+               [alpha](F32 old, F32 other) { return fused(splat(alpha), other, old); });
   });
 }
 

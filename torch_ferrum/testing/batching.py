@@ -39,14 +39,15 @@ def by_rows(*names: str, sizes: Sequence[int] = BATCH_SIZES) -> Batching:
     """For an op whose outputs, and the arguments `names`, have a row for each index of their first dimension."""
 
     def comparisons(run: Run, arguments: Arguments, whole: Results) -> Iterator[Comparison]:
-        rows = {name: arguments[name] for name in names if isinstance(arguments.get(name), Tensor)}
-        first, draw = rows[names[0]], random.Random(0)
+        first, draw = arguments[names[0]], random.Random(0)
         if first.ndim < 2 or not len(first):
             return
+        given = {name: arguments[name] for name in names if isinstance(arguments.get(name), Tensor)}
+        rows = {name: value for name, value in given.items() if value.shape[:1] == first.shape[:1]}  # others broadcast
         width = max(value[0].numel() for value in (*rows.values(), *_outputs(whole).values()))
         for size in (size for size in sizes if size == 1 or size * width <= _MOST_ELEMENTS):
             index = draw.choices(range(len(first)), k=size)
-            got = run(arguments | {name: value[index] for name, value in rows.items() if len(value) == len(first)})
+            got = run(arguments | {name: value[index] for name, value in rows.items()})
             yield Comparison(f"in a batch of {size}", _outputs(got, also=names), _outputs(whole, index, names))
 
     return comparisons
@@ -86,7 +87,7 @@ def _attention(with_keys: Callable[[Arguments, list[_Piece]], Arguments]) -> Bat
         sequences = _cut(bounds)
         ways = {f"with sequence {piece.sequence} alone": [piece] for piece in sequences[:2] + sequences[-1:]}
         ways["in reverse order"] = sequences[::-1]
-        if arguments.get("causal", "k_cache" in arguments) and not arguments.get("lookahead"):
+        if arguments.get("causal", "block_table" in arguments) and not arguments.get("lookahead"):
             singles = _cut(bounds, 1)
             ways |= {"in chunks of 7": _cut(bounds, 7)[-40:], "in chunks of 100": _cut(bounds, 100)}
             ways |= {"when decoded": singles[:: len(singles) // 24 + 1], "when decoded alone": singles[-1:]}
@@ -202,7 +203,13 @@ BATCHINGS: dict[str, Batching] = {
     "gated_delta_rule": _recurrent("q", "k", "v", "a", "b"),
     "gated_rms_norm": by_rows("x", "gate"),
     "gemm": _PRODUCT,
+    "head_gemm": by_rows("x"),
+    "indexer_append": by_rows("qk", "positions", "slots"),
+    "indexer_select": _attention(_paged_keys),
+    "inject_rms_norm": by_rows("streams", "update", "gates"),
+    "latent_append": by_rows("q", "q_rope", "latents", "positions", "slots"),
     "merge_attention": by_rows("out_a", "lse_a", "out_b", "lse_b"),
+    "mix_streams": by_rows("streams", "shares"),
     "mixture_of_experts": by_rows("x", "ids", "weights", "residual"),
     "paged_attention": _attention(_paged_keys),
     "qk_norm_rope": by_rows("qkv", "positions"),

@@ -16,6 +16,7 @@ from torch_ferrum.triton.common.language import (
     prefetch_vector,
     program,
 )
+from torch_ferrum.triton.common.sums import block_sum
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 _MIX_WARPS, _MIX_COLUMNS, _GATE_COLUMNS = 8, 2048, 2048
@@ -34,6 +35,7 @@ def _inject_rms_norm(
     C: Const,
     W: Const,
     COLUMNS: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     """A program for each stream of each token."""
@@ -47,7 +49,8 @@ def _inject_rms_norm(
     if update is not None:
         x += load_float(update + token * W + column, column < W) * tl.load(gates + program()).to(tl.float32)
     tl.store(total + program() * W + column, x, column < W)
-    tl.store(normed + program() * W + column, x * tl.rsqrt(tl.sum(x * x) / W + eps) * gain, column < W)
+    scale = tl.rsqrt(block_sum(x * x, INVARIANT) / W + eps)
+    tl.store(normed + program() * W + column, x * scale * gain, column < W)
 
 
 @triton.jit
@@ -62,6 +65,7 @@ def _mix_streams(
     PARTS: Const,
     COLUMNS: Const,
     STEP: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     """A token has PARTS programs: one for each of its gates, and then one for each run of columns."""
@@ -86,7 +90,7 @@ def _mix_streams(
         for first in tl.static_range(0, C * W, STEP):
             inside = first + at < C * W
             products += load_float(streams + first + at, inside) * load_float(row + first + at, inside)
-        tl.store(gates + token * C + part, 2 * activate(tl.sum(products), "sigmoid"))
+        tl.store(gates + token * C + part, 2 * activate(block_sum(products, INVARIANT), "sigmoid"))
 
 
 def inject_rms_norm(

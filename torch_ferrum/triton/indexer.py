@@ -51,6 +51,7 @@ def _indexer_append(
     BLOCK_H: Const,
     BLOCK_D: Const,
     MEMBERS: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     """A token has a program for its key, and then one for each block of heads."""
@@ -74,11 +75,11 @@ def _indexer_append(
                 means = (mean, tl.sum(partners.to(tl.float32), 0, keep_dims=True) / RATIO, gains, partner_gains)
                 start = load_turn(cos_sin, position - (RATIO - 1), table_rows, d, R, False)
                 group = pooled + block * pooled_strides[0] + offset // RATIO * pooled_strides[1]
-                tl.store(group + d, rotated(means, start, d, eps, D, R, False), d < D)
+                tl.store(group + d, rotated(means, start, d, eps, D, R, False, INVARIANT), d < D)
     else:
         head = (part - 1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
         pairs = load_pairs(qk + head * qk_strides[1], head < H, d, q_norm, D, R, False)
-        turned = rotated(pairs, load_turn(cos_sin, position, table_rows, d, R, False), d, eps, D, R, False)
+        turned = rotated(pairs, load_turn(cos_sin, position, table_rows, d, R, False), d, eps, D, R, False, INVARIANT)
         tl.store(q + (token * H + head) * D + d, turned, (head < H) & (d < D))
 
 

@@ -18,6 +18,7 @@ from torch_ferrum.triton.common.language import (
     prefetch_vector,
     program,
 )
+from torch_ferrum.triton.common.sums import block_sum
 from torch_ferrum.triton.rope import load_pairs, load_turn, rotated
 from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision
 
@@ -89,6 +90,7 @@ def _latent_append(
     BLOCK_H: Const,
     BLOCK_L: Const,
     BLOCK_R: Const,
+    INVARIANT: Const,
     PDL: Const,
 ) -> None:
     """A token has a program for its latent, and then one for each block of heads."""
@@ -106,7 +108,8 @@ def _latent_append(
         key = rotated(load_pairs(source + L, d < R, d, None, R, R, INTERLEAVED), turn, d, eps, R, R, INTERLEAVED)
         entry = cache + slot // BLOCK_SIZE * cache_strides[0] + slot % BLOCK_SIZE * cache_strides[1]
         exists = (slot >= 0) & (slot // BLOCK_SIZE < blocks)
-        tl.store(entry + column, latent * tl.rsqrt(tl.sum(latent * latent) / L + eps) * gain, exists & (column < L))
+        scale = tl.rsqrt(block_sum(latent * latent, INVARIANT) / L + eps)
+        tl.store(entry + column, latent * scale * gain, exists & (column < L))
         tl.store(entry + L + d, key, exists & (d < R))
     else:
         head = (part - 1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]

@@ -2,8 +2,7 @@
 #include <functional>
 
 #include "attention/int8.h"
-#include "attention/narrow.h"
-#include "attention/wide.h"
+#include "attention/narrow_invariant.h"
 
 namespace ferrum::FERRUM_ISA {
 namespace {
@@ -26,8 +25,9 @@ template <class T>
 void run_pass(const TileTask<T>& task, const TileTask<T>& following, const Finish& finish) {
   const Attention<T>& attention = task.attention;
   const bool contiguous = attention.k.strides[3] == 1 && attention.v.strides[3] == 1;
-  if (task.rows <= NARROW_ROWS && contiguous && !attention.scoring.invariant) {
-    return NarrowAttention<T>{task, following}.run(finish);
+  if (task.rows <= NARROW_ROWS && contiguous) {
+    if (attention.scoring.invariant) return narrow_pass<InvariantNarrowStep<T>>(task, following, finish);
+    return narrow_pass<NarrowStep<T>>(task, following, finish);
   }
   with_constant<OUTER_VECTORS>(ceil_div(task.rows, LANES),
                                [&](auto vectors) { WideAttention<T, vectors>{task}.run(finish); });

@@ -6,73 +6,85 @@
 namespace ferrum::FERRUM_ISA {
 
 constexpr Int NARROW_ROWS = LANES > 8 ? 12 : 8;
+constexpr int RUN_ROWS = REGISTERS == 32 ? 6 : 2;
+
+// What a pass holds of its rows. Those of `queries` and `weighted` are `stride` apart.
+template <Int KEYS>
+struct NarrowRows {
+  alignas(F32) float queries[NARROW_ROWS * MAX_KEY_SIZE], weighted[NARROW_ROWS * MAX_KEY_SIZE];
+  alignas(F32) float scores[NARROW_ROWS][KEYS];
+  Softmax state[NARROW_ROWS];
+  Int oldest[NARROW_ROWS], newest[NARROW_ROWS];
+};
+
+// Has a Step add each block of keys, and then calls `finish(row, softmax, weighted values)` for each row. `following`
+// is what this thread is likely to run next.
+template <class Step, class T, class Finish>
+FERRUM_NOINLINE void narrow_pass(const TileTask<T>& task, const TileTask<T>& following, const Finish& finish) {
+  constexpr Int KEYS = Step::KEYS;
+  const Step step{task};
+  NarrowRows<KEYS> held;
+  KeyBlock<T, KEYS> blocks[2];  // while one is in use, the next is prefetched
+  blocks[0].locate(task, task.origin(KEYS));
+  for (Int key = 0; key < blocks[0].count; ++key) {
+    prefetch_head(blocks[0].keys[key], step.key_size), prefetch_head(blocks[0].values[key], step.value_size);
+  }
+  for (Int row = 0; row < step.rows; ++row) {
+    stage<FormatFor<T>>(held.queries + row * step.stride, task.row_of(task.attention.q, row), 1, step.key_size);
+    std::fill_n(held.weighted + row * step.stride, step.stride, 0.f);
+    held.oldest[row] = task.oldest(row), held.newest[row] = task.newest(row);
+  }
+
+  for (Int start = blocks[0].start, turn = 0; start < task.end; start += KEYS, turn ^= 1) {
+    auto& next = blocks[!turn];
+    if (start + KEYS < task.end) {
+      next.locate(task, start + KEYS);
+    } else if (following.begin < following.end) {
+      next.locate(following, following.origin(KEYS));
+    } else {
+      next = blocks[turn];
+    }
+    step.add(held, blocks[turn], next);
+  }
+  for (Int row = 0; row < step.rows; ++row) finish(row, held.state[row], held.weighted + row * step.stride);
+}
+
+// Calls `body(Constant<vectors>, start, elements of each vector)` for the parts of a head.
+template <class Body>
+FERRUM_INLINE void each_strip(Int size, const Body& body) {
+  Int at = 0;
+  for (; at + 4 * LANES <= size; at += 4 * LANES) body(Constant<4>{}, at, LANES);
+  for (; at < size; at += LANES) body(Constant<1>{}, at, size - at);
+}
 
 template <class T>
-struct NarrowAttention {
+struct NarrowStep {
   using Format = FormatFor<T>;
   static constexpr Int KEYS = 64;  // per step of the online softmax
-  static constexpr int RUN_ROWS = REGISTERS == 32 ? 6 : 2;
   using Block = KeyBlock<T, KEYS>;
 
   const TileTask<T>& task;
-  const TileTask<T>& following;  // what this thread is likely to run next
   const Scoring& scoring = task.attention.scoring;
   const Int rows = task.rows, key_size = task.attention.key_size(), value_size = task.attention.value_size();
   const Int stride = round_up(key_size, Format::STEP);
 
-  // Calls `finish(row, softmax, weighted values)` for each row.
-  template <class Finish>
-  FERRUM_NOINLINE void run(const Finish& finish) const {
-    alignas(F32) float queries[NARROW_ROWS * MAX_KEY_SIZE], weighted[NARROW_ROWS * MAX_KEY_SIZE];
-    alignas(F32) float scores[NARROW_ROWS][KEYS];
-    Softmax state[NARROW_ROWS];
-    Int oldest[NARROW_ROWS], newest[NARROW_ROWS];
-    Block blocks[2];  // while one is in use, the next is prefetched
-    blocks[0].locate(task, task.begin), prefetch_block(blocks[0]);
+  FERRUM_INLINE void add(NarrowRows<KEYS>& held, const Block& block, const Block& next) const {
+    each_even_run<RUN_ROWS>(rows, [&](Int row, auto count) FERRUM_LAMBDA {
+      score<count>(held.scores[row], held.queries + row * stride, block, next);
+    });
+    if (scoring.softcap) scoring.cap(held.scores[0], rows * KEYS, scoring.scale);
     for (Int row = 0; row < rows; ++row) {
-      stage<Format>(queries + row * stride, task.row_of(task.attention.q, row), 1, key_size);
-      std::fill_n(weighted + row * stride, stride, 0.f);
-      oldest[row] = task.oldest(row), newest[row] = task.newest(row);
+      const int low = block.place_of(held.oldest[row]), high = block.place_of(held.newest[row]);
+      const float shrink = weigh(held.scores[row], row, block, low, high, held.state[row]);
+      for (Int at = row * stride; at < row * stride + value_size; at += LANES) {
+        store(held.weighted + at, load(held.weighted + at) * shrink);
+      }
     }
-
-    for (Int start = task.begin, turn = 0; start < task.end; start += KEYS, turn ^= 1) {
-      const Block& block = blocks[turn];
-      Block& next = blocks[!turn];
-      if (start + KEYS < task.end) {
-        next.locate(task, start + KEYS);
-      } else if (following.begin < following.end) {
-        next.locate(following, following.begin);
-      } else {
-        next = block;
-      }
-      each_even_run<RUN_ROWS>(
-          rows, [&](Int row, auto count)
-                    FERRUM_LAMBDA { score<count>(scores[row], queries + row * stride, block, next); });
-      if (scoring.softcap) scoring.cap(scores[0], rows * KEYS, scoring.scale);
-      for (Int row = 0; row < rows; ++row) {
-        const float shrink =
-            weigh(scores[row], row, block, block.place_of(oldest[row]), block.place_of(newest[row]), state[row]);
-        for (Int at = row * stride; at < row * stride + value_size; at += LANES) {
-          store(weighted + at, load(weighted + at) * shrink);
-        }
-      }
-      each_even_run<RUN_ROWS>(rows, [&](Int row, auto count) FERRUM_LAMBDA {
-        Int at = 0;
-        for (; at + 4 * LANES <= value_size; at += 4 * LANES) {
-          add_values<count, 4>(weighted + row * stride, scores[row], block, next, at, LANES);
-        }
-        for (; at < value_size; at += LANES) {
-          add_values<count, 1>(weighted + row * stride, scores[row], block, next, at, value_size - at);
-        }
+    each_even_run<RUN_ROWS>(rows, [&](Int row, auto count) FERRUM_LAMBDA {
+      each_strip(value_size, [&](auto vectors, Int at, Int size) FERRUM_LAMBDA {
+        add_values<count, vectors>(held.weighted + row * stride, held.scores[row], block, next, at, size);
       });
-    }
-    for (Int row = 0; row < rows; ++row) finish(row, state[row], weighted + row * stride);
-  }
-
-  void prefetch_block(const Block& block) const {
-    for (Int key = 0; key < block.count; ++key) {
-      prefetch_head(block.keys[key], key_size), prefetch_head(block.values[key], value_size);
-    }
+    });
   }
 
   template <int ROWS>

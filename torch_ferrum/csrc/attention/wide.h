@@ -6,12 +6,13 @@
 
 namespace ferrum::FERRUM_ISA {
 
+constexpr Int WIDE_KEYS = 128;  // per step of the online softmax
+
 // Queries are held as [word][row], scores as [key][row] and the weighted values as [element][row].
 template <class T, int VECTORS>
 struct WideAttention {
   using Format = FormatFor<T>;
-  static constexpr Int KEYS = 128;  // per step of the online softmax
-  static constexpr Int ROWS = VECTORS * LANES, STRIP = 16;
+  static constexpr Int KEYS = WIDE_KEYS, ROWS = VECTORS * LANES, STRIP = 16;
   using Block = KeyBlock<T, KEYS>;
 
   const TileTask<T>& task;
@@ -135,7 +136,7 @@ struct WideAttention {
     unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
       shrink[vector] = exp_of_negative(row_max[vector] - highest[vector]);
       row_max[vector] = highest[vector];
-      row_sum[vector] = row_sum[vector] * shrink[vector] + added[vector];
+      row_sum[vector] = fused(row_sum[vector], shrink[vector], added[vector]);
     }
   }
 
@@ -171,7 +172,7 @@ struct WideAttention {
         outer_tile<Format, VECTORS, 1, STRIP>(weights, panel + at - start, words, fetch_keys,
                                               [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
                                                 float* to = weighted + (at + column) * ROWS + vector * LANES;
-                                                store(to, load(to) * shrink[vector] + sum);
+                                                store(to, fused(load(to), shrink[vector], sum));
                                               });
       }
     }

@@ -46,9 +46,9 @@ class Tiling(NamedTuple):
     """Up to this many rows, streaming the weight is quicker than tiles."""
 
 
-def best_tiling(dtype: torch.dtype) -> Tiling:
-    if is_batch_invariant():
-        return Tiling(Method.ROW_BLOCKS, 0, 0)
+def best_tiling(dtype: torch.dtype, has_contiguous_rows: bool = True) -> Tiling:
+    if is_batch_invariant():  # one method for any number of rows
+        return Tiling(Method.ROW_BLOCKS if has_contiguous_rows else Method.TILES, _MEDIUM_BLOCK, few_rows=0)
     if native.instruction_set() != "avx512":
         # A smaller block of x stays in the second-level cache, but each block widens a 16-bit weight anew.
         return Tiling(Method.TILES, _SMALL_BLOCK if dtype == torch.float32 else _MEDIUM_BLOCK, MAX_FEW_ROWS)
@@ -84,10 +84,10 @@ def gemm(
         return functools.partial(native.launch, "gemm", *tensors, *settings)
 
     order = "rows" if weight.strides[1] == 1 or k <= 1 else "columns" if weight.strides[0] == 1 else "strided"
+    best = best_tiling(x.dtype, order == "rows")
     if is_batch_invariant():
-        return (ours(Method.ROW_BLOCKS) if order == "rows" else ours(Method.TILES, _MEDIUM_BLOCK))()
+        return ours(best.method, best.block_rows)()
 
-    best = best_tiling(x.dtype)
     methods = {Method.TILES, best.method}
     if x.dtype == torch.bfloat16 and native.instruction_set() == "avx512":
         methods.add(Method.WIDENED_TILES)

@@ -29,7 +29,7 @@ struct Singles {
     return values(0);
   }
 
-  static FERRUM_INLINE F32 add_products(F32 total, F32 a, F32 b) { return total + a * b; }
+  static FERRUM_INLINE F32 add_products(F32 total, F32 a, F32 b) { return fused(a, b, total); }
 };
 
 struct Pairs {
@@ -44,7 +44,8 @@ struct Pairs {
 
   template <class Values>
   static FERRUM_INLINE F32 stack(const Values& values) {
-    return round_and_interleave(values(0), values(1));
+    const F32 even = values(0);  // first, as arguments have no order
+    return round_and_interleave(even, values(1));
   }
 
   static FERRUM_INLINE F32 add_products(F32 total, F32 a, F32 b) { return add_pair_products(total, a, b); }

@@ -15,12 +15,16 @@ struct RowBlockGemm {
   const Epilogue<Out>& epilogue;
   Int threads;
 
-  const Int rows = epilogue.out.shape[0], count = ceil_div(rows, Block::MAX_VECTORS);
+  // A block's rows of x stay in the first-level cache.
+  static constexpr Int BLOCK_BYTES = 24 << 10, TILE_ROWS = Block::MAX_VECTORS;
+  const Int row_bytes = std::max<Int>(padded_words<FormatFor<T>>(weight.shape[1]), 1) * sizeof(float);
+  const Int height = std::clamp(BLOCK_BYTES / row_bytes, TILE_ROWS, MAX_FEW_ROWS) / TILE_ROWS * TILE_ROWS;
+  const Int rows = epilogue.out.shape[0], count = ceil_div(rows, height);
   const Block whole{prologue, weight, epilogue, threads};
 
   Int packed_bytes() const { return whole.packed_bytes(); }
-  Tasks packs() const { return {count, whole.packs().elements * Block::MAX_VECTORS}; }
-  Tasks blocks() const { return {whole.tasks, whole.blocks().elements * count}; }
+  Tasks packs() const { return {count, whole.packs().elements * height}; }
+  Tasks blocks() const { return {whole.tasks, whole.blocks().elements * ceil_div(rows, TILE_ROWS)}; }
 
   void pack(void* memory, Int index) const {
     with_block(index, [&](const Block& block, Int start) {

@@ -63,7 +63,7 @@ FERRUM_INLINE void advance_slice(Columns<T> out, Columns<const T> values, Column
     unrolled_for (int at = 0; at < SLICE_VECTORS; ++at) {
       const F32 entry = is_fresh ? F32{} : state.get(row, at);
       held.set(row, at, entry);
-      recalled[at] += tokens->key[row] * entry;
+      recalled[at] = fused(splat(tokens->key[row]), entry, recalled[at]);
     }
     prefetch_later(upcoming, row * SLICE * sizeof(float) / 2);
   }
@@ -73,16 +73,16 @@ FERRUM_INLINE void advance_slice(Columns<T> out, Columns<const T> values, Column
     const float decay = token.decay;
     F32 change[SLICE_VECTORS], results[SLICE_VECTORS] = {};
     unrolled_for (int at = 0; at < SLICE_VECTORS; ++at) {
-      change[at] = token.beta * (values.get(index, at) - decay * std::exchange(recalled[at], F32{}));
+      change[at] = token.beta * (fused(splat(-decay), std::exchange(recalled[at], F32{}), values.get(index, at)));
     }
     for (Int row = 0; row < size; ++row) {
       const float key = token.key[row], query = token.query[row], next_key = tokens[index + !IS_LAST].key[row];
       unrolled_for (int at = 0; at < SLICE_VECTORS; ++at) {
         // Only the decay's product is fused, so a strong decay makes no slow subnormal value.
-        const F32 entry = in_register(key * change[at]) + decay * held.get(row, at);
+        const F32 entry = fused(splat(decay), held.get(row, at), key * change[at]);
         (IS_LAST ? after : held).set(row, at, entry);
-        results[at] += query * entry;
-        if (!IS_LAST) recalled[at] += next_key * entry;
+        results[at] = fused(splat(query), entry, results[at]);
+        if (!IS_LAST) recalled[at] = fused(splat(next_key), entry, recalled[at]);
       }
       if (IS_LAST) prefetch_later(upcoming, (size + row) * SLICE * sizeof(float) / 2);
     }
