@@ -27,7 +27,7 @@ from torch_ferrum.triton.common.sums import block_sum, row_sums
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 _LOGSUMEXP_BLOCK = 4096
-MAX_COLUMNS = 16384
+_MAX_COLUMNS = 16384
 _MIN_TILE = 1024
 
 
@@ -248,7 +248,7 @@ def _gated_norm(
 
 def _by_rows(x: Spec) -> tuple[int, dict[str, int]]:
     (rows, width), (stride, _) = x.matrix().shape, x.matrix().strides
-    columns = min(bucket(width), MAX_COLUMNS)
+    columns = min(bucket(width), _MAX_COLUMNS)
     height = max(_MIN_TILE // columns, 1)
     warps = min(max(columns // 512, 4), 16)
     sizes = {"rows": rows, "width": width, "x_stride": stride, "WIDE": width > columns}

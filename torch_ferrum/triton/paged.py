@@ -1,10 +1,15 @@
 """Plans attention over a paged KV cache."""
 
+import dataclasses
+import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from torch_ferrum.launch import Candidates, Launch, RopeOptions, Spec
-from torch_ferrum.triton.attention import choices, one_token, ragged, split_kv
+from torch_ferrum.triton.attention import choices, one_token, ragged, ragged_hopper, split_kv
 from torch_ferrum.triton.attention.choices import Config, Work
 from torch_ferrum.triton.rope import rope_arguments
 from torch_ferrum.triton.runtime.launcher import Kernel, in_aligned_rows
@@ -34,44 +39,77 @@ def _places(tensors: dict[str, Any], names: tuple[str, ...]) -> tuple[int, ...]:
     return tuple([*tensors].index(name) if name in tensors else -1 for name in names)
 
 
-def _by_tokens(work: Work, tensors: dict[str, Any], options: RopeOptions) -> Candidates:
-    k_cache, v_cache, block_table = tensors["k_cache"], tensors["v_cache"], tensors["block_table"]
+def _one_token(
+    work: Work, tensors: dict[str, Any], options: RopeOptions, config: Config, precision: str, **overrides: Any
+) -> split_kv.Attention:
     positions, rotary_dim = tensors["cos_sin"].shape if "cos_sin" in tensors else (0, 0)
     reorder = operator.itemgetter(*_places(tensors, _ONE_TOKEN_TENSORS))
+    function, parts = one_token.IN_WARPS if config.gluon else one_token.IN_TILES
+    tile = work.tile_shape(config, precision)
+
+    def attention(partial: Spec | None, schedule: Spec | None, most_items: int) -> Launch:
+        kernel = Kernel(
+            function,
+            (most_items if schedule else work.tokens * config.splits) * tile.head_tiles,
+            *(work.out, work.lse, partial, schedule, *map(tensors.get, _ONE_TOKEN_TENSORS)),
+            **work.arguments(config),
+            **choices.cache_arguments(work, tensors["k_cache"], tensors["v_cache"], tensors["block_table"]),
+            **(parts | overrides),
+            **rope_arguments(options),
+            sequences=work.sequences,
+            tokens=work.tokens,
+            capacity=work.keys,
+            positions=positions,
+            ahead=config.prefetch,
+            R=rotary_dim,
+            TILE=tile,
+        )
+        return lambda out, lse, workspace, items, *given: kernel(out, lse, workspace, items, *reorder((*given, None)))
+
+    return attention
+
+
+def _by_tokens(work: Work, tensors: dict[str, Any], options: RopeOptions) -> Candidates:
+    k_cache, v_cache = tensors["k_cache"], tensors["v_cache"]
+    if choices.decodes_in_pipeline(work) and ragged_hopper.takes(work, k_cache, v_cache):
+        return _after_append(work, tensors, options) if "cos_sin" in tensors else _ragged(work, tensors)
 
     def launch(config: Config, precision: str) -> Launch:
-        function, parts = one_token.IN_WARPS if config.gluon else one_token.IN_TILES
-        tile = work.tile_shape(config, precision)
-
-        def attention(partial: Spec | None, schedule: Spec | None, most_items: int) -> Launch:
-            kernel = Kernel(
-                function,
-                (most_items if schedule else work.tokens * config.splits) * tile.head_tiles,
-                *(work.out, work.lse, partial, schedule, *map(tensors.get, _ONE_TOKEN_TENSORS)),
-                **work.arguments(config),
-                **choices.cache_arguments(work, k_cache, v_cache, block_table),
-                **parts,
-                **rope_arguments(options),
-                sequences=work.sequences,
-                tokens=work.tokens,
-                capacity=work.keys,
-                positions=positions,
-                ahead=config.prefetch,
-                R=rotary_dim,
-                TILE=tile,
-            )
-            return lambda out, lse, workspace, items, *given: kernel(
-                out, lse, workspace, items, *reorder((*given, None))
-            )
-
+        attention = _one_token(work, tensors, options, config, precision)
         if config.splits == choices.SCHEDULED:
-            run = split_kv.as_scheduled(work, tile, 1, attention)
+            run = split_kv.as_scheduled(work, work.tile_shape(config, precision), 1, attention)
         else:
             run = split_kv.evenly(work, config.splits, attention)
         return (lambda out, *given: run(out, None, *given)) if "cos_sin" in tensors else run
 
     is_regular = work.has_whole_runs and (work.int8_cache or (in_aligned_rows(k_cache) and in_aligned_rows(v_cache)))
     return choices.candidates(work, choices.for_decode(work, is_regular), launch)
+
+
+def _ragged(work: Work, tensors: dict[str, Any]) -> Candidates:
+    caches = ("k_cache", "v_cache", "block_table")
+    inputs = operator.itemgetter(*_places(tensors, ("q", *caches, "sinks")))
+    k_cache, v_cache, block_table = (tensors[name] for name in caches)
+    return ragged.plan(work, k_cache, v_cache, block_table, inputs)
+
+
+def _after_append(work: Work, tensors: dict[str, Any], options: RopeOptions) -> Candidates:
+    """`decode_attention` through the kernels of a ragged batch."""
+    append = _one_token(work, tensors, options, Config(16, 16, 4, 1), "ieee", ATTEND=None)(None, None, 0)
+    offer, new_queries = _ragged(work._replace(q=work.out), tensors), work.out.allocator()
+
+    def plan(build: Callable[[], Launch]) -> Launch:
+        attend = build()
+
+        def run(out: Tensor, qkv: Tensor, *rest: Tensor | None) -> None:
+            append(q := new_queries(), None, None, None, qkv, *rest)
+            attend(out, None, q, *rest)
+
+        return run
+
+    return dataclasses.replace(
+        offer, options={name: functools.partial(plan, each) for name, each in offer.options.items()}
+    )
 
 
 def paged_attention(
@@ -94,8 +132,7 @@ def paged_attention(
     work = _work(out, lse, tensors, scale=scale, softcap=softcap, window=window, lookahead=lookahead)
     if work.tokens <= work.sequences and work.d == work.dv and not lookahead:
         return _by_tokens(work, tensors, RopeOptions())
-    inputs = operator.itemgetter(*_places(tensors, ("q", *caches, "sinks")))
-    return ragged.plan(work, k_cache, v_cache, block_table, inputs)
+    return _ragged(work, tensors)
 
 
 def decode_attention(

@@ -259,7 +259,8 @@ def for_decode(work: Work, is_regular: bool) -> list[Config]:
     """For a pass for each token. `is_regular` says that the layout of the keys and values suits `warps.py`."""
     heavy, fallback = _is_heavy(work), _fallback(work)
     if is_batch_invariant():
-        configs = _invariant(work, [Config(16, 64, 4, stages, prefetch=256) for stages in (3, 2)] + [fallback])
+        prefetch = _SHORT_CONTEXT * (work.tokens * work.kv_heads <= 2 * work.card.sm_count)
+        configs = _invariant(work, [*(Config(16, 64, 4, stages, prefetch=prefetch) for stages in (3, 2)), fallback])
         fallback = configs[-1]
     elif is_regular and work.card.runs_gluon and not heavy and work.d == work.dv:
         configs = _in_warps(work)
@@ -273,6 +274,11 @@ def for_decode(work: Work, is_regular: bool) -> list[Config]:
         scheduled = configs[0]._replace(splits=SCHEDULED, prefetch=0)
         configs.insert(0 if _may_be_lopsided(work) else len(configs), scheduled)
     return [*configs, fallback]
+
+
+def decodes_in_pipeline(work: Work) -> bool:
+    """Without split-KV, the pipeline's quicker pass soon repays the launches that come before it."""
+    return is_batch_invariant() and work.reach > _SHORT_CONTEXT
 
 
 def _may_be_lopsided(work: Work) -> bool:

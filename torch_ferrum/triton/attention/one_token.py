@@ -6,7 +6,15 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.triton.attention import passes
-from torch_ferrum.triton.attention.rows import Output, kv_head_of, load_queries, rows_of, store_partial, store_result
+from torch_ferrum.triton.attention.rows import (
+    Output,
+    kv_head_of,
+    load_queries,
+    rows_of,
+    store_partial,
+    store_result,
+    store_values,
+)
 from torch_ferrum.triton.attention.schedule import ITEM_COUNT, load_item
 from torch_ferrum.triton.attention.softmax import (
     Band,
@@ -121,7 +129,8 @@ def _one_token(
     PDL: Const,
 ) -> None:
     """With `cos_sin`, a new key and value may follow the queries. They seed one split's softmax, and then are cached.
-    In an invariant tile they are cached first, and take their place in its last block of keys.
+    In an invariant tile they are cached first, and take their place in its last block of keys. Without ATTEND,
+    `out` then gets the rotated queries, for another kernel to attend with.
 
     A program is a head tile, within an item of the schedule or, without one, within a split of a token.
     """
@@ -215,11 +224,14 @@ def _one_token(
     elif APPENDS:
         _append(source, page, offset, k, v, seeds & sound, d, D)
         tl.debug_barrier()
-    state = ATTEND(block, poisoned_unless(sound, state), source, start, end, loaded, scoring, TILE)
-    if partial is not None and (schedule is None or splits > 1):
-        store_partial(partial, state, slot, splits, rows, d, TILE)
+    if ATTEND is None:
+        store_values(out, block[0], token, rows, d, TILE.heads, D)
     else:
-        store_result(Output(out, lse, sinks), state, token, rows, d, TILE.heads, D)
+        state = ATTEND(block, poisoned_unless(sound, state), source, start, end, loaded, scoring, TILE)
+        if partial is not None and (schedule is None or splits > 1):
+            store_partial(partial, state, slot, splits, rows, d, TILE)
+        else:
+            store_result(Output(out, lse, sinks), state, token, rows, d, TILE.heads, D)
     if SEEDS:
         _append(source, page, offset, k, v, seeds & sound, d, D)
 

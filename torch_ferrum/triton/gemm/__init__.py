@@ -14,16 +14,13 @@ from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.vector import Vector
-from torch_ferrum.triton.norm import MAX_COLUMNS, rms_norm
+from torch_ferrum.triton.norm import rms_norm
 from torch_ferrum.triton.runtime.launcher import config_name, in_aligned_rows
 
 
 def _fuses_norm(config: Config, problem: Problem) -> bool:
-    if problem.norm_weight is None:
+    if problem.norm_weight is None or is_batch_invariant():  # a fused norm rounds at another step
         return False
-    if is_batch_invariant():  # a program then norms x as `rms_norm` does, which it can afford for one row
-        is_able = isinstance(config, Hopper) and (config.split_k == 1 or config.clustered)
-        return is_able and problem.rows == 1 and problem.k <= MAX_COLUMNS and in_aligned_rows(problem.norm_weight)
     if isinstance(config, Hopper):
         is_able = config.block_m <= MAX_FUSED_NORM_ROWS and config.split_k == 1 and in_aligned_rows(problem.norm_weight)
     else:

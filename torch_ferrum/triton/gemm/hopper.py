@@ -2,8 +2,8 @@
 
 Programs are persistent, and their pipeline runs on across tiles, so the next tile loads during the epilogue.
 Below 128 rows the operands swap sides: the weights then fill the tensor core's fixed 64 rows, and x may have just 8.
-A norm is fused by weighing each stage of x where it lies, and scaling the product at the end. Under `batch_invariant`,
-x has one row, whose norm is found first.
+Fewer than 64 weight rows, which spread a small N over more SMs, take `mma.sync` instead.
+A norm is fused by weighing each stage of x where it lies, and scaling the product at the end.
 """
 
 from typing import NamedTuple
@@ -13,10 +13,11 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from torch_ferrum.invariance import is_batch_invariant
-from torch_ferrum.launch import Launch, bucket
+from torch_ferrum.launch import Launch
 from torch_ferrum.triton.common.hopper import sync_warps, tma_store
 from torch_ferrum.triton.common.language import (
     Block,
@@ -29,7 +30,6 @@ from torch_ferrum.triton.common.language import (
     let_next_kernel_start,
     sum_eights,
 )
-from torch_ferrum.triton.common.sums import block_sum
 from torch_ferrum.triton.gemm.epilogue import finish, halves, with_split_k
 from torch_ferrum.triton.gemm.pipeline import Job, allocate, cursor_at, fetch, prefetch_at
 from torch_ferrum.triton.gemm.problem import Problem
@@ -74,7 +74,6 @@ class Hopper(NamedTuple):
         piece = min(32 if swapped else 64, self.block_n // parts)
         buffers = self.buffers if self.split_k == 1 and in_aligned_rows(out) else 0
         waves = triton.cdiv(works, gpu.sm_count * max(gpu.shared_bytes // (pipeline_bytes + _EPILOGUE_BYTES), 1))
-        norms_first = norm_weight is not None and is_batch_invariant()
         kernel = Kernel(
             _gemm,
             works if self.clustered else triton.cdiv(works, waves),
@@ -82,7 +81,7 @@ class Hopper(NamedTuple):
             TmaDescriptor(x, [self.block_m, self.block_k]),
             TmaDescriptor(stacked, [parts, self.block_n // parts, self.block_k]),
             norm_weight and TmaDescriptor(norm_weight, [self.block_k]),
-            *(weight, x if norms_first else None, bias, residual),
+            *(weight, bias, residual),
             eps=problem.eps,
             stagger=int(swapped and self.split_k == 1 and self.block_m < self.block_n and not is_batch_invariant()),
             ONCE=problem.rows <= _MAX_READ_ONCE_ROWS,
@@ -96,7 +95,6 @@ class Hopper(NamedTuple):
             SWAPPED=swapped,
             CLUSTER=self.split_k if self.clustered else 1,
             SERIAL_SPLITS=serial_splits,
-            NORMED=bucket(problem.k) if norms_first else 0,
             STAGES=self.stages,
             PIECE=piece,
             BUFFERS=buffers,
@@ -107,7 +105,7 @@ class Hopper(NamedTuple):
         def run(
             out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, norm_weight: Tensor | None = None
         ) -> None:
-            kernel(out, x, weight, norm_weight, weight, x if norms_first else None, bias, residual)
+            kernel(out, x, weight, norm_weight, weight, bias, residual)
 
         return run
 
@@ -128,20 +126,38 @@ class SerialSplits(NamedTuple):
         return self.tile._product(problem, self.splits)
 
 
-@gluon.jit
-def _inverse_norm(x: Pointer, K: Count, eps: Real, COLUMNS: Const) -> Block:
-    """Of one row, with the bits that `rms_norm` has under `batch_invariant`."""
-    column = gl.arange(0, COLUMNS, gl.BlockedLayout([8], [32], [gl.num_warps()], [0]))
-    values = gl.load(x + column, column < K // 8 * 8, 0.0).to(gl.float32)
-    return gl.rsqrt(block_sum(values * values, True) / K.to(gl.float32) + eps)
+@gluon.constexpr_function
+def _product_layout(warps: int, columns: int) -> gl.NVMMADistributedLayout:
+    if warps < 4:
+        return gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
 
 @gluon.jit
-def _weigh(values: Pointer, scales: Pointer, inverse_norm: Block, LAYOUT: Const) -> Block:
+def _accumulator(values: Block) -> Block:
+    return values if gl.num_warps() < 4 else hopper.warpgroup_mma_init(values)
+
+
+@gluon.jit
+def _start_product(left: Pointer, right: Pointer, product: Block, LAYOUT: Const) -> Block:
+    """Adds `left @ right.T`. Only a whole warpgroup does so asynchronously."""
+    if gl.num_warps() < 4:
+        transposed = right.permute((1, 0)).load(gl.DotOperandLayout(1, LAYOUT, 2))
+        return mma_v2(left.load(gl.DotOperandLayout(0, LAYOUT, 2)), transposed, product)
+    else:
+        return hopper.warpgroup_mma(left, right.permute((1, 0)), product, is_async=True)
+
+
+@gluon.jit
+def _await_products(product: Block, PENDING: Const) -> Block:
+    return product if gl.num_warps() < 4 else hopper.warpgroup_mma_wait(PENDING, deps=(product,))
+
+
+@gluon.jit
+def _weigh(values: Pointer, scales: Pointer, LAYOUT: Const) -> Block:
     """Multiplies a stage of x by the norm's weight, where it lies. Returns the values from before."""
     raw = values.load(LAYOUT)
-    normed = raw if inverse_norm is None else raw.to(gl.float32) * inverse_norm
-    values.store((normed * scales.load(gl.SliceLayout(0, LAYOUT))[None, :]).to(raw.dtype))
+    values.store((raw * scales.load(gl.SliceLayout(0, LAYOUT))[None, :]).to(raw.dtype))
     hopper.fence_async_shared()
     sync_warps()
     return raw
@@ -164,7 +180,6 @@ def _gemm(
     weight: Pointer,
     norm_weight: Pointer,
     weight_start: Pointer,
-    x_start: Pointer,
     bias: Pointer,
     residual: Pointer,
     rows: Count,
@@ -186,7 +201,6 @@ def _gemm(
     SWAPPED: Const,
     CLUSTER: Const,
     SERIAL_SPLITS: Const,
-    NORMED: Const,
     STAGES: Const,
     PIECE: Const,
     BUFFERS: Const,
@@ -201,7 +215,7 @@ def _gemm(
     COLUMNS: Const = weight.block_shape[1]
     BLOCK_N: Const = weight.block_shape[0] * COLUMNS
     SHAPE: Const = (BLOCK_N, BLOCK_M) if SWAPPED else (BLOCK_M, BLOCK_N)
-    PRODUCT: Const = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_M if SWAPPED else BLOCK_N, 16])
+    PRODUCT: Const = _product_layout(gl.num_warps(), SHAPE[1])
     OUTPUT: Const = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0]) if SWAPPED else PRODUCT
     NORMING: Const = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
 
@@ -223,18 +237,17 @@ def _gemm(
     await_earlier_kernels(PDL)
     for early in range(STAGES - 1):
         cursor = fetch(pipeline, job, cursor, early, not CONSTANT, True, ONCE)
-    inverse_norm = _inverse_norm(x_start, K, eps, NORMED) if NORMED else None
 
     free, turn, phase = STAGES - 1, 0, 0
     for work in range(own, works, gl.num_programs(0)):
-        product = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, PRODUCT))
+        product = _accumulator(gl.zeros(SHAPE, gl.float32, PRODUCT))
         earlier = None
         squares = sum_eights(gl.zeros((BLOCK_M, BLOCK_K), gl.float32, NORMING))
         for part in gl.static_range(SERIAL_SPLITS):
             if part:
-                done = hopper.warpgroup_mma_wait(0, deps=(product,))
+                done = _await_products(product, 0)
                 earlier = earlier + done if part > 1 else done
-                product = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, PRODUCT))
+                product = _accumulator(gl.zeros(SHAPE, gl.float32, PRODUCT))
             for _ in range(steps // SERIAL_SPLITS):
                 mbarrier.wait(pipeline.barriers.index(turn), phase)
                 values, weights = (
@@ -242,15 +255,15 @@ def _gemm(
                     pipeline.weight.stages.index(turn).reshape([BLOCK_N, BLOCK_K]),
                 )
                 if norm_weight is not None:
-                    raw = _weigh(values, pipeline.norm.stages.index(turn), inverse_norm, NORMING)
+                    raw = _weigh(values, pipeline.norm.stages.index(turn), NORMING)
                 if SWAPPED:
-                    product = hopper.warpgroup_mma(weights, values.permute((1, 0)), product, is_async=True)
+                    product = _start_product(weights, values, product, PRODUCT)
                 else:
-                    product = hopper.warpgroup_mma(values, weights.permute((1, 0)), product, is_async=True)
+                    product = _start_product(values, weights, product, PRODUCT)
                 if norm_weight is not None:
                     squares += sum_eights(raw.to(gl.float32) * raw.to(gl.float32))
                 # With the step before finished in every warp, its stage is free.
-                product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
+                product = _accumulator(_await_products(product, 1))
                 sync_warps()
                 if SWAPPED:
                     remaining -= 1
@@ -269,11 +282,11 @@ def _gemm(
             if residual is not None:
                 column = first + at * PIECE
                 added += (gl.load(residual + row * residual_stride + column, (row < rows) & (column < N_out)),)
-        result = hopper.warpgroup_mma_wait(0, deps=(product,))
+        result = _await_products(product, 0)
         if SERIAL_SPLITS > 1:
             result = earlier + result
         result = gl.convert_layout(result.permute(1, 0), OUTPUT) if SWAPPED else result
-        if norm_weight is not None and not NORMED:
+        if norm_weight is not None:
             result *= gl.convert_layout(gl.rsqrt(gl.sum(squares, 1) / K + eps), gl.SliceLayout(1, OUTPUT))[:, None]
         if CLUSTER > 1:
             result = cluster_sum(dsmem, result, split, CLUSTER)

@@ -17,6 +17,8 @@ from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
 _STEP = 256
 """Splits meet at multiples of this, which every `block_k` divides."""
+_MOST_THIN_ROWS = 16
+"""Up to here, tiles of half the height pay, though each of the more programs reads all of x."""
 _MOST_SERIAL_ELEMENTS = 128 * 128
 """Of a tile whose threads have room for two accumulators."""
 
@@ -30,7 +32,7 @@ def _splits(problem: Problem, wanted: int) -> int:
 
 
 def float_splits(problem: Problem) -> int:
-    """Splits rule out the widest tiles for many rows, and a third of the SMs can keep the memory busy."""
+    """Splits rule out the best tiles for many rows, so they are only for weights whose thin tiles leave SMs idle."""
     sms_per_tile = hardware(problem.x.device).sm_count // cdiv(problem.n, 64)
     return _splits(problem, min(sms_per_tile // 2, 4)) if in_aligned_rows(problem.weight) else 1
 
@@ -57,6 +59,8 @@ def _memory_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> li
     plain = [each._replace(split_k=splits) for each in offered if not each.clustered]
     if splits == 2 or (splits == 4 and rows < FEW_ROWS):
         return [*(each._replace(split_k=splits) for each in offered if each.clustered), *plain]
+    if splits == 1 and rows <= _MOST_THIN_ROWS and cdiv(problem.n, 32) <= gpu.sm_count and not problem.gated:
+        return [plain[0]._replace(block_n=32, warps=2, stages=5), *plain]
     return plain
 
 

@@ -76,6 +76,8 @@ Wanted = dict[tuple[Variant, torch.device], list[Callable[[Exception], None]]]
 
 _loaded: dict[tuple[Variant, torch.device], Any] = {}
 _unavailable: dict[tuple[Variant, torch.device], str] = {}
+_importing_launcher = threading.Lock()
+"""Triton 3.6 gives all launchers one module name, so threads that import them at once may get each other's."""
 
 
 def load(variant: Variant, device: torch.device) -> Any:
@@ -96,7 +98,7 @@ def load(variant: Variant, device: torch.device) -> Any:
 
 
 def _put_on(device: torch.device, compiled: Any) -> Any:
-    with torch.cuda.device(device):
+    with _importing_launcher, torch.cuda.device(device):
         compiled[1, 1, 1]  # indexing builds the launcher and puts the code on the current device
     return compiled
 
