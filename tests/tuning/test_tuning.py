@@ -330,3 +330,17 @@ def test_candidates_can_be_listed_and_forced(rig):
     assert rig.ran == ["trusted", "fast", "trusted"]
     with tuning.forced(lambda op, candidates: "slow"), pytest.raises(tuning.TuningError, match="'slow' is not a"):
         ferrum.gelu(x)
+
+
+def test_under_batch_invariance_only_equal_bits_count_and_results_are_kept_apart(rig):
+    def nearly(out, x):
+        gelu(out, x)
+        out.mul_(1 + 2**-22)
+
+    rig.plant("gelu", {"trusted": gelu, "nearly": nearly, "equal": gelu}, {"equal": 2})
+    x = rig.random(4, 8)
+    (ordinary,) = tune(lambda: ferrum.gelu(x))
+    with ferrum.batch_invariant():
+        (invariant,) = tune(lambda: ferrum.gelu(x))
+    assert (ordinary.choice, invariant.choice) == ("nearly", "equal")
+    assert "bits differ" in invariant.dropped["nearly"]

@@ -8,6 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from torch_ferrum import ops
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import bucket
 
 TopLogprobs = dict[int, float]
@@ -41,11 +42,21 @@ def _best_ids(logits: Tensor, count: int) -> Tensor:
         return as_indices(ops.argmax(logits), vocabulary)
     size = math.gcd(vocabulary, _GROUP_TOKENS)
     if size == 1 or 4 * count * size > vocabulary:
-        return logits.topk(count).indices
+        return _best_places(logits, count)
     groups = logits.view(rows, -1, size)
-    chosen = groups.amax(2).topk(count, sorted=False).indices
-    places = groups.gather(1, chosen[:, :, None].expand(-1, -1, size)).flatten(1).topk(count).indices
+    maxima = groups.amax(2)
+    chosen = (
+        _best_places(maxima, count).sort().values if is_batch_invariant() else maxima.topk(count, sorted=False).indices
+    )
+    places = _best_places(groups.gather(1, chosen[:, :, None].expand(-1, -1, size)).flatten(1), count)
     return torch.add(places % size, chosen.gather(1, places // size), alpha=size)
+
+
+def _best_places(values: Tensor, count: int) -> Tensor:
+    """`topk` orders ties by the count, which the neighbours in a batch may raise."""
+    if is_batch_invariant():
+        return values.sort(descending=True, stable=True).indices[:, :count]
+    return values.topk(count).indices
 
 
 @dataclass(slots=True)
