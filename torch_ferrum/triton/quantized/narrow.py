@@ -174,6 +174,9 @@ def warp_products(
             queue += (_load_step(source, step + STAGES, BLOCKS, LAYOUT),)
         words, stored = queue[step]
         decoded = weights(words, stored, source[3], LAYOUT, values.dtype, SHRUNK)
+        if LAYOUT.has_codebook:  # a word at a time, or the steps of many lookups would wait in registers
+            decoded = decoded.reshape(WARPS * BLOCK_N * RUN, 2, 2, 2, 4).permute(0, 3, 2, 1, 4)
+            values = values.reshape(WARPS, 2, 2, RUN, 2, 4, BLOCK_M).permute(0, 4, 2, 3, 1, 5, 6).reshape(values.shape)
         # These only rename registers: a tensor core wants a thread's rows 8 apart, and its pairs of columns too.
         decoded = decoded.reshape(WARPS, BLOCK_N // 32, 8, 4, RUN, 16, 2).permute(0, 1, 3, 2, 5, 4, 6)
         decoded = gl.convert_layout(decoded.reshape(WARPS, BLOCK_N, _SPAN), LEFT, assert_trivial=True)
