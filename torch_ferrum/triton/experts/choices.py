@@ -91,7 +91,7 @@ def _narrows(weight: Packed) -> list[ExpertNarrow]:
     spans, layout = bucket(weight.blocks) // RUN.value, weight.layout
     needs_two = spans > 8 or layout.group > RUN.value * BLOCK  # a step must cover whole records
     warps = min(max(spans // 16, 2 if needs_two else 1), 16)
-    is_small = layout.bits <= 4 and layout.terms == 1 and layout.subgroup != 16
+    is_small = weight.is_small and not layout.subgroup
     return [ExpertNarrow(tiles, warps, stages=2) for tiles in ((4, 2) if is_small else (2, 4))]
 
 

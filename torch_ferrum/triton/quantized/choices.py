@@ -88,7 +88,7 @@ def _narrows(gpu: Hardware, weight: Packed, rows: int) -> list[PackedNarrow]:
     def cut(warps: int, stages: int) -> PackedNarrow:
         return PackedNarrow(2, min(max(warps, for_one_step // 16), for_one_step, _MAX_WARPS), stages)
 
-    is_small = weight.layout.bits <= 4 and weight.layout.terms == 1
+    is_small = weight.is_small
     is_very_wide = tiles >= _VERY_MANY_TILES_PER_SM * gpu.sm_count
     wide, plain = cut(2, 3) if is_small and is_very_wide else cut(4, 2), [cut(8, 2), cut(16, 2)]
     arranged = wide._replace(arranges=True)

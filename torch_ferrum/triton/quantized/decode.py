@@ -179,13 +179,20 @@ SHRINKAGE = tl.constexpr(2.0**32)
 
 @triton.constexpr_function
 def _shrunk_terms(factors: str) -> str:
-    """From the scales of two rows, $4 and $5, to each twice in a word, and the same for their products with $6."""
-    if factors == "e8m0":  # they come as the two bytes of $4, and then $5 has the place of $6
-        scales, last = "cvt.u32.u16 s, $4; prmt.b32 s, s, 0, 0x4140; shl.b32 s, s, 7; mov.b32 k, 0x71807180;", "$5"
-    else:
-        scales, last = "cvt.rn.bf16x2.f32 s, $5, $4; mov.b32 k, 0x72007200;", "$6"
-    return f"""{{ .reg .b32 s, o, k, z; .reg .b16 a, b, c, d; {scales} mov.b32 z, 0;
-        fma.rn.bf16x2 s, s, k, z; fma.rn.bf16x2 o, s, {last}, z;
+    """From two rows' scales to each twice in a word, and the same for their products with $4.
+
+    They are the floats $6 and $7, the two bytes of $8, or the products of both. `k` raises them.
+    """
+    widened = "cvt.u32.u16 s, $8; prmt.b32 s, s, 0, 0x4140; shl.b32 s, s, 7;"  # as halves or as bfloat16
+    scales = {
+        "int8": "cvt.rn.bf16x2.f32 s, $7, $6; mov.b32 k, 0x72007200;",
+        "e8m0": widened + "mov.b32 k, 0x71807180;",
+        "e4m3": widened
+        + """mov.b32 {a, b}, s; cvt.f32.f16 x, a; cvt.f32.f16 y, b; mul.f32 x, x, $6; mul.f32 y, y, $7;
+        cvt.rn.bf16x2.f32 s, y, x; mov.b32 k, 0x76007600;""",
+    }[factors]
+    return f"""{{ .reg .b32 s, o, k, z, x, y; .reg .b16 a, b, c, d; {scales} mov.b32 z, 0;
+        fma.rn.bf16x2 s, s, k, z; fma.rn.bf16x2 o, s, $4, z;
         mov.b32 {{a, b}}, s; mov.b32 $0, {{a, a}}; mov.b32 $1, {{b, b}};
         mov.b32 {{c, d}}, o; mov.b32 $2, {{c, c}}; mov.b32 $3, {{d, d}}; }}"""
 
@@ -197,14 +204,14 @@ def _shrunk_pair(octets: Block, stored: Extents, HALF: Const, ZERO_CODE: Const, 
     A byte on its own is the subnormal `byte * 2 ** -133`, so the scale is raised by 2 ** 101. The zero code is a power
     of two, which makes its product with the scale exact.
     """
-    IS_BYTE: Const = LAYOUT.factors == "e8m0"
+    given = (-0x7FFF8000 + 0x00010001 * ZERO_CODE,)
+    if LAYOUT.factors == "int8":
+        given += (term(stored, 0, HALF, LAYOUT),)
+    else:
+        given += (stored[0] if LAYOUT.scales else 0, stored[LAYOUT.scales + HALF * (LAYOUT.subgroup == 16)])
+    REGISTERS: Const = "=r,=r,=r,=r,r,r,r,r" if LAYOUT.factors == "int8" else "=r,=r,=r,=r,r,r,r,r,h"
     scale, offset = tl.inline_asm_elementwise(
-        _shrunk_terms(LAYOUT.factors),
-        "=r,=r,=r,=r,h,r,r" if IS_BYTE else "=r,=r,=r,=r,r,r,r,r",
-        [stored[0] if IS_BYTE else term(stored, 0, HALF, LAYOUT), -0x7FFF8000 + 0x00010001 * ZERO_CODE],
-        (tl.int32, tl.int32),
-        True,
-        2,
+        _shrunk_terms(LAYOUT.factors), REGISTERS, given, (tl.int32, tl.int32), True, 2
     )
     return _apart(_fma(octets, scale, offset if ZERO_CODE else 0, tl.bfloat16), tl.bfloat16)
 

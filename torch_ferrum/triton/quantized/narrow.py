@@ -35,6 +35,8 @@ from torch_ferrum.triton.runtime.launcher import Kernel, saved_as
 RUN = gl.constexpr(4)
 """The blocks that a warp takes in a step: one for each thread of a row."""
 _SPAN = gl.constexpr(RUN.value * BLOCK.value)
+_LOOKUP_REGISTERS = 128
+"""With a codebook, ptxas would take a few more than leave room for 16 warps."""
 
 
 @saved_as("narrow")
@@ -75,6 +77,7 @@ class PackedNarrow(NamedTuple):
             SHRUNK=weight.shrinks(x.dtype),
             BLOCKS=weight.blocks,
             num_warps=self.warps,
+            max_registers=_LOOKUP_REGISTERS if weight.layout.codebook and self.tiles == 2 else None,
             **weight.arguments,
             **problem.epilogue,
         )
@@ -174,7 +177,7 @@ def warp_products(
             queue += (_load_step(source, step + STAGES, BLOCKS, LAYOUT),)
         words, stored = queue[step]
         decoded = weights(words, stored, source[3], LAYOUT, values.dtype, SHRUNK)
-        if LAYOUT.has_codebook:  # a word at a time, or the steps of many lookups would wait in registers
+        if LAYOUT.has_codebook:  # by words, not by halves, or each lookup would wait in a register for its second use
             decoded = decoded.reshape(WARPS * BLOCK_N * RUN, 2, 2, 2, 4).permute(0, 3, 2, 1, 4)
             values = values.reshape(WARPS, 2, 2, RUN, 2, 4, BLOCK_M).permute(0, 4, 2, 3, 1, 5, 6).reshape(values.shape)
         # These only rename registers: a tensor core wants a thread's rows 8 apart, and its pairs of columns too.

@@ -62,6 +62,11 @@ class Packed(NamedTuple):
         """In a row."""
         return self.records.shape[1] * self.layout.group // BLOCK
 
+    @property
+    def is_small(self) -> bool:
+        """Whether a block takes few registers to hold and to decode."""
+        return self.layout.bits <= 4 and self.layout.terms == 1 and not self.layout.codebook
+
     def shrinks(self, dtype: torch.dtype) -> bool:
         """Whether the weights may be decoded SHRINKAGE times too small, which is quicker. See decode.py."""
         layout = self.layout
