@@ -45,7 +45,8 @@ class DeepSeek2(Converter):
     def tensors(self, weights):
         for name, weight in with_stacked_experts(weights).items():
             if "kv_b_proj" in name:
-                keys, values = weight.unflatten(0, (4, -1)).tensor_split([self.config.qk_nope_head_dim], 1)
+                by_head = weight.unflatten(0, (self.config.num_attention_heads, -1))
+                keys, values = by_head.tensor_split([self.config.qk_nope_head_dim], 1)
                 yield self.name(name.replace("kv_b", "k_b")), keys.mT
                 yield self.name(name.replace("kv_b", "v_b")), values
             else:
