@@ -56,7 +56,7 @@ class Shard:
         """The rows of each n-gram table, so that the host holds it only once."""
         mixture = whole.mixture
         is_sparse = mixture and len(mixture.layers) == len(whole.windows)
-        self.shape = dataclasses.replace(
+        self.shape: Architecture = dataclasses.replace(
             whole,
             heads=len(queries[self._index]) // whole.head_size,
             kv_heads=len(keys[self._index]) // whole.head_size,

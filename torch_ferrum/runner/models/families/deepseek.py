@@ -55,9 +55,10 @@ class LatentArchitecture(Architecture):
 
 class LatentLayer(Layer):
     def _attention(self, shape: Any) -> Any:
+        latent: Latent = shape.latent
         options = {"bias": shape.qkv_bias, "interleaved": shape.interleaved, "scale": shape.attention_scale}
         # As in transformers, the norms inside have their default eps, whatever the config's is.
-        return nn.LatentAttention(shape.width, shape.heads, *shape.latent, shape.head_size, **options)
+        return nn.LatentAttention(shape.width, shape.heads, *latent, shape.head_size, **options)
 
 
 class LatentDecoder(Decoder):
