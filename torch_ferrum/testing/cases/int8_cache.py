@@ -69,5 +69,5 @@ CASES = [
     _case(_DECODE, "padding rows", decoded, [1, 0, 17, 40], 4, 2, 32),
     _case(_DECODE, "long context", decoded, [4_097, 5, 1_024], 8, 2, 128, order=HEAD_MAJOR),
     _case(_DECODE, "window, partial, head size 80", decoded, [3, 70], 3, 1, 80, turned=20, window=30),
-    *(builtin(_DECODE, f"int8, padded heads of {size}", _padded_heads, size) for size in (64, 128)),
+    *(builtin(_DECODE, f"int8, padded heads of {size}", _padded_heads, size) for size in (64, 128, 256, 512)),
 ]

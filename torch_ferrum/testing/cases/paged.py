@@ -160,6 +160,8 @@ CASES = [
     builtin(_DECODE, "71 heads over 1", decoded, [3, 70], 71, 1, 64),
     *(builtin(_DECODE, f"head size {size}", decoded, [3, 35], 2, 1, size) for size in (46, 96, 256, 512)),
     *(builtin(_DECODE, name, decoded, [1, 17, 0, 300], 4, 2, 64, *NORMS, **own) for name, own in HEAD_OPTIONS.items()),
+    builtin(_DECODE, "16 heads over 1 of 512", decoded, [700, 0, 33], 16, 1, 512, *NORMS, parts="qk", v_norm=True),
+    builtin(_DECODE, "window, heads of 256", decoded, [300, 5], 4, 2, 256, *NORMS, window=100),
     builtin(_DECODE, "sinks and softcap", with_sinks, decoded, [1, 16, 0, 40], 4, 2, 32, softcap=2.0),
     builtin(_DECODE, "extreme sinks, split context", with_extreme_sinks, decoded, [1_100, 0], 8, 1, 64),
 ]

@@ -11,7 +11,7 @@ import triton
 
 from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket, key_reach, score_scale
-from torch_ferrum.triton.attention.rows import TileShape
+from torch_ferrum.triton.attention.rows import WARP_COLUMNS, TileShape
 from torch_ferrum.triton.runtime.device import Hardware, hardware
 from torch_ferrum.triton.runtime.launcher import at_matmul_precision
 
@@ -262,7 +262,7 @@ def for_decode(work: Work, is_regular: bool) -> list[Config]:
         prefetch = _SHORT_CONTEXT * (work.tokens * work.kv_heads <= 2 * work.card.sm_count)
         configs = _invariant(work, [*(Config(16, 64, 4, stages, prefetch=prefetch) for stages in (3, 2)), fallback])
         fallback = configs[-1]
-    elif is_regular and work.card.runs_gluon and not heavy and work.d == work.dv:
+    elif is_regular and _suits_warps(work):
         configs = _in_warps(work)
     else:
         config = fallback._replace(prefetch=fallback.keys) if heavy else Config(16, 64, 4, 3)
@@ -287,17 +287,24 @@ def _may_be_lopsided(work: Work) -> bool:
     return work.sequences >= _LOPSIDED_SEQUENCES and work.reach >= _LOPSIDED_REACH and has_many_keys
 
 
+def _suits_warps(work: Work) -> bool:
+    is_whole = work.d <= 128 or work.d in (WARP_COLUMNS, 2 * WARP_COLUMNS)  # wider heads are not padded
+    return work.card.runs_gluon and work.out.dtype.itemsize == 2 and work.d == work.dv and is_whole
+
+
 def _in_warps(work: Work) -> list[Config]:
     programs = work.tokens * work.kv_heads * triton.cdiv(work.heads // work.kv_heads, 8)
-    splits, waves = _even_splits(work, programs), triton.cdiv(programs, work.card.sm_count)
+    team = triton.cdiv(work.d, WARP_COLUMNS)
+    splits, waves = _even_splits(work, programs, 64 // team), triton.cdiv(programs, work.card.sm_count)
     if work.reach <= _SHORT_CONTEXT and (splits < 4 or _row_bytes(work) < 256):
         splits = 1
     # Four warps leave registers for a second program on the SM, which hides a short pass's start and end.
-    warps = 4 if work.reach <= (_SHORT_PASS_KEYS * splits if waves == 1 else _SHORT_WAVE_KEYS) else 8
+    warps = 4 if work.reach <= (_SHORT_PASS_KEYS // team * splits if waves == 1 else _SHORT_WAVE_KEYS) else 8
     if waves > 2 and work.reach <= _SHORT_CONTEXT:
-        warps = 2
+        warps = 2 * team
     shapes = itertools.product((warps, 8 if warps == 4 else 4), _around(splits))
-    return [Config(8, 16 * count, count, 1, parts, 256 * (waves <= 2), gluon=True) for count, parts in shapes]
+    prefetch = 256 // team * (waves <= 2)
+    return [Config(8, 16 * count // team, count, 1, parts, prefetch, gluon=True) for count, parts in shapes]
 
 
 def candidates(work: Work, configs: list[Config], launch: Callable[[Config, str], Launch]) -> Candidates:

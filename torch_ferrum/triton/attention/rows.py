@@ -14,6 +14,8 @@ from torch_ferrum.triton.common.language import Block, Const, Extents, Pointer
 
 PARTIAL_EXTRA = tl.constexpr(8)
 """Floats behind a partial row's values: its row max and row sum, and padding to whole sectors of memory."""
+WARP_COLUMNS = 256
+"""The most of a head that a warp of `warps.py` has registers for."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class TileShape:
     @property
     def tokens(self) -> int:
         return self.rows // self.packed_heads
+
+    @property
+    def team(self) -> int:
+        """The warps that share a head in `warps.py`."""
+        return -(-self.block_d // WARP_COLUMNS)
 
     @property
     def head_tiles(self) -> int:
