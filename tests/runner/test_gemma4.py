@@ -56,6 +56,14 @@ def test_layers_that_share_a_cache_take_no_memory_and_only_a_prompts_last_token(
     assert [len(x) for x, *_ in calls] == [len(PROMPT)] * 6 + [1] * 6
 
 
+def test_hooks_on_the_norms_after_blocks_run(small):
+    llm, model = LLM(small, "cpu", **LIMITS), oracle(small)
+    for layer in (llm.model.layers[1], model.model.layers[1]):
+        for norm in (layer.post_attention_layernorm, layer.post_per_layer_input_norm):
+            norm.register_forward_hook(lambda module, inputs, output: -output)
+    assert_same_logits(llm, model, PROMPT)
+
+
 def test_shared_caches_with_prefixes_cascade_attention_and_drafts(small, load, monkeypatch):
     monkeypatch.setattr(cascade, "WORTHWHILE_BYTES", 1)
     model, (first, second, other) = oracle(small), random_prompts(3, 9, 20)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import nn, ops
+from torch_ferrum.nn.norm import apply_unless_fusable
 from torch_ferrum.runner.models.architecture import Architecture, Recurrence
 
 
@@ -116,7 +117,10 @@ def _delta_net(shape: Architecture, own: Recurrence) -> nn.GatedDeltaNet:
 
 
 def add_normed(x: Tensor, norm: nn.RMSNorm, residual: Tensor, scale: Tensor | None = None) -> Tensor:
-    return ops.rms_norm_add(x, residual, norm.weight, norm.eps, scale)
+    x, fused = apply_unless_fusable(x, norm)
+    if fused is None:
+        return x + residual if scale is None else (x + residual) * scale
+    return ops.rms_norm_add(x, residual, fused.weight, fused.eps, scale)
 
 
 def only(rows: Tensor | None, x: Tensor) -> Tensor:
