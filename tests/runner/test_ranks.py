@@ -136,6 +136,13 @@ def test_gpt_oss_in_mxfp4(pair, tmp_path):
     assert_quantized_like_one_process(pair, tmp_path, model)
 
 
+@pytest.mark.parametrize("family", ["phi3", "gemma4_text"])
+def test_packed_projections_in_one_piece_and_embeddings_for_each_layer(family, pair, tmp_path):
+    save(tmp_path, family, intermediate_size=128, initializer_range=0.05)
+    model = oracle_with(tmp_path, held_weights(LLM(tmp_path, "cpu", quantize="int4", **LIMITS)))
+    assert_quantized_like_one_process(pair, tmp_path, model, quantize="int4")
+
+
 def test_heads_that_split_within_a_group(pair, tmp_path):
     save(tmp_path, "qwen3", intermediate_size=256, head_dim=48, num_attention_heads=2)
     model = oracle_with(tmp_path, held_weights(LLM(tmp_path, "cpu", quantize="int4", **LIMITS)))

@@ -7,6 +7,7 @@ FAMILIES = {
     "phi3": {"sliding_window": 24, "pad_token_id": None},
     "phi3-long": {
         "hidden_size": 128,
+        "sliding_window": 2048,
         "partial_rotary_factor": 0.75,
         "original_max_position_embeddings": 40,
         "rope_scaling": _LONG,

@@ -36,7 +36,10 @@ def ministral3(config: Any) -> Architecture:
 
 
 def phi3(config: Any) -> Architecture:
-    return mistral(config, windows_by_layer=False, partial_rope=True, stored_stacked=True)
+    window = config.sliding_window
+    if window is not None and window >= config.max_position_embeddings:  # their way to say that there is none
+        window = None
+    return decoder(config, windows=(window,) * config.num_hidden_layers, partial_rope=True, stored_stacked=True)
 
 
 def qwen2(config: Any) -> Architecture:
