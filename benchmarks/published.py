@@ -111,7 +111,7 @@ def _model(name: str, **changes: Any) -> Any:
 
 def _weights(model: Any) -> dict[str, torch.Size]:
     """With a matrix for each expert."""
-    shapes = {}
+    shapes: dict[str, torch.Size] = {}
     for name, weight in model.state_dict().items():
         if not weight.is_floating_point():
             continue

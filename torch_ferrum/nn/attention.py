@@ -170,7 +170,7 @@ class PagedAttention(torch.nn.Module):
         options = self._head_options()
         scoring: dict[str, Any] = {"scale": self.scale, "window": self.window, "sinks": self.sinks}
         if queries is None:
-            attended = ops.decode_attention(qkv, cos_sin, *cache, table, lengths, **scoring, **options)
+            attended = ops.decode_attention(qkv, cos_sin, cache.keys, cache.values, table, lengths, **scoring | options)
         else:
             q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, **options)
             if self.parts != "q":

@@ -107,7 +107,7 @@ class Layer(torch.nn.Module):
         sizes = (shape.width, own.inner_width, own.experts, own.top_k)
         options: dict[str, Any] = {"renormalize": own.renormalize, "shared_width": own.shared_width}
         if own.sigmoid:
-            return nn.SigmoidMixtureOfExperts(*sizes, shape.activation, **options, **own.sigmoid._asdict())
+            return nn.SigmoidMixtureOfExperts(*sizes, shape.activation, **options | own.sigmoid._asdict())
         return nn.MixtureOfExperts(*sizes, shape.activation, **options)
 
 

@@ -37,7 +37,7 @@ def _padded(draw: Draw, op: str) -> Arguments:
     return rows(draw, op, 6, 64) | {"x": draw.normal(6, 101)[:, 3:67]}
 
 
-def _scaled(draw: Draw, *shape: int, **overrides: float | None) -> Arguments:
+def _scaled(draw: Draw, *shape: int, **overrides: Any) -> Arguments:
     residual = draw.normal(*shape[:-1], shape[-1] + 8)[..., 8:]
     return rows(draw, "rms_norm_add", *shape, **overrides) | {"residual": residual, "scale": draw.normal(1, mean=3)}
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -112,8 +112,8 @@ class Gemma4Decoder(Decoder):
         inputs = self._layer_inputs(ids, x) if width else None
         ops.scale_inplace(x, self.shape.width**0.5)
         latest: dict[int, Cache] = {}
-        only_last_tokens = False
-        for at, (layer, batch, cache) in enumerate(zip(self.layers, batches, caches, strict=True), 1):
+        layers, only_last_tokens = cast(list[Gemma4Layer], self.blocks), False
+        for at, (layer, batch, cache) in enumerate(zip(layers, batches, caches, strict=True), 1):
             if not layer.shares_cache:
                 latest[layer.rope] = cache
             elif rows is not None and not batch.shared_prefixes:  # with those, `rows` are in another order
@@ -160,7 +160,7 @@ def unified(config: Any, layer_input_width: int = 0, experts: Mixture | None = N
         "layer": Gemma4Layer,
         "decoder": Gemma4Decoder,
         "activation": config.hidden_activation,
-        "ropes": tuple(Rope.of(each, *sizes(each, "head_dim"), kind) for kind, each in by_type.items()),
+        "ropes": tuple(Rope.of(each, sizes(each, "head_dim")[0], kind) for kind, each in by_type.items()),
         "layer_ropes": tuple(map([*by_type].index, types)),
         "windows": layer_windows,
         "qk_norm": True,
