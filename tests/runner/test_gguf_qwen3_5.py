@@ -102,6 +102,18 @@ def test_a_quantized_file(family, value_size, tmp_path, device):
     assert_close_to(llm, oracle_with(folder, weights))
 
 
+def test_a_predictor_in_a_file_of_its_own(tmp_path):
+    class OnlyPredictor(Qwen35):
+        def tensors(self, weights):
+            return super().tensors({name: each for name, each in weights.items() if "model.layers" not in name})
+
+    folder, path = add_predictor(save(tmp_path / "whole", DENSE)), tmp_path / "mtp.gguf"
+    write(folder, path, converter=OnlyPredictor)
+    apart, own = LLM(save(tmp_path / "plain", DENSE), "cpu", draft_model=path), LLM(folder, "cpu", speculate=True)
+    torch.testing.assert_close(*(dict(parameters.float_weights(llm._engine._draft)) for llm in (apart, own)))
+    assert len(LLM(folder, "cpu", draft_model=folder)._engine._draft.layers) == 3
+
+
 def test_older_files_give_only_the_interval_of_attention(tmp_path):
     fields = {"qwen35.attention.recurrent_layers": None, "qwen35.full_attention_interval": 2}
     write(save(tmp_path, DENSE), path := tmp_path / "model.gguf", fields=fields, converter=Qwen35)

@@ -83,11 +83,12 @@ class LLM:
             self._ranks = Ranks(device)
         sources = Sources.find(model, revision, adapter)
         plan, draft = LoadPlan(sources, device, dtype, quantize, bounds, self._ranks, activations), None
-        if draft_model is not None:
-            small = LoadPlan(Sources.find(draft_model), device, dtype, quantize, bounds, self._ranks, activations)
+        drafts = None if draft_model is None else Sources.find(draft_model)
+        predictor = plan.predictor(drafts) if drafts or bounds.speculate else None
+        if drafts and not predictor:
+            small = LoadPlan(drafts, device, dtype, quantize, bounds, self._ranks, activations)
             _check_draft_vocabulary(plan, small)
             draft = small.load(progress)
-        predictor = plan.predictor() if bounds.speculate and not draft else None
         decoder = plan.load(progress)
         draft = predictor.load(progress) if predictor else draft
         self._updater, self.generation_config = plan.updater, sources.generation_config()

@@ -67,10 +67,13 @@ class LoadPlan:
         self._activations = activations or declared_activations(getattr(self.config, "quantization_config", None))
         self._plan(shape, stored, device, dtype, shares_head)
 
-    def predictor(self) -> "LoadPlan | None":
-        """For the checkpoint's multi-token prediction layer, if it has one. It loads after this model."""
-        if not (self._shape.has_predictor and (stored := self._checkpoint.tensors(predictor_part))):
+    def predictor(self, drafts: Sources | None) -> "LoadPlan | None":
+        """For this model's multi-token prediction layer, which loads after it. `drafts` may hold just that layer."""
+        checkpoint = drafts.checkpoint if drafts else self._checkpoint
+        if not (self._shape.has_predictor and (stored := checkpoint.tensors(predictor_part))):
             return None
+        if drafts and any(name.startswith("model.layers.") for name in checkpoint.tensors()):
+            return None  # a whole model, whose predictor follows that one
         plan, shape = copy.copy(self), MultiTokenPredictor.shape_for(self._shape)
         stored = {name.replace("mtp.", "model.", 1): each for name, each in stored.items()}
         try:

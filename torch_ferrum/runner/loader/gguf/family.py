@@ -15,6 +15,8 @@ from torch_ferrum.runner.loader.stored import FLOATS, Stored
 from torch_ferrum.runner.models.families import check_transformers_knows
 
 ROPE_DIVISORS = "rope_freqs.weight"
+_DEEPEST = 1024
+"""Layers that a file may count without having tensors for them, as one with only a predictor does."""
 _IN_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<part>.+)")
 _EXPERTS = re.compile(r"ffn_(?P<kind>gate|up|down|gate_up)_exps\.(?P<field>weight|bias)")
 
@@ -49,7 +51,7 @@ class Family:
         self.heads, self.width = self.size("attention.head_count"), self.size("embedding_length")
         self.head_size = self.size("attention.key_length", max(self.width // self.heads, 1))
         self.layers = self.size("block_count")
-        fits = self.layers <= len(self.tensors)
+        fits = self.layers <= max(len(self.tensors), _DEEPEST)
         require(fits, f"the GGUF field {self.name}.block_count", f"fit the {len(self.tensors)} tensors", self.layers)
 
     def field(self, name: str, kind: Any, default: Any = ...) -> Any:
