@@ -22,6 +22,7 @@ from benchmarks import (
     growth,
     host,
     hybrids,
+    invariance,
     isolation,
     kernels,
     latency,
@@ -64,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
-    whole_models = (models, quantized, rounding, engines, latency, features, server, shortcuts, hybrids)
+    whole_models = (models, quantized, rounding, engines, latency, features, server, shortcuts, hybrids, invariance)
     for module in (ceilings, kernels, *whole_models, compiled, startup, scaling, growth, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
@@ -92,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help=f"SHAPE or SHAPE:GPTQ, FP8 or NVFP4 (default: {' '.join(engines.GPU_MODELS)})",
     )
+    add("--batch-invariant", action="store_true", help="also time each engine in its batch-invariant mode")
     add("--settings", type=json.loads, default={}, metavar="JSON", help="further arguments of ferrum's LLM")
     for name in ("latency", "features", "server"):
         parsers[name].add_argument("--model", nargs="+", default=[], choices=SHAPES, help="shapes, with random weights")
@@ -100,6 +102,10 @@ def _parser() -> argparse.ArgumentParser:
     add = parsers["shortcuts"].add_argument
     add("--model", default=shortcuts.MODEL, help="a trained chat model (default: %(default)s)")
     add("--draft-model", help="draft with this model (default: by prompt lookup)")
+    add = parsers["invariance"].add_argument
+    add("--model", default=invariance.MODEL, help="a trained chat model (default: %(default)s)")
+    add("--samples", type=int, default=1000, help="of the one prompt (default: 1000)")
+    add("--shape", choices=SHAPES, help="whose layer is profiled (default: llama-8b on a GPU, else smollm2-360m)")
     add = parsers["hybrids"].add_argument
     add("--model", nargs="+", default=[], choices=hybrids.MODELS, help="default: qwen3.5-27b on a GPU")
     add("--layers", type=int, help="fewer than the shape has, in fours")
@@ -128,7 +134,7 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         return found + [job for job in host.jobs(options) if options.wants(job.name) and not options.prepare]
     if args.command == "engines":  # an engine that hangs is given up before the row is, which spares the others
         fleet = Fleet(options.device, args.checkpoints or scratch, args.settings, args.timeout / 2)
-        return engines.jobs(options, args.model, fleet)
+        return engines.jobs(options, args.model, fleet, args.batch_invariant)
     every: Iterable[Job]
     if args.command == "models":
         every = models.jobs(options, args.model, args.tokens, args.gguf and LlamaBench(args.llama_bench, args.gguf))
@@ -140,6 +146,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         every = rounding.jobs(options, args.model, args.files, args.text)
     elif args.command == "shortcuts":
         every = shortcuts.jobs(options, args.model, args.draft_model)
+    elif args.command == "invariance":
+        every = invariance.jobs(options, args.model, args.samples, args.shape)
     elif args.command == "hybrids":
         every = hybrids.jobs(options, args.model, args.layers)
     elif args.command == "server":

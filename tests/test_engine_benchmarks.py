@@ -91,6 +91,16 @@ def test_a_process_that_hangs_is_ended(tmp_path):
     assert process not in [child.pid for child in multiprocessing.active_children()]
 
 
+def test_each_engines_invariant_mode_is_a_further_peer(monkeypatch):
+    monkeypatch.setattr(vllm, "offer", lambda device: {vllm.NAME: vllm.Engine(device)})
+    fleet = Fleet(CPU, None, {"max_batch": 4}, 1)
+    next(engines.jobs(Options(CPU), ["tiny"], fleet, batch_invariant=True))
+    (contenders,) = fleet._contenders.values()
+    assert list(contenders) == [OURS, "vllm", "vllm-invariant", "ferrum-invariant"]
+    assert contenders["ferrum-invariant"]._settings == {"max_batch": 4, "batch_invariant": True}
+    assert (contenders["vllm"]._batch_invariant, contenders["vllm-invariant"]._batch_invariant) == (False, True)
+
+
 def test_a_peer_is_timed_checked_and_survived(tmp_path, monkeypatch):
     (tmp_path / "vllm.py").write_text(STAND_IN_FOR_VLLM)
     monkeypatch.syspath_prepend(tmp_path)

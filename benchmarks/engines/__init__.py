@@ -6,6 +6,8 @@ models as fit on the device load at once, in the order given; then the engines t
 The first pass of a workload is greedy and does not count. Its tokens are ranked by the logits of ferrum's prefill of
 the same text, which compares ferrum with the peer, and its own decoding with its prefill. A workload that takes seconds
 is then timed once, and a shorter one up to --rounds times.
+
+--batch-invariant adds each engine's batch-invariant mode, as the peers ferrum-invariant and vllm-invariant.
 """
 
 import functools
@@ -15,6 +17,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks import timing
 from benchmarks.cases.case import WrongOutput
+from benchmarks.engines import ours
 from benchmarks.engines.fleet import Fleet
 from benchmarks.engines.remote import Remote
 from benchmarks.engines.workloads import WORKLOADS, Requests
@@ -45,11 +48,15 @@ PLAUSIBLE_SHARE = 0.02
 token often differs, above all beside a peer that rounds activations to FP8. A wrong token ranks anywhere."""
 
 
-def jobs(options: Options, names: Sequence[str], fleet: Fleet) -> Iterator[Job]:
+def jobs(options: Options, names: Sequence[str], fleet: Fleet, batch_invariant: bool = False) -> Iterator[Job]:
+    peers: dict[str, object] = {**vllm.offer(options.device)}
+    if batch_invariant:
+        peers |= {vllm.INVARIANT: vllm.Engine(options.device, batch_invariant=True)} if peers else {}
+        peers[ours.INVARIANT] = ours.Engine(options.device, fleet.settings | {"batch_invariant": True})
     for name in names or (GPU_MODELS if options.device.type == "cuda" else ["smollm2-135m"]):
         checkpoint = PublishedCheckpoint.named(name)
         if chosen := [workload for workload in WORKLOADS if options.wants(f"{name}/{workload}")]:
-            fleet.add(checkpoint, options.chosen(vllm.offer(options.device), name))
+            fleet.add(checkpoint, options.chosen(peers, name))
             yield Job(f"{name}/load", functools.partial(fleet.report_loading, checkpoint))
             for workload in [] if options.prepare else chosen:
                 yield Job(f"{name}/{workload}", functools.partial(_measure, checkpoint, workload, fleet, options))
@@ -87,6 +94,18 @@ def _measure(checkpoint: Checkpoint, name: str, fleet: Fleet, options: Options, 
             row.notes.append(f"{who}: the decode time is lost in noise")
     speedup = quotient(row.figures.get(OURS), row.figures.get(vllm.NAME))
     row.unit, row.ratios = "tokens/s", [Ratio(f"x {vllm.NAME}", speedup, _target(checkpoint.name, name, fleet))]
+    if ours.INVARIANT in engines:
+        row.ratios += _invariant_ratios(row.figures, name, fleet)
+
+
+def _invariant_ratios(figures: dict[str, float], workload: str, fleet: Fleet) -> list[Ratio]:
+    targets = {OURS: 1 / 1.1, vllm.NAME: 1} if fleet.device.type == "cuda" else {OURS: 1 / 1.03}
+    targets = targets if workload in ("mixed", "decode-1") else {}
+    return [
+        Ratio(f"{ours.INVARIANT} x {who}", quotient(figures.get(ours.INVARIANT), figure), targets.get(who))
+        for who, figure in figures.items()
+        if who != ours.INVARIANT
+    ]
 
 
 def _generate(engine: Remote, requests: Requests) -> tuple[list[list[int]], float]:

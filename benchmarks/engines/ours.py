@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+INVARIANT = "ferrum-invariant"
+
 
 class Engine:
     def __init__(self, device: torch.device, settings: dict[str, Any]) -> None:

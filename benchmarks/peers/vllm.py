@@ -8,16 +8,16 @@ from pathlib import Path
 
 import torch
 
-NAME = "vllm"
+NAME, INVARIANT = "vllm", "vllm-invariant"
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 
 
 class Engine:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, batch_invariant: bool = False) -> None:
+        self._device, self._batch_invariant = device, batch_invariant
 
     def import_library(self) -> None:
-        os.environ.update(_ENVIRONMENT)
+        os.environ.update(_ENVIRONMENT, VLLM_BATCH_INVARIANT=str(int(self._batch_invariant)))
         if index := self._device.index:  # vLLM takes the first GPU that it sees
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)

@@ -33,7 +33,6 @@ WHERE_KERNELS_DIFFER = [
     named("gated_delta_rule", "mixed, odd sizes"),
     named("logsumexp", "padded rows"),
     builtin("gemm", "split-K", gemm.product, 70, 256, 2048, "residual", constant_weight=True),
-    builtin("gemm", "thin tiles", gemm.product, 3, 4096, 64, constant_weight=True),
     next(case for case in CASES if case.op == "paged_attention" and "int8" in case.name and "window" in case.name),
 ]
 
@@ -75,6 +74,31 @@ for case in WHERE_KERNELS_DIFFER:
     assert_invariant(case, "cpu", torch.float32)
 """
     run_python(f"import sys; sys.path.insert(0, {__file__.rpartition('/')[0]!r}){code}", FERRUM_ISA="avx2")
+
+
+def test_no_kernel_that_shares_k_among_threads_is_offered_on_hopper():
+    code = """
+import torch, torch_ferrum, triton_offline
+from torch_ferrum import tuning
+from torch_ferrum.testing.cases import experts, gemm, paged, quantized
+from torch_ferrum.testing import Draw
+draw, ops = Draw(torch.bfloat16), torch.ops.ferrum
+calls = [(ops.decode_attention, paged.decoded(draw, [length], 4, 2, 64)) for length in (20, 300)]
+for rows in (1, 40, 100, 1500):
+    calls.append((ops.gemm, gemm.product(draw, rows, 256, 2048, "norm_weight")))
+    calls.append((ops.quantized_gemm, quantized.product(draw, "int4-g32-f16", rows, 64, 1024)))
+    calls.append((ops.mixture_of_experts, experts.packed_gate_up(draw, "int4-g32-f16", rows)))
+with triton_offline.asked_for(90) as variants, torch_ferrum.batch_invariant():
+    for op, arguments in calls:
+        for name in tuning.offered(lambda: op(**arguments))[0].options:
+            with tuning.forced(lambda *_: name):
+                op(**arguments)
+assert not any(dict(variant.options).get("enable_fp_fusion", True) for variant in variants)
+print(*{variant.function.fn.__module__.removeprefix("torch_ferrum.triton.") for variant in variants})
+"""
+    kernels = set(run_python(code, TRITON_INTERPRET="0").split())
+    assert {"gemm.tiled", "quantized.tiled", "experts.tiled"} <= kernels
+    assert not [name for name in kernels if name.endswith(("vector", "narrow", "by_pair", "sorted_rows"))]
 
 
 @needs_gpu

@@ -2,7 +2,6 @@
 
 Programs are persistent, and their pipeline runs on across tiles, so the next tile loads during the epilogue.
 Below 128 rows the operands swap sides: the weights then fill the tensor core's fixed 64 rows, and x may have just 8.
-Fewer than 64 weight rows, which spread a small N over more SMs, take `mma.sync` instead.
 A norm is fused by weighing each stage of x where it lies, and scaling the product at the end.
 """
 
@@ -13,7 +12,6 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from torch_ferrum.invariance import is_batch_invariant
@@ -63,7 +61,7 @@ class Hopper(NamedTuple):
     def plan(self, problem: Problem) -> Launch:
         return self._product(problem) if self.clustered else with_split_k(problem, self.split_k, self._product)
 
-    def _product(self, problem: Problem, serial_splits: int = 1) -> Launch:
+    def _product(self, problem: Problem) -> Launch:
         out, x, weight, bias, residual, norm_weight, *_ = problem
         parts, gpu, swapped = 2 if problem.gated else 1, hardware(out.device), self.block_m < 128
         stacked = weight._replace(
@@ -94,7 +92,6 @@ class Hopper(NamedTuple):
             CONSTANT=problem.constant_weight,
             SWAPPED=swapped,
             CLUSTER=self.split_k if self.clustered else 1,
-            SERIAL_SPLITS=serial_splits,
             STAGES=self.stages,
             PIECE=piece,
             BUFFERS=buffers,
@@ -114,43 +111,6 @@ class Hopper(NamedTuple):
         if constant_weight:
             return _AT_ONCE if in_waves else _LEAD_K // self.block_k
         return _AT_ONCE if self.split_k > 1 and not self.clustered else self.stages + (-1 if in_waves else 2)
-
-
-class SerialSplits(NamedTuple):
-    """The bits of split-K, from programs that take their tile's splits in turn."""
-
-    tile: Hopper
-    splits: int
-
-    def plan(self, problem: Problem) -> Launch:
-        return self.tile._product(problem, self.splits)
-
-
-@gluon.constexpr_function
-def _product_layout(warps: int, columns: int) -> gl.NVMMADistributedLayout:
-    if warps < 4:
-        return gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
-
-
-@gluon.jit
-def _accumulator(values: Block) -> Block:
-    return values if gl.num_warps() < 4 else hopper.warpgroup_mma_init(values)
-
-
-@gluon.jit
-def _start_product(left: Pointer, right: Pointer, product: Block, LAYOUT: Const) -> Block:
-    """Adds `left @ right.T`. Only a whole warpgroup does so asynchronously."""
-    if gl.num_warps() < 4:
-        transposed = right.permute((1, 0)).load(gl.DotOperandLayout(1, LAYOUT, 2))
-        return mma_v2(left.load(gl.DotOperandLayout(0, LAYOUT, 2)), transposed, product)
-    else:
-        return hopper.warpgroup_mma(left, right.permute((1, 0)), product, is_async=True)
-
-
-@gluon.jit
-def _await_products(product: Block, PENDING: Const) -> Block:
-    return product if gl.num_warps() < 4 else hopper.warpgroup_mma_wait(PENDING, deps=(product,))
 
 
 @gluon.jit
@@ -200,7 +160,6 @@ def _gemm(
     ONCE: Const,
     SWAPPED: Const,
     CLUSTER: Const,
-    SERIAL_SPLITS: Const,
     STAGES: Const,
     PIECE: Const,
     BUFFERS: Const,
@@ -215,7 +174,7 @@ def _gemm(
     COLUMNS: Const = weight.block_shape[1]
     BLOCK_N: Const = weight.block_shape[0] * COLUMNS
     SHAPE: Const = (BLOCK_N, BLOCK_M) if SWAPPED else (BLOCK_M, BLOCK_N)
-    PRODUCT: Const = _product_layout(gl.num_warps(), SHAPE[1])
+    PRODUCT: Const = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_M if SWAPPED else BLOCK_N, 16])
     OUTPUT: Const = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0]) if SWAPPED else PRODUCT
     NORMING: Const = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
 
@@ -240,37 +199,31 @@ def _gemm(
 
     free, turn, phase = STAGES - 1, 0, 0
     for work in range(own, works, gl.num_programs(0)):
-        product = _accumulator(gl.zeros(SHAPE, gl.float32, PRODUCT))
-        earlier = None
+        product = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, PRODUCT))
         squares = sum_eights(gl.zeros((BLOCK_M, BLOCK_K), gl.float32, NORMING))
-        for part in gl.static_range(SERIAL_SPLITS):
-            if part:
-                done = _await_products(product, 0)
-                earlier = earlier + done if part > 1 else done
-                product = _accumulator(gl.zeros(SHAPE, gl.float32, PRODUCT))
-            for _ in range(steps // SERIAL_SPLITS):
-                mbarrier.wait(pipeline.barriers.index(turn), phase)
-                values, weights = (
-                    pipeline.x.stages.index(turn),
-                    pipeline.weight.stages.index(turn).reshape([BLOCK_N, BLOCK_K]),
-                )
-                if norm_weight is not None:
-                    raw = _weigh(values, pipeline.norm.stages.index(turn), NORMING)
-                if SWAPPED:
-                    product = _start_product(weights, values, product, PRODUCT)
-                else:
-                    product = _start_product(values, weights, product, PRODUCT)
-                if norm_weight is not None:
-                    squares += sum_eights(raw.to(gl.float32) * raw.to(gl.float32))
-                # With the step before finished in every warp, its stage is free.
-                product = _accumulator(_await_products(product, 1))
-                sync_warps()
-                if SWAPPED:
-                    remaining -= 1
-                    if remaining == lead:
-                        let_next_kernel_start(PDL)
-                cursor = fetch(pipeline, job, cursor, free, True, True, ONCE)
-                free, turn, phase = turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
+        for _ in range(steps):
+            mbarrier.wait(pipeline.barriers.index(turn), phase)
+            values, weights = (
+                pipeline.x.stages.index(turn),
+                pipeline.weight.stages.index(turn).reshape([BLOCK_N, BLOCK_K]),
+            )
+            if norm_weight is not None:
+                raw = _weigh(values, pipeline.norm.stages.index(turn), NORMING)
+            if SWAPPED:
+                product = hopper.warpgroup_mma(weights, values.permute((1, 0)), product, is_async=True)
+            else:
+                product = hopper.warpgroup_mma(values, weights.permute((1, 0)), product, is_async=True)
+            if norm_weight is not None:
+                squares += sum_eights(raw.to(gl.float32) * raw.to(gl.float32))
+            # With the step before finished in every warp, its stage is free.
+            product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
+            sync_warps()
+            if SWAPPED:
+                remaining -= 1
+                if remaining == lead:
+                    let_next_kernel_start(PDL)
+            cursor = fetch(pipeline, job, cursor, free, True, True, ONCE)
+            free, turn, phase = turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
 
         down, across, split = locate(work, rows, N_out, BLOCK_M, BLOCK_N, GATED)
         row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
@@ -282,9 +235,7 @@ def _gemm(
             if residual is not None:
                 column = first + at * PIECE
                 added += (gl.load(residual + row * residual_stride + column, (row < rows) & (column < N_out)),)
-        result = _await_products(product, 0)
-        if SERIAL_SPLITS > 1:
-            result = earlier + result
+        result = hopper.warpgroup_mma_wait(0, deps=(product,))
         result = gl.convert_layout(result.permute(1, 0), OUTPUT) if SWAPPED else result
         if norm_weight is not None:
             result *= gl.convert_layout(gl.rsqrt(gl.sum(squares, 1) / K + eps), gl.SliceLayout(1, OUTPUT))[:, None]

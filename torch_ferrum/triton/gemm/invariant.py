@@ -8,8 +8,8 @@ from triton import cdiv
 
 from torch_ferrum.launch import bucket
 from torch_ferrum.triton.gemm import choices
-from torch_ferrum.triton.gemm.choices import FEW_ROWS, MIN_SPLIT_K
-from torch_ferrum.triton.gemm.hopper import Hopper, SerialSplits
+from torch_ferrum.triton.gemm.choices import FEW_ROWS, MEDIUM_K, MIN_SPLIT_K
+from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import Tiled
 from torch_ferrum.triton.runtime.device import Hardware, hardware
@@ -17,10 +17,6 @@ from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
 _STEP = 256
 """Splits meet at multiples of this, which every `block_k` divides."""
-_MOST_THIN_ROWS = 16
-"""Up to here, tiles of half the height pay, though each of the more programs reads all of x."""
-_MOST_SERIAL_ELEMENTS = 128 * 128
-"""Of a tile whose threads have room for two accumulators."""
 
 
 def _splits(problem: Problem, wanted: int) -> int:
@@ -32,9 +28,10 @@ def _splits(problem: Problem, wanted: int) -> int:
 
 
 def float_splits(problem: Problem) -> int:
-    """Splits rule out the best tiles for many rows, so they are only for weights whose thin tiles leave SMs idle."""
+    """As many as a cluster sums quickest for few rows."""
     sms_per_tile = hardware(problem.x.device).sm_count // cdiv(problem.n, 64)
-    return _splits(problem, min(sms_per_tile // 2, 4)) if in_aligned_rows(problem.weight) else 1
+    is_worth = problem.k >= MEDIUM_K and in_aligned_rows(problem.weight)
+    return _splits(problem, 4 if sms_per_tile >= 8 else min(sms_per_tile, 2)) if is_worth else 1
 
 
 def packed_splits(problem: Problem) -> int:
@@ -42,7 +39,7 @@ def packed_splits(problem: Problem) -> int:
     return _splits(problem, min(2 * hardware(problem.x.device).sm_count // cdiv(problem.n, 64), 4))
 
 
-def configs(problem: Problem, splits: int) -> list[Hopper | SerialSplits | Tiled]:
+def configs(problem: Problem, splits: int) -> list[Hopper | Tiled]:
     """The default first, the fallback last."""
     gpu, rows, itemsize = hardware(problem.x.device), bucket(problem.rows), problem.x.dtype.itemsize
     fallback = choices.fallback(rows, itemsize)._replace(split_k=splits)
@@ -59,16 +56,9 @@ def _memory_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> li
     plain = [each._replace(split_k=splits) for each in offered if not each.clustered]
     if splits == 2 or (splits == 4 and rows < FEW_ROWS):
         return [*(each._replace(split_k=splits) for each in offered if each.clustered), *plain]
-    if splits == 1 and rows <= _MOST_THIN_ROWS and cdiv(problem.n, 32) <= gpu.sm_count and not problem.gated:
-        return [plain[0]._replace(block_n=32, warps=2, stages=5), *plain]
     return plain
 
 
-def _compute_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> list[Hopper | SerialSplits]:
-    whole = [each for each in choices._compute_bound(gpu, rows, problem.n, problem.k) if each.split_k == 1]
-    if splits == 1:
-        return [*whole]
-    serial = [SerialSplits(each, splits) for each in whole if each.block_m * each.block_n <= _MOST_SERIAL_ELEMENTS]
-    best = serial[0].tile
-    leaves_sms_idle = cdiv(rows, best.block_m) * cdiv(problem.n, best.block_n) * splits <= gpu.sm_count
-    return [best._replace(split_k=splits), *serial] if leaves_sms_idle else [*serial]
+def _compute_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> list[Hopper]:
+    offered = choices._compute_bound(gpu, rows, problem.n, problem.k)
+    return [each._replace(split_k=splits) for each in offered if each.split_k == 1]
