@@ -8,6 +8,7 @@ products and the attention of one layer in both modes. `engines --batch-invarian
 import functools
 import random
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -27,6 +28,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW_TOKENS = [{"role": "user", "content": "Tell me about Richard Feynman."}], 32
 MODES = {"ordinary": False, "invariant": True}
 _CALL_SIZES = (1, 2, 3, 5, 10, 20, 40, 60)
+_LIMITS: dict[str, Any] = {"max_batch": 64, "chunk_tokens": 128, "kv_cache_tokens": 2048}
 _BATCHES = {
     "decode-1": [(1, 192)],
     "decode-1-at-4096": [(1, 4096)],
@@ -49,7 +51,7 @@ def jobs(options: Options, model: str, samples: int, shape: str | None) -> Itera
 
 def _count_answers(model: str, mode: str, samples: int, options: Options, row: Row) -> None:
     """The KV cache is small enough for preemption."""
-    llm = LLM(model, options.device, DTYPE, batch_invariant=MODES[mode], chunk_tokens=128, kv_cache_tokens=2048)
+    llm = LLM(model, options.device, DTYPE, batch_invariant=MODES[mode], **_LIMITS)
     draw, prompt, results = random.Random(0), llm.encode(PROMPT), list[Completion]()
     while len(results) < samples:
         count = min(draw.choice(_CALL_SIZES), samples - len(results))
