@@ -11,7 +11,7 @@ PACKAGE = Path(torch_ferrum.__file__).parent
 LAYERS = [
     {"torch_internals"},
     {"inductor_internals", "interrupts", "launch", "quant"},
-    {"invariance", "mixture", "recording"},
+    {"invariance", "mixture", "recording", "same_batch"},
     {"csrc", "triton", "mps", "tuning"},
     {"ops"},
     {"nn", "flash_attn", "memory", "testing"},

@@ -1,5 +1,6 @@
 """How the GPU's attention divides a ragged batch. Without a GPU, the schedule's kernel runs in Triton's interpreter."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -9,10 +10,14 @@ import torch
 
 pytest.importorskip("triton")
 
+from proving import inputs, named
+
 from torch_ferrum.launch import Spec
+from torch_ferrum.ops.registry import triton_on_cpu
+from torch_ferrum.same_batch import same_batch
 from torch_ferrum.triton.attention import schedule
 from torch_ferrum.triton.attention.choices import UNLIMITED
-from torch_ferrum.triton.runtime.launcher import Kernel
+from torch_ferrum.triton.runtime.launcher import Kernel, watching
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TILE, WORKERS = 32, 132 / 8
@@ -97,3 +102,18 @@ def test_one_long_sequence_does_not_hold_up_the_rest():
 def test_an_empty_item_has_no_keys(window):
     items, _ = scheduled([(0, 500), (TILE, 96), (TILE, 96)], window=window, ordered=False)
     assert {(item.start, item.end) for item in items if not item.tokens} == {(0, 0)}
+
+
+def test_layers_share_a_schedule_only_within_one_batch():
+    case, launched = named("paged_attention", "mixed"), []
+    arguments = inputs(case, DEVICE)
+    other = arguments | {"seq_lens": (arguments["seq_lens"] - 1).clamp(min=0)}
+    with contextlib.nullcontext() if DEVICE == "cuda" else triton_on_cpu():
+        expected = [case.function(**each) for each in (arguments, other)]
+        with watching(lambda name, tensors: launched.append(name)):
+            with same_batch():
+                outputs = [case.function(**each) for each in (arguments, other) * 2]
+            assert launched.count("write_schedule") == 2
+            case.function(**arguments)
+    assert launched.count("write_schedule") == 3
+    assert all(map(torch.equal, outputs, expected * 2))

@@ -19,6 +19,7 @@ ANY_CARD |= {"gluon experts.narrow", "triton experts.tiled"}
 HOPPER = {
     "gluon gemm.hopper",
     "gluon quantized.hopper",
+    "gluon quantized.cooperative",
     "gluon quantized.eight_bit.product",
     "triton quantized.eight_bit.activations",
     "gluon experts.hopper",
@@ -54,6 +55,11 @@ def test_a_weight_that_is_read_once_leaves_the_cache_first(op, case, streams):
     weight_copies, other_copies = map(int, offline(f"print_hinted_copies({op!r}, {case!r})").split())
     assert bool(weight_copies) == streams
     assert other_copies
+
+
+@pytest.mark.parametrize(("op", "copies"), [("gemm", 1), ("quantized_gemm", 2)])
+def test_a_cooperative_tile_computes_only_its_columns_and_shares_x(op, copies):
+    assert offline(f"print_cooperative({op!r})").split() == ["m64n160k16", str(copies)]
 
 
 def test_paged_prefill_loads_whole_vectors_ahead():

@@ -74,3 +74,26 @@ def test_steps_end_at_a_whole_tile_only_while_prompts_wait_for_room():
         counts.append(step.counts)
         plan.advance(step)
     assert counts == [[100, 156], [44, 300]]
+
+
+def steps_of(prompts, new_tokens, pages):
+    plan, sizes = Scheduler(EngineConfig(), {None: pages}, Pace(tile_rows=128, spread_steps=6)), []
+    plan.waiting.add(
+        Request([7] * length, length + count, SamplingParams())
+        for length, count in zip(prompts, new_tokens, strict=True)
+    )
+    plan.blocks.caches_prefixes = False
+    while step := plan.next_step():
+        sizes.append((sum(step.counts), len(step.requests)))
+        for request in plan.advance(step):
+            request.accept(7)
+    return sizes
+
+
+def test_prompts_are_spread_over_the_steps_only_while_others_wait_for_room():
+    prompts, new_tokens = [10, 1500, 1500, 1500], [100, 20, 20, 20]
+    assert steps_of(prompts, new_tokens, pages=999)[:3] == [(2048, 3), (2048, 4), (419, 4)]
+    cramped = steps_of(prompts, new_tokens, pages=120)
+    assert [tokens for tokens, rows in cramped if tokens > rows][1:4] == [103, 256, 256]
+    assert max(tokens for tokens, _ in cramped[1:]) == 1501  # nothing waits behind the last
+    assert sum(tokens for tokens, _ in cramped) == sum(prompts) + sum(new_tokens) - len(prompts)

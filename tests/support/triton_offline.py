@@ -10,6 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
+from fixed_tiles import in_tile
 from proving import named
 
 import torch_ferrum as ferrum
@@ -23,6 +24,8 @@ from torch_ferrum.runner.loader import parameters
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.families import architecture_of
 from torch_ferrum.testing import CASES
+from torch_ferrum.triton.gemm.cooperative import Cooperative
+from torch_ferrum.triton.quantized.cooperative import PackedCooperative
 from torch_ferrum.triton.runtime import compiler, device, workers
 
 CARDS = {
@@ -79,6 +82,16 @@ def print_hinted_copies(op, name):
     (ptx,) = (variant.compile().asm["ptx"] for variant in variants if variant.function.is_gluon())
     hinted = ["cache_hint" in line for line in re.findall(r"cp\.async\.(?:bulk\.tensor\S*mbarrier|c[ag]).*", ptx)]
     print(hinted.count(True), hinted.count(False))
+
+
+def print_cooperative(op):
+    """Prints the instructions' shapes in a tile of 160 for a cluster, and how many copies are multicast."""
+    case = named(op, {"gemm": "512 x 256 x 512", "quantized_gemm": "fp8-g128-f32 by fp8"}[op])
+    arguments = {name: value for name, value in case.arguments(torch.bfloat16).items() if name != "activations"}
+    with asked_for(90) as variants, in_tile(Cooperative(160, 2) if op == "gemm" else PackedCooperative(160, 2)):
+        case.function(**arguments)
+    (ptx,) = (each.compile().asm["ptx"] for each in variants if "cooperative" in each.function.fn.__name__)
+    print(*set(re.findall(r"m64n\d+k16", ptx)), ptx.count(".multicast::cluster"))
 
 
 def print_prefill_loads():

@@ -5,7 +5,18 @@ import triton.language as tl
 
 from torch_ferrum.launch import Launch, Spec, coalesce
 from torch_ferrum.mixture import ClampedSwiGLU
-from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, Real, begin, load_float, tile
+from torch_ferrum.triton.common.language import (
+    COMPILED,
+    Block,
+    Const,
+    Count,
+    Extent,
+    Pointer,
+    Real,
+    begin,
+    load_float,
+    tile,
+)
 from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 
 
@@ -27,6 +38,16 @@ def tanh(x: Block) -> Block:
 
 
 @triton.jit
+def _sigmoid(x: Block) -> Block:
+    """Triton's `exp` and division take three times the instructions, for the sake of results below 1e-38."""
+    denominator = 1 + tl.exp2(-1.4426950408889634 * x)
+    if COMPILED:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [denominator], tl.float32, True, 1)
+    else:
+        return 1 / denominator
+
+
+@triton.jit
 def activate(x: Block, ACTIVATION: Const) -> Block:
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
@@ -34,11 +55,11 @@ def activate(x: Block, ACTIVATION: Const) -> Block:
         x *= _normal_cdf(x)
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(z)) / 2 is sigmoid(2z).
-        x = x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))
+        x *= _sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
     elif ACTIVATION == "silu":
-        x = x / (1 + tl.exp(-x))
+        x *= _sigmoid(x)
     elif ACTIVATION == "sigmoid":
-        x = 1 / (1 + tl.exp(-x))
+        x = _sigmoid(x)
     return x
 
 

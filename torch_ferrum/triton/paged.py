@@ -77,7 +77,8 @@ def _by_tokens(work: Work, tensors: dict[str, Any], options: RopeOptions) -> Can
     def launch(config: Config, precision: str) -> Launch:
         attention = _one_token(work, tensors, options, config, precision)
         if config.splits == choices.SCHEDULED:
-            run = split_kv.as_scheduled(work, work.tile_shape(config, precision), 1, attention)
+            per_sm = 2 if config.gluon else 1
+            run = split_kv.as_scheduled(work, work.tile_shape(config, precision), 1, attention, per_sm)
         else:
             run = split_kv.evenly(work, config.splits, attention)
         return (lambda out, *given: run(out, None, *given)) if "cos_sin" in tensors else run

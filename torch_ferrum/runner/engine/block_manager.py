@@ -32,6 +32,10 @@ class BlockManager:
                 return False
         return True
 
+    def room(self, running: int) -> int:
+        """About how many tokens of new prompts fit beside the `running` requests."""
+        return (self.pools[0].available - running) * PAGE_SIZE
+
     def admit(self, request: Request, running: int) -> None:
         prefix = self._cached_prefix(request)
         request.cached = len(prefix) * PAGE_SIZE

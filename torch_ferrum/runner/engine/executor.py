@@ -23,6 +23,7 @@ from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.transfer import Mailbox, is_asynchronous, upload
 from torch_ferrum.runner.models.layers import only
 from torch_ferrum.runner.models.predictor import MultiTokenPredictor
+from torch_ferrum.same_batch import same_batch
 
 Result = TypeVar("Result")
 
@@ -44,7 +45,8 @@ class Hidden(NamedTuple):
 def run_model(
     memory: PagedMemory, ids: Tensor, batch: Batch, rows: Tensor | None = None, advance: Advance = take_every_token
 ) -> Tensor:
-    return memory.model(ids, batch.for_layers(memory, advance), memory.caches, rows)
+    with same_batch():
+        return memory.model(ids, batch.for_layers(memory, advance), memory.caches, rows)
 
 
 def _joined(passes: list[Samples]) -> Samples:
@@ -186,14 +188,16 @@ class Executor:
         is_captured = tokens <= self._pace.captured_tokens
         if is_captured:
             tokens, rows, width = self._captured_shape(tokens, rows, width)
-        ids, last, *batch = self.upload(step.requests, rows, metadata.prepare_prefill(step, tokens, rows, width))
+        drawn = rows if keeps_all else min(rows, self._pace.padded(len(step.requests)))
+        ids, last, *batch = self.upload(step.requests, drawn, metadata.prepare_prefill(step, tokens, rows, width))
         if decoding := sum(request.row is not None for request in step.requests):
             ids[:decoding] = self.latest[:decoding]
         if keeps_all:  # its head stays uncaptured, as another replay could overwrite the states
             forward = functools.partial(self._forward, ids, Batch(*batch))
             states = self.replay(("scoring", tokens, rows, width), forward) if is_captured else forward()
             return Hidden(states[last], False, states)
-        return self._run_ragged(ids, Batch(*batch), last, ("prefill", tokens, rows, width) if is_captured else None)
+        hidden = self._run_ragged(ids, Batch(*batch), last, ("prefill", tokens, rows, width) if is_captured else None)
+        return hidden._replace(states=hidden.states[:drawn])
 
     def _run_cascade(self, step: Step, groups: list[Group]) -> Hidden:
         tokens, rows = sum(step.counts), len(step.requests)
@@ -217,9 +221,11 @@ class Executor:
 
     def _captured_shape(self, tokens: int, rows: int, width: int) -> tuple[int, int, int]:
         """Only idle tokens cost time, so rows and widths come in few sizes."""
-        tokens = self._pace.padded(tokens)
+        has_prompt, tokens = tokens > rows, self._pace.padded(tokens)
         if rows > 1:
             rows = max(min(_coarse(rows, _FEWEST_ROWS), bucket(tokens) // 2, len(self.latest)), bucket(rows))
+        if has_prompt:  # with a row for each token, attention would read a prompt's keys anew for each
+            rows = min(rows, tokens - 1)
         return tokens, rows, min(_coarse(width, _NARROWEST_TABLE), metadata.table_width(self._model.shape.context))
 
     def _forward(self, ids: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:

@@ -31,6 +31,8 @@ class Pace(NamedTuple):
     """Large steps are padded to a multiple of this, as a product's tiles are."""
     snapshot_tokens: int = 32
     """The fewest tokens between two snapshots of a sequence's states. So many take longer than a pass does."""
+    spread_steps: int = 0
+    """While more prompts wait than have room, a step takes about one in this many of the tokens that have."""
     verified_tokens: int = 16
     """The most tokens in a step that verifies drafts."""
     token_cost: float = 0.235
@@ -54,6 +56,7 @@ class Pace(NamedTuple):
             padding_unit=32,
             tile_rows=256 if is_small else 128,
             snapshot_tokens=256,
+            spread_steps=6,
             verified_tokens=64,
             token_cost=max(0.01, experts),
             verify_cost=0.05 + 2 * (1 - _read_bytes(model) / pass_cost(model)),  # it takes more launches

@@ -50,7 +50,7 @@ class Scheduler:
         while not self._extend_all():
             self._preempt_youngest()
         counts: list[int] = []
-        budget = self._config.chunk_tokens
+        budget = size = self._step_tokens()
         while budget and (len(counts) < len(self.running) or self._admit()):
             request = self.running[len(counts)]
             count = min(request.length - request.cached, budget)
@@ -58,7 +58,7 @@ class Scheduler:
             counts.append(self.blocks.until_snapshot(request, count, is_cheap=is_last))
             budget = budget - count if counts[-1] == count else 0
             if request.row is None and request.cached + counts[-1] == request.length:
-                if 0 < (overhang := self._overhang(self._config.chunk_tokens - budget)) < counts[-1]:
+                if 0 < (overhang := self._overhang(size - budget)) < counts[-1]:
                     counts[-1] -= overhang
                     break
                 # A layer writes all keys before it reads any, so even this step's later prompts may share them.
@@ -132,6 +132,27 @@ class Scheduler:
         self.blocks.admit(request, len(self.running))
         self.running.append(self.waiting.pop())
         return True
+
+    def _step_tokens(self) -> int:
+        """While prompts wait for room, those that have some are in no hurry, and are spread over the next steps.
+
+        A step that only decodes waits for the weights, and a prompt's tokens make use of that time.
+        """
+        most, spread = self._config.chunk_tokens, self._pace.spread_steps
+        decoding = sum(request.row is not None for request in self.running)
+        if not (spread and decoding):
+            return most
+        ready = sum(request.length - request.cached for request in self.running[decoding:])
+        rows, room = self._config.max_rows - len(self.running), self.blocks.room(len(self.running))
+        for request in self.waiting:
+            if ready >= spread * most:
+                break
+            rows, room = rows - 1, room - request.length
+            if rows < 0 or room < 0:
+                tokens = decoding + max(ready // spread, self._pace.tile_rows // 2)
+                return min(tokens + -tokens % self._pace.tile_rows, most)
+            ready += request.length
+        return most
 
     def _overhang(self, tokens: int) -> int:
         """While prompts wait for room, the tokens that would start a new tile of rows ride better in the next step."""

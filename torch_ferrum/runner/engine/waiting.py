@@ -1,7 +1,8 @@
 """The order in which requests are admitted."""
 
+import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch_ferrum.runner.engine.request import Request
 
@@ -14,6 +15,11 @@ class WaitingQueue:
 
     def __bool__(self) -> bool:
         return self.first() is not None
+
+    def __iter__(self) -> Iterator[Request]:
+        """In the order of their turns."""
+        turns = itertools.chain.from_iterable(itertools.zip_longest(*self._calls))
+        return (request for request in turns if request and not request.finish_reason)
 
     def add(self, call: Iterable[Request]) -> None:
         self._calls.append(deque(call))

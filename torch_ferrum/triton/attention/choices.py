@@ -28,7 +28,7 @@ _LONG_CONTEXT, _LONG_PROMPT = 8192, 1024
 _WIDEST_BLOCK, _MOST_STAGES, _SPLITS_TO_BEAT_PIPELINE = 512, 4, 3
 _REGISTERS_FOR_BLOCKS = 160
 _LIGHT_ROW_BYTES = 256
-_LOPSIDED_SEQUENCES, _LOPSIDED_REACH, _LOPSIDED_KEYS = 4, 2048, 2**17
+_LOPSIDED_SEQUENCES, _LOPSIDED_REACH, _LOPSIDED_KEYS = 4, 2048, 2**15
 _SHORT_PASS_KEYS, _SHORT_WAVE_KEYS = 64, 2048
 """Of one program: if all run at once, and if they take several waves."""
 
@@ -272,6 +272,8 @@ def for_decode(work: Work, is_regular: bool) -> list[Config]:
         configs = [config._replace(splits=parts) for parts in _around(splits)]
     if work.boundaries:
         scheduled = configs[0]._replace(splits=SCHEDULED, prefetch=0)
+        if scheduled.gluon:  # two programs then share an SM, and each hides the other's start and end
+            scheduled = scheduled._replace(keys=64, warps=4)
         configs.insert(0 if _may_be_lopsided(work) else len(configs), scheduled)
     return [*configs, fallback]
 

@@ -99,12 +99,14 @@ def _store_layout(columns: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _next_claim(queue: _Queue, lap: Block, CLAIMS: Const) -> Block:
-    """After the first, which is the program's number."""
+def _next_claim(queue: _Queue, lap: Block, claims: Block, CLAIMS: Const) -> Block:
+    """After the first, which is the program's number. The last to ask leaves the schedule ready for another launch."""
     LAYOUT: Const = _everywhere(gl.num_warps())
     if CLAIMS:
         stage = acquire(queue.claims, lap)
-        claim = gl.num_programs(0) + gl.atomic_add(queue.schedule + CLAIMED_COUNT, 1, sem="relaxed")
+        earlier = gl.atomic_add(queue.schedule + CLAIMED_COUNT, 1, sem="relaxed")
+        gl.store(queue.schedule + CLAIMED_COUNT, 0, earlier == claims - 1)
+        claim = gl.num_programs(0) + earlier
         queue.claims.buffers.index(stage).store(gl.full((1,), claim, gl.int32, LAYOUT))
         sync_warps()
         mbarrier.arrive(queue.claims.full.index(stage))
@@ -163,7 +165,7 @@ def _produce(
             count = gather.stream_runs(
                 pipeline.v, count, source, v, v_strides, descriptor, span, PRODUCER - 2, 2, TILE.dv, TILE
             )
-        claim, lap = _next_claim(queue, lap, PRODUCER == 0), lap + 1
+        claim, lap = _next_claim(queue, lap, claims, PRODUCER == 0), lap + 1
         item = load_item(queue.schedule, gl.minimum(claim, claims - 1) // TILE.head_tiles)
     gather.await_copies()
 
@@ -219,7 +221,7 @@ def _consume(
             _store(Output(out, lse, sinks), partial, state, item, claim % TILE.head_tiles, TILE, CONSUMER)
         else:
             count = sit_out(pipeline, q_count, count, task, TILE)
-        claim, lap = _next_claim(queue, lap, False), lap + 1
+        claim, lap = _next_claim(queue, lap, None, False), lap + 1
 
 
 @gluon.jit

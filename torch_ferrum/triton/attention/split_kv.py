@@ -13,6 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_ferrum.launch import Launch, Spec, bucket, skip
+from torch_ferrum.same_batch import once_per_batch
+from torch_ferrum.torch_internals import current_raw_stream
 from torch_ferrum.triton.attention import schedule as scheduling
 from torch_ferrum.triton.attention.choices import Work
 from torch_ferrum.triton.attention.rows import PARTIAL_EXTRA, Output, Rows, TileShape, partial_rows, store_result
@@ -130,10 +132,10 @@ def evenly(work: Work, splits: int, plan: Attention) -> Launch:
     return run
 
 
-def as_scheduled(work: Work, tile: TileShape, tile_tokens: int, plan: Attention) -> Launch:
-    """With the splits that each sequence needs."""
+def as_scheduled(work: Work, tile: TileShape, tile_tokens: int, plan: Attention, per_sm: int = 1) -> Launch:
+    """With the splits that each sequence needs. An SM runs `per_sm` programs at once."""
     tiles = work.tokens if tile_tokens == 1 else work.tokens // tile_tokens + work.sequences + 1
-    workers = work.card.sm_count / tile.head_tiles
+    workers = per_sm * work.card.sm_count / tile.head_tiles
     most_splits = min(triton.cdiv(work.reach, scheduling.SPLIT_UNIT.value), scheduling.MAX_SPLITS.value)
     if tile.invariant or (work.sequences == 1 and tiles > 2 * workers):  # one sequence's tiles then fill the card
         most_splits = 1
@@ -169,9 +171,13 @@ def as_scheduled(work: Work, tile: TileShape, tile_tokens: int, plan: Attention)
     attention, boundaries = plan(partial, schedule, most_items), operator.itemgetter(*work.boundaries_at)
     new_schedule, new_workspace = schedule.allocator(), partial.allocator()
 
+    def written(*bounds: Tensor | None) -> Tensor:
+        write(items := new_schedule(), *bounds)
+        return items
+
     def run(out: Tensor, lse: Tensor | None, *tensors: Tensor | None) -> None:
-        items, workspace = new_schedule(), new_workspace()
-        write(items, *boundaries((*tensors, None)))
+        stream = None if (index := work.out.device.index) is None else current_raw_stream(index)
+        items, workspace = once_per_batch(written, boundaries((*tensors, None)), stream), new_workspace()
         attention(out, lse, workspace, items, *tensors)
         merge(out, lse, workspace, items, tensors[-1])
 

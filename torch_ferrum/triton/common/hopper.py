@@ -18,6 +18,16 @@ def barriers(COUNT: Const, ARRIVALS: Const) -> Pointer:
 
 
 @gluon.jit
+def advance(stage: Block, phase: Block, STAGES: Const) -> tuple[Block, Block]:
+    return gl.where(stage == STAGES - 1, 0, stage + 1), phase ^ (stage == STAGES - 1)
+
+
+@gluon.jit
+def previous(stage: Block, STAGES: Const) -> Block:
+    return gl.where(stage == 0, STAGES, stage) - 1
+
+
+@gluon.jit
 def tma_store(out: Pointer, corner: Extents, value: Block, buffer: Pointer, PENDING: Const) -> None:
     """Sends a block out through `buffer`, whose last user was the store before the `PENDING` latest ones."""
     tma.store_wait(PENDING)

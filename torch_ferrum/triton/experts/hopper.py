@@ -78,7 +78,7 @@ def _multiply(
         _gather(x_stages.index(free), rows, (step + STAGES - 1) * BLOCK_K, K)
         staging.fetch(buffers, free, source, (step + STAGES - 1) * BLOCKS, LAYOUT)
         sync_warps()
-        product = add_stage(product, buffers, turn, x_stages, LAYOUT, SHRUNK)
+        product = add_stage(product, buffers, turn, x_stages.index(turn), LAYOUT, SHRUNK)
         # Waiting here frees the stage a step sooner, so two programs fit on an SM. Each fills the other's gaps.
         product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, deps=(product,)))
         free, turn = turn, gl.where(turn == STAGES - 1, 0, turn + 1)

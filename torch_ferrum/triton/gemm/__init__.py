@@ -9,12 +9,13 @@ from torch import Tensor
 from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Candidates, Launch, Spec, bucket
 from torch_ferrum.triton.gemm import invariant
-from torch_ferrum.triton.gemm.choices import MAX_FUSED_NORM_ROWS, Config, configs
+from torch_ferrum.triton.gemm.choices import FEW_ROWS, MAX_FUSED_NORM_ROWS, Config, configs
 from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.vector import Vector
 from torch_ferrum.triton.norm import rms_norm
+from torch_ferrum.triton.runtime.compiler import ahead
 from torch_ferrum.triton.runtime.launcher import config_name, in_aligned_rows
 
 
@@ -69,15 +70,32 @@ def gemm(
 ) -> Candidates:
     tensors = (out.matrix(), x.matrix(), weight.matrix(), bias, residual and residual.matrix(), norm_weight)
     problem = Problem(*tensors, activation, gated, eps, constant_weight)
-    offered = invariant.configs(problem, invariant.float_splits(problem)) if is_batch_invariant() else configs(problem)
-    return candidates(problem, offered, _plan)
+    return candidates(problem, invariant.float_configs if is_batch_invariant() else configs, _plan)
+
+
+def _across_bucket(problem: Problem, plan: Callable[[Problem], Launch]) -> Launch:
+    """Compiling ahead goes by buckets of rows, within which the default varies. The first call asks for them all."""
+    own, most = plan(problem), bucket(problem.rows)
+    others = iter(range(most, most // 2, -max(most // 16, 32)))
+
+    def run(*tensors: Tensor | None) -> None:
+        if ahead.wanted is not None:
+            for rows in others:
+                plan(problem.with_rows(rows))(*tensors)
+        own(*tensors)
+
+    return run
 
 
 def candidates(
-    problem: Problem, offered: Sequence[Any], plan: Callable[[Any, Problem], Launch], *labels: str
+    problem: Problem, configs: Callable[[Problem], Sequence[Any]], plan: Callable[[Any, Problem], Launch], *labels: str
 ) -> Candidates:
+    """`configs` gives the default first and the fallback last."""
     _, x, weight, bias, residual, norm_weight, activation, gated, _, constant_weight = problem
+    offered = configs(problem)
     options = {config_name(config): functools.partial(plan, config, problem) for config in offered}
+    if problem.rows > FEW_ROWS:
+        options[config_name(offered[0])] = lambda: _across_bucket(problem, lambda each: plan(configs(each)[0], each))
     steps = {"bias": bias, activation: activation != "none", "gated": gated, "residual": residual, "norm": norm_weight}
     traits = {**steps, "transposed": weight.strides[1] != 1, "constant": constant_weight}
     shape = f"{bucket(problem.rows)}x{problem.n}x{problem.k}"

@@ -1,12 +1,14 @@
 """The kernels and tile shapes that suit a problem.
 
-Shapes depend on the row count only through its bucket, so that a new prompt length compiles nothing.
+The candidates depend on the row count only through its bucket. Which is the default may vary within that.
 """
 
 import torch
 from triton import cdiv
 
 from torch_ferrum.launch import bucket
+from torch_ferrum.triton.gemm import fitted
+from torch_ferrum.triton.gemm.fitted import Fitted
 from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
@@ -16,7 +18,7 @@ from torch_ferrum.triton.gemm.vendor import Cublas
 from torch_ferrum.triton.runtime.device import Hardware, hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
-Config = Vector | Narrow | Tiled | Hopper | Cublas
+Config = Vector | Narrow | Tiled | Hopper | Fitted | Cublas
 
 FEW_ROWS = 64
 """Up to here, the time is that of reading the weight."""
@@ -43,8 +45,10 @@ _LATER_WAVES_SLOWNESS = 1.2
 _REDUCTION_LAUNCH_COST, _REDUCTION_ELEMENT_COST = 1 << 23, 24
 """Of summing splits, in multiplications of one SM."""
 
-_MIN_OCCUPANCY, _MIN_ROWS_TO_BEAT_CUBLAS = 0.96, 1024
-"""What our widest tiles need to beat cuBLAS where there is nothing to fuse."""
+_MIN_EFFICIENCY = 0.85
+"""What our tiles need to beat cuBLAS where there is nothing to fuse."""
+_WASTEFUL_ROWS = range(129, 161)
+"""They leave most of our second block of rows idle, while cuBLAS has blocks of any height."""
 _MAX_ROWS_TO_FUSE_RESIDUAL = 256
 
 
@@ -59,14 +63,14 @@ def configs(problem: Problem) -> list[Config]:
     elif gpu.capability == 90 and has_fast_path and rows <= FEW_ROWS:
         ours = [*memory_bound(gpu, rows, problem)]
     elif gpu.capability == 90 and has_fast_path:
-        ours = [*_compute_bound(gpu, rows, n, k)]
+        ours = [*compute_bound(gpu, rows, problem)]
     else:
         ours = [*tiled(gpu, rows, n, k, itemsize)]
     if gpu.runs_gluon and has_fast_path and rows <= MAX_NARROW_ROWS and k <= _MAX_NARROW_K[rows]:
         narrow = _narrows(gpu, rows, problem)
         ours = [*narrow, *ours] if _narrow_wins(gpu, rows, problem) else [*ours, *narrow]
     if problem.x.device.type == "cuda" and k:
-        ours.insert(0 if _cublas_wins(problem, gpu, ours[0]) else len(ours), Cublas())
+        ours.insert(0 if _cublas_wins(problem, ours[0]) else len(ours), Cublas())
     return [*ours, fallback(rows, itemsize)]
 
 
@@ -185,9 +189,9 @@ def _cluster_size(gpu: Hardware, rows: int, problem: Problem) -> int:
     return 2 if sms_per_tile < 4 or problem.k < LONG_K else 1
 
 
-def _compute_bound(gpu: Hardware, rows: int, n: int, k: int) -> list[Hopper]:
+def compute_bound(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper | Fitted]:
     """By their estimated time. Smaller tiles waste less of the last wave, but wait longer for operands."""
-    timed = []
+    (n, k), timed = problem.weight.shape, []
     for (block_m, block_n, block_k), slowness in _TILE_SLOWNESS.items():
         tiles = cdiv(rows, block_m) * cdiv(n, block_n)
         if tiles > gpu.sm_count and block_n < 256:
@@ -198,7 +202,12 @@ def _compute_bound(gpu: Hardware, rows: int, n: int, k: int) -> list[Hopper]:
             reduction = 0 if split_k == 1 else _REDUCTION_LAUNCH_COST + _REDUCTION_ELEMENT_COST * split_k * rows * n
             config = Hopper(block_m, block_n, block_k, warps, stages, split_k, buffers=2 if block_m > FEW_ROWS else 0)
             timed.append((products + reduction, config))
-    return [config for _, config in sorted(timed)]
+    fixed = [config for _, config in sorted(timed)]
+    if not fitted.takes(problem):
+        return [*fixed]
+    fitting = [Fitted(1), *[Fitted(2)] * gpu.has_clusters]
+    has_few_tiles = cdiv(rows, 128) * cdiv(n, 64) <= gpu.sm_count // 2
+    return [*fixed, *fitting] if has_few_tiles else [*fitting, *fixed]
 
 
 def tiled(gpu: Hardware, rows: int, n: int, k: int, itemsize: int) -> list[Tiled]:
@@ -213,20 +222,19 @@ def tiled(gpu: Hardware, rows: int, n: int, k: int, itemsize: int) -> list[Tiled
     return [large, small] if cdiv(rows, 128) * cdiv(n, 128) >= gpu.sm_count else [small, large]
 
 
-def _cublas_wins(problem: Problem, gpu: Hardware, best: Config) -> bool:
-    """On a large product that it can finish alone, unless our widest tiles fill the SMs almost exactly.
+def _cublas_wins(problem: Problem, best: Config) -> bool:
+    """On a large product that it can finish alone, unless our tiles fill the SMs almost exactly.
 
     In float32 it wins by so much that a second launch for the epilogue pays.
     """
     if problem.x.dtype == torch.float32 and problem.rows > 1 and problem.rows * problem.weight.numel > SMALL_WEIGHT:
         return True
-    if problem.norm_weight or problem.rows <= FEW_ROWS or not problem.only_adds:
+    if problem.rows <= FEW_ROWS:
         return False
+    if isinstance(best, Fitted):
+        if problem.rows in _WASTEFUL_ROWS and problem.weight.numel > 2 * SMALL_WEIGHT:
+            return True
+        return problem.only_adds and not problem.residual and best.efficiency(problem) < _MIN_EFFICIENCY
     # torch first copies a residual, which is slight only beside a long product.
-    if problem.residual and (problem.rows <= _MAX_ROWS_TO_FUSE_RESIDUAL or problem.k <= LONG_K):
-        return False
-    if not isinstance(best, Hopper) or best.block_n < 256:
-        return True
-    waves = cdiv(cdiv(problem.rows, best.block_m) * cdiv(problem.n_out, best.block_n), gpu.sm_count)
-    occupancy = problem.out.numel / (waves * gpu.sm_count * best.block_m * best.block_n)
-    return occupancy < _MIN_OCCUPANCY or problem.rows < _MIN_ROWS_TO_BEAT_CUBLAS
+    fuses_residual = problem.residual and (problem.rows <= _MAX_ROWS_TO_FUSE_RESIDUAL or problem.k <= LONG_K)
+    return problem.only_adds and not (problem.norm_weight or fuses_residual)

@@ -21,6 +21,16 @@ def halves(block: Block) -> tuple[Block, Block]:
 
 
 @triton.jit
+def pieces_of(block: Block, WIDTH: Const) -> tuple[Block, ...]:
+    """Cuts a matrix into runs of columns, within each thread's registers."""
+    if block.shape[1] == WIDTH:
+        return (block,)
+    else:
+        left, right = halves(block)
+        return pieces_of(left, WIDTH) + pieces_of(right, WIDTH)
+
+
+@triton.jit
 def weight_row(block: Block, index: Block, N_out: Extent, BLOCK_N: Const, GATED: Const) -> tuple[Block, Block]:
     """The `index`-th weight row of a block of columns, and whether it exists. A gate's rows are the first half."""
     columns: Const = BLOCK_N // 2 if GATED else BLOCK_N

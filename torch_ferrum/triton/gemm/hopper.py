@@ -28,19 +28,19 @@ from torch_ferrum.triton.common.language import (
     let_next_kernel_start,
     sum_eights,
 )
-from torch_ferrum.triton.gemm.epilogue import finish, halves, with_split_k
+from torch_ferrum.triton.gemm.edges import first_row
+from torch_ferrum.triton.gemm.epilogue import finish, pieces_of, with_split_k
 from torch_ferrum.triton.gemm.pipeline import Job, allocate, cursor_at, fetch, prefetch_at
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.runtime.cluster import allocate_dsmem, await_cluster, cluster_sum
 from torch_ferrum.triton.runtime.device import hardware
+from torch_ferrum.triton.runtime.eviction import MAX_READ_ONCE_ROWS
 from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor, in_aligned_rows
 
 _AT_ONCE = 2**31 - 1
 _EPILOGUE_BYTES = 8 << 10
 """The shared memory beside the stages in a program that is small enough to share its SM."""
-_MAX_READ_ONCE_ROWS = 256
-"""Up to here, the programs that share a part of the weight read it together."""
 _LEAD_K = 1536
 """The part of K that lasts as long as the next kernel's start, which may have to pass through a sum and a norm."""
 
@@ -82,7 +82,7 @@ class Hopper(NamedTuple):
             *(weight, bias, residual),
             eps=problem.eps,
             stagger=int(swapped and self.split_k == 1 and self.block_m < self.block_n and not is_batch_invariant()),
-            ONCE=problem.rows <= _MAX_READ_ONCE_ROWS,
+            ONCE=problem.rows <= MAX_READ_ONCE_ROWS,
             works=works,
             steps=triton.cdiv(problem.k, self.block_k * self.split_k),
             K=problem.k,
@@ -121,16 +121,6 @@ def _weigh(values: Pointer, scales: Pointer, LAYOUT: Const) -> Block:
     hopper.fence_async_shared()
     sync_warps()
     return raw
-
-
-@gluon.jit
-def _pieces(block: Block, WIDTH: Const) -> tuple[Block, ...]:
-    """Cuts a matrix into runs of columns, within each thread's registers."""
-    if block.shape[1] == WIDTH:
-        return (block,)
-    else:
-        left, right = halves(block)
-        return _pieces(left, WIDTH) + _pieces(right, WIDTH)
 
 
 @gluon.jit
@@ -226,7 +216,8 @@ def _gemm(
             free, turn, phase = turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
 
         down, across, split = locate(work, rows, N_out, BLOCK_M, BLOCK_N, GATED)
-        row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
+        top = first_row(down, rows, BLOCK_M)
+        row = top.to(gl.int64) + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
         if CLUSTER > 1:
             row = gl.where(split == 0, row, rows)  # only rank 0 writes
         first = across.to(gl.int64) * COLUMNS + gl.arange(0, PIECE, gl.SliceLayout(0, OUTPUT))[None, :]
@@ -241,7 +232,7 @@ def _gemm(
             result *= gl.convert_layout(gl.rsqrt(gl.sum(squares, 1) / K + eps), gl.SliceLayout(1, OUTPUT))[:, None]
         if CLUSTER > 1:
             result = cluster_sum(dsmem, result, split, CLUSTER)
-        pieces = _pieces(result, PIECE)
+        pieces = pieces_of(result, PIECE)
         for at in gl.static_range(COLUMNS // PIECE):
             column = first + at * PIECE
             inside = (row < rows) & (column < N_out)
@@ -249,7 +240,7 @@ def _gemm(
             up = gl.convert_layout(pieces[at + COLUMNS // PIECE], OUTPUT) if GATED else None
             value = finish(gl.convert_layout(pieces[at], OUTPUT), up, bias, more, column, N_out, ACTIVATION)
             if BUFFERS:
-                corner = [down * BLOCK_M, across * COLUMNS + at * PIECE]
+                corner = [top, across * COLUMNS + at * PIECE]
                 tma_store(out, corner, value, leaving.index(at % BUFFERS), min(BUFFERS, COLUMNS // PIECE) - 1)
             else:
                 gl.store(out + (split * rows + row) * out_stride + column, value, inside)

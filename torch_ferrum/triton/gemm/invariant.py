@@ -9,6 +9,7 @@ from triton import cdiv
 from torch_ferrum.launch import bucket
 from torch_ferrum.triton.gemm import choices
 from torch_ferrum.triton.gemm.choices import FEW_ROWS, MEDIUM_K, MIN_SPLIT_K
+from torch_ferrum.triton.gemm.fitted import Fitted
 from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import Tiled
@@ -39,7 +40,11 @@ def packed_splits(problem: Problem) -> int:
     return _splits(problem, min(2 * hardware(problem.x.device).sm_count // cdiv(problem.n, 64), 4))
 
 
-def configs(problem: Problem, splits: int) -> list[Hopper | Tiled]:
+def float_configs(problem: Problem) -> list[Hopper | Fitted | Tiled]:
+    return configs(problem, float_splits(problem))
+
+
+def configs(problem: Problem, splits: int) -> list[Hopper | Fitted | Tiled]:
     """The default first, the fallback last."""
     gpu, rows, itemsize = hardware(problem.x.device), bucket(problem.rows), problem.x.dtype.itemsize
     fallback = choices.fallback(rows, itemsize)._replace(split_k=splits)
@@ -59,6 +64,8 @@ def _memory_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> li
     return plain
 
 
-def _compute_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> list[Hopper]:
-    offered = choices._compute_bound(gpu, rows, problem.n, problem.k)
-    return [each._replace(split_k=splits) for each in offered if each.split_k == 1]
+def _compute_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> list[Hopper | Fitted]:
+    whole = [
+        each for each in choices.compute_bound(gpu, rows, problem) if isinstance(each, Fitted) or each.split_k == 1
+    ]
+    return whole if splits == 1 else [each._replace(split_k=splits) for each in whole if isinstance(each, Hopper)]

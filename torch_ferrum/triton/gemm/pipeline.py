@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from torch_ferrum.triton.common.hopper import barriers, tma_load
 from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Extents, Pointer
 from torch_ferrum.triton.common.warps import threads
+from torch_ferrum.triton.gemm.edges import first_row
 from torch_ferrum.triton.gemm.prefetch import prefetch_weight
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.runtime.eviction import begin_read_once, end_read_once
@@ -77,7 +78,8 @@ def cursor_at(pipeline: Pipeline, job: Job, work: Block) -> Cursor:
     COLUMNS: Const = pipeline.weight.descriptor.block_shape[1]
     down, across, split = locate(work, job.rows, job.N_out, BLOCK_M, PARTS * COLUMNS, PARTS == 2)
     first = split * job.steps + across * job.stagger % job.steps
-    return Cursor(work, job.steps, down * BLOCK_M, across * COLUMNS, first * BLOCK_K, (split + 1) * job.steps * BLOCK_K)
+    row = first_row(down, job.rows, BLOCK_M)
+    return Cursor(work, job.steps, row, across * COLUMNS, first * BLOCK_K, (split + 1) * job.steps * BLOCK_K)
 
 
 @gluon.jit

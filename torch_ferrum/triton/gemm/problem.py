@@ -53,6 +53,12 @@ class Problem(NamedTuple):
         """To fuse the norm, a kernel scales x before it knows the norm. In 16 bits, only bfloat16 has the range."""
         return self.norm_weight is not None and self.x.dtype != torch.bfloat16
 
+    def with_rows(self, rows: int) -> "Problem":
+        out, x, residual = (
+            spec and spec._replace(shape=(rows, spec.shape[1])) for spec in (self.out, self.x, self.residual)
+        )
+        return self._replace(out=out, x=x, residual=residual)  # type: ignore[arg-type]
+
     @property
     def epilogue(self) -> dict[str, Any]:
         """The arguments of every kernel that writes the output."""

@@ -43,7 +43,7 @@ def quantized_gemm(
     packed, decoded = Packed(weight, Layout.parse(layout)), Spec.dense((out_features, x.shape[-1]), x.dtype, x.device)
     tensors = (out.matrix(), x.matrix(), decoded, bias, residual and residual.matrix(), norm_weight)
     problem = Problem(*tensors, activation, gated, eps, constant_weight)
-    unrounded = candidates(problem, configs(packed, problem), functools.partial(_plan, packed), layout)
+    unrounded = candidates(problem, functools.partial(configs, packed), functools.partial(_plan, packed), layout)
     if is_faster(packed.layout, problem, activations) and not is_batch_invariant():  # few rows are never rounded
         return rounding_candidates(packed, problem, activations, unrounded)
     return unrounded

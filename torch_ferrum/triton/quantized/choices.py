@@ -6,11 +6,12 @@ from triton import cdiv
 from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import bucket
 from torch_ferrum.quant.layout import BLOCK
-from torch_ferrum.triton.gemm.choices import FEW_ROWS, LONG_K, MAX_NARROW_ROWS, MIN_SPLIT_K
+from torch_ferrum.triton.gemm.choices import FEW_ROWS, LONG_K, MAX_NARROW_ROWS, MIN_SPLIT_K, SMALL_WEIGHT
 from torch_ferrum.triton.gemm.invariant import packed_splits
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.vector import MAX_UNROLLED_K
 from torch_ferrum.triton.quantized.decoded import Decoded
+from torch_ferrum.triton.quantized.fitted import PackedFitted
 from torch_ferrum.triton.quantized.hopper import PackedHopper
 from torch_ferrum.triton.quantized.narrow import PackedNarrow
 from torch_ferrum.triton.quantized.packed import Packed
@@ -19,13 +20,13 @@ from torch_ferrum.triton.quantized.vector import PackedVector
 from torch_ferrum.triton.runtime.device import Hardware, hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
-Config = PackedVector | PackedNarrow | PackedTiled | PackedHopper | Decoded
+Config = PackedVector | PackedNarrow | PackedTiled | PackedHopper | PackedFitted | Decoded
 
 _MAX_DECODED_BYTES = 1 << 30
 _MIN_DECODED_ROWS = 257
 """From here on, decoding the weight once into memory is a candidate."""
-_MAX_FUSED_ROWS = {256: 2048, 128: 512}
-"""By `block_m`: up to how many rows it is quicker to decode the weight anew for each block of rows."""
+_MAX_FUSED_ROWS = 4096
+"""Up to here, it is quicker to decode the weight anew for each block of rows."""
 _MANY_TILES_PER_SM, _VERY_MANY_TILES_PER_SM, _FEW_TILES_PER_SM = 4, 8, 2
 _MAX_WARPS = 16
 """In a program, and in all the programs that share an SM."""
@@ -43,12 +44,11 @@ def configs(weight: Packed, problem: Problem) -> list[Config]:
         offered += _vectors(gpu, weight, problem.gated)
     elif has_tensor_cores:
         offered += _narrows(gpu, weight, rows) if unrolls and rows <= MAX_NARROW_ROWS else []
-        offered += _hoppers(gpu, weight, rows) if gpu.capability == 90 else []
+        offered += _on_hopper(gpu, weight, problem) if gpu.capability == 90 else []
     is_slow_in_tiles = rows > 1 and problem.x.dtype == torch.float32
     fits_decoded = problem.weight.numel * problem.x.dtype.itemsize < _MAX_DECODED_BYTES
     if (rows >= _MIN_DECODED_ROWS or is_slow_in_tiles) and fits_decoded:
-        tallest = max((config.block_m for config in offered if isinstance(config, PackedHopper)), default=0)
-        offered.insert(int(rows <= _MAX_FUSED_ROWS.get(tallest, 0)), Decoded())
+        offered.insert(int(bool(offered) and rows <= _MAX_FUSED_ROWS), Decoded())
     offered.append(PackedTiled(min(max(rows, 16), 64), 64, 64, warps=4, stages=3))
     return _invariant(offered, packed_splits(problem)) if is_batch_invariant() else offered
 
@@ -56,7 +56,8 @@ def configs(weight: Packed, problem: Problem) -> list[Config]:
 def _invariant(offered: list[Config], splits: int) -> list[Config]:
     """All with the same splits. For many rows only the decoded weight's product can take those in turn."""
     alike = [
-        each._replace(split_k=splits) if isinstance(each, PackedHopper | PackedTiled) else each for each in offered
+        each._replace(split_k=splits) if isinstance(each, PackedHopper | PackedFitted | PackedTiled) else each
+        for each in offered
     ]
     return sorted(alike, key=lambda each: not isinstance(each, Decoded)) if splits > 1 else alike
 
@@ -97,6 +98,15 @@ def _narrows(gpu: Hardware, weight: Packed, rows: int) -> list[PackedNarrow]:
     else:
         default = plain[tiles <= _FEW_TILES_PER_SM * gpu.sm_count and weight.blocks * BLOCK >= LONG_K]
     return [default, *plain, wide, wide._replace(tiles=4, stages=2), arranged]
+
+
+def _on_hopper(gpu: Hardware, weight: Packed, problem: Problem) -> list[PackedHopper | PackedFitted]:
+    """A small weight has too few of the cooperative kernel's tiles for one block of rows to fill the card."""
+    fixed = _hoppers(gpu, weight, bucket(problem.rows))
+    if problem.rows <= FEW_ROWS:
+        return [*fixed]
+    fitted = PackedFitted(2 if gpu.has_clusters else 1)
+    return [*fixed, fitted] if problem.rows <= 128 and problem.weight.numel <= 3 * SMALL_WEIGHT else [fitted, *fixed]
 
 
 def _hoppers(gpu: Hardware, weight: Packed, rows: int) -> list[PackedHopper]:

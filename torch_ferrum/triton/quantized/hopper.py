@@ -24,13 +24,16 @@ from torch_ferrum.triton.common.language import (
     await_earlier_kernels,
     let_next_kernel_start,
 )
+from torch_ferrum.triton.common.pieces import SWIZZLED
+from torch_ferrum.triton.gemm.edges import first_row, in_halves, row_in_block
 from torch_ferrum.triton.gemm.epilogue import halves, store_finished, with_split_k
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.quantized import staging
 from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, TILE, tile_of, weights
 from torch_ferrum.triton.quantized.packed import Packed
-from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor, saved_as
+from torch_ferrum.triton.runtime.internals import reinterpreted
+from torch_ferrum.triton.runtime.launcher import Kernel, saved_as
 
 
 @saved_as("hopper")
@@ -50,7 +53,7 @@ class PackedHopper(NamedTuple):
 
     def _product(self, weight: Packed, problem: Problem) -> Launch:
         across = triton.cdiv(weight.records.shape[0], self.warps)
-        x = TmaDescriptor(problem.x, [self.block_m, self.block_k])
+        x = in_halves(problem.x, self.block_m, self.block_k)
         return Kernel(
             _quantized_gemm,
             triton.cdiv(problem.rows, self.block_m) * across * self.split_k,
@@ -86,33 +89,40 @@ def empty_product(BLOCK_M: Const) -> Block:
 
 @gluon.jit
 def add_stage(
-    product: Block, buffers: staging.Buffers, stage: Block, x_stages: Pointer, LAYOUT: Const, SHRUNK: Const
+    product: Block, buffers: staging.Buffers, stage: Block, x: Pointer, LAYOUT: Const, SHRUNK: Const
 ) -> Block:
-    """Decodes a stage of weights and multiplies it by that of x. The last `wgmma` is left running."""
-    PIECES: Const = x_stages.shape[2] // BLOCK // staging.PIECE
-    LEFT: Const = gl.DotOperandLayout(0, _product_layout(gl.num_warps(), x_stages.shape[1]), 2)
+    """Decodes a stage of weights and multiplies it by a buffer of x. The last `wgmma` is left running."""
+    PIECES: Const = x.shape[1] // BLOCK // staging.PIECE
+    LEFT: Const = gl.DotOperandLayout(0, _product_layout(gl.num_warps(), x.shape[0]), 2)
     piece = staging.read(buffers, stage, 0)
     for at in gl.static_range(PIECES):
-        decoded = _interleave(weights(piece.words, piece.stored, piece.t, LAYOUT, x_stages.dtype, SHRUNK), 2)
+        decoded = _interleave(weights(piece.words, piece.stored, piece.t, LAYOUT, x.dtype, SHRUNK), 2)
         if at + 1 < PIECES:
             piece = staging.read(buffers, stage, at + 1)
         decoded = gl.convert_layout(decoded, LEFT, assert_trivial=True)
-        values = x_stages.index(stage).slice(at * decoded.shape[1], decoded.shape[1], 1).permute((1, 0))
+        values = x.slice(at * decoded.shape[1], decoded.shape[1], 1).permute((1, 0))
         product = hopper.warpgroup_mma(decoded, values, product, is_async=True)
         product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
     return product
 
 
 @gluon.jit
+def in_order(product: Block) -> Block:
+    """A finished accumulator, with its rows as the weight has them."""
+    return _interleave(product, 8)
+
+
+@gluon.jit
 def by_rows(product: Block, OUTPUT: Const) -> Block:
     """A finished accumulator as `[rows of x, columns]`."""
-    return gl.convert_layout(_interleave(product, 8).permute(1, 0), OUTPUT)
+    return gl.convert_layout(in_order(product).permute(1, 0), OUTPUT)
 
 
 @gluon.jit
 def _fetch_x(x: Pointer, stages: Pointer, arrived: Pointer, row: Block, step: Block, end: Block, stage: Block) -> None:
     mbarrier.expect(arrived.index(stage), x.block_type.nbytes, pred=step < end)
-    tma_load(x, [row, step * x.block_shape[1]], arrived.index(stage), stages.index(stage), pred=step < end)
+    halves = reinterpreted(stages, x.dtype, [stages.shape[0]] + x.block_shape, x.layout)
+    tma_load(x, [0, row, step * x.block_shape[2]], arrived.index(stage), halves.index(stage), pred=step < end)
 
 
 @gluon.jit
@@ -140,17 +150,17 @@ def _quantized_gemm(
 ) -> None:
     let_next_kernel_start(PDL)
     WARPS: Const = gl.num_warps()
-    BLOCK_M: Const = x.block_shape[0]
-    BLOCKS: Const = x.block_shape[1] // BLOCK
+    BLOCK_M: Const = x.block_shape[0] * x.block_shape[1]
+    BLOCKS: Const = x.block_shape[2] // BLOCK
     BLOCK_N: Const = WARPS * TILE
     OUTPUT: Const = gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0])
 
     down, across, split = locate(gl.program_id(0), rows, N_out, BLOCK_M, BLOCK_N, GATED)
-    first, end = split * steps, (split + 1) * steps
+    top, first, end = first_row(down, rows, BLOCK_M), split * steps, (split + 1) * steps
     blocks = gl.minimum(blocks, end * BLOCKS)
     source = (weight + tile_of(across, staging.warps(), tiles, WARPS, GATED) * tile_words, blocks)
     buffers = staging.allocate(weight, STAGES, BLOCKS, LAYOUT)
-    x_stages = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_M, BLOCKS * BLOCK], x.layout)
+    x_stages = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_M, BLOCKS * BLOCK], SWIZZLED)
     arrived = barriers(STAGES, 1)
     hopper.fence_async_shared()
 
@@ -161,7 +171,7 @@ def _quantized_gemm(
     if CONSTANT:
         await_earlier_kernels(PDL)
     for stage in range(STAGES - 2):
-        _fetch_x(x, x_stages, arrived, down * BLOCK_M, first + stage, end, stage)
+        _fetch_x(x, x_stages, arrived, top, first + stage, end, stage)
 
     product = empty_product(BLOCK_M)
     older, old, turn, phase = STAGES - 2, STAGES - 1, 0, 0
@@ -171,9 +181,9 @@ def _quantized_gemm(
         async_copy.wait_group(STAGES - 2)
         sync_warps()
         # The last product of the step before may still be reading its x, but its weights are in registers.
-        _fetch_x(x, x_stages, arrived, down * BLOCK_M, step + STAGES - 2, end, older)
+        _fetch_x(x, x_stages, arrived, top, step + STAGES - 2, end, older)
         staging.fetch(buffers, old, source, (step + STAGES - 1) * BLOCKS, LAYOUT)
-        product = add_stage(product, buffers, turn, x_stages, LAYOUT, SHRUNK)
+        product = add_stage(product, buffers, turn, x_stages.index(turn), LAYOUT, SHRUNK)
         older, old, turn, phase = old, turn, gl.where(turn == STAGES - 1, 0, turn + 1), phase ^ (turn == STAGES - 1)
     product = hopper.warpgroup_mma_wait(0, deps=(product,)) * (SHRINKAGE if SHRUNK else 1.0)
     async_copy.wait_group(0)
@@ -184,7 +194,8 @@ def _quantized_gemm(
         value, up = halves(value)
         up = gl.convert_layout(up, OUTPUT)
     value = gl.convert_layout(value, OUTPUT)
-    row = down.to(gl.int64) * BLOCK_M + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
+    index = gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
+    row = top.to(gl.int64) + row_in_block(index, rows, x.block_shape[0], x.block_shape[1])
     column = across.to(gl.int64) * value.shape[1] + gl.arange(0, value.shape[1], gl.SliceLayout(0, OUTPUT))[None, :]
     store_finished(
         out, bias, residual, value, up, (split, row, column), (rows, N_out, out_stride, residual_stride), ACTIVATION

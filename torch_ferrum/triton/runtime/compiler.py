@@ -14,6 +14,8 @@ from torch_ferrum import interrupts
 from torch_ferrum.triton.runtime import internals
 from torch_ferrum.triton.runtime.cluster import with_cluster
 from torch_ferrum.triton.runtime.eviction import with_hints
+from torch_ferrum.triton.runtime.multicast import with_multicast
+from torch_ferrum.triton.runtime.narrowing import with_narrow_products
 from torch_ferrum.triton.runtime.workers import in_processes
 
 _WORTH_PROCESSES = 4
@@ -58,7 +60,8 @@ class Variant(NamedTuple):
         target, options = GPUTarget("cuda", self.capability, 32), {"enable_fp_fusion": True, **dict(self.options)}
         plain = triton.compile(source, target, options)
         ptx = plain.asm.get("ptx", "")  # see Hardware.has_clusters
-        if (edited := with_cluster(with_hints(ptx), self.cluster)) == ptx:
+        clustered = with_cluster(with_multicast(ptx, self.cluster), self.cluster)
+        if (edited := with_narrow_products(with_hints(clustered))) == ptx:
             return plain
         try:
             compiled = triton.compile(source, target, options | internals.ptx_override(edited))
@@ -67,7 +70,7 @@ class Variant(NamedTuple):
         except Exception:
             if self.cluster > 1:
                 raise
-            return plain  # the hints only save time
+            return plain  # the other edits only save time
         return compiled
 
 

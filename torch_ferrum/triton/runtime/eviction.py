@@ -13,6 +13,9 @@ import triton.language as tl
 
 from torch_ferrum.triton.common.language import Const
 
+MAX_READ_ONCE_ROWS = 256
+"""Of a product. Up to here, the programs that share a part of the weight read it together."""
+
 _BEGIN, _END = tl.constexpr("// read once {"), tl.constexpr("// } read once")
 _MARKED = re.compile(f"{_BEGIN.value}.*?{_END.value}", re.DOTALL)
 _COPY = re.compile(r"^[ \t]*((?:@\S+ )?cp\.async\.bulk\.tensor\S*) (.*);$", re.MULTILINE)

@@ -28,13 +28,17 @@ _LEAST_MAGNITUDE = tl.constexpr(LEAST_MAGNITUDE)
 
 class Rounded(NamedTuple):
     codes: Spec
-    """`[rows, K]`, with each block's columns in `_operand_order`."""
+    """`[rows or more, K]`, with each block's columns in `_operand_order`."""
     scales: Spec
 
     @classmethod
-    def of(cls, x: Spec, activations: str) -> "Rounded":
+    def of(cls, x: Spec, activations: str, block_m: int) -> "Rounded":
+        """TMA is slow past the last row, so there are whole blocks of them. No result depends on the spare ones."""
         dtype = torch.float8_e4m3fn if activations == "fp8" else torch.int8
-        return cls(Spec.dense(x.shape, dtype, x.device), Spec.dense(x.shape[:1], torch.float32, x.device))
+        rows, k = x.shape
+        return cls(
+            Spec.dense((rows + -rows % block_m, k), dtype, x.device), Spec.dense((rows,), torch.float32, x.device)
+        )
 
 
 def round_rows(rounded: Rounded, x: Spec, norm_weight: Spec | None, eps: float) -> Launch:

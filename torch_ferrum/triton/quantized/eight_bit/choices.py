@@ -9,8 +9,8 @@ from torch_ferrum.launch import bucket
 from torch_ferrum.quant.layout import Layout
 from torch_ferrum.triton.gemm.choices import MIN_SPLIT_K
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.quantized.eight_bit.operands import ROWS
 from torch_ferrum.triton.quantized.eight_bit.product import PIECE_ROWS, EightBit
+from torch_ferrum.triton.quantized.output import ROWS
 from torch_ferrum.triton.runtime.device import hardware
 
 _MIN_ROWS = {("fp8", "fp8"): 16, ("int8", "int8"): 16, ("int4", "fp8"): 128, ("int4", "int8"): 128}
@@ -50,11 +50,6 @@ def configs(layout: Layout, problem: Problem) -> list[EightBit]:
                 stages = gpu.stages(config.stage_bytes(layout), _MAX_STAGES, config.epilogue_bytes)
                 offered.append(config._replace(stages=stages))
     return sorted(offered, key=lambda config: _time(config, layout, problem, problem.rows))
-
-
-def defaults_in_bucket(layout: Layout, problem: Problem) -> set[EightBit]:
-    offered, counts = configs(layout, problem), range(bucket(problem.rows), bucket(problem.rows) // 2, -PIECE_ROWS)
-    return {min(offered, key=lambda config: _time(config, layout, problem, rows)) for rows in counts}
 
 
 def _time(config: EightBit, layout: Layout, problem: Problem, rows: int) -> tuple[float, float, EightBit]:

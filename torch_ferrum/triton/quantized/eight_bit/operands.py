@@ -15,12 +15,11 @@ from torch_ferrum.launch import Spec
 from torch_ferrum.triton.common.language import Block, Const, Pointer
 from torch_ferrum.triton.common.warps import along
 from torch_ferrum.triton.quantized.decode import TILE
+from torch_ferrum.triton.quantized.output import ROWS, paired
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.runtime.launcher import TmaDescriptor
 
 LINE_BYTES = gl.constexpr(128)
-ROWS = gl.constexpr(64)
-"""Of the weight, in one warpgroup's operand."""
 
 
 def descriptors(weight: Packed, block_k: int, gated: bool) -> tuple[TmaDescriptor, TmaDescriptor]:
@@ -68,14 +67,6 @@ def _scales_layout(gated: bool) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _paired(by_row: Block, GATED: Const) -> Block:
-    """When gated, puts each eight rows of the value after those of their gate."""
-    if GATED:
-        by_row = by_row.reshape(2, 4, 8, by_row.numel // ROWS).permute(1, 0, 2, 3).reshape(by_row.shape)
-    return by_row
-
-
-@gluon.jit
 def _distances(a: Block, b: Block) -> Block:
     """Byte by byte."""
     return gl.inline_asm_elementwise("vabsdiff4.u32.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, 0], gl.int32, True, 1)
@@ -92,11 +83,11 @@ def read_levels(stage: Pointer, LAYOUT: Const, DTYPE: Const, PRODUCT: Const) -> 
     words = stage.reshape([4 * LINES, 32]).load(_words_layout(LINES, LAYOUT.bits, GATED))
     words = words.reshape(4, QUADS // 2, LAYOUT.bits // 4, 2, 2, TILE).permute(0, 5, 1, 3, 2, 4)
     if LAYOUT.bits == 8:
-        words = gl.convert_layout(_paired(words.reshape(ROWS, QUADS, 2, 2), GATED), WORDS, assert_trivial=True)
+        words = gl.convert_layout(paired(words.reshape(ROWS, QUADS, 2, 2), GATED), WORDS, assert_trivial=True)
         if LAYOUT.kind == "int":
             words ^= -0x7F7F7F80
     else:
-        words = _paired(words.reshape(ROWS, QUADS, 2), GATED)
+        words = paired(words.reshape(ROWS, QUADS, 2), GATED)
         words = gl.convert_layout(words, gl.SliceLayout(2, WORDS), assert_trivial=True)[:, :, None, :]
         high = words << 4 - 4 * along(2, 2, gl.SliceLayout(3, WORDS))[:, :, :, None]
         if DTYPE.is_int():
@@ -113,5 +104,5 @@ def read_scales(stage: Pointer, LAYOUT: Const, DTYPE: Const, PRODUCT: Const) -> 
     """`[ROWS, 1]`, for a product in that layout."""
     GATED: Const = stage.shape[0] == 2
     UNIT: Const = 1.0 if LAYOUT.bits == 8 else 2.0**-4 if DTYPE.is_int() else 2.0**9
-    scales = _paired(stage.load(_scales_layout(GATED)).reshape(ROWS), GATED).to(gl.float32) * UNIT
+    scales = paired(stage.load(_scales_layout(GATED)).reshape(ROWS), GATED).to(gl.float32) * UNIT
     return gl.convert_layout(scales, gl.SliceLayout(1, PRODUCT), assert_trivial=True)[:, None]

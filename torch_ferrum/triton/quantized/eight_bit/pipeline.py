@@ -6,10 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from torch_ferrum.triton.common.hopper import barriers, tma_load
+from torch_ferrum.triton.common.hopper import advance, barriers, tma_load
 from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, await_earlier_kernels
 from torch_ferrum.triton.gemm.tiled import locate
-from torch_ferrum.triton.quantized.eight_bit.operands import LINE_BYTES, ROWS
+from torch_ferrum.triton.quantized.eight_bit.operands import LINE_BYTES
+from torch_ferrum.triton.quantized.output import ROWS
 from torch_ferrum.triton.runtime.eviction import begin_read_once, end_read_once
 
 
@@ -60,11 +61,6 @@ def place_of(work: Block, job: Job, stages: Stages) -> tuple[Block, Block, Block
     BLOCK_M: Const = stages.x.shape[0] // stages.full.shape[0] * stages.x.shape[1]
     down, across, split = locate(work, job.rows, job.N_out, BLOCK_M, WARPGROUPS * ROWS, stages.codes.shape[1] == 2)
     return down * BLOCK_M, across * WARPGROUPS, split
-
-
-@gluon.jit
-def advance(stage: Block, phase: Block, STAGES: Const) -> tuple[Block, Block]:
-    return gl.where(stage == STAGES - 1, 0, stage + 1), phase ^ (stage == STAGES - 1)
 
 
 @gluon.jit

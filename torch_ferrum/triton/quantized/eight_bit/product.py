@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from torch_ferrum.launch import Launch, bucket
 from torch_ferrum.quant.layout import Layout
-from torch_ferrum.triton.common.hopper import sync_warps
+from torch_ferrum.triton.common.hopper import advance, sync_warps
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
@@ -31,9 +31,9 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.gemm.epilogue import with_split_k
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.eight_bit.activations import Rounded, round_rows
-from torch_ferrum.triton.quantized.eight_bit.operands import ROWS, descriptors, read_levels, read_scales
-from torch_ferrum.triton.quantized.eight_bit.output import Output, prepare, store
-from torch_ferrum.triton.quantized.eight_bit.pipeline import Job, Sources, Stages, advance, allocate, fill, place_of
+from torch_ferrum.triton.quantized.eight_bit.operands import descriptors, read_levels, read_scales
+from torch_ferrum.triton.quantized.eight_bit.pipeline import Job, Sources, Stages, allocate, fill, place_of
+from torch_ferrum.triton.quantized.output import ROWS, Output, fetch_scales, prefetch_residual, store
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor
@@ -63,7 +63,7 @@ class EightBit(NamedTuple):
         return self.warpgroups * (stored + 4 * next_power_of_2(self.block_m)) + _BARRIER_BYTES
 
     def plan(self, weight: Packed, problem: Problem, activations: str) -> Launch:
-        rounded = Rounded.of(problem.x, activations)
+        rounded = Rounded.of(problem.x, activations, self.block_m)
         round_x = round_rows(rounded, problem.x, problem.norm_weight, problem.eps)
         product = with_split_k(problem, self.split_k, lambda part: self._product(weight, rounded, part))
 
@@ -158,7 +158,8 @@ def _multiply(
     gl.assume(job.steps > 0)
     for work in range(gl.program_id(0), job.works, gl.num_programs(0)):
         row, block, split = place_of(work, job, stages)
-        prepare(output, job, x_scales, row, block + OWN, GATED)
+        fetch_scales(output, job, x_scales, row)
+        prefetch_residual(output, job, row, block + OWN, x_scales.shape[0], GATED)
         product = gl.zeros((ROWS, PIECE), gl.int32 if stages.x.dtype.is_int() else gl.float32, PRODUCT)
         totals, spare = (product.to(gl.float32),) * PIECES, product
         for _ in range(job.steps):

@@ -10,14 +10,16 @@ from torch_ferrum.triton.common.hopper import sync_warps
 from torch_ferrum.triton.common.language import Block, Const, Extent, Extents, Pointer, prefetch_lines
 from torch_ferrum.triton.common.warps import threads
 from torch_ferrum.triton.gemm.epilogue import finish
-from torch_ferrum.triton.quantized.eight_bit.operands import ROWS
-from torch_ferrum.triton.quantized.eight_bit.pipeline import Job
 from torch_ferrum.triton.runtime.internals import cp_async
+
+ROWS = gl.constexpr(64)
+"""Of the weight, in one warpgroup's operand."""
 
 
 class Output(NamedTuple):
     out: Pointer
     x_scales: Pointer
+    """None, unless x was rounded."""
     bias: Pointer
     residual: Pointer
     out_stride: Extent
@@ -25,14 +27,33 @@ class Output(NamedTuple):
 
 
 @gluon.jit
-def prepare(output: Output, job: Job, x_scales: Pointer, first: Block, block: Block, GATED: Const) -> None:
-    """Asks for what `store` will need, without holding registers meanwhile. `x_scales` is in shared memory."""
-    row, column = first + threads(x_scales.shape[0]), block * (ROWS // 2 if GATED else ROWS)
-    cp_async(x_scales, output.x_scales + row, row < job.rows)
-    async_copy.commit_group()
+def paired(by_row: Block, GATED: Const) -> Block:
+    """When gated, puts each eight rows of the value after those of their gate."""
+    if GATED:
+        by_row = by_row.reshape(2, 4, 8, by_row.numel // ROWS).permute(1, 0, 2, 3).reshape(by_row.shape)
+    return by_row
+
+
+@gluon.jit
+def prefetch_residual(output: Output, job: Extents, first: Block, block: Block, BLOCK_M: Const, GATED: Const) -> None:
+    """`job` has `rows` and `N_out`."""
     if output.residual is not None:
+        row, column = first + threads(BLOCK_M), block * (ROWS // 2 if GATED else ROWS)
         lines = output.residual + row.to(gl.int64) * output.residual_stride + column
         prefetch_lines(lines, (row < job.rows) & (column < job.N_out))
+
+
+@gluon.jit
+def fetch_scales(output: Output, job: Extents, x_scales: Pointer, first: Block) -> None:
+    """Into shared memory, so that they hold no registers until `store` needs them."""
+    row = first + threads(x_scales.shape[0])
+    cp_async(x_scales, output.x_scales + row, row < job.rows)
+    async_copy.commit_group()
+
+
+@gluon.constexpr_function
+def _product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -44,9 +65,9 @@ def _through(buffer: Pointer, block: Block, LAYOUT: Const) -> Block:
 
 @gluon.jit
 def store(
-    output: Output, job: Job, x_scales: Pointer, pieces: Extents, place: Extents, GATED: Const, ACTIVATION: Const
+    output: Output, job: Extents, x_scales: Pointer, pieces: Extents, place: Extents, GATED: Const, ACTIVATION: Const
 ) -> None:
-    """Each piece is `[ROWS, a run of the output's rows]`."""
+    """Each piece is `[ROWS, a run of the output's rows]`, and `paired` when gated."""
     first, block, split = place
     PIECE: Const = pieces[0].shape[1]
     COLUMNS: Const = ROWS // 2 if GATED else ROWS
@@ -61,14 +82,17 @@ def store(
     if output.residual is not None:
         residual = output.residual + row.to(gl.int64) * output.residual_stride + column
         added = (gl.load(residual, rows_left > 0),)
-    async_copy.wait_group(0)
-    sync_warps()
+    if x_scales is not None:
+        async_copy.wait_group(0)
+        sync_warps()
     for at in gl.static_range(len(pieces)):
         if output.residual is not None and at + 1 < len(pieces):
             added += (gl.load(residual + (at + 1) * PIECE * output.residual_stride, rows_left > (at + 1) * PIECE),)
-        scale = x_scales.slice(at * PIECE, PIECE).load(gl.SliceLayout(0, pieces[at].type.layout))
-        value, up = pieces[at] * scale[None, :], None
+        value, up = pieces[at], None
+        if x_scales is not None:
+            value *= x_scales.slice(at * PIECE, PIECE).load(gl.SliceLayout(0, value.type.layout))[None, :]
         if GATED:
+            value = gl.convert_layout(value, _product_layout(PIECE))  # in which a thread has a gate and its value
             value, up = value.reshape(4, 2, 8, PIECE).permute(3, 0, 2, 1).reshape(PIECE, COLUMNS, 2).split()
         else:
             value = value.permute(1, 0)
