@@ -6,7 +6,7 @@
 namespace ferrum::FERRUM_ISA {
 
 constexpr Int NARROW_ROWS = LANES > 8 ? 12 : 8;
-constexpr int RUN_ROWS = REGISTERS == 32 ? 6 : 2;
+constexpr int RUN_ROWS = REGISTERS == 32 ? 6 : 3;
 
 // What a pass holds of its rows. Those of `queries` and `weighted` are `stride` apart.
 template <Int KEYS>
@@ -92,15 +92,15 @@ struct NarrowStep {
     for (Int key = 0; key < block.count; key += 4) {
       F32 totals[ROWS][4] = {};
       each_vector<Format::STEP>(key_size, [&](Int at, Int count) FERRUM_LAMBDA {
-        F32 words[4];
-        unrolled_for (int index = 0; index < 4; ++index) {
-          prefetch_later(next.keys[key + index] + at);
-          words[index] = Format::words(block.keys[key + index] + at, count);
-        }
+        F32 parts[ROWS];
         unrolled_for (int row = 0; row < ROWS; ++row) {
-          const F32 query = in_register(load(queries + row * stride + at / Format::PER_WORD));
-          unrolled_for (int index = 0; index < 4; ++index) {
-            totals[row][index] = Format::add_products(totals[row][index], query, words[index]);
+          parts[row] = in_register(load(queries + row * stride + at / Format::PER_WORD));
+        }
+        unrolled_for (int index = 0; index < 4; ++index) {
+          if (at * sizeof(T) % CACHE_LINE == 0) prefetch_later(next.keys[key + index] + at);
+          const F32 word = Format::words(block.keys[key + index] + at, count);
+          unrolled_for (int row = 0; row < ROWS; ++row) {
+            totals[row][index] = Format::add_products(totals[row][index], parts[row], word);
           }
         }
       });
