@@ -43,6 +43,9 @@ FERRUM_INLINE void add_words(Total (&totals)[ROWS][STRIPS], const Steps& steps, 
   }
 }
 
+// Each way to multiply has the WORDS of a block, the HIGHEST level that it takes, `add_sum` to add up the levels of a
+// word, and `add_tile`, which is like `add_words`.
+
 // Words of two 16-bit values: a quad's even bytes, then its odd ones.
 struct WideDot {
   static constexpr int WORDS = 2 * QUADS, HIGHEST = 0x7FFF;
@@ -125,9 +128,11 @@ struct NarrowDot {
   }
 };
 
-// A pair of products is at most 2 * 128 * TOP in size.
+// A pair of products is at most 2 * 128 * top in size.
+constexpr int longest_run(unsigned top) { return std::min<int>(std::bit_floor(128 / top), QUADS); }
+
 template <int TOP>
-using DotFor = std::conditional_t<(TOP > 128), WideDot, NarrowDot<std::bit_floor(std::min(128u / TOP, 8u))> >;
+using DotFor = std::conditional_t<longest_run(TOP) == 0, WideDot, NarrowDot<longest_run(TOP)> >;
 
 #else
 template <int TOP>

@@ -9,7 +9,7 @@ namespace ferrum::FERRUM_ISA {
 template <class Codes>
 constexpr int TOP = Codes::HIGHEST - Codes::LOWEST;
 
-// What makes the levels unsigned, where the instructions can take them so.
+// Added to levels to make them run from 0 to TOP, where the instructions can take that.
 template <class Codes>
 constexpr int LEVEL_BIAS = TOP<Codes> <= DotFor<TOP<Codes>>::HIGHEST ? -Codes::LOWEST : 0;
 
@@ -23,8 +23,8 @@ struct IntegerBlock {
 
   template <class Codes>
   FERRUM_INLINE void take(const PackedWeight& weight, const Strip& strip, const Place<Codes>& place) {
-    constexpr int BIAS = LEVEL_BIAS<Codes>,
-                  SUMMED = std::bit_floor(std::clamp<unsigned>(Dot::HIGHEST / TOP<Codes>, 1, RUN));
+    constexpr int BIAS = LEVEL_BIAS<Codes>;
+    constexpr int SUMMED = std::bit_floor(std::clamp<unsigned>(Dot::HIGHEST / TOP<Codes>, 1, RUN));
     const char* codes = strip.at(place.codes, 4);
     const Terms terms = place.terms(weight, strip);
     unrolled_for (int quad = 0; quad < QUADS; ++quad) {
@@ -107,8 +107,9 @@ struct FloatBlock {
     for (int column = 0; column < BLOCK; ++column) {
       unrolled_for (int row = 0; row < ROWS; ++row) {
         const float value = x[row * stride].values[column];
-        unrolled_for (int at = 0; at < STRIPS; ++at)
+        unrolled_for (int at = 0; at < STRIPS; ++at) {
           sums[row][at] = fused(splat(value), strips[at].values[column], sums[row][at]);
+        }
       }
     }
   }
