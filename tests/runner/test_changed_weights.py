@@ -94,6 +94,24 @@ def test_a_write_that_torch_does_not_count(is_busy, load, llama):
     assert results[1] != results[2]
 
 
+def test_a_write_in_a_pause_that_is_undone_after_the_stream(load, llama):
+    llm = load(llama)
+    weight, stream = uncounted(llm.model.get_submodule(NAME).weight), llm.stream(PROMPT, 60)
+    next(stream)
+    weight.neg_()
+    list(stream)
+    weight.neg_()
+    assert_greedy(oracle(llama), longer := PROMPT + stream.token_ids, tokens(llm, [longer], 9)[0])
+
+
+def test_other_strides_over_the_same_memory(load, llama):
+    llm, model = load(llama), oracle(llama)
+    tokens(llm, [PROMPT], 9)
+    for head in (llm.model.lm_head, model.lm_head):
+        head.weight.data = head.weight.data.view(64, -1).T
+    assert_greedy(model, PROMPT, tokens(llm, [PROMPT], 9)[0])
+
+
 def test_the_checksum_misses_no_bit_and_no_swap(llama):
     model = LLM(llama, "cpu", **LIMITS).model
     watch, words = WeightWatch(model), uncounted(model.lm_head.weight).view(-1).view(torch.int64)

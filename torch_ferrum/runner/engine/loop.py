@@ -88,7 +88,7 @@ class Engine:
         self._aborted: deque[Request] = deque()
         self._requests: dict[Request, int] = {}  # each with its call; all else can be rebuilt from these
         self._queued: deque[_Queued] = deque()
-        self._is_intact = self._has_new_call = False
+        self._is_intact = self._has_new_call = self._was_resumed = False
         self._take_turn(self._tidy)
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -117,10 +117,10 @@ class Engine:
                 self._aborted.append(request)
                 request.finish_reason = "cancelled"
 
-    def check_weights(self, before_call: bool = False) -> bool:
-        """Updates `has_new_weights` and returns it. Before a call can reuse prefixes, that takes reading them all."""
+    def check_weights(self, reads: bool = False) -> bool:
+        """Updates `has_new_weights` and returns it. Only reading all weights shows that prefixes are still valid."""
         is_watched = self.is_model_shared and not self.hooks  # they may change the model in every step
-        reads = before_call and self.scheduler.blocks.caches_prefixes
+        reads = reads and self.scheduler.blocks.caches_prefixes
         self.has_new_weights = (
             self.has_new_weights
             or self.hooks.have_changed()
@@ -171,7 +171,7 @@ class Engine:
         self._take_added()
         if check_weights or self._has_new_call:
             self.check_weights(self._has_new_call)
-            self._has_new_call = False
+            self._has_new_call, self._was_resumed = False, not self._has_new_call
         if self.has_new_weights:
             if self._queued:
                 return self._collect(output)
@@ -287,6 +287,9 @@ class Engine:
         self.scheduler.retire()
         if not (self.scheduler.waiting or self._requests):
             self._queued.clear()
+            if self._was_resumed:  # a write in the pause may be undone before the next call looks
+                self._was_resumed = False
+                self.check_weights(reads=True)
             if self._speculator:  # so that a repeated call takes the same steps, and rounds alike
                 self._speculator.forget()
 

@@ -32,7 +32,7 @@ class WeightWatch:
             if type(tensor) is torch.nn.Parameter:
                 tensor.__class__ = _WatchedParameter
         self._storages = [tensor.untyped_storage() for tensor in self._tensors]  # so that no address is used again
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._places = self._current_places()
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._versions = list(map(torch_internals.version, self._counted))
         self._checksum: Tensor | None = None
@@ -41,7 +41,7 @@ class WeightWatch:
         """Whether captured steps are out of date."""
         members = self._current_members()
         is_same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
-        return not (is_same and list(map(Tensor.data_ptr, self._tensors)) == self._addresses)
+        return not (is_same and self._current_places() == self._places)
 
     def has_changed(self) -> bool:
         """As far as torch knows. It counts no write by NumPy, a fused optimizer or a collective."""
@@ -59,6 +59,9 @@ class WeightWatch:
         storages = {each.data_ptr(): each for each in self._storages if each.device == self._device}
         memories = (torch.empty(0, dtype=torch.uint8, device=self._device).set_(each) for each in storages.values())
         return torch.cat([part.view(torch.uint8) for memory in memories for part in _sums(memory)])
+
+    def _current_places(self) -> list[object]:
+        return [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for tensor in self._tensors]
 
     def _current_members(self) -> list[object]:
         return [*map(type, self._modules), *itertools.chain.from_iterable(map(dict.values, self._tables))]

@@ -72,7 +72,7 @@ class Ranks:
             (each.tokens, each.first_scored, sorted(each.stop_tokens), sorted(each.params.stop_strings), _numbers(each))
             for each in requests
         ]
-        own = [request.seed for request in requests], engine.check_weights(before_call=True)
+        own = [request.seed for request in requests], engine.check_weights(reads=True)
         (seeds, _), *_ = everyone = self.agree("prompts and options", same, own)
         if any(is_new for _, is_new in everyone):
             engine.has_new_weights = True
