@@ -18,8 +18,9 @@ require-python = @$(1) -c 'import sys; sys.exit(sys.version_info < tuple(map(int
 run: .venv/installed-models kernels
 	$(BIN)/ferrum generate "$(PROMPT)" --model $(MODEL) $(ARGS)
 
+# The processes share the cores, so their idle threads must not spin. ARGS="-n 0" keeps to one.
 test: .venv/installed-dev kernels
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 # The tests compile with the newest Triton, whose language accepts more.
 oldest-triton: .venv/installed-dev kernels .venv/oldest/triton

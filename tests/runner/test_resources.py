@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from proving import run_python
 from tiny_models import LIMITS, count_calls, random_prompts, save, tokens
 
 from torch_ferrum import LLM, ops
@@ -140,3 +141,24 @@ def test_a_process_forks_beside_several_llms(load, llama):
     llms = [load(llama) for _ in range(4)]
     assert all(tokens(llm, [[1]], 1) for llm in llms)
     subprocess.run(["true"], preexec_fn=lambda: None, check=True)  # which takes a true fork
+
+
+def test_starting_imports_no_model_code_and_transformers_still_works(llama):
+    code = f"""
+import sys, torch
+from torch_ferrum import LLM
+
+LLM({str(llama)!r}, "cpu").generate([[{{"role": "user", "content": "hi"}}]], 2)[0].text
+heavy = ("transformers.activations", "transformers.generation.utils", "torch._dynamo", "sklearn", "torchvision")
+print([name for name in heavy if name in sys.modules])
+
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model as with_mixin
+from transformers.utils.type_validators import activation_fn_key
+
+print(with_mixin(type("Remote", (torch.nn.Module,), {{"generate": None}})).__bases__[1].__name__)
+try:
+    activation_fn_key().metadata["validator"][0]("unknown")
+except ValueError as error:
+    print("'silu'" in str(error))
+"""
+    assert run_python(code).split() == ["[]", "GenerationMixin", "True"]
