@@ -98,7 +98,7 @@ print(*{variant.function.fn.__module__.removeprefix("torch_ferrum.triton.") for 
 """
     kernels = set(run_python(code, TRITON_INTERPRET="0").split())
     assert {"gemm.tiled", "quantized.tiled", "experts.tiled"} <= kernels
-    assert not [name for name in kernels if name.endswith(("vector", "narrow", "by_pair", "sorted_rows"))]
+    assert not [name for name in kernels if name.endswith(("vector", "narrow", "by_pair", "persistent"))]
 
 
 @needs_gpu
