@@ -16,7 +16,7 @@ from torch_ferrum.csrc.runtime import native
 from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.ops.invariant import INVARIANT_OPS
 from torch_ferrum.ops.registry import OPS
-from torch_ferrum.testing import CASES, Case, builtin, by_rows, check_all_invariance, check_invariance
+from torch_ferrum.testing import CASES, Case, batching, builtin, by_rows, check_all_invariance, check_invariance
 from torch_ferrum.testing.batching import BATCHINGS
 from torch_ferrum.testing.cases import experts, gemm, paged, recurrent
 
@@ -56,6 +56,12 @@ def test_each_op_that_takes_the_mode_is_checked():
 def test_every_op_on_the_cpu(op):
     case = with_rows(op)
     assert_invariant(case, "cpu", case.dtypes[-1])
+
+
+@pytest.mark.parametrize("op", [op for op in CHECKED if "." not in op and "state" not in SAMPLES[op].mutates])
+def test_every_stateless_op_on_metal(op, monkeypatch):
+    monkeypatch.setattr(batching, "_MOST_ELEMENTS", 3000)
+    assert_invariant(SAMPLES[op], metal_emulator.BACKEND, SAMPLES[op].dtypes[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -12,6 +12,7 @@ from tiny_models import KINDS, count_calls, random_prompts
 import torch_ferrum as ferrum
 from torch_ferrum import LLM
 from torch_ferrum.runner.engine import cascade
+from torch_ferrum.runner.engine.scheduler import Scheduler
 from torch_ferrum.runner.engine.verifier import Verifier
 
 SAMPLINGS = [
@@ -28,7 +29,7 @@ def traffic(seed, count):
     draw, stems = random.Random(seed), random_prompts(70, 45, 5)
     prompts = [stem[: draw.randint(1, len(stem))] * draw.choice([1, 1, 2]) for stem in draw.choices(stems, k=count)]
     params = [
-        {"max_new_tokens": draw.choice([1, 6, 30]), "seed": index, "logprobs": 0, **draw.choice(SAMPLINGS)}
+        {"max_new_tokens": draw.choice([1, 6, 36, 36]), "seed": index, "logprobs": 0, **draw.choice(SAMPLINGS)}
         for index in range(count)
     ]
     return prompts, params
@@ -38,8 +39,8 @@ def facts(result):
     return result.token_ids, result.logprobs, [list(top.items()) for top in result.top_logprobs]
 
 
-def assert_same_under_load(load, folder, seed, busy, **settings):
-    prompts, params = traffic(seed, 16)
+def assert_same_under_load(load, folder, seed, busy, count=12, **settings):
+    prompts, params = traffic(seed, count)
     quiet = load(folder, batch_invariant=True, reuse_prefixes=False, chunk_tokens=256, **settings)
     alone = [quiet.generate([prompt], **own)[0] for prompt, own in zip(prompts, params, strict=True)]
     llm = load(folder, batch_invariant=True, **settings | busy)
@@ -49,20 +50,31 @@ def assert_same_under_load(load, folder, seed, busy, **settings):
     assert torch.equal(llm.logits(ids), quiet.logits(ids))
 
 
+@pytest.mark.parametrize("load", ["cpu", "cuda"], indirect=True)
 @pytest.mark.parametrize("family", KINDS)
-def test_every_kind_of_layer_with_chunks_prefixes_preemption_and_drafts(family, load, tmp_path):
-    busy = {"chunk_tokens": 23, "kv_cache_tokens": 256, "speculate": True}
-    assert_same_under_load(load, tiny_models.save(tmp_path, family), KINDS.index(family), busy, dtype="bfloat16")
+def test_every_kind_of_layer_with_chunks_prefixes_preemption_and_drafts(family, load, tmp_path, monkeypatch):
+    verified, preempted = (
+        count_calls(monkeypatch, Verifier, "run"),
+        count_calls(monkeypatch, Scheduler, "_preempt_youngest"),
+    )
+    busy = {"chunk_tokens": 23, "kv_cache_tokens": 176, "draft_model": tiny_models.save(tmp_path, family)}
+    assert_same_under_load(load, tmp_path, 2, busy, dtype="bfloat16")
+    assert verified and preempted
 
 
 @pytest.mark.parametrize(
     "settings", [{}, {"quantize": "int8", "dtype": "float16"}, {"kv_cache_dtype": "int8"}], ids=lambda each: str(each)
 )
-def test_a_draft_model_and_shared_prefixes(settings, load, llama, monkeypatch):
+def test_prompt_lookup_and_shared_prefixes(settings, load, llama, monkeypatch):
     monkeypatch.setattr(cascade, "WORTHWHILE_BYTES", 1)
-    verified = count_calls(monkeypatch, Verifier, "run")
-    assert_same_under_load(load, llama, 100, {"draft_model": llama}, **settings)
-    assert verified
+    assert_same_under_load(load, llama, 100, {"speculate": True}, **settings)
+
+
+def test_metal_emulator(llama, emulated_metal):
+    def load(folder, **settings):
+        return LLM(folder, emulated_metal, **tiny_models.LIMITS | settings)
+
+    assert_same_under_load(load, llama, 3, {"chunk_tokens": 23}, count=3)
 
 
 def test_the_same_load_does_change_bits_outside_the_mode(llama):
