@@ -8,6 +8,7 @@ Tiles at the right edge move back over their neighbours, as `edges.py` has those
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from triton import cdiv
 from triton.experimental import gluon
@@ -15,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from torch_ferrum.launch import Launch, bucket
+from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.common import pieces
 from torch_ferrum.triton.common.hopper import advance, barriers, previous, tma_load, tma_store
 from torch_ferrum.triton.common.language import (
@@ -50,6 +51,8 @@ _CONSUMER_REGISTERS, _COPIER_REGISTERS = gl.constexpr(232), gl.constexpr(40)
 class Cooperative(NamedTuple):
     block_n: int
     cluster: int = 1
+    serial_splits: int = 1
+    """For the bits of split-K: a program sums this many equal parts of K on their own, and adds them in order."""
 
     def works(self, rows: int, n: int) -> int:
         """The tiles of each cluster, summed."""
@@ -63,24 +66,29 @@ class Cooperative(NamedTuple):
         buffer_bytes = 2 * BLOCK_M.value * stored
         stages = gpu.stages(stage_bytes, _MOST_STAGES, reserved=2 * buffer_bytes + _BARRIER_BYTES)
         described = pieces.describe(weight, self.block_n, problem.gated)
+        programs = cdiv(works, cdiv(works, gpu.sm_count // self.cluster)) * self.cluster
+        tiles = Spec.dense((programs, BLOCK_M.value, self.block_n), torch.float32, out.device)
+        parked = tiles if self.serial_splits > 1 else None
         kernel = Kernel(
             _cooperative_gemm,
-            cdiv(works, cdiv(works, gpu.sm_count // self.cluster)) * self.cluster,
+            programs,
             *(TmaDescriptor(out, [_ROWS.value, stored]), TmaDescriptor(x, [_ROWS.value, BLOCK_K.value])),
-            *(*described, bias, residual),
+            *(*described, bias, residual, parked),
             works=works,
             steps=cdiv(problem.k, BLOCK_K.value),
             CONSTANT=problem.constant_weight,
             ONCE=problem.rows <= MAX_READ_ONCE_ROWS,
             CLUSTER=self.cluster,
             SHAPE=_Shape(self.block_n, bucket(self.block_n), self.cluster, problem.gated),
+            SPLITS=self.serial_splits,
             STAGES=stages,
             BUFFERS=gpu.stages(buffer_bytes, _MOST_BUFFERS, reserved=stages * stage_bytes + _BARRIER_BYTES),
             **problem.epilogue,
         )
 
         def run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
-            kernel(out, x, *(None if piece is None else weight for piece in described), bias, residual)
+            weights = (None if piece is None else weight for piece in described)
+            kernel(out, x, *weights, bias, residual, parked and parked.empty())
 
         return run
 
@@ -172,13 +180,13 @@ def _gate_and_value(run: int, width: int, block_n: int) -> tuple[int, int]:
 
 
 @gluon.jit
-def _product(stages: _Stages, stage: Block, phase: Block, job: _Job, OWN: Const, CLUSTER: Const) -> Extents:
+def _product(stages: _Stages, stage: Block, phase: Block, steps: Count, OWN: Const, CLUSTER: Const) -> Extents:
     """A warpgroup's rows of one tile, and the stage and phase after it."""
     COLUMNS: Const = stages.weights.shape[1]
     STAGES: Const = stages.full.shape[0]
     product = hopper.warpgroup_mma_init(gl.zeros((_ROWS, COLUMNS), gl.float32, _product_layout(COLUMNS)))
-    gl.assume(job.steps > 0)
-    for step in range(job.steps):
+    gl.assume(steps > 0)
+    for step in range(steps):
         mbarrier.wait(stages.full.index(stage), phase)
         x, weights = stages.x.index(2 * stage + OWN), stages.weights.index(stage)
         product = hopper.warpgroup_mma(x, weights.permute((1, 0)), product, is_async=True)
@@ -203,15 +211,35 @@ def _load_pairs(rows: Pointer, COLUMNS: Const, WIDTH: Const) -> tuple[Block, ...
 
 
 @gluon.jit
+def _parked_run(parked: Pointer, at: Const, WIDTH: Const, BLOCK_N: Const, OWN: Const) -> Pointer:
+    """Registers have no room for a second sum. A thread reads back only what it has written."""
+    LAYOUT: Const = _product_layout(WIDTH)
+    row = gl.program_id(0) * BLOCK_M + OWN * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    return parked + (row * BLOCK_N + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]) + at * WIDTH
+
+
+@gluon.jit
+def _plus_parked(product: Block, parked: Pointer, wanted: Block, WIDTH: Const, BLOCK_N: Const, OWN: Const) -> Extents:
+    """The runs of WIDTH columns, with the sum of the splits before."""
+    runs, sums = pieces_of(product, WIDTH), ()
+    for at in gl.static_range(BLOCK_N // WIDTH):
+        earlier = gl.load(_parked_run(parked, at, WIDTH, BLOCK_N, OWN), wanted, 0.0)
+        sums += (earlier + gl.convert_layout(runs[at], _product_layout(WIDTH), True),)
+    return sums
+
+
+@gluon.jit
 def _multiply(
     out: Pointer,
     bias: Pointer,
     residual: Pointer,
+    parked: Pointer,
     residual_stride: Extent,
     stages: _Stages,
     job: _Job,
     OWN: Const,
     SHAPE: Const,
+    SPLITS: Const,
     BUFFERS: Const,
     ACTIVATION: Const,
     PDL: Const,
@@ -226,11 +254,19 @@ def _multiply(
     for work in range(gl.program_id(0) // SHAPE.cluster, job.works, gl.num_programs(0) // SHAPE.cluster):
         row, column = _corner(work, job, SHAPE)
         row += row_in_block(OWN * _ROWS, job.rows, 2, _ROWS)
+        if SPLITS > 1:
+            for split in range(SPLITS - 1):
+                part, stage, phase = _product(stages, stage, phase, job.steps // SPLITS, OWN, SHAPE.cluster)
+                sums = _plus_parked(part, parked, split > 0, WIDTH, SHAPE.block_n, OWN)
+                for run in gl.static_range(len(sums)):
+                    gl.store(_parked_run(parked, run, WIDTH, SHAPE.block_n, OWN), sums[run])
         if residual is not None:
             rows = (row + gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT))[:, None]).to(gl.int64)
             added = _load_pairs(residual + rows * residual_stride + column, COLUMNS, WIDTH)
-        product, stage, phase = _product(stages, stage, phase, job, OWN, SHAPE.cluster)
-        runs = pieces_of(product, WIDTH)
+        product, stage, phase = _product(stages, stage, phase, job.steps // SPLITS, OWN, SHAPE.cluster)
+        runs = (
+            _plus_parked(product, parked, True, WIDTH, SHAPE.block_n, OWN) if SPLITS > 1 else pieces_of(product, WIDTH)
+        )
         for at in gl.static_range(COLUMNS // WIDTH):
             value, up, more = runs[at], None, None
             if SHAPE.gated:
@@ -254,6 +290,7 @@ def _cooperative_gemm(
     third: Pointer,
     bias: Pointer,
     residual: Pointer,
+    parked: Pointer,
     rows: Count,
     N_out: Extent,
     works: Count,
@@ -264,6 +301,7 @@ def _cooperative_gemm(
     ONCE: Const,
     CLUSTER: Const,
     SHAPE: Const,
+    SPLITS: Const,
     STAGES: Const,
     BUFFERS: Const,
     PDL: Const,
@@ -281,8 +319,14 @@ def _cooperative_gemm(
     job = _Job(rows, N_out, works, steps)
     gl.warp_specialize(
         [
-            (_multiply, (out, bias, residual, residual_stride, stages, job, 0, SHAPE, BUFFERS, ACTIVATION, PDL)),
-            (_multiply, (out, bias, residual, residual_stride, stages, job, 1, SHAPE, BUFFERS, ACTIVATION, PDL)),
+            (
+                _multiply,
+                (out, bias, residual, parked, residual_stride, stages, job, 0, SHAPE, SPLITS, BUFFERS, ACTIVATION, PDL),
+            ),
+            (
+                _multiply,
+                (out, bias, residual, parked, residual_stride, stages, job, 1, SHAPE, SPLITS, BUFFERS, ACTIVATION, PDL),
+            ),
             (_fill, (x, pieces.present(first, second, third), stages, job, SHAPE, CONSTANT, ONCE, PDL)),
             (multicast.meet_cluster, (CLUSTER,)),
             (multicast.meet_cluster, (CLUSTER,)),

@@ -30,9 +30,10 @@ class Fitted(NamedTuple):
     """One candidate for a whole bucket of rows, within which the best tile varies."""
 
     largest_cluster: int
+    serial_splits: int = 1
 
     def plan(self, problem: Problem) -> Launch:
-        return self.tile(problem).plan(problem)
+        return self.tile(problem)._replace(serial_splits=self.serial_splits).plan(problem)
 
     def tile(self, problem: Problem) -> Cooperative:
         shapes = itertools.product((width for width in _WIDTHS if width <= problem.n), {1, self.largest_cluster})

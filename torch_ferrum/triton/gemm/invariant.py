@@ -65,7 +65,8 @@ def _memory_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> li
 
 
 def _compute_bound(gpu: Hardware, rows: int, problem: Problem, splits: int) -> list[Hopper | Fitted]:
-    whole = [
-        each for each in choices.compute_bound(gpu, rows, problem) if isinstance(each, Fitted) or each.split_k == 1
+    return [
+        each._replace(serial_splits=splits) if isinstance(each, Fitted) else each._replace(split_k=splits)
+        for each in choices.compute_bound(gpu, rows, problem)
+        if isinstance(each, Fitted) or each.split_k == 1
     ]
-    return whole if splits == 1 else [each._replace(split_k=splits) for each in whole if isinstance(each, Hopper)]
