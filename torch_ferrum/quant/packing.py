@@ -131,8 +131,9 @@ def unpack(packed: Tensor, layout: Layout, rows: int) -> Unpacked:
     def by_row(section: Tensor) -> Tensor:
         return section.movedim(-1, 1).flatten(0, 1)[:rows]
 
-    factors = by_row(factors).flatten(1).unflatten(1, (-1, layout.terms)) if layout.subgroup else None
-    return Unpacked(layout, codes, by_row(scales), factors)
+    factors = by_row(factors).flatten(1)
+    factors = factors.unflatten(1, (factors.shape[1] // layout.terms, layout.terms))
+    return Unpacked(layout, codes, by_row(scales), factors if layout.subgroup else None)
 
 
 def _sections(packed: Tensor, layout: Layout) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:

@@ -43,8 +43,8 @@ def gather(stored: Mapping[str, StoredTensor], settings: dict[str, Any]) -> dict
     for path, tensors in modules.items():
         if not (reader := _reader(tensors, settings)):
             continue
-        key = tuple((field, each.dtype, *each.shape, digests.get(f"{path}.{field}")) for field, each in tensors.items())
-        key += (bits := named_bits.get(path, 8),)
+        kinds = ((field, each.dtype, *each.shape, digests.get(f"{path}.{field}")) for field, each in tensors.items())
+        key = (bits := named_bits.get(path, 8), *kinds)
         if key not in formats:
             try:
                 formats[key] = reader(module := _Module(tensors, bits), settings), module.taken
