@@ -59,7 +59,7 @@ def _count_answers(model: str, mode: str, samples: int, options: Options, row: R
         others = [prompt[: draw.randint(0, len(prompt))] + draw.choices(range(10, 2000), k=each) for each in lengths]
         call = [(prompt, NEW_TOKENS)] * count + [(other, draw.randint(1, NEW_TOKENS)) for other in others]
         draw.shuffle(call)
-        prompts, counts = map(list, zip(*call, strict=True))
+        prompts, counts = [own for own, _ in call], [new for _, new in call]
         outcomes = llm.generate(prompts, counts, logprobs=0, ignore_eos=True)
         results += [outcome for own, outcome in zip(prompts, outcomes, strict=True) if own is prompt]
     answers = {(*result.token_ids, *result.logprobs) for result in results}
@@ -95,8 +95,10 @@ def _products(shape: Shape, batch: list[tuple[int, int]], device: torch.device) 
 
 def _attention(shape: Shape, batch: list[tuple[int, int]], device: torch.device) -> tuple[timing.Run, int]:
     sizes, decodes = (shape.heads, shape.kv_heads, shape.head_size), batch[0][0] == 1
-    build, sequences = (paged.decoded, [length for _, length in batch]) if decodes else (paged.paged, batch)
-    arguments = build(Draw(DTYPE), sequences, *sizes, order=paged.HEAD_MAJOR)
+    if decodes:
+        arguments = paged.decoded(Draw(DTYPE), [length for _, length in batch], *sizes, order=paged.HEAD_MAJOR)
+    else:
+        arguments = paged.paged(Draw(DTYPE), batch, *sizes, order=paged.HEAD_MAJOR)
     count = min(_copies(device, 2 * arguments["k_cache"].nbytes), 8) if decodes else 2
     layers = [{name: value.to(device, copy=True) for name, value in arguments.items()} for _ in range(count)]
     op = ferrum.decode_attention if decodes else ferrum.paged_attention

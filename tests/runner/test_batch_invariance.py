@@ -58,12 +58,14 @@ def test_every_kind_of_layer_with_chunks_prefixes_preemption_and_drafts(family, 
         count_calls(monkeypatch, Scheduler, "_preempt_youngest"),
     )
     busy = {"chunk_tokens": 23, "kv_cache_tokens": 176, "draft_model": tiny_models.save(tmp_path, family)}
-    assert_same_under_load(load, tmp_path, 2, busy, dtype="bfloat16")
+    assert_same_under_load(load, tmp_path, 2, busy)
     assert verified and preempted
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"quantize": "int8", "dtype": "float16"}, {"kv_cache_dtype": "int8"}], ids=lambda each: str(each)
+    "settings",
+    [{"dtype": "bfloat16"}, {"quantize": "int8", "dtype": "float16"}, {"kv_cache_dtype": "int8"}],
+    ids=lambda each: str(each),
 )
 def test_prompt_lookup_and_shared_prefixes(settings, load, llama, monkeypatch):
     monkeypatch.setattr(cascade, "WORTHWHILE_BYTES", 1)
@@ -92,6 +94,17 @@ def test_asyncio_keeps_the_mode_and_a_block_sets_the_default(llama):
         alone = [llm.generate([prompt], 8, logprobs=2)[0] for prompt in prompts]
     together = asyncio.run(llm.agenerate(prompts, 8, logprobs=2))
     assert list(map(facts, together)) == list(map(facts, alone))
+
+
+def test_longrope_scores_only_on_one_side_of_its_switch(tmp_path):
+    llm = LLM(tiny_models.save(tmp_path, "phi3-long"), "cpu", batch_invariant=True, **tiny_models.LIMITS)
+    prompts = random_prompts(30, 5, 60)
+    results = llm.generate(prompts, 20, logprobs=0)
+    assert [facts(llm.generate([prompt], 20, logprobs=0)[0]) for prompt in prompts] == list(map(facts, results))
+    prompt, ids, logprobs = prompts[0], results[0].token_ids, results[0].logprobs
+    assert llm.score([prompt, prompt + ids[:11]], [ids[:10], ids[11:]]) == [logprobs[:10], logprobs[11:]]
+    with pytest.raises(ValueError, match="cannot be scored across position 40"):
+        llm.score([prompt], [ids])
 
 
 def test_what_cannot_be_invariant_is_refused(llama):

@@ -192,7 +192,9 @@ class LLM:
 
     def score(self, prompts: Sequence[Prompt], continuations: Sequence[str | Sequence[int]]) -> list[list[float]]:
         """For each pair, the log-probability of each token of the continuation, which is text or token ids."""
-        call = Call(self._intake.scoring(prompts, continuations), self._engine, self._ranks)
+        requests = self._intake.scoring(prompts, continuations)
+        self._engine.check_scoring(requests)
+        call = Call(requests, self._engine, self._ranks)
         return [request.prompt_logprobs.chosen for request in call.finished_requests()]
 
     def encode(self, prompt: Prompt, name: str = "the prompt", **options: Any) -> list[int]:

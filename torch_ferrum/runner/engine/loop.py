@@ -141,6 +141,16 @@ class Engine:
         if is_batch_invariant() and not self._config.batch_invariant:
             raise ValueError("under batch_invariant, an LLM must be made in that block or with batch_invariant=True")
 
+    def check_scoring(self, requests: Iterable[Request]) -> None:
+        """LongRoPE scores all of a long sequence with other angles than its start was generated with."""
+        if not (self._config.batch_invariant and (switch := self._model.shape.rope_switch)):
+            return
+        if any(request.unscored.start <= switch.short_context < len(request.tokens) for request in requests):
+            raise ValueError(
+                f"with batch_invariant, a continuation cannot be scored across position {switch.short_context}, where "
+                "LongRoPE changes its angles: end it before that token, or start it after"
+            )
+
     def logits(self, ids: list[int]) -> Tensor:
         self.check_mode()
         with self._lock:

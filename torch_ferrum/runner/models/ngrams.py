@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ferrum import nn, ops
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.runner.models.hyper_connections import Streams
 from torch_ferrum.runner.models.layers import OffsetNorm
 
@@ -62,6 +63,11 @@ class NgramState(NamedTuple):
     memory: Tensor
     tokens: Tensor
     features: Tensor
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """On the CPU, torch's has another formula for the elements at a tensor's end."""
+    return ops.gated_activation(x, "sigmoid", torch.ones_like(x)) if is_batch_invariant() else x.sigmoid()
 
 
 def _convolved(x: Tensor, weight: Tensor, state: Tensor, batch: nn.PagedBatch, activation: str) -> Tensor:
@@ -123,7 +129,7 @@ class NgramFeatures(torch.nn.Module):
         keys, _ = Streams(self.key_proj(features).view(values.shape)).normed(self.norm_key)
         # torch's own sum would depend on the batch.
         matches = ops.gemm(queries * keys, values.new_ones((1, values.shape[2])))[..., 0].float()
-        gates = (matches.abs().clamp(min=1e-6).sqrt() * matches.sign()).sigmoid().to(values.dtype)
+        gates = _sigmoid(matches.abs().clamp(min=1e-6).sqrt() * matches.sign()).to(values.dtype)
         value = self.value_proj(features)
         gated, _ = Streams(gates[:, :, None] * value[:, None]).normed(self.norm_conv)
         spread = F.pad(self.conv1d.weight.mT, (self.dilation - 1, 0)).flatten(1)[:, self.dilation - 1 :]
