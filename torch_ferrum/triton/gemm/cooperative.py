@@ -28,6 +28,7 @@ from torch_ferrum.triton.common.language import (
     Pointer,
     await_earlier_kernels,
     let_next_kernel_start,
+    start_loads,
 )
 from torch_ferrum.triton.common.warps import as_pairs
 from torch_ferrum.triton.gemm.edges import first_row, row_in_block
@@ -220,11 +221,12 @@ def _parked_run(parked: Pointer, at: Const, WIDTH: Const, BLOCK_N: Const, OWN: C
 
 @gluon.jit
 def _plus_parked(product: Block, parked: Pointer, wanted: Block, WIDTH: Const, BLOCK_N: Const, OWN: Const) -> Extents:
-    """The runs of WIDTH columns, with the sum of the splits before."""
+    """The runs of WIDTH columns, plus the splits before. A plain sum would be put off, and spill its operands."""
     runs, sums = pieces_of(product, WIDTH), ()
     for at in gl.static_range(BLOCK_N // WIDTH):
         earlier = gl.load(_parked_run(parked, at, WIDTH, BLOCK_N, OWN), wanted, 0.0)
-        sums += (earlier + gl.convert_layout(runs[at], _product_layout(WIDTH), True),)
+        terms = [earlier, gl.convert_layout(runs[at], _product_layout(WIDTH), True)]
+        sums += (gl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=r,r,r", terms, gl.float32, False, 1),)
     return sums
 
 
@@ -260,13 +262,15 @@ def _multiply(
                 sums = _plus_parked(part, parked, split > 0, WIDTH, SHAPE.block_n, OWN)
                 for run in gl.static_range(len(sums)):
                     gl.store(_parked_run(parked, run, WIDTH, SHAPE.block_n, OWN), sums[run])
-        if residual is not None:
+            last, stage, phase = _product(stages, stage, phase, job.steps // SPLITS, OWN, SHAPE.cluster)
+            runs = _plus_parked(last, parked, True, WIDTH, SHAPE.block_n, OWN)
+            start_loads(job.steps)  # and keeps the residual's loads behind those sums
+        if residual is not None:  # ahead of the product, unless the parked sums need those registers
             rows = (row + gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT))[:, None]).to(gl.int64)
             added = _load_pairs(residual + rows * residual_stride + column, COLUMNS, WIDTH)
-        product, stage, phase = _product(stages, stage, phase, job.steps // SPLITS, OWN, SHAPE.cluster)
-        runs = (
-            _plus_parked(product, parked, True, WIDTH, SHAPE.block_n, OWN) if SPLITS > 1 else pieces_of(product, WIDTH)
-        )
+        if SPLITS == 1:
+            product, stage, phase = _product(stages, stage, phase, job.steps, OWN, SHAPE.cluster)
+            runs = pieces_of(product, WIDTH)
         for at in gl.static_range(COLUMNS // WIDTH):
             value, up, more = runs[at], None, None
             if SHAPE.gated:
