@@ -43,6 +43,7 @@ def _in_clusters(rows, n):
         named("mixture_of_experts", "8 of 32, 9 tokens"),
         named("mixture_of_experts", "gate_up in int4-g32-f16, 23 tokens"),
         named("mixture_of_experts", "down in uint4-g256-f16-s32, 23 tokens"),
+        named("mixture_of_experts", "both packed"),
         named("mixture_of_experts", "packed down, many rows for each expert"),
         named("flash_attention", "decode, long context"),
         named("paged_attention", "decode, long context"),

@@ -23,6 +23,8 @@ HOPPER = {
     "gluon quantized.eight_bit.product",
     "triton quantized.eight_bit.activations",
     "gluon experts.hopper",
+    "gluon experts.persistent",
+    "triton experts.sorted_rows",
     "gluon attention.dense_hopper",
     "gluon attention.ragged_hopper",
 }

@@ -7,11 +7,21 @@ from proving import MANY, SAMPLES, assert_near, each_backend, each_case, on, pro
 
 import torch_ferrum as ferrum
 from torch_ferrum import tuning
+from torch_ferrum.quant.layout import Layout
 from torch_ferrum.testing import Draw, builtin
 from torch_ferrum.testing.cases import quantized
-from torch_ferrum.testing.cases.experts import mixture, packed_down, packed_gate_up, routing
+from torch_ferrum.testing.cases.experts import (
+    in_act_order,
+    mixture,
+    packed_down,
+    packed_gate_up,
+    routing,
+    with_biases,
+    with_up_apart,
+)
 
 MIX = "mixture_of_experts"
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 each_size = pytest.mark.parametrize("tokens", [2, 40], ids=["few tokens", "many tokens"])
 
 
@@ -117,6 +127,35 @@ def test_each_candidate_with_both_stacks_packed(tokens):
     for name in offer.options:
         with tuning.forced(lambda op, offer, name=name: name):
             assert (run().cpu() - expected).norm() < 0.01 * expected.norm(), name
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="only Hopper sorts the rows")
+@pytest.mark.parametrize(
+    ("layouts", "tokens", "dtype", "forms"),
+    [
+        (["mxfp4-g64-s32"] * 2, 30, torch.bfloat16, [with_biases]),
+        (["mxfp4-g64-s32"] * 2, 700, torch.bfloat16, [with_biases]),
+        (["int4-g32-f16", "uint4-g64-f32"], 100, torch.float16, [in_act_order]),
+        (["uint4-g256-f16-s32", "nvfp4-g256-f32-s16"], 30, torch.bfloat16, []),
+        (["int8-g32-f16", "fp8-g128-f32", "iq4-g32-f16"], 30, torch.float16, [with_biases, with_up_apart]),
+    ],
+    ids=["mxfp4", "mxfp4, tall", "act-order", "factors", "8 bits, up apart"],
+)
+def test_sorted_rows(layouts, tokens, dtype, forms):
+    """Groups range from empty to overflowing, and some ids name no expert. Where it can, K ends within a step."""
+    draw, experts = Draw(dtype), 8
+    width, inner = (max(Layout.parse(name).group, 64) * count for name, count in zip(layouts, (9, 5), strict=False))
+    build, *others = *forms, mixture
+    arguments = build(draw, *others, tokens, 2, experts, width, inner)
+    arguments |= {"ids": (10 * draw.uniform(tokens, 2) ** 3).int(), "activation": "clamped_swiglu", "limit": 1.5}
+    arguments["norm_weight"] = draw.normal(width, mean=1, std=0.3)
+    for name, layout in zip(("gate_up", "down", "up"), layouts, strict=False):
+        stack = quantized.packed(draw, layout, *arguments[name].flatten(0, 1).shape).unflatten(0, (experts, -1))
+        arguments |= {name: stack, f"{name}_layout": layout}
+    expected = SAMPLES[MIX].reference(**arguments).float()
+    run = functools.partial(ferrum.mixture_of_experts, **on(torch.device("cuda"), arguments))
+    with tuning.forced(lambda op, offer: next(name for name in offer.options if "sortedrows" in name)):
+        assert ((run().cpu() - expected).norm(dim=1) <= 0.03 * expected.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("tokens", [1, 23])

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torch_ferrum.quant import rounding
 from torch_ferrum.quant.layout import BLOCK, TILE
 from torch_ferrum.testing.case import Arguments, Draw, builtin
 from torch_ferrum.testing.cases import quantized
@@ -134,14 +135,22 @@ def _packed_in_act_order(draw: Draw, tokens: int) -> Arguments:
     return packed_gate_up(draw, _LAYOUTS[0], tokens) | {"gate_up_order": order}
 
 
-def packed_down(draw: Draw, layout: str, tokens: int) -> Arguments:
+def packed_down(draw: Draw, layout: str, tokens: int, spare_columns: int = 16) -> Arguments:
     """Each expert hands on blocks of x, rotated and scaled by a power of two. So they stay on their 256 steps."""
     experts, inner = 5, 256
-    arguments = mixture(draw, tokens, 2, experts, inner + 16, inner, "residual", activation="relu")
+    arguments = mixture(draw, tokens, 2, experts, inner + spare_columns, inner, "residual", activation="relu")
     arguments["x"][:, :inner], arguments["x"][:, -1] = quantized.product(draw, layout, tokens, 16, inner)["x"], 1
     for expert, (gate, up) in enumerate(arguments["gate_up"].zero_().unflatten(1, (2, inner))):
         gate[:, -1], up[:, :inner] = 2.0 ** (expert - 2), torch.eye(inner).roll(expert * BLOCK, 0)
-    return arguments | {"down": _packed(draw, layout, experts, inner + 16, inner), "down_layout": layout}
+    return arguments | {"down": _packed(draw, layout, experts, inner + spare_columns, inner), "down_layout": layout}
+
+
+def _both_packed(draw: Draw, layout: str, tokens: int) -> Arguments:
+    """Powers of two are exact in int4."""
+    arguments, exact = packed_down(draw, layout, tokens, 2 * BLOCK), rounding.layout_for("int4", BLOCK)
+    arguments["x"][:, -2 * BLOCK : -1] = 0
+    stack = torch.stack([rounding.round_to(exact, matrix).pack() for matrix in arguments["gate_up"]])
+    return arguments | {"gate_up": stack, "gate_up_layout": str(exact)}
 
 
 def _packed_down_with_bias(draw: Draw, tokens: int) -> Arguments:
@@ -208,6 +217,7 @@ CASES = [
     ),
     builtin(_MIX, "gate_up in MXFP4, 1 token", packed_gate_up, "mxfp4-g64-s32", 1),
     builtin(_MIX, "down in NVFP4, 9 tokens", packed_down, "nvfp4-g256-f32-s16", 9),
+    builtin(_MIX, "both packed", _both_packed, "mxfp4-g64-s32", 23),
     builtin(_MIX, "packed gates and float ups", _packed_unlike, 23, _LAYOUTS[0], None),
     builtin(_MIX, "packed down, many rows for each expert", packed_down, _LAYOUTS[0], 1500),
     *(builtin(_MIX, f"packed, normed, {n} tokens", packed_gate_up, _LAYOUTS[0], n, "norm_weight") for n in (1, 300)),

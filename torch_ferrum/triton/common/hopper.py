@@ -18,6 +18,12 @@ def barriers(COUNT: Const, ARRIVALS: Const) -> Pointer:
 
 
 @gluon.jit
+def buffers_for(descriptor: Pointer, COUNT: Const) -> Pointer:
+    """Shared memory for COUNT of a TMA descriptor's blocks."""
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + descriptor.block_shape, descriptor.layout)
+
+
+@gluon.jit
 def advance(stage: Block, phase: Block, STAGES: Const) -> tuple[Block, Block]:
     return gl.where(stage == STAGES - 1, 0, stage + 1), phase ^ (stage == STAGES - 1)
 

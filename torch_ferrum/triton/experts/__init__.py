@@ -9,6 +9,7 @@ from torch_ferrum.triton.activation import gated_activation
 from torch_ferrum.triton.experts.by_pair import ByPair
 from torch_ferrum.triton.experts.choices import Config, configs
 from torch_ferrum.triton.experts.combine import combine
+from torch_ferrum.triton.experts.grouped import Grouped
 from torch_ferrum.triton.experts.problem import ExpertGemm
 from torch_ferrum.triton.experts.reorder import reorder
 from torch_ferrum.triton.experts.routing import top_k_sigmoid, top_k_softmax
@@ -30,7 +31,7 @@ def mixture_of_experts(out: Spec, *arguments: Any) -> Candidates:
         return [ExpertGemm(*each) for each in call.products(parts, fuses_norm and call.shares_rows)]
 
     def plan(config: Config) -> Launch:
-        own = products(fuses_norm=isinstance(config, ByPair))
+        own = products(fuses_norm=not isinstance(config, Grouped))
         sort = None if isinstance(config, ByPair) else config.sort(own[0])
         return in_turn(call, _PLANNERS, own, config.plan(own), sort, total)
 

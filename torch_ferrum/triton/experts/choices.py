@@ -11,7 +11,10 @@ from torch_ferrum.triton.experts.by_pair import AnyVector, ByPair
 from torch_ferrum.triton.experts.grouped import AnyTile, Grouped
 from torch_ferrum.triton.experts.hopper import ExpertHopper
 from torch_ferrum.triton.experts.narrow import ExpertNarrow
+from torch_ferrum.triton.experts.operands import SPAN
+from torch_ferrum.triton.experts.persistent import ExpertPersistent
 from torch_ferrum.triton.experts.problem import ExpertGemm
+from torch_ferrum.triton.experts.sorted_rows import MAX_WIDTH, SortedRows
 from torch_ferrum.triton.experts.tiled import ExpertTile
 from torch_ferrum.triton.gemm import vector
 from torch_ferrum.triton.quantized import staging
@@ -21,12 +24,14 @@ from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.runtime.device import Hardware, hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
-Config = ByPair | Grouped
+Config = ByPair | Grouped | SortedRows
 
 _MOST_PAIRS = 1024
 _PAIRS_PER_EXPERT = {"float32": 2, "packed": 1 / 2, "16 bits": 1 / 8}
 """Up to which `ByPair` wins. Pairs that share an expert each read it, which costs less than sorting only while that
 is rare. Without tensor cores, a group's idle rows cost time too."""
+_MOST_LOOKED_UP_BYTES = 128 << 20
+"""`ByPair` decodes a codebook more slowly than `SortedRows`, which beyond these has made up for its sort."""
 
 
 def configs(products: Sequence[ExpertGemm]) -> list[Config]:
@@ -34,12 +39,20 @@ def configs(products: Sequence[ExpertGemm]) -> list[Config]:
     first, (tokens, top_k) = products[0], products[0].ids.shape
     pairs = bucket(tokens) * top_k
     offered: list[Config] = [*_packed(products, pairs), *_grouped(products, pairs)]
+    if sorted_rows := _sorted_rows(products, pairs):
+        offered.insert(_narrow_wins(first, pairs), sorted_rows)
     if pairs <= _MOST_PAIRS and not is_batch_invariant():  # these, and the narrow ones, share K among threads
         by_pair = list(map(ByPair, *map(_vectors, products)))
         kind = "float32" if first.x.dtype == torch.float32 else "packed" if first.layout else "16 bits"
-        wins = tokens == 1 or pairs <= _PAIRS_PER_EXPERT[kind] * first.experts
+        is_slow = sorted_rows and pairs * _looked_up_bytes(products) > _MOST_LOOKED_UP_BYTES
+        wins = tokens == 1 or (pairs <= _PAIRS_PER_EXPERT[kind] * first.experts and not is_slow)
         offered = [*by_pair, *offered] if wins else [*offered, *by_pair]
     return [*offered, Grouped(16, *[ExpertTile(64, 32, warps=4, stages=2)] * len(products))]
+
+
+def _looked_up_bytes(products: Sequence[ExpertGemm]) -> int:
+    """Of one expert."""
+    return sum(each.matrix.numel for each in products if each.packed and each.packed.layout.codebook)
 
 
 def _vectors(product: ExpertGemm) -> list[AnyVector]:
@@ -54,6 +67,8 @@ def _vectors(product: ExpertGemm) -> list[AnyVector]:
         return []
     for_one_step = max(bucket(packed.blocks) // 8, 1)
     shapes = ((2, 1), (2, 2)) if product.gate else ((1, 4), (2, 2))
+    if for_one_step > 8 and 4 * packed.blocks <= 3 * bucket(packed.blocks):  # one step would leave many warps idle
+        shapes = ((2, 4), shapes[0])
     return [
         quantized.PackedVector(tiles, min(max(for_one_step // n, 1), 16), min(n, 3), min(n, 3)) for tiles, n in shapes
     ]
@@ -62,6 +77,35 @@ def _vectors(product: ExpertGemm) -> list[AnyVector]:
 def _group_rows(product: ExpertGemm, pairs: int, least: int) -> int:
     """A group has room for about twice an expert's share, so that few experts are read twice."""
     return min(max(bucket(2 * pairs // product.experts), least), 256 // product.x.dtype.itemsize)
+
+
+def _narrow_wins(product: ExpertGemm, pairs: int) -> bool:
+    """With few rows and codes that are quick to decode, its many short programs end more evenly."""
+    assert product.packed
+    return _group_rows(product, pairs, least=8) == 8 and not product.packed.layout.codebook
+
+
+def _sorted_rows(products: Sequence[ExpertGemm], pairs: int) -> SortedRows | None:
+    """For codes of 4 or 8 bits on Hopper. It takes K in an order of its own."""
+    gpu, x, rows = hardware(products[0].x.device), products[0].x, _group_rows(products[0], pairs, least=16)
+    if gpu.capability != 90 or x.dtype == torch.float32 or x.shape[1] > MAX_WIDTH or is_batch_invariant():
+        return None
+    tiles = [tile for each in products if (tile := _persistent(gpu, each, rows))]
+    return SortedRows(rows, *tiles) if len(tiles) == len(products) else None
+
+
+def _persistent(gpu: Hardware, product: ExpertGemm, rows: int) -> ExpertPersistent | None:
+    """An SM has 16 warps that multiply, if their sums leave the registers. Steps are as long as three stages allow."""
+    k, weight = product.x.shape[1], product.packed
+    if not weight or weight.layout.bits not in (4, 8) or k % SPAN.value:
+        return None
+    warps, programs = (4, 4) if rows == 16 else (8, 2) if rows <= 64 else (8, 1)
+    for block_k in (256, 128, 64):
+        tile = ExpertPersistent(block_k, warps, 0, programs)
+        stages = min(tile.most_stages(gpu, weight.layout, rows), 8)
+        if weight.layout.group <= block_k <= k and stages >= 3:
+            return tile._replace(stages=stages)
+    return None
 
 
 def _packed(products: Sequence[ExpertGemm], pairs: int) -> list[Grouped]:

@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.triton.common.language import Const, Count, Pointer, begin
+from torch_ferrum.triton.experts.counting import count_pairs, most_groups, sorter
 from torch_ferrum.triton.experts.hopper import ExpertHopper
 from torch_ferrum.triton.experts.narrow import ExpertNarrow
 from torch_ferrum.triton.experts.problem import ExpertGemm
 from torch_ferrum.triton.experts.tiled import ExpertTile
-from torch_ferrum.triton.runtime.launcher import Kernel
 
 AnyTile = ExpertTile | ExpertNarrow | ExpertHopper
 
@@ -30,34 +30,14 @@ class Grouped(NamedTuple):
 
     def table(self, product: ExpertGemm) -> Spec:
         """For each group, its expert and then its pairs. -1 stands for none."""
-        pairs = product.ids.numel
-        groups = min(pairs, pairs // self.rows + product.experts)
-        return Spec.dense((groups, 1 + self.rows), torch.int32, product.x.device)
+        return Spec.dense((most_groups(product, self.rows), 1 + self.rows), torch.int32, product.x.device)
 
     def sort(self, product: ExpertGemm) -> Callable[[Tensor], Tensor]:
-        """Makes the table from the ids."""
-        table, experts = self.table(product), product.experts
-        sizes = {"pairs": product.ids.numel, "groups": table.shape[0], "experts": experts, "ROWS": self.rows}
-        at_once, warps = _sort_shape(bucket(product.ids.shape[0]) * product.ids.shape[1], experts)
-        sizes |= {"EXPERTS": max(bucket(experts), 32), "AT_ONCE": at_once}
-        kernel, new_table = Kernel(_sort, experts, table, product.ids, num_warps=warps, **sizes), table.allocator()
-
-        def run(ids: Tensor) -> Tensor:
-            kernel(result := new_table(), ids)
-            return result
-
-        return run
+        return sorter(_sort, product, self.table(product), self.rows)
 
     def plan(self, products: Sequence[ExpertGemm]) -> list[Launch]:
         tiles, table = filter(None, (self.first, self.second, self.up)), self.table(products[0])
         return [tile.plan(product, table) for tile, product in zip(tiles, products, strict=True)]
-
-
-def _sort_shape(pairs: int, experts: int) -> tuple[int, int]:
-    """How many pairs a program takes at once, and its warps. With many experts, their counts need the registers."""
-    if pairs <= 512:
-        return 512, 8
-    return (2048, 8) if pairs <= 2048 or experts > 512 else (4096, 16)
 
 
 @triton.jit
@@ -72,14 +52,10 @@ def _sort(
     AT_ONCE: Const,
     PDL: Const,
 ) -> None:
-    """Each program fills the groups of one expert. It counts all experts' pairs to learn where those start."""
+    """Each program fills the groups of one expert."""
     begin(PDL)
     own, each, lane = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, AT_ONCE)
-    counts = tl.zeros((EXPERTS,), tl.int32)
-    for start in range(0, pairs, AT_ONCE):
-        expert = tl.load(ids + start + lane, start + lane < pairs, -1)
-        exists = (expert >= 0) & (expert < experts)
-        counts += tl.histogram(tl.where(exists, expert, 0).to(tl.int32), EXPERTS, exists)
+    counts = count_pairs(ids, pairs, experts, EXPERTS, AT_ONCE)
     sizes = (counts + ROWS - 1) // ROWS
     first, count = tl.sum(tl.where(each < own, sizes, 0)), tl.sum(tl.where(each == own, counts, 0))
 

@@ -48,12 +48,14 @@ class TmaDescriptor:
 
     _thread = threading.local()
 
-    def __init__(self, spec: Spec, block: list[int]) -> None:
+    def __init__(self, spec: Spec, block: list[int], swizzled: bool = True) -> None:
         from triton.experimental.gluon.language import NVMMASharedLayout
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
         name, shape = TYPE_NAMES[spec.dtype], list(spec.shape)
         layout = NVMMASharedLayout.get_default_for(block, tl.str_to_ty(name, None))
+        if not swizzled:
+            layout = NVMMASharedLayout(0, layout.element_bitwidth, len(block))
         strides = [stride if size > 1 else shape[-1] for size, stride in zip(shape, spec.strides, strict=True)]
         self.device = spec.device
         self.type = internals.descriptor_type(name, block, layout)

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from torch_ferrum.triton.common.hopper import advance, barriers, tma_load
+from torch_ferrum.triton.common.hopper import advance, barriers, buffers_for, tma_load
 from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, await_earlier_kernels
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.quantized.eight_bit.operands import LINE_BYTES
@@ -41,14 +41,9 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def _buffers(descriptor: Pointer, COUNT: Const) -> Pointer:
-    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + descriptor.block_shape, descriptor.layout)
-
-
-@gluon.jit
 def allocate(sources: Sources, STAGES: Const, PIECES: Const, WARPGROUPS: Const) -> Stages:
-    codes, scales = _buffers(sources.codes, STAGES * WARPGROUPS), _buffers(sources.scales, STAGES * WARPGROUPS)
-    x = _buffers(sources.x, STAGES * PIECES)
+    codes, scales = buffers_for(sources.codes, STAGES * WARPGROUPS), buffers_for(sources.scales, STAGES * WARPGROUPS)
+    x = buffers_for(sources.x, STAGES * PIECES)
     stages = Stages(x, codes, scales, barriers(STAGES, 1), barriers(STAGES, WARPGROUPS))
     fence_async_shared()
     return stages
