@@ -71,10 +71,10 @@ def _answer_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
     lines = read_prompts(args.prompts, args.format, args.column)
     llm = load_model(args)
     prompts = [_as_asked(line.prompt, llm, args) for line in lines]
-    splits = [_splits(llm, prompt, options | line.options) for line, prompt in zip(lines, prompts, strict=True)]
+    splits = [_splits(llm, prompt, {**options, **line.options}) for line, prompt in zip(lines, prompts, strict=True)]
     to_split = {line.number for line in itertools.compress(lines, splits)}
     with_marks = {"skip_special_tokens": False}
-    params = [line.options | with_marks if line.number in to_split else line.options or None for line in lines]
+    params = [{**line.options, **with_marks} if line.number in to_split else line.options or None for line in lines]
     results = llm.completions(prompts, params=params, names=[line.name for line in lines], **options)
     if not is_first_rank(args):
         list(results)

@@ -19,7 +19,7 @@ def _name(product: Product) -> str:
     out, x, weight, bias, activation, residual, gated, norm_weight, _, layout, _ = product
     rows, columns = out.matrix().shape
     steps = {"bias": bias, "gated": gated, "residual": residual, "norm": norm_weight}
-    traits = {**steps, activation: activation != "none", "strided": not in_quads(x, weight)}
+    traits = {**steps, str(activation): activation != "none", "strided": not in_quads(x, weight)}
     shape = f"{bucket(rows)}x{columns * (1 + gated)}x{x.shape[-1]}"
     name = " ".join([str(x.dtype).removeprefix("torch."), shape, *filter(traits.get, traits)])
     return f"{layout} {name}" if layout else name

@@ -105,7 +105,7 @@ def for_template(messages: Sequence[Json]) -> list[Json]:
     """
     instructions = [each["content"] for each in messages if each["role"] in ("system", "developer")]
     waiting = [each for each in reversed(messages) if each["role"] not in ("system", "developer")]
-    ordered = [{"role": "developer", "content": "\n\n".join(instructions)}] if instructions else []
+    ordered: list[dict] = [{"role": "developer", "content": "\n\n".join(instructions)}] if instructions else []
     while waiting:
         if not (calls := (message := waiting.pop()).get("tool_calls")):
             ordered.append(message)

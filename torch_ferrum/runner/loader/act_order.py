@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.ops.checks import require
-from torch_ferrum.quant.packing import unpack
+from torch_ferrum.quant.packing import Unpacked, unpack
 from torch_ferrum.runner.loader.stored import Converted, Stored
 
 _DOWN = re.compile(r"(?P<expert>.*\.experts\.\d+)\.down_proj\.weight")
@@ -37,7 +37,7 @@ def _with_rows_in(order: Tensor, name: str, source: Stored) -> Converted:
         if source.layout is None:
             yield whole[rows]
         else:
-            fields = unpack(whole, source.layout, len(rows))
-            yield type(fields)(*(each[rows] if isinstance(each, Tensor) else each for each in fields)).pack()
+            layout, codes, scales, factors = unpack(whole, source.layout, len(rows))
+            yield Unpacked(layout, codes[rows], scales[rows], None if factors is None else factors[rows]).pack()
 
     return Converted(source.shape, pieces, source.layout, source.order)

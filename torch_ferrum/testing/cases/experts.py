@@ -163,7 +163,7 @@ _ROUTE, _MIX, _ALL = "top_k_softmax", "mixture_of_experts", ("residual", "norm_w
 _LAYOUTS = ("int4-g32-f16", "uint4-g256-f16-s32", "int6-g256-f16-s16", "int8-g32-f16", "fp8-g128-f32")
 
 _SIGMOID, _EVERY_TENSOR = "top_k_sigmoid", (with_biases, in_act_order, with_up_apart, mixture)
-_CLAMPED = {"activation": "clamped_swiglu", "alpha": 1.3, "limit": 0.9}
+_CLAMPED: dict[str, Any] = {"activation": "clamped_swiglu", "alpha": 1.3, "limit": 0.9}
 
 CASES = [
     builtin(_ROUTE, "2 of 8, scaled", scaled_routing, 5, 8, 2),

@@ -5,6 +5,7 @@ output. K goes in spans of two blocks. Two threads share each block, so that the
 no bank conflict. That swaps two bits of a column's number, and x must be stored to match; see `arranged`.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -104,7 +105,7 @@ def _as_stored(layout: gl.DistributedLinearLayout, line: int) -> gl.constexpr:
 
 
 @gluon.constexpr_function
-def _recast(layout: gl.DistributedLinearLayout, place: object) -> gl.constexpr:
+def _recast(layout: gl.DistributedLinearLayout, place: Callable[[int, int], list[int]]) -> gl.constexpr:
     bases = ([place(*base) for base in each] for each in (layout.reg_bases, layout.lane_bases, layout.warp_bases))
     return gl.DistributedLinearLayout(*bases, [], [last + 1 for last in place(*(size - 1 for size in layout.shape))])
 

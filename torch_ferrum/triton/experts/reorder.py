@@ -32,6 +32,6 @@ def _reorder(
 
 
 def reorder(out: Spec, x: Spec, ids: Spec, order: Spec) -> Launch:
-    programs, cut = tiling(*out.shape, elements=1024)
+    programs, cut = tiling(out.shape[0], out.shape[1], elements=1024)
     sizes = {"x_stride": x.matrix().strides[0], "top_k": ids.shape[1], "experts": order.shape[0]}
     return Kernel(_reorder, programs, out, x, ids, order, **sizes, **cut)

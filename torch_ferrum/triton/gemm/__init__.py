@@ -96,8 +96,8 @@ def candidates(
     options = {config_name(config): functools.partial(plan, config, problem) for config in offered}
     if problem.rows > FEW_ROWS:
         options[config_name(offered[0])] = lambda: _across_bucket(problem, lambda each: plan(configs(each)[0], each))
-    steps = {"bias": bias, activation: activation != "none", "gated": gated, "residual": residual, "norm": norm_weight}
-    traits = {**steps, "transposed": weight.strides[1] != 1, "constant": constant_weight}
+    steps = {"bias": bias, str(activation): activation != "none", "gated": gated, "residual": residual}
+    traits = {**steps, "norm": norm_weight, "transposed": weight.strides[1] != 1, "constant": constant_weight}
     shape = f"{bucket(problem.rows)}x{problem.n}x{problem.k}"
     present = [trait for trait, has in traits.items() if has]
     name = " ".join([str(x.dtype).removeprefix("torch."), shape, *labels, *present])

@@ -34,8 +34,8 @@ class GptOssLayer(Layer):
 def gpt_oss(config: Any) -> Architecture:
     """As in transformers, `hidden_act` has no say."""
     # Older releases of transformers have neither field.
-    clamp = {"alpha": getattr(config, "swiglu_alpha", 1.702), "limit": getattr(config, "swiglu_limit", 7.0)}
-    for name, value in clamp.items():
+    alpha, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
+    for name, value in (("alpha", alpha), ("limit", limit)):
         if not (isinstance(value, int | float) and 0 < value < math.inf):
             raise ValueError(f"the config's swiglu_{name} must be positive and finite, got {value}")
     layers = range(config.num_hidden_layers)
@@ -47,6 +47,7 @@ def gpt_oss(config: Any) -> Architecture:
         windows=windows(config, by_layer=True),
         mixture=mixture(config, layers, "num_local_experts", "intermediate_size", stored_interleaved=True),
         attention_options={"sinks": True},
+        alpha=alpha,
+        limit=limit,
         **attention_bias(config),
-        **clamp,
     )
