@@ -286,6 +286,7 @@ def test_modules_that_stay_float(folder, llama, load):
         ({"quant_method": "awq", "version": "gemv"}, {}, "awq's version must be one of gemm"),
         ({"quant_method": "compressed-tensors", "format": "marlin-24"}, {}, "format must be one of"),
         ({"quant_method": "compressed-tensors", "config_groups": {"0": {"format": "lut-b"}}}, {}, "format .* 'lut-b'"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"FP8": ["Linear"]}}, {}, "must give an object"),
         ({"quant_algo": "NVFP4_AWQ"}, {}, "modelopt's quant_algo must be one of .* got 'NVFP4_AWQ'"),
         ({"quant_method": "auto-round", "packing_format": "mlx"}, {}, "packing_format must be one of"),
         ({"quant_method": "auto-round", "rotation_config": {"a": 1}}, {}, "rotation_config must be empty"),
@@ -311,6 +312,7 @@ def test_bad_checkpoint(settings, tensors, message, folder):
     [
         ("nvfp4-modelopt", {"weight_scale_2": None}, ": the checkpoint has no weight_scale_2"),
         ("nvfp4-modelopt", {"weight_scale_2": torch.ones(2)}, ": weight_scale_2 must be one number"),
+        ("nvfp4-modelopt", {"weight_scale_2": torch.tensor(torch.nan)}, " holds a scale for the tensor .* NaN"),
         ("nvfp4-modelopt", {"pre_quant_scale": torch.ones(96)}, ": its pre_quant_scale is not supported"),
         ("nvfp4-modelopt", {"weight_scale": torch.full((64, 6), -1.0).to(torch.float8_e4m3fn)}, " holds .* negative"),
         ("mxfp4-compressed", {"weight_scale": torch.full((64, 3), 255).byte()}, " holds a scale .* NaN"),

@@ -53,13 +53,20 @@ def settings_of(config: Mapping[str, Any], files: Files) -> dict[str, Any] | Non
 def _check(settings: dict[str, Any]) -> None:
     method = settings.get("quant_method")
     require(str(method) in _SETTINGS, "quantization_config's quant_method", f"be one of {', '.join(_SETTINGS)}", method)
-    parts = [part for field in _BY_MODULE for part in (settings.get(field) or {}).values() if isinstance(part, dict)]
+    parts = [part for field in _BY_MODULE for part in _parts(settings, field)]
     for field, allowed in _SETTINGS[str(method)].items():
         for value in (part.get(field) for part in (settings, *parts)):
             supported = value is None or str(value).lower() in map(str, allowed)
             require(supported, f"{method}'s {field}", f"be one of {', '.join(map(str, allowed))}", value)
     for field in _UNSUPPORTED:
         require(not settings.get(field), f"{method}'s {field}", "be empty, as it is not supported", settings.get(field))
+
+
+def _parts(settings: dict[str, Any], field: str) -> Collection[dict[str, Any]]:
+    parts = settings.get(field) or {}
+    fits = isinstance(parts, dict) and all(isinstance(part, dict) for part in parts.values())
+    require(fits, f"quantization_config's {field}", "give an object of settings for each name", parts)
+    return parts.values()
 
 
 def packing_of(settings: dict[str, Any]) -> str:

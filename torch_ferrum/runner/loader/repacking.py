@@ -83,6 +83,8 @@ class Format:
             elif layout.codebook:
                 limit = 0xFF if layout.factors == "e8m0" else 0x7F
                 _check_below(modules, terms[0], limit, "a scale that is negative or NaN")
+                for own in terms[1:]:
+                    _check_below(modules, ~own.isfinite(), 1, "a scale for the tensor that makes it NaN or infinite")
             kind, blocks = self.grouping.blocks(codes.flatten(0, 1), *terms)
             return repack(kind, blocks) if blocks.is_cpu else kind.read(blocks).pack()
 
