@@ -188,6 +188,13 @@ def test_the_template_gets_every_instruction_call_and_result(scripted):
     )
 
 
+def test_a_constrained_chat_begins_on_the_final_channel(scripted):
+    chat, decode = [{"role": "user", "content": "A"}], scripted.tokenizer.decode
+    assert decode(scripted.encode(chat, regex="a")) == decode(scripted.encode(chat)) + FINAL
+    begun = {"prompt": [*chat, {"role": "assistant", "content": "B"}], "continue_final_message": True}
+    assert scripted.encode(**begun, regex="a") == scripted.encode(**begun)
+
+
 def test_the_commands_keep_reasoning_apart(scripted, capsys, monkeypatch, tmp_path):
     scripted.script, asked, stream = f"{THOUGHT}{FINAL}Yes.<|call|>", [], scripted.stream
     monkeypatch.setattr("torch_ferrum.runner.LLM", lambda *args, **options: scripted)

@@ -24,6 +24,13 @@ def is_spoken_by(tokenizer: Any) -> bool:
     return CHANNEL in str(tokenizer.chat_template) and {CHANNEL, MESSAGE, CALL} <= tokenizer.get_added_vocab().keys()
 
 
+def answer_header(chat: Sequence[int], tokenizer: Any) -> list[int]:
+    """What must follow a chat for the next token to begin the answer. Nothing, in other formats."""
+    if is_spoken_by(tokenizer) and tokenizer.decode(chat[-16:]).endswith(f"{START}assistant"):
+        return tokenizer.encode(f"{CHANNEL}final{MESSAGE}", add_special_tokens=False)
+    return []
+
+
 class Piece(NamedTuple):
     """Some text of a message. One for a recipient comes whole."""
 

@@ -28,7 +28,8 @@ class Intake:
         self._groups = itertools.count(1)
 
     def encode(self, name: str, prompt: Prompt, params: SamplingParams) -> list[int]:
-        return self._checked(name, text.encode(name, prompt, self._tokenizer, params.chat_options))
+        answers_now = params.constraint_kind not in (None, "grammar")  # that can spell out special tokens itself
+        return self._checked(name, text.encode(name, prompt, self._tokenizer, params.chat_options, answers_now))
 
     def batch(self, prompts: Sequence[Prompt], options: dict[str, Any]) -> list[Request]:
         prompts = _listed("prompts", prompts)

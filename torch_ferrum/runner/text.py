@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from torch_ferrum.runner import chat
+from torch_ferrum.runner import chat, harmony
 from torch_ferrum.runner.config import is_integer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -17,7 +17,13 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 12  # a character takes up to four, and a chat ends in a few special ones
 
 
-def encode(name: str, prompt: Prompt, tokenizer: Callable[[], Any], chat_options: Mapping[str, Any] = {}) -> list[int]:
+def encode(
+    name: str,
+    prompt: Prompt,
+    tokenizer: Callable[[], Any],
+    chat_options: Mapping[str, Any] = {},
+    answers_now: bool = False,
+) -> list[int]:
     items: Any = prompt.tolist() if isinstance(prompt, Tensor | numpy.ndarray) else prompt
     if isinstance(items, bytes) or not isinstance(items, Sequence):
         raise TypeError(f"{name} must be a string, a list of token ids or a chat, got {type(prompt).__name__}")
@@ -32,7 +38,8 @@ def encode(name: str, prompt: Prompt, tokenizer: Callable[[], Any], chat_options
         messages = chat.checked_messages(name, items)
         for message in messages:
             _check_unicode(name, str(message["content"]))
-        return _not_empty(name, chat.token_ids(name, messages, tokenizer(), **chat_options))
+        ids = _not_empty(name, chat.token_ids(name, messages, tokenizer(), **chat_options))
+        return ids + harmony.answer_header(ids, tokenizer()) if answers_now else ids
     # Looking at each type once keeps this quick for long prompts.
     for item in dict(zip(map(type, items), items, strict=True)).values():
         if not is_integer(item):
