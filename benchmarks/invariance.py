@@ -62,7 +62,7 @@ def _count_answers(model: str, mode: str, samples: int, options: Options, row: R
         prompts, counts = [own for own, _ in call], [new for _, new in call]
         outcomes = llm.generate(prompts, counts, logprobs=0, ignore_eos=True)
         results += [outcome for own, outcome in zip(prompts, outcomes, strict=True) if own is prompt]
-    answers = {(*result.token_ids, *result.logprobs) for result in results}
+    answers = {(*result.token_ids, *(result.logprobs or ())) for result in results}
     row.unit = f"distinct among {samples}"
     row.figures = {"answers": len(answers), "texts": len({tuple(result.token_ids) for result in results})}
     is_scored_alike = llm.score([prompt], [results[0].token_ids]) == [results[0].logprobs]
