@@ -13,8 +13,11 @@ from torch_ferrum.triton.common.language import (
     Extent,
     Pointer,
     Real,
+    await_earlier_kernels,
     begin,
+    let_next_kernel_start,
     load_float,
+    prefetch_vector,
     tile,
 )
 from torch_ferrum.triton.runtime.launcher import Kernel, tiling
@@ -94,8 +97,11 @@ def _activation(
     COLUMNS: Const,
     PDL: Const,
 ) -> None:
-    begin(PDL)
+    let_next_kernel_start(PDL)
     row, column, inside = tile(rows, width, ROWS, COLUMNS)
+    if PDL and up is not None and tl.program_id(0) == 0:  # an earlier layer may have written it
+        prefetch_vector(up + up_start, width, tl.arange(0, 128))
+    await_earlier_kernels(PDL)
     y = load_float(x + row * x_stride + column, inside)
     if up is None:
         y = activate(y, ACTIVATION)
