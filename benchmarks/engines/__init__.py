@@ -127,7 +127,7 @@ def _check(judge: Remote, requests: Requests, answers: list[list[int]], vocabula
 def _target(model: str, workload: str, fleet: Fleet) -> float | None:
     if fleet.device.type != "cuda":
         return None
-    if model not in GPU_MODELS:
+    if model not in GPU_MODELS or workload not in _TARGETS:
         return 1.2 if workload == "mixed" else None
     raised = _TARGET_WITH_FP8_ACTIVATIONS if fleet.settings.get("activations") == "fp8" else {}
     return raised.get(f"{model}/{workload}", _TARGETS[workload][GPU_MODELS.index(model)])

@@ -11,6 +11,7 @@ class Requests(NamedTuple):
     counts: list[int]
     """The new tokens of each prompt."""
     temperature: float
+    top_p: float = 1
 
     def first_tokens(self) -> "Requests":
         return self._replace(counts=[1] * len(self.counts))
@@ -22,6 +23,7 @@ class Workload(NamedTuple):
     counts: list[int]
     prefix: int = 0
     temperature: float = 0
+    top_p: float = 1
     without_prefill: bool = False
     """Whether the time for the first tokens is subtracted."""
 
@@ -35,18 +37,21 @@ class Workload(NamedTuple):
     def requests(self, vocabulary: int, seed: str) -> Requests:
         draw, tokens = random.Random(seed).choices, range(_TOKENS.start, min(_TOKENS.stop, vocabulary))
         prefix = draw(tokens, k=self.prefix)
-        return Requests([prefix + draw(tokens, k=length) for length in self.lengths], self.counts, self.temperature)
+        prompts = [prefix + draw(tokens, k=length) for length in self.lengths]
+        return Requests(prompts, self.counts, self.temperature, self.top_p)
 
 
-def _mixed(requests: int) -> Workload:
-    """Log-normal lengths, as in chat traffic."""
-    draw = random.Random(1).lognormvariate
-    lengths = [min(int(draw(5.8, 0.9)) + 4, 4000) for _ in range(requests)]
-    return Workload(lengths, [min(int(draw(4.9, 0.7)) + 2, 600) for _ in range(requests)])
+def _mixed(requests: int, prompt: float = 5.8, answer: float = 4.9, seed: int = 1) -> Workload:
+    """Log-normal lengths, as in chat traffic. `prompt` and `answer` are the logarithms of their medians."""
+    draw = random.Random(seed).lognormvariate
+    lengths = [min(int(draw(prompt, 0.9)) + 4, 4000) for _ in range(requests)]
+    return Workload(lengths, [min(int(draw(answer, 0.7)) + 2, 600) for _ in range(requests)])
 
 
 WORKLOADS = {
     "mixed": _mixed(400),
+    "long-prompts": _mixed(64, prompt=7.5, answer=3, seed=2),
+    "long-answers": _mixed(96, prompt=4, answer=5.6, seed=3)._replace(temperature=1, top_p=0.9),
     "shared-prefix": Workload([16] * 128, [128] * 128, prefix=4000, temperature=1),
     **{f"prefill-{length}": Workload([length], [1]) for length in (2048, 16384)},
     **{f"decode-{batch}": Workload([128] * batch, [128] * batch, without_prefill=True) for batch in (1, 16, 64, 256)},

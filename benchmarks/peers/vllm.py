@@ -34,9 +34,11 @@ class Engine:
         options |= {"hf_overrides": dropped} if dropped else {}
         self._llm = self._make(str(folder), dtype="bfloat16", max_num_seqs=256, **options, **memory)
 
-    def generate(self, prompts: list[list[int]], counts: list[int], temperature: float) -> list[list[int]]:
+    def generate(
+        self, prompts: list[list[int]], counts: list[int], temperature: float, top_p: float = 1
+    ) -> list[list[int]]:
         params = [
-            self._params(max_tokens=count, temperature=temperature, ignore_eos=True, detokenize=False)
+            self._params(max_tokens=count, temperature=temperature, top_p=top_p, ignore_eos=True, detokenize=False)
             for count in counts
         ]
         results = self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
