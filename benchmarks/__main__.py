@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    accelerated,
     ceilings,
     chart,
     compiled,
@@ -66,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {}
     whole_models = (models, quantized, rounding, engines, latency, features, server, shortcuts, hybrids, invariance)
-    for module in (ceilings, kernels, *whole_models, compiled, startup, scaling, growth, sweep):
+    for module in (ceilings, kernels, *whole_models, compiled, accelerated, startup, scaling, growth, sweep):
         name, summary = module.__name__.rpartition(".")[2], str(module.__doc__).partition("\n")[0]
         parsers[name] = commands.add_parser(name, parents=[shared], help=summary, description=module.__doc__)
     commands.add_parser("chart", help=chart.__doc__, description=chart.__doc__)
@@ -140,6 +141,8 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
         every = models.jobs(options, args.model, args.tokens, args.gguf and LlamaBench(args.llama_bench, args.gguf))
     elif args.command == "compiled":
         every = compiled.jobs(options, ceilings.DTYPES[args.dtype], args.batch)
+    elif args.command == "accelerated":
+        every = accelerated.jobs(options)
     elif args.command == "quantized":
         every = quantized.jobs(options, args.model, args.tokens, args.llama_bench, args.text, scratch)
     elif args.command == "rounding":

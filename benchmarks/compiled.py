@@ -1,4 +1,4 @@
-"""Public architectures with random weights under the compile back end, beside plain Inductor; and `accelerate`.
+"""Public architectures with random weights under the compile back end, beside plain Inductor.
 
 A row's name gives the model and the `torch.compile` mode. Times are the host's, until the device has finished.
 """
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import torch_ferrum
 from benchmarks import timing
 from benchmarks.cases.case import WrongOutput
 from benchmarks.isolation import Job
@@ -20,9 +19,9 @@ from benchmarks.options import Options
 from benchmarks.report import OURS, Ratio, Row
 from benchmarks.shapes import SHAPES
 
-INDUCTOR, EAGER = "inductor", "eager"
+INDUCTOR = "inductor"
 CALLS = {"cuda": 20, "cpu": 1, "mps": 20}
-PROMPT, NEW, CACHED = 128, 32, 256
+PROMPT, CACHED = 128, 256
 
 
 def _ids(batch: int, length: int) -> Tensor:
@@ -58,7 +57,6 @@ def jobs(options: Options, dtype: torch.dtype, batch: int) -> Iterator[Job]:
             yield Job(f"{name}/{mode}", functools.partial(_forward, name, mode, dtype, batch, options))
     if on_gpu:
         yield Job("llama-1b-step/reduce-overhead", functools.partial(_decode_step, dtype, options))
-    yield Job("accelerate/generate", functools.partial(_accelerate, dtype, options))
 
 
 def _error(result: Tensor, exact: Tensor) -> float:
@@ -72,7 +70,7 @@ def check_close(who: str, result: Tensor, eager: Tensor, exact: Tensor) -> None:
         raise WrongOutput(f"{who}: NMSE {error:.2g}, limit {limit:.2g}")
 
 
-def _race(
+def race(
     calls: Mapping[str, Callable[[], object]], count: int, target: float | None, options: Options, row: Row
 ) -> None:
     def milliseconds(call: Callable[[], object]) -> float:
@@ -118,7 +116,7 @@ def _forward(name: str, mode: str, dtype: torch.dtype, batch: int, options: Opti
     for who, call in calls.items():
         for _ in range(3):  # the third call replays a CUDA graph
             check_close(who, call(), eager, exact)
-    _race(calls, CALLS[options.device.type], 1 / 1.03, options, row)
+    race(calls, CALLS[options.device.type], 1 / 1.03, options, row)
 
 
 def _language_model(name: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Tensor, Tensor]:
@@ -147,23 +145,4 @@ def _decode_step(dtype: torch.dtype, options: Options, row: Row) -> None:
     for who, call in calls.items():
         for _ in range(3):
             check_close(who, call(), eager, exact)
-    _race(calls, CALLS["cuda"], 1.5, options, row)
-
-
-def _accelerate(dtype: torch.dtype, options: Options, row: Row) -> None:
-    plain, prompt, exact = _language_model("smollm2-360m", dtype, options.device)
-    fast = copy.deepcopy(plain)
-    torch_ferrum.accelerate(fast)
-    check_close(OURS, *(model(prompt, logits_to_keep=1).logits for model in (fast, plain)), exact)  # type: ignore[call-arg]
-    settings = {
-        "max_new_tokens": NEW,
-        "min_new_tokens": NEW,
-        "do_sample": False,
-        "attention_mask": torch.ones_like(prompt),
-    }
-    calls = {
-        who: functools.partial(model.generate, prompt, **settings) for who, model in ((OURS, fast), (EAGER, plain))
-    }
-    for call in calls.values():
-        call()
-    _race(calls, 1, 2 if options.device.type == "cpu" else None, options, row)
+    race(calls, CALLS["cuda"], 1.5, options, row)

@@ -13,6 +13,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_ferrum as ferrum
+from torch_ferrum.ops.registry import triton_on_cpu
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99, "pad_token_id": 0}
 GATED = {"intermediate_size": 96, "num_key_value_heads": 2}
@@ -67,7 +68,7 @@ def test_generate_gives_the_same_tokens_with_and_without_padding(family, cache, 
     expected = [
         model.generate(**prompt, **options, output_logits=True, return_dict_in_generate=True) for prompt in prompts
     ]
-    kinds = list(ferrum.accelerate(model).replaced.values())
+    kinds = list(ferrum.accelerate(model, always=True).replaced.values())
     assert {kind: kinds.count(kind) for kind in kinds if kind != "attention implementation"} == FAMILIES[family][1]
     for prompt, wanted in zip(prompts, expected, strict=True):
         with Ops() as seen:
@@ -96,8 +97,17 @@ def test_an_encoder_keeps_its_padding_mask(device):
     model = transformers.BertModel(transformers.BertConfig(**SIZES, intermediate_size=96)).eval().to(device)
     with torch.no_grad():
         expected = model(**padded_batch(device)).last_hidden_state
-        ferrum.accelerate(model)
+        ferrum.accelerate(model, always=True)
         torch.testing.assert_close(model(**padded_batch(device)).last_hidden_state, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_gpu_keeps_torchs_single_ops():
+    pytest.importorskip("triton")
+    encoder = transformers.BertModel(transformers.BertConfig(**SIZES, intermediate_size=96)).eval()
+    with triton_on_cpu():
+        assert not ferrum.accelerate(encoder).replaced
+        assert set(ferrum.accelerate(build("llama")).replaced.values()) == {"Norm", "MLP", "attention implementation"}
+        assert "Projection" in ferrum.accelerate(encoder, always=True).replaced.values()
 
 
 def test_weights_keep_their_names_values_and_size(tmp_path):
@@ -156,7 +166,7 @@ def test_a_compiled_projection_stays_our_op_on_each_device(device, fresh_compile
 
     with torch.no_grad():
         expected = model(x)
-        ferrum.accelerate(model)
+        ferrum.accelerate(model, always=True)
         torch.testing.assert_close(torch.compile(model, backend=noting, fullgraph=True)(x), expected)
     assert any("ferrum.gemm" in call for call in calls)
 
@@ -231,7 +241,7 @@ def test_other_architectures_keep_their_results(family):
     first = {"vit": torch.randn(2, 3, 32, 32), "whisper": torch.randn(3, 4, 12)}.get(family, ids)
     more = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     expected = model(first, **more).last_hidden_state
-    kinds = list(ferrum.accelerate(model).replaced.values())
+    kinds = list(ferrum.accelerate(model, always=True).replaced.values())
     assert {kind: kinds.count(kind) for kind in counts} == counts
     with Ops() as seen:
         torch.testing.assert_close(model(first, **more).last_hidden_state, expected, rtol=1e-4, atol=1e-4)

@@ -177,7 +177,7 @@ def assert_alike(fast, slow, dtype=torch.float32, device="cpu"):
 def twins(make):
     """An accelerated module, its kind, and the same module untouched."""
     fast, slow = (torch.manual_seed(0) and make() for _ in range(2))
-    return fast, ferrum.accelerate(fast).replaced.get(""), slow
+    return fast, ferrum.accelerate(fast, always=True).replaced.get(""), slow
 
 
 def launches(module, x):

@@ -8,6 +8,8 @@ import torch
 from torch_ferrum.launch import Spec
 from torch_ferrum.torch_internals import has_amx
 
+BEATS_ONE_EAGER_OP = True
+
 _SMALL = 2**23
 """Up to this many multiplications, a kernel saved counts for more than the pace of the arithmetic."""
 _OUTLASTS_THE_CALL = 2**17

@@ -2,6 +2,8 @@
 
 from torch_ferrum.launch import Spec
 
+BEATS_ONE_EAGER_OP = True
+
 
 def _unmeasured(*tensors: Spec, **facts: object) -> bool:
     """No kernel has been timed on a Mac, so none is known to win."""

@@ -10,6 +10,9 @@ from torch_ferrum.triton.gemm.choices import FEW_ROWS, MAX_FUSED_NORM_ROWS, SMAL
 from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
+BEATS_ONE_EAGER_OP = False
+"""An eager model waits for the host, so `accelerate` gains only where one call takes the place of several."""
+
 _TINY = 2**16
 """Up to this many multiplications, only launches cost time."""
 _OUTLASTS_THE_HOST = 2**34

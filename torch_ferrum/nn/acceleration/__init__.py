@@ -23,20 +23,21 @@ class Report:
         return "\n".join(f"{title}: {text or 'nothing'}" for title, text in lists.items())
 
 
-def accelerate(model: torch.nn.Module) -> Report:
+def accelerate(model: torch.nn.Module, always: bool = False) -> Report:
     """Puts the model's norms, projections, MLPs, experts and attention on ferrum ops, and says which.
 
     A module is replaced only if its code proves the match, and only for as long as what that code reads stays the same.
-    Parameters, their names and their values stay as they are.
+    Parameters, their names and their values stay as they are. A GPU's module is left alone where our op would be
+    slower, unless `always` is set.
     """
     report, users = Report(), stacking.addresses(model)
     for name, module in model.named_modules():
-        if kind := stand_ins.install(module, users):
+        if kind := stand_ins.install(module, users, always):
             report.replaced[name] = kind
         elif next(module.parameters(recurse=False), None) is not None:
             report.left[name] = type(module).__name__
     for name, module in model.named_modules():
-        if hasattr(module, "set_attn_implementation") and transformers.switch_attention(module):
+        if hasattr(module, "set_attn_implementation") and transformers.switch_attention(module, always):
             report.replaced[f"{name}.config".lstrip(".")] = "attention implementation"
         for part in transformers.switch_experts(module, name) if hasattr(module, "set_experts_implementation") else ():
             report.replaced[part] = "experts"

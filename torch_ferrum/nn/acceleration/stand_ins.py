@@ -18,7 +18,7 @@ from torch.nn import Module
 
 from torch_ferrum import ops
 from torch_ferrum.nn.acceleration import recognition, stacking
-from torch_ferrum.nn.acceleration.kernels import MLP
+from torch_ferrum.nn.acceleration.kernels import MLP, Projection
 from torch_ferrum.nn.acceleration.recognition import Proof
 from torch_ferrum.nn.acceleration.symbols import true_name
 from torch_ferrum.nn.acceleration.tracing import STANDS_IN_FOR
@@ -28,6 +28,7 @@ from torch_ferrum.torch_internals import forward_ad_level, is_transformed
 PROOF = "_ferrum_proof"
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MAX_WEIGHTS = 6
+_ONE_OP = (torch.nn.LayerNorm.forward, torch.nn.RMSNorm.forward)
 _LINEAR_FORWARD, _LINEAR = (
     function if true_name(function) == name else None
     for function, name in (
@@ -57,12 +58,17 @@ def _has_kernels(device: torch.device) -> bool:
 _objection = functools.cache(backends.objection)
 
 
+def beats_one_op(device: torch.device) -> bool:
+    """Whether a stand-in pays where torch has a single op. A device without kernels may yet be left for one with."""
+    return bool(backends.objection(device)) or backends.module(device, "advantage").BEATS_ONE_EAGER_OP
+
+
 def is_refusal(error: Exception) -> bool:
     """Whether an op refused its arguments. Torch may take them, by broadcasting or as sparse tensors, say."""
     return isinstance(error, ValueError | TypeError | NotImplementedError) and "ferrum" in str(error)
 
 
-def install(module: Module, users: collections.Counter[int]) -> str | None:
+def install(module: Module, users: collections.Counter[int], always: bool) -> str | None:
     """Gives the module a stand-in if one fits, and returns its kind. `users` is from `stacking.addresses`."""
     own_class: Any = STANDS_IN_FOR.get(inspect.getattr_static(type(module), "forward"), type(module))
     weights = list(module.parameters())
@@ -74,7 +80,14 @@ def install(module: Module, users: collections.Counter[int]) -> str | None:
     if isinstance(kernel, MLP):
         if kernel.up and not stacking.stack(module, kernel.first.weight.get(), kernel.up.get(), users):
             return None
-    elif kernel is None or not any(True for _ in module.parameters(recurse=False)):  # its child does the work
+    elif (
+        kernel is None
+        or not any(True for _ in module.parameters(recurse=False))
+        or (
+            (isinstance(kernel, Projection) or own_class.forward in _ONE_OP)
+            and not (always or beats_one_op(weights[0].device))
+        )
+    ):  # its child does the work
         return None
     if type(module) is own_class:
         module.__class__ = _subclass(own_class)  # type: ignore[arg-type]

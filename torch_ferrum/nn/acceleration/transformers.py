@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ferrum import ops
 from torch_ferrum.nn.acceleration import recognition
-from torch_ferrum.nn.acceleration.stand_ins import PROOF, can_run, is_refusal
+from torch_ferrum.nn.acceleration.stand_ins import PROOF, beats_one_op, can_run, is_refusal
 from torch_ferrum.ops.rope import MAX_HEAD_SIZE
 
 IMPLEMENTATION = "ferrum"
@@ -94,11 +94,12 @@ def _activation(experts: Any, dtype: torch.dtype) -> str | None:
     return proof.matches.get(dtype)
 
 
-def switch_attention(model: Any) -> bool:
+def switch_attention(model: Any, always: bool) -> bool:
     """Only from SDPA, whose arguments we mirror: a model on another implementation may need more."""
     if model.config._attn_implementation != "sdpa" or not model._can_set_attn_implementation():
         return False
-    if not _register_attention():
+    # Decoding is where ours takes the place of several ops.
+    if not (always or model.can_generate() or beats_one_op(model.device)) or not _register_attention():
         return False
     for each in _users_of_config(model).values():
         each._ferrum_attention = _Registration(_register_attention)
