@@ -28,9 +28,9 @@ def _measure(model: str, files: Sequence[Path], text: Path, device: torch.device
         raise ValueError(f"{text} must have {_PASSAGES * _TOKENS} tokens or more, got {len(ids)}")
     passages = [ids[at * len(ids) // _PASSAGES :][:_TOKENS] for at in range(_PASSAGES)]
     exact, sizes, row.unit = _log_probabilities(llm, passages), {}, "millinats"
-    for name, source, scheme in [*((each, model, each) for each in SCHEMES), *((f.stem, f, None) for f in files)]:
+    for name, source in (dict.fromkeys(SCHEMES, model) | {file.stem: str(file) for file in files}).items():
         del llm
-        llm = LLM(source, device, "float32", scheme)
+        llm = LLM(source, device, "float32", name if source == model else None)
         row.figures[name] = 1e3 * float((exact.exp() * (exact - _log_probabilities(llm, passages))).sum(-1).mean())
         sizes[name] = llm._model.weight_bytes
     row.notes += [f"{name} takes {size / 1e6:,.1f} MB" for name, size in sizes.items()]

@@ -7,9 +7,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 
 from torch_ferrum import interrupts, torch_internals
 
@@ -39,6 +39,11 @@ def _with_copied_input(module: Module, inputs: tuple[object, ...]) -> tuple[obje
     return (*map(_copied, inputs[:1]), *inputs[1:])
 
 
+def _remove(handles: list[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
 class Hooks:
     """What a model held of such code when this was made. True if there was any."""
 
@@ -64,8 +69,8 @@ class Hooks:
             called.add(module)
             return _copied(output)
 
-        handles: list[torch.utils.hooks.RemovableHandle] = []
-        with interrupts.finishing(lambda: [handle.remove() for handle in handles]):
+        handles: list[RemovableHandle] = []
+        with interrupts.finishing(functools.partial(_remove, handles)):
             for module in self._model.modules() if self._has_global else self._own:
                 handles.append(module.register_forward_pre_hook(_with_copied_input, prepend=True))
                 handles.append(module.register_forward_hook(note))

@@ -76,7 +76,7 @@ def _write_tokenizer(folder: Path, load: Callable[[], Any]) -> None:
 
 
 def _write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    (single, index), places, total = WEIGHT_FILES, {}, 0
+    (single, index), places, total = WEIGHT_FILES, dict[str, str](), 0
     for number, shard in enumerate(_shards(tensors), 1):
         file = f"model-{number:05}.safetensors"
         try:

@@ -160,7 +160,10 @@ def _weigh(
         scores = hide(
             scores, first + gl.arange(0, TILE.keys, gl.SliceLayout(0, LAYOUT)), query, task.band, TILE.windowed
         )
-    weights, decay, row_max, total = softmax_step(scores, factor, row_max, row_sum)
+    # The exponentials wait for the max. In a thread, several short chains of comparisons end sooner than one long one.
+    best = gl.max(gl.max(scores.reshape(ROWS, TILE.keys // 16, 16), 1), 1)
+    best = gl.convert_layout(best, row_max.type.layout, assert_trivial=True)
+    weights, decay, row_max, total = softmax_step(scores, factor, row_max, row_sum, best)
     if TILE.invariant:
         total = row_sum * decay + gl.convert_layout(invariant_sum(weights), row_sum.type.layout)
     return weights, decay, row_max, total

@@ -96,14 +96,17 @@ def finite(row_max: Block) -> Block:
 
 
 @triton.jit
-def softmax_step(scores: Block, factor: Real, row_max: Block, row_sum: Block) -> tuple[Block, Block, Block, Block]:
+def softmax_step(
+    scores: Block, factor: Real, row_max: Block, row_sum: Block, best: Block = None
+) -> tuple[Block, Block, Block, Block]:
     """The scores' weights, the factor by which earlier weights shrink, and the new row max and row sum.
 
     An exponent is one fused multiply-add, so the best score's is not 0 but the row max's rounding error. Where that
     could overflow a weight, the row takes the power of two below `factor`, whose products are exact. So large a logit
-    leaves next to no weight to a lower one, with either factor.
+    leaves next to no weight to a lower one, with either factor. `best` is each row's highest score, if that is known.
     """
-    best = tl.max(scores, 1)
+    if best is None:
+        best = tl.max(scores, 1)
     logit = best * factor
     higher = tl.maximum(row_max, logit)
     base = finite(higher)
