@@ -30,7 +30,7 @@ _SENSITIVITY = {"qkv_proj": 3.5, "o_proj": 0.5, "gate_up_proj": 2.0, "down_proj"
 _OTHER_SENSITIVITY = 2.0
 _HEAD_SENSITIVITY = 3.0
 """For each layer of the model."""
-_BY_DEPTH = {0: 3.0, -2: 8.0, -1: 16.0}
+_BY_DEPTH = {0: 3.0, -2: 32.0, -1: 32.0}
 """Factors for the first MLP and for the last two, which take the few massive activations out of the stream."""
 _SUPER_WEIGHT, _SUPER_SENSITIVITY = 1.5, 32.0
 """A down projection writes such activations if its peak is that many times the median one, and has this sensitivity."""
