@@ -4,6 +4,8 @@ import pytest
 import torch
 from tiny_models import config_of
 
+from benchmarks import rounding as rounding_benchmark
+from benchmarks.report import Row
 from benchmarks.shapes import SHAPES
 from torch_ferrum.quant import rounding
 from torch_ferrum.quant.allocation import Matrix, allocate
@@ -50,7 +52,7 @@ def test_all_experts_share_a_layout_and_routers_stay_floats():
 
 def test_the_budget_goes_to_what_is_small_and_sensitive():
     matrices = [Matrix(6400, 64, 1), Matrix(640, 64, 1), Matrix(6400, 64, 100), Matrix(960, 96, 0)]
-    chosen = allocate(matrices, 4, 6400 * 4.25 + 640 * 5.25 + 6400 * 6.25 + 960 * 4.5)
+    chosen = allocate(matrices, 4, 6, 6400 * 4.25 + 640 * 5.25 + 6400 * 6.25 + 960 * 4.5)
     assert list(map(str, chosen)) == ["int4-g64-f16", "int5-g64-f16", "int6-g64-f16", "int4-g32-f16"]
 
 
@@ -75,3 +77,9 @@ def test_a_weight_that_is_not_finite_stays_so(value):
     rounded = rounding.round_to(rounding.layout_for("int4", 64), weight).dequantize()
     assert not rounded[0, 3].isfinite()
     assert torch.allclose(rounded[0, 32:], weight[0, 32:], rtol=1e-3)
+
+
+def test_the_benchmark_sees_each_bit_pay(llama, tmp_path):
+    (text := tmp_path / "text").write_text("Iron rusts in wet air. " * 50)
+    rounding_benchmark._measure(str(llama), [], text, torch.device("cpu"), row := Row("tiny"))
+    assert row.figures["int4"] > row.figures["int5"] > row.figures["int6"] > 0

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from torch_ferrum.quant.layout import BLOCK, Layout
 
 _WIDTHS = (4, 5, 6, 8)
-_MOST_EXTRA_BITS = 2
 _GROUP_ERRORS = {2 * BLOCK: 1.3, BLOCK: 1.0}
 """By the size of a group, the relative squared error of trained weights. Each further bit quarters it."""
 
@@ -29,9 +28,9 @@ class Matrix(NamedTuple):
         return self.sensitivity * _GROUP_ERRORS[layout.group] / 4**layout.bits
 
 
-def allocate(matrices: Sequence[Matrix], least_bits: int, budget: float) -> list[Layout]:
+def allocate(matrices: Sequence[Matrix], least_bits: int, most_bits: int, budget: float) -> list[Layout]:
     """Each starts in its smallest layout. The steps up that gain most for a bit are taken, while they fit."""
-    widths = [bits for bits in _WIDTHS if bits >= least_bits][: _MOST_EXTRA_BITS + 1]
+    widths = [bits for bits in _WIDTHS if least_bits <= bits <= most_bits]
     ladder = [Layout("int", bits, group) for bits in widths for group in _GROUP_ERRORS]
     chosen, steps = [], []
     for index, matrix in enumerate(matrices):

@@ -30,7 +30,7 @@ _SENSITIVITY = {"qkv_proj": 3.5, "o_proj": 0.5, "gate_up_proj": 2.0, "down_proj"
 _OTHER_SENSITIVITY = 2.0
 _HEAD_SENSITIVITY = 3.0
 """For each layer of the model."""
-_BY_DEPTH = {0: 3.0, -2: 32.0, -1: 32.0}
+_BY_DEPTH = {0: 3.0, -2: 64.0, -1: 32.0}
 """Factors for the first MLP and for the last two, which take the few massive activations out of the stream."""
 _SUPER_WEIGHT, _SUPER_SENSITIVITY = 1.5, 32.0
 """A down projection writes such activations if its peak is that many times the median one, and has this sensitivity."""
@@ -58,7 +58,9 @@ def layouts_for(model: Decoder, stored: Mapping[str, Stored], scheme: str) -> di
         weights = sum(math.prod(matrices[name].shape) for name in names)
         sizes.append(allocation.Matrix(weights, math.gcd(*(matrices[name].shape[1] for name in names)), sensitivity))
         budget += weights * (_HEAD_BITS if path == "lm_head" else _LAYER_BITS[scheme])
-    chosen = allocation.allocate(sizes, int(scheme[-1]), budget)
+    # Experts leave so much of the budget that all else would get 8 bits, and every token would have to read those.
+    bits = int(scheme[-1])
+    chosen = allocation.allocate(sizes, bits, bits + 2 if model.shape.mixture else 8, budget)
     return layouts | {name: layout for unit, layout in zip(units.values(), chosen, strict=True) for name in unit.names}
 
 
