@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class WeightWatch:
     """Compares a model's modules, their attributes and their tensors with what they were when it was made."""
 
     def __init__(self, model: Decoder) -> None:
-        self._device, self._modules = model.device, list(model.modules())
+        self._modules = list(model.modules())
         names = ("__dict__", *torch_internals.MODULE_TABLES, *torch_internals.HOOK_TABLES)
         self._tables = [getattr(module, name) for module in self._modules for name in names]
         self._members = self._current_members()
@@ -35,7 +36,7 @@ class WeightWatch:
         self._places = self._current_places()
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._versions = list(map(torch_internals.version, self._counted))
-        self._checksum: Tensor | None = None
+        self._checksum: list[Tensor] | None = None
 
     def has_moved(self) -> bool:
         """Whether captured steps are out of date."""
@@ -53,12 +54,15 @@ class WeightWatch:
 
     def reads_differently(self) -> bool:
         """Reads every weight, and waits for the device. If they were never read, any of them may have changed."""
-        return self._checksum is None or not torch.equal(self._current_checksum(), self._checksum)
+        return self._checksum is None or not all(map(torch.equal, self._current_checksum(), self._checksum))
 
-    def _current_checksum(self) -> Tensor:
-        storages = {each.data_ptr(): each for each in self._storages if each.device == self._device}
-        memories = (torch.empty(0, dtype=torch.uint8, device=self._device).set_(each) for each in storages.values())
-        return torch.cat([part.view(torch.uint8) for memory in memories for part in _sums(memory)])
+    def _current_checksum(self) -> list[Tensor]:
+        """A part for each device, as some tables stay on the host."""
+        parts = defaultdict[torch.device, list[Tensor]](list)
+        for storage in dict.fromkeys(self._storages):
+            memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            parts[storage.device] += (part.view(torch.uint8) for part in _sums(memory))
+        return [torch.cat(each) for device, each in parts.items() if device.type != "meta"]
 
     def _current_places(self) -> list[object]:
         return [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for tensor in self._tensors]
