@@ -131,7 +131,7 @@ def paged_attention(
     caches = {"k_cache": k_cache, "v_cache": v_cache, "block_table": block_table}
     tensors = {"q": q, **caches, "cu_seqlens": cu_seqlens_q, "seq_lens": seq_lens, "sinks": sinks}
     work = _work(out, lse, tensors, scale=scale, softcap=softcap, window=window, lookahead=lookahead)
-    if work.tokens <= work.sequences and work.d == work.dv and not lookahead:
+    if work.tokens <= work.sequences and not lookahead and choices.decodes_by_tokens(work):
         return _by_tokens(work, tensors, RopeOptions())
     return _ragged(work, tensors)
 

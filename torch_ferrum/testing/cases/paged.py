@@ -126,6 +126,7 @@ CASES = [
     builtin(_PAGED, "not causal", paged, [(4, 700), (30, 4), (3, 0)], 4, 2, 32, lookahead=2**63 - 1),
     builtin(_PAGED, "few queries after a long context", paged, [(4, 4_100), (1, 30), (9, 1_500)], 8, 2, 64),
     builtin(_PAGED, "MLA, decode", _latent, _decoding(1, 70, 700), 16),
+    builtin(_PAGED, "MLA, one token", _latent, _decoding(150), 20),
     builtin(_PAGED, "MLA, mixed", _latent, [(1, 20), (9, 70)], 3),
     builtin(_PAGED, "narrower values, tokens last", paged, _MIXED, 4, 2, 32, value_size=24, order=TOKENS_LAST),
     builtin(_LSE, "padded, nothing visible", paged, [(1, 0), (20, 9), (1, 0)], 4, 2, 32, padding=40),

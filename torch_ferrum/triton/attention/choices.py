@@ -29,6 +29,8 @@ _WIDEST_BLOCK, _MOST_STAGES, _SPLITS_TO_BEAT_PIPELINE = 512, 4, 3
 _REGISTERS_FOR_BLOCKS = 160
 _LIGHT_ROW_BYTES = 256
 _LOPSIDED_SEQUENCES, _LOPSIDED_REACH, _LOPSIDED_KEYS = 4, 2048, 2**15
+_FEW_LATENTS = 2**14
+"""Keys, counted once for each tile of 16 heads."""
 _SHORT_PASS_KEYS, _SHORT_WAVE_KEYS = 64, 2048
 """Of one program: if all run at once, and if they take several waves."""
 
@@ -266,7 +268,9 @@ def for_decode(work: Work, is_regular: bool) -> list[Config]:
         configs = _in_warps(work)
     else:
         config = fallback._replace(prefetch=fallback.keys) if heavy else Config(16, 64, 4, 3)
-        # A heavy tile loads nothing ahead, so each of its steps costs more than a merge.
+        if heavy and work.out.dtype.itemsize == 2 and _fits(work, staged := config._replace(stages=3)):
+            config = staged
+        # Each step of a heavy tile costs more than a merge.
         is_short = work.reach <= _SHORT_CONTEXT and not heavy
         splits = 1 if is_short else _even_splits(work, work.tokens * work.kv_heads / 2, config.keys)
         configs = [config._replace(splits=parts) for parts in _around(splits)]
@@ -276,6 +280,14 @@ def for_decode(work: Work, is_regular: bool) -> list[Config]:
             scheduled = scheduled._replace(keys=64, warps=4)
         configs.insert(0 if _may_be_lopsided(work) else len(configs), scheduled)
     return [*configs, fallback]
+
+
+def decodes_by_tokens(work: Work) -> bool:
+    """Rather than as a ragged batch. Latents fill its tiles with one token's heads, but it takes longer to start."""
+    if work.d == work.dv:
+        return True
+    keys = work.tokens * work.reach * work.kv_heads * triton.cdiv(work.heads // work.kv_heads, 16)
+    return keys <= _FEW_LATENTS and not is_batch_invariant()
 
 
 def decodes_in_pipeline(work: Work) -> bool:

@@ -66,7 +66,8 @@ def _prefetch_keys(source: Source, lane: Block, start: Block, end: Block, TILE: 
         block, offset, exists = locate(source, first + lane, wanted, TILE.page, True)
         for d in tl.static_range(0, D, 1024 // source.k.dtype.element_ty.primitive_bitwidth):
             prefetch_lines(cache_entry(source.k, source.k_strides, block, offset, source.head, d), wanted & exists)
-            prefetch_lines(cache_entry(source.v, source.v_strides, block, offset, source.head, d), wanted & exists)
+            if d < TILE.dv:
+                prefetch_lines(cache_entry(source.v, source.v_strides, block, offset, source.head, d), wanted & exists)
 
 
 @triton.jit
@@ -139,7 +140,7 @@ def _one_token(
     SEEDS: Const = APPENDS and not TILE.invariant
     GUESSES: Const = PDL and schedule is None
     D: Const = TILE.d
-    row, d, _, lane = INDICES(TILE, THREADS)
+    row, d, dv, lane = INDICES(TILE, THREADS)
     head_tile, index = tl.program_id(0) % TILE.head_tiles, tl.program_id(0) // TILE.head_tiles
     if schedule is None:
         let_next_kernel_start(PDL)
@@ -205,7 +206,7 @@ def _one_token(
         if PAGES is not None:
             loaded = FIRST_STEP(source, PAGES(source, start, end, TILE, False), start, end, TILE)
 
-    state, scoring = empty_state(row, d), Scoring(scale, softcap)
+    state, scoring = empty_state(row, dv), Scoring(scale, softcap)
     if ROTATES:
         turn, place_of_newest = newest
         _, _, is_in_table = turn
@@ -229,9 +230,9 @@ def _one_token(
     else:
         state = ATTEND(block, poisoned_unless(sound, state), source, start, end, loaded, scoring, TILE)
         if partial is not None and (schedule is None or splits > 1):
-            store_partial(partial, state, slot, splits, rows, d, TILE)
+            store_partial(partial, state, slot, splits, rows, dv, TILE)
         else:
-            store_result(Output(out, lse, sinks), state, token, rows, d, TILE.heads, D)
+            store_result(Output(out, lse, sinks), state, token, rows, dv, TILE.heads, TILE.dv)
     if SEEDS:
         _append(source, page, offset, k, v, seeds & sound, d, D)
 
