@@ -73,6 +73,9 @@ def test_a_model_that_sees_images_gets_the_tokenizer_of_the_whole(tmp_path):
     ours, theirs = LLM(tmp_path, "cpu", **LIMITS).tokenizer, transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert type(ours) is type(theirs)
     assert ours.backend_tokenizer.to_str() == theirs.backend_tokenizer.to_str()
+    LLM(tmp_path, "cpu", **LIMITS).save(tmp_path / "text")
+    saved = LLM(tmp_path / "text", "cpu", **LIMITS).tokenizer
+    assert saved.backend_tokenizer.to_str() == theirs.backend_tokenizer.to_str()
 
 
 def test_mistral_common_formats_its_own_chats(tmp_path):
@@ -83,4 +86,6 @@ def test_mistral_common_formats_its_own_chats(tmp_path):
     for chat in ([QUESTION], [QUESTION, {"role": "assistant", "tool_calls": CALLS}, result]):
         assert llm.encode(chat) == theirs.apply_chat_template(chat, return_dict=False)
     assert llm.encode("hi") == theirs.encode("hi")
+    llm.save(tmp_path / "saved")
+    assert LLM(tmp_path / "saved", "cpu", **LIMITS).encode([QUESTION]) == llm.encode([QUESTION])
     assert "".join(llm.stream([QUESTION], 4, stop="never")) == llm.generate([[QUESTION]], 4)[0].text

@@ -53,3 +53,5 @@ def test_transformers_learns_the_name_by_which_it_corrects_a_tokenizer(hub, llam
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
     tokenizer = LLM(name, "cpu", **LIMITS).tokenizer
     assert tokenizer.decode(tokenizer.encode("iron rusts")) == "iron rusts"
+    LLM(name, "cpu", **LIMITS).save(saved := hub.cache / "under-another-name")
+    assert LLM(saved, "cpu", **LIMITS).encode("iron rusts") == tokenizer.encode("iron rusts")
