@@ -42,6 +42,9 @@ is_in_dispatch_mode = find("torch.utils._python_dispatch:is_in_torch_dispatch_mo
 tree_leaves = find("torch.utils._pytree:tree_leaves")
 tree_map_only = find("torch.utils._pytree:tree_map_only")
 negated_view = find("torch:_neg_view")
+BEFORE_SWAP = "_use_count"
+"""The method that `swap_tensors` calls on both tensors before it changes either."""
+use_count = find(f"torch:Tensor.{BEFORE_SWAP}")
 
 UNDECLARED_VIEWS = {
     find(f"torch:ops.aten.{name}", False) for name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")

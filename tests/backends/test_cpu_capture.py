@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import multiprocessing.reduction
 import pickle
 import threading
@@ -89,6 +90,8 @@ def test_an_intermediate_that_the_function_keeps_is_not_reused():
         lambda x: x.tensor_split(x.long()),
         lambda x: x.apply_(abs),
         torch.Tensor.share_memory_,
+        pickle.dumps,
+        lambda x: torch.save({"x": x}, io.BytesIO()),
     ],
 )
 def test_reading_values_is_refused(read):

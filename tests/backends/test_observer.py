@@ -53,3 +53,14 @@ def test_a_compiled_function_is_not_compiled_again_or_run_eagerly(fresh_compiler
     with hidden_from_dynamo(Observer)(META):
         compiled(x)
     assert runs == ["compile", "run", "run"]
+
+
+def test_it_finds_the_tensors_that_the_function_closes_over():
+    weight = torch.eye(3)
+    with Observer(weight.device) as observer:
+        row = (weight + 1)[0].unsqueeze_(0)
+    closure = observer.closure.finish()
+    row.t_()
+    assert closure.is_unchanged()
+    weight.t_()
+    assert not closure.is_unchanged()

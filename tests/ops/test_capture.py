@@ -272,3 +272,43 @@ def test_a_replay_never_uses_a_parameters_old_data(change, layer, device):
     change(model)
     with pytest.raises(RuntimeError, match="capture it again"):
         step(x)
+
+
+CHANGES_OF_LAYOUT = {
+    "set_": lambda weight, other: weight.set_(other),
+    "t_": lambda weight, other: weight.t_(),
+    "unsqueeze_": lambda weight, other: weight.unsqueeze_(0),
+    "resize_": lambda weight, other: weight.resize_(8, 16),
+    "as_strided_": lambda weight, other: weight.as_strided_((16, 16), (0, 1)),
+    "data": lambda weight, other: setattr(weight, "data", weight.data.T),
+    "dtype": lambda weight, other: setattr(weight, "data", weight.data.view(torch.int32)),
+    "swap_tensors": torch.utils.swap_tensors,
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("change", CHANGES_OF_LAYOUT.values(), ids=CHANGES_OF_LAYOUT)
+def test_a_closed_over_tensor_that_changes_its_memory_or_layout_is_refused(change, mode, device):
+    with mode():
+        x, weight = (each.clone() for each in random_inputs(device, 0))
+        expected, other = layer(x, weight.T), -weight
+        with pytest.raises(RuntimeError, match="a replay would skip that"):
+            ferrum.capture(lambda x: (change(weight, other), -x), x)
+        step = ferrum.capture(lambda x: layer(x, weight.T), x)
+        assert_equal(step(x), expected)
+        change(weight, other)
+        with pytest.raises(RuntimeError, match="new data, shape or strides: capture it again"):
+            step(x)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_function_may_reshape_its_own_tensors_and_size_an_out(mode, device):
+    def function(x):
+        product = ferrum.gemm(x, weight.t_())
+        return torch.add(product, weight.t_(), out=out), weight[0].unsqueeze_(0), product.t_(), x.new_tensor([]).t_()
+
+    with mode():
+        (x, weight), out = random_inputs(device, 0), torch.empty(0, device=device)
+        step = ferrum.capture(function, x)
+        for given in (x, -x):
+            assert_equal([each.clone() for each in step(given)], function(given))

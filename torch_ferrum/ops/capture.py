@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_ferrum import interrupts
 from torch_ferrum.launch import Spec
 from torch_ferrum.ops import backends, checks, overlap
+from torch_ferrum.recording import unseen
 from torch_ferrum.torch_internals import tree_leaves, version_of
 
 Result = TypeVar("Result")
@@ -113,9 +114,9 @@ def capture(
     shared = share_memory_with._recording if share_memory_with else None
     # Autocast's earlier cast of a weight would be stale in a replay, and one that it caches here has no values yet.
     torch.clear_autocast_cache()
-    with interrupts.no_grad(), interrupts.finishing(torch.clear_autocast_cache):
-        aliases = [buffer.detach() for buffer in buffers]  # whose shapes the function may change
-        recording, outputs = record(lambda: function(*aliases), device, shared, borrow)
+    with interrupts.no_grad(), interrupts.finishing(torch.clear_autocast_cache), unseen.refused():
+        # The function gets aliases, whose shapes it may change.
+        recording, outputs = record(lambda: function(*map(Tensor.detach, buffers)), device, shared, borrow)
     return Captured(recording, inputs, buffers, outputs)
 
 

@@ -4,9 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage
-from torch.nn import Parameter
 
 from torch_ferrum.torch_internals import schema, tree_leaves
 
@@ -14,14 +12,9 @@ Storages = weakref.WeakSet[UntypedStorage]
 
 
 class Addresses:
-    """Keeps storages alive, and knows where their memory was. `share_memory_` and `resize_` move it.
+    """Keeps storages alive, and knows where their memory was. `share_memory_` and `resize_` move it."""
 
-    A parameter leaves its storage when its `.data` is set, as `Module.to` does.
-    """
-
-    def __init__(self, storages: Iterable[UntypedStorage], parameters: Iterable[Tensor]) -> None:
-        self._parameters = list(parameters)
-        self._homes = list(map(_home, self._parameters))
+    def __init__(self, storages: Iterable[UntypedStorage]) -> None:
         self._storages = list(dict.fromkeys(storages))
         self._sizes = [storage.nbytes() for storage in self._storages]
         self.update()
@@ -33,24 +26,14 @@ class Addresses:
         return self._current() != self._addresses
 
     def _current(self) -> list[int]:
-        return [*map(UntypedStorage.data_ptr, self._storages), *map(Tensor.data_ptr, self._parameters)]
+        return list(map(UntypedStorage.data_ptr, self._storages))
 
     def require_followable(self) -> None:
-        if list(map(_home, self._parameters)) != self._homes:
-            raise RuntimeError("a parameter that the captured function uses has been given new data: capture it again")
         for storage, size in zip(self._storages, self._sizes, strict=True):
             if storage.nbytes() < size:
                 raise RuntimeError(
                     f"a tensor that the captured function uses has shrunk from {size} to {storage.nbytes()} bytes"
                 )
-
-
-def _home(tensor: Tensor) -> tuple[UntypedStorage, int]:
-    return tensor.untyped_storage(), int(tensor.storage_offset())
-
-
-def parameters_among(values: Any) -> Iterator[Tensor]:
-    return (leaf for leaf in tree_leaves(values) if type(leaf) is Parameter and leaf.layout == torch.strided)
 
 
 def written_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> Iterator[Tensor]:

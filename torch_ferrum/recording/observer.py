@@ -5,13 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from torch_ferrum.recording.memory import Storages, parameters_among, written_arguments
-from torch_ferrum.torch_internals import EagerDispatchMode, tree_leaves
-
-
-def _plain_tensors(values: Any) -> list[Tensor]:
-    tensors = (leaf for leaf in tree_leaves(values) if type(leaf) in (Tensor, torch.nn.Parameter))
-    return [tensor for tensor in tensors if tensor.layout == torch.strided]
+from torch_ferrum.recording.closure import ClosureFinder, plain_tensors
+from torch_ferrum.recording.memory import Storages, written_arguments
+from torch_ferrum.torch_internals import EagerDispatchMode
 
 
 class Observer(EagerDispatchMode):
@@ -22,7 +18,7 @@ class Observer(EagerDispatchMode):
         self.written = Storages()
         self.used: set[UntypedStorage] = set()
         """The memory that the function did not make itself."""
-        self.parameters: set[Tensor] = set()
+        self.closure = ClosureFinder()
         self.constants: list[tuple[Tensor, Tensor]] = []
         """Each such tensor in the host's memory, and the values that went into the graph."""
 
@@ -34,10 +30,11 @@ class Observer(EagerDispatchMode):
         kwargs = kwargs or {}
         if func is torch.ops.aten.lift_fresh.default:  # from `torch.tensor` and its like
             self._made.add(args[0].untyped_storage())
-        given = _plain_tensors((args, kwargs))
-        self.parameters.update(parameters_among(given))
+            self.closure.after(args)
+        given = plain_tensors((args, kwargs))
+        self.closure.before(func, given)
         self.used.update(tensor.untyped_storage() for tensor in given if tensor.untyped_storage() not in self._made)
-        for tensor in _plain_tensors([*written_arguments(func, args, kwargs)]):
+        for tensor in plain_tensors([*written_arguments(func, args, kwargs)]):
             self.written.add(tensor.untyped_storage())
             if self._stays_outside(tensor, given):
                 self._refuse(f"write to a tensor on {tensor.device}, as {func} does")
@@ -45,7 +42,8 @@ class Observer(EagerDispatchMode):
         result = func(*args, **kwargs)
         if isinstance(result, list):  # a C++ op may leave some undefined, and torch takes no None back in a list
             result = [torch.empty(0) if each is None else each for each in result]
-        results = _plain_tensors(result)
+        results = plain_tensors(result)
+        self.closure.after(results)
         if torch.Tag.nondeterministic_seeded in func.tags and not self._any_on_device(results):
             self._refuse(f"draw random numbers elsewhere, as {func} does")
         made = {tensor.untyped_storage() for tensor in results} - self.used

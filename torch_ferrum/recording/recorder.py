@@ -11,8 +11,9 @@ from torch import Tensor, UntypedStorage
 from torch_ferrum import interrupts
 from torch_ferrum.recording import arena, host_reads
 from torch_ferrum.recording.arena import Buffer, View
+from torch_ferrum.recording.closure import ClosureFinder
 from torch_ferrum.recording.diversion import Diversion
-from torch_ferrum.recording.memory import Addresses, Storages, parameters_among, written_arguments
+from torch_ferrum.recording.memory import Addresses, Storages, written_arguments
 from torch_ferrum.recording.replay import Binder, KernelStep, Recording, Step, TorchStep
 from torch_ferrum.torch_internals import (
     UNDECLARED_VIEWS,
@@ -58,7 +59,7 @@ class _Recorder(EagerDispatchMode):
         self.used: set[Buffer] = set()
         self.returned: set[Buffer] = set()
         self.written = Storages()
-        self.parameters: set[Tensor] = set()
+        self.closure = ClosureFinder()
         self._literals: dict[UntypedStorage, Tensor] = {}
 
     def launch(self, kernel: Any, tensors: Sequence[Tensor | None]) -> None:
@@ -102,7 +103,13 @@ class _Recorder(EagerDispatchMode):
         kwargs = kwargs or {}
         if func is aten.lift_fresh.default:  # from `torch.tensor` and its like
             self._literals[args[0].untyped_storage()] = args[0].detach()
-        self.parameters.update(parameters_among((args, kwargs)))
+            self.closure.after(args)
+        self.closure.before(func, (args, kwargs))
+        result = self._record(func, args, kwargs)
+        self.closure.after(result)
+        return result
+
+    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         if torch.Tag.inplace_view not in func.tags:
             self.written.update(tensor.untyped_storage() for tensor in written_arguments(func, args, kwargs))
         with self:
@@ -187,6 +194,7 @@ def record(
     with diversion.to(recorder.launch), interrupts.under(host_reads.NoHostReads()), interrupts.dispatching_to(recorder):
         result = _uncompiled(function)
     result = tree_map_only(Tensor, recorder.let_go, result)
+    closure = recorder.closure.finish()
     steps = [*recorder.resets(), *recorder.steps]
     for storage, buffer in recorder.buffers.items():
         buffer.storage = storage  # someone still holds it, so it stays where it is
@@ -194,8 +202,8 @@ def record(
         if buffer.storage is None:
             buffer.allocate(device)
     storages = (buffer.storage for buffer in recorder.used if buffer.storage is not None)
-    addresses = Addresses(storages, () if borrow else recorder.parameters)
+    addresses = Addresses(storages)
     dead = [buffer for buffer in recorder.intermediates if buffer.storage is None]
     memory = arena.place(dead, shared.memory if shared else None, device)
-    recording = Recording(steps, memory, addresses, recorder.written, diversion, bind)
+    recording = Recording(steps, memory, addresses, None if borrow else closure, recorder.written, diversion, bind)
     return recording, tree_map_only(View, View.tensor, result)

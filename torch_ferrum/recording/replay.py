@@ -8,6 +8,7 @@ from torch import UntypedStorage
 
 from torch_ferrum import interrupts
 from torch_ferrum.recording.arena import View
+from torch_ferrum.recording.closure import Closure
 from torch_ferrum.recording.diversion import Diversion
 from torch_ferrum.recording.memory import Addresses, Storages
 from torch_ferrum.torch_internals import tree_leaves, tree_map_only, without_autocast
@@ -35,6 +36,7 @@ class Recording:
         steps: Sequence[Step],
         memory: UntypedStorage,
         addresses: Addresses,
+        closure: Closure | None,
         written: Storages,
         diversion: Diversion,
         bind: Binder,
@@ -43,12 +45,14 @@ class Recording:
         """Holds the intermediates."""
         self.written = written
         self._steps = steps  # owns the kernels and storages that the runs point to
-        self._addresses, self._diversion, self._bind = addresses, diversion, bind
+        self._addresses, self._closure, self._diversion, self._bind = addresses, closure, diversion, bind
         self._runs = self._bound()
 
     def replay(self) -> None:
         if self._diversion.sink is not None:
             raise RuntimeError("a captured function cannot be replayed while another is being captured")
+        if self._closure:
+            self._closure.require_unchanged()
         if self._addresses.have_moved():
             self._addresses.require_followable()
             self._runs = self._bound()

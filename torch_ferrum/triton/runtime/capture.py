@@ -28,13 +28,15 @@ _rejected: dict[Any, torch.cuda.CUDAGraph] = {}
 class Graph:
     """A graph holds addresses and values, and cannot follow a tensor that has changed either."""
 
-    def __init__(self, graph: torch.cuda.CUDAGraph, observer: Observer) -> None:
+    def __init__(self, graph: torch.cuda.CUDAGraph, observer: Observer, borrow: bool) -> None:
         self.pool = graph.pool()
         self.written = observer.written
         self._graph, self._constants = graph, observer.constants
-        self._addresses = Addresses(observer.used, observer.parameters)
+        self._addresses, self._closure = Addresses(observer.used), None if borrow else observer.closure.finish()
 
     def replay(self) -> None:
+        if self._closure:
+            self._closure.require_unchanged()
         if self._addresses.have_moved():
             raise RuntimeError("the memory of a tensor that the captured function uses has moved: capture it again")
         for tensor, recorded in self._constants:
@@ -56,7 +58,7 @@ def record(
         with observing:
             result = function()
         graph.capture_end()
-    return Graph(graph, observer), result
+    return Graph(graph, observer, borrow), result
 
 
 @interrupts.contextmanager

@@ -1,0 +1,73 @@
+"""The tensors that a function closes over. A recording holds their memory, shape and strides as they were."""
+
+import operator
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from torch_ferrum.torch_internals import tree_leaves
+
+_dtype = operator.attrgetter("dtype")
+
+
+def plain_tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if type(leaf) in (Tensor, Parameter) and leaf.layout == torch.strided]
+
+
+class Closure:
+    """Compares each tensor with an alias of it, which `set_`, `t_`, `swap_tensors` or a new `.data` leave behind."""
+
+    def __init__(self, tensors: list[Tensor], aliases: list[Tensor]) -> None:
+        self._tensors, self._aliases, self._dtypes = tensors, aliases, list(map(_dtype, aliases))
+
+    def is_unchanged(self) -> bool:
+        tensors = self._tensors
+        return all(map(Tensor.is_set_to, tensors, self._aliases)) and list(map(_dtype, tensors)) == self._dtypes
+
+    def require_unchanged(self) -> None:
+        if not self.is_unchanged():
+            raise RuntimeError(
+                "a tensor that the captured function uses has been given new data, shape or strides: capture it again"
+            )
+
+    def restore(self) -> None:
+        for tensor, alias in zip(self._tensors, self._aliases, strict=True):
+            tensor.data = alias
+
+
+class ClosureFinder:
+    """Is shown each op of the function. An argument that no earlier op returned comes from outside."""
+
+    def __init__(self) -> None:
+        self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._outside: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    def before(self, op: Any, arguments: Any) -> None:
+        for tensor in plain_tensors(arguments):
+            is_known = id(tensor) in self._outside or id(tensor) in self._results
+            if not (is_known or tensor.is_meta or tensor.is_conj() or tensor.is_neg()):  # `is_set_to` takes no such
+                may_be_sized = torch.Tag.inplace_view not in op.tags and not tensor.numel()  # as an `out` is
+                self._outside[id(tensor)] = tensor, None if may_be_sized else tensor.detach()
+
+    def after(self, results: Any) -> None:
+        self._results.update((id(each), each) for each in plain_tensors(results) if id(each) not in self._outside)
+
+    def finish(self) -> Closure:
+        """Once the function has returned. What nobody else holds by then, it made itself without an op."""
+        references = [(weakref.ref(tensor), alias) for tensor, alias in self._outside.values()]
+        self._outside.clear()
+        self._results.clear()
+        kept = [(tensor, alias) for reference, alias in references if (tensor := reference()) is not None]
+        closure = Closure(
+            [each for each, _ in kept], [each.detach() if alias is None else alias for each, alias in kept]
+        )
+        if not closure.is_unchanged():
+            closure.restore()
+            raise RuntimeError(
+                "a captured function must not give new data, shape or strides to a tensor that it closes over, as "
+                "set_ and t_ do: a replay would skip that"
+            )
+        return closure
