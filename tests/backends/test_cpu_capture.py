@@ -251,7 +251,9 @@ def test_a_compiled_function_is_recorded_as_its_ops(fresh_compiler):
             assert compiled(torch.ones(3)).tolist() == [0] * 3
 
 
-@pytest.mark.parametrize("make", [torch.nn.LSTMCell, torch.nn.GRUCell, lambda size, _: torch.nn.BatchNorm1d(size)])
+@pytest.mark.parametrize(
+    "make", [torch.nn.LSTM, torch.nn.LSTMCell, torch.nn.GRUCell, lambda size, _: torch.nn.BatchNorm1d(size)]
+)
 def test_torchs_modules_replay(make):
     module, x = make(4, 4).eval(), torch.randn(2, 4)
     torch.testing.assert_close(ferrum.capture(module, torch.zeros(2, 4))(x), module(x))
@@ -260,3 +262,9 @@ def test_torchs_modules_replay(make):
 def test_a_write_through_an_undeclared_view_is_seen():
     step = ferrum.capture(lambda x: ((y := x + 1).unsafe_chunk(2)[0].zero_(), y), torch.ones(2))
     assert step.replay()[1].tolist() == [0, 2]
+
+
+def test_a_state_that_is_replaced_rather_than_written_is_refused():
+    cache = {"keys": torch.zeros(1, 3)}
+    with pytest.raises(RuntimeError, match="must not replace a tensor that it closes over"):
+        ferrum.capture(lambda x: cache.update(keys=torch.cat([cache["keys"], x])), torch.ones(1, 3))

@@ -293,7 +293,7 @@ def test_a_closed_over_tensor_that_changes_its_memory_or_layout_is_refused(chang
         x, weight = (each.clone() for each in random_inputs(device, 0))
         expected, other = layer(x, weight.T), -weight
         with pytest.raises(RuntimeError, match="a replay would skip that"):
-            ferrum.capture(lambda x: (change(weight, other), -x), x)
+            ferrum.capture(lambda x: (-x, change(weight, other)), x)
         step = ferrum.capture(lambda x: layer(x, weight.T), x)
         assert_equal(step(x), expected)
         change(weight, other)
@@ -305,10 +305,21 @@ def test_a_closed_over_tensor_that_changes_its_memory_or_layout_is_refused(chang
 def test_the_function_may_reshape_its_own_tensors_and_size_an_out(mode, device):
     def function(x):
         product = ferrum.gemm(x, weight.t_())
-        return torch.add(product, weight.t_(), out=out), weight[0].unsqueeze_(0), product.t_(), x.new_tensor([]).t_()
+        return torch.add(product, weight.t_(), out=out), weight[0].unsqueeze_(0), product.t_()
 
     with mode():
         (x, weight), out = random_inputs(device, 0), torch.empty(0, device=device)
         step = ferrum.capture(function, x)
         for given in (x, -x):
             assert_equal([each.clone() for each in step(given)], function(given))
+
+
+@pytest.mark.parametrize("name", ["set_", "t_", "resize_", "data", "swap_tensors"])
+def test_an_input_or_output_that_changes_its_memory_or_layout_is_refused(name, device):
+    x, other = (each.clone() for each in random_inputs(device, 0))
+    with pytest.raises(RuntimeError, match="a replay would skip that"):
+        ferrum.capture(lambda x: CHANGES_OF_LAYOUT[name](x, x + 1), x)
+    step = ferrum.capture(torch.neg, x)
+    CHANGES_OF_LAYOUT[name](step(x), other)
+    with pytest.raises(RuntimeError, match="new data, shape or strides: capture it again"):
+        step(x)

@@ -11,6 +11,7 @@ from torch_ferrum import interrupts
 from torch_ferrum.launch import Spec
 from torch_ferrum.ops import backends, checks, overlap
 from torch_ferrum.recording import unseen
+from torch_ferrum.recording.closure import Closure, plain_tensors
 from torch_ferrum.torch_internals import tree_leaves, version_of
 
 Result = TypeVar("Result")
@@ -34,6 +35,7 @@ class Captured(Generic[Result]):
         ]
         tensors = (leaf for leaf in tree_leaves((buffers, outputs)) if isinstance(leaf, Tensor))
         self._overwritten = {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided}
+        self._returned = Closure((output, output.detach()) for output in plain_tensors(outputs))
 
     def replay(self) -> Result:
         """Runs on what `inputs` hold now."""
@@ -45,6 +47,8 @@ class Captured(Generic[Result]):
     def __call__(self, *inputs: Tensor) -> Result:
         """Copies the inputs in, replays, and copies back those that the function writes to."""
         self._check(inputs)
+        if not self._runs_in_place:
+            self._returned.require_unchanged()
         with interrupts.inference_mode():
             # An input may be an earlier output, or lie in the buffer of another input.
             copies = [
@@ -115,9 +119,20 @@ def capture(
     # Autocast's earlier cast of a weight would be stale in a replay, and one that it caches here has no values yet.
     torch.clear_autocast_cache()
     with interrupts.no_grad(), interrupts.finishing(torch.clear_autocast_cache), unseen.refused():
-        # The function gets aliases, whose shapes it may change.
-        recording, outputs = record(lambda: function(*map(Tensor.detach, buffers)), device, shared, borrow)
+        recording, outputs = record(lambda: _call_on_aliases(function, buffers), device, shared, borrow)
     return Captured(recording, inputs, buffers, outputs)
+
+
+def _call_on_aliases(function: Callable[..., Result], buffers: Sequence[Tensor]) -> Result:
+    """The function may add and drop dimensions of size 1, which moves no element."""
+    aliases = [buffer.detach() for buffer in buffers]
+    result = function(*aliases)
+    for at, (alias, buffer) in enumerate(zip(aliases, buffers, strict=True)):
+        if alias.data_ptr() != buffer.data_ptr() or Spec.of(alias.squeeze()) != Spec.of(buffer.squeeze()):
+            raise RuntimeError(
+                f"a captured function must not give input {at} new data, shape or strides: a replay would skip that"
+            )
+    return result
 
 
 def _buffers_for(inputs: Sequence[Tensor], device: torch.device) -> tuple[Tensor, ...]:

@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,11 +18,18 @@ def plain_tensors(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if type(leaf) in (Tensor, Parameter) and leaf.layout == torch.strided]
 
 
+def _is_comparable(tensor: Tensor) -> bool:
+    """By `is_set_to`."""
+    return not (tensor.is_meta or tensor.is_conj() or tensor.is_neg())
+
+
 class Closure:
     """Compares each tensor with an alias of it, which `set_`, `t_`, `swap_tensors` or a new `.data` leave behind."""
 
-    def __init__(self, tensors: list[Tensor], aliases: list[Tensor]) -> None:
-        self._tensors, self._aliases, self._dtypes = tensors, aliases, list(map(_dtype, aliases))
+    def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        comparable = [pair for pair in pairs if _is_comparable(pair[0])]
+        self._tensors, self._aliases = [tensor for tensor, _ in comparable], [alias for _, alias in comparable]
+        self._dtypes = list(map(_dtype, self._aliases))
 
     def is_unchanged(self) -> bool:
         tensors = self._tensors
@@ -30,7 +38,7 @@ class Closure:
     def require_unchanged(self) -> None:
         if not self.is_unchanged():
             raise RuntimeError(
-                "a tensor that the captured function uses has been given new data, shape or strides: capture it again"
+                "a tensor that the captured function uses or returns has new data, shape or strides: capture it again"
             )
 
     def restore(self) -> None:
@@ -42,28 +50,28 @@ class ClosureFinder:
     """Is shown each op of the function. An argument that no earlier op returned comes from outside."""
 
     def __init__(self) -> None:
-        self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._results: set[int] = set()
+        """By their ids, which only newer tensors can take over."""
         self._outside: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self.has_dropped_one = False
 
     def before(self, op: Any, arguments: Any) -> None:
         for tensor in plain_tensors(arguments):
-            is_known = id(tensor) in self._outside or id(tensor) in self._results
-            if not (is_known or tensor.is_meta or tensor.is_conj() or tensor.is_neg()):  # `is_set_to` takes no such
+            if id(tensor) not in self._outside and id(tensor) not in self._results:
                 may_be_sized = torch.Tag.inplace_view not in op.tags and not tensor.numel()  # as an `out` is
                 self._outside[id(tensor)] = tensor, None if may_be_sized else tensor.detach()
 
     def after(self, results: Any) -> None:
-        self._results.update((id(each), each) for each in plain_tensors(results) if id(each) not in self._outside)
+        self._results.update(map(id, plain_tensors(results)))
 
     def finish(self) -> Closure:
-        """Once the function has returned. What nobody else holds by then, it made itself without an op."""
+        """Once the function has returned. What nobody else holds by then, it has dropped, or made without an op."""
         references = [(weakref.ref(tensor), alias) for tensor, alias in self._outside.values()]
         self._outside.clear()
-        self._results.clear()
         kept = [(tensor, alias) for reference, alias in references if (tensor := reference()) is not None]
-        closure = Closure(
-            [each for each, _ in kept], [each.detach() if alias is None else alias for each, alias in kept]
-        )
+        closure = Closure((tensor, tensor.detach() if alias is None else alias) for tensor, alias in kept)
+        gone = (alias for reference, alias in references if reference() is None and alias is not None)
+        self.has_dropped_one = any(alias.untyped_storage().resizable() for alias in gone)
         if not closure.is_unchanged():
             closure.restore()
             raise RuntimeError(

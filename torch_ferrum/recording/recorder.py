@@ -195,6 +195,11 @@ def record(
         result = _uncompiled(function)
     result = tree_map_only(Tensor, recorder.let_go, result)
     closure = recorder.closure.finish()
+    if not borrow and recorder.closure.has_dropped_one and recorder.buffers:
+        raise RuntimeError(
+            "a captured function must not replace a tensor that it closes over, as `self.h = self.h + x` does: a "
+            "replay would read the old one again. Write in place"
+        )
     steps = [*recorder.resets(), *recorder.steps]
     for storage, buffer in recorder.buffers.items():
         buffer.storage = storage  # someone still holds it, so it stays where it is

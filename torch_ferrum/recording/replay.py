@@ -74,7 +74,8 @@ def _torch_run(step: TorchStep) -> Callable[[], None]:
     def run() -> None:
         with interrupts.inference_mode(), without_autocast():  # any casts are steps of their own
             for target, result in zip(targets, tree_leaves(step.op(*args, **kwargs)), strict=True):
-                if target is not None and result.numel():  # batch norm leaves empty what its meta kernel does not
+                # Batch norm leaves empty, and an LSTM leaves out, what their meta kernels do not.
+                if target is not None and result is not None and result.numel():
                     target.copy_(result)
 
     return run
