@@ -323,3 +323,14 @@ def test_an_input_or_output_that_changes_its_memory_or_layout_is_refused(name, d
     CHANGES_OF_LAYOUT[name](step(x), other)
     with pytest.raises(RuntimeError, match="new data, shape or strides: capture it again"):
         step(x)
+
+
+def test_a_replay_never_uses_a_parameter_that_was_replaced(device):
+    (model, other), x = (torch.nn.Linear(8, 8, device=device) for _ in range(2)), torch.randn(2, 8, device=device)
+    step, others_step = ferrum.capture(lambda x: model(x), x), ferrum.capture(other, x)
+    model.weight = model.weight
+    torch.testing.assert_close(step(x), model(x))
+    model.load_state_dict(other.state_dict(), assign=True)
+    with pytest.raises(RuntimeError, match=r"uses Linear.\w+, which has been replaced: capture it again"):
+        step(x)
+    torch.testing.assert_close(others_step(x), other(x))

@@ -1,13 +1,16 @@
 """The tensors that a function closes over. A recording holds their memory, shape and strides as they were."""
 
+import functools
 import operator
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from torch_ferrum.torch_internals import tree_leaves
 
@@ -30,12 +33,19 @@ class Closure:
         comparable = [pair for pair in pairs if _is_comparable(pair[0])]
         self._tensors, self._aliases = [tensor for tensor, _ in comparable], [alias for _, alias in comparable]
         self._dtypes = list(map(_dtype, self._aliases))
+        self.parameter_ids = {id(tensor) for tensor in self._tensors if isinstance(tensor, Parameter)}
+        self.replaced: str | None = None
+        """The name of a parameter whose module has taken another."""
+        if self.parameter_ids:
+            _replacements().report_to(self)
 
     def is_unchanged(self) -> bool:
         tensors = self._tensors
         return all(map(Tensor.is_set_to, tensors, self._aliases)) and list(map(_dtype, tensors)) == self._dtypes
 
     def require_unchanged(self) -> None:
+        if self.replaced:
+            raise RuntimeError(f"the captured function uses {self.replaced}, which has been replaced: capture it again")
         if not self.is_unchanged():
             raise RuntimeError(
                 "a tensor that the captured function uses or returns has new data, shape or strides: capture it again"
@@ -44,6 +54,30 @@ class Closure:
     def restore(self) -> None:
         for tensor, alias in zip(self._tensors, self._aliases, strict=True):
             tensor.data = alias
+
+
+class _Replacements:
+    """Sees `module.weight = other`, which `load_state_dict(assign=True)` does too."""
+
+    def __init__(self) -> None:
+        self._closures: weakref.WeakSet[Closure] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        register_module_parameter_registration_hook(self._note)
+
+    def report_to(self, closure: Closure) -> None:
+        with self._lock:
+            self._closures.add(closure)
+
+    def _note(self, module: Module, name: str, new: Parameter) -> None:
+        old = getattr(module, name, None)
+        if old is not None and old is not new:
+            with self._lock:
+                for closure in self._closures:
+                    if id(old) in closure.parameter_ids:
+                        closure.replaced = f"{type(module).__name__}.{name}"
+
+
+_replacements = functools.cache(_Replacements)
 
 
 class ClosureFinder:
