@@ -19,6 +19,8 @@ _MIN_GROUP = 128
 _SHAPES = (64, 1), (64, 2), (128, 1), (128, 2), (192, 2), (256, 2)
 """`block_m` and the warpgroups."""
 _MAX_STAGES = 12
+_MIN_SHARED_ROWS = 512
+"""From here on the card's power is the limit, and multicast saves some."""
 
 _WEIGHT_TIME = 1.5
 """Of an element of the weight, over one of x."""
@@ -46,7 +48,8 @@ def configs(layout: Layout, problem: Problem) -> list[EightBit]:
             block_k = layout.group if block_m <= 2 * PIECE_ROWS else _MIN_GROUP
             tiles = cdiv(rows, block_m) * cdiv(problem.n, ROWS.value * warpgroups)
             for split_k in {1, max(min(gpu.sm_count // tiles, problem.k // MIN_SPLIT_K), 1)}:
-                config = EightBit(block_m, block_k, warpgroups, 1, split_k)
+                shares_x = gpu.has_clusters and warpgroups == 2 and rows >= _MIN_SHARED_ROWS
+                config = EightBit(block_m, block_k, warpgroups, 1, split_k, cluster=2 if shares_x else 1)
                 stages = gpu.stages(config.stage_bytes(layout), _MAX_STAGES, config.epilogue_bytes)
                 offered.append(config._replace(stages=stages))
     return sorted(offered, key=lambda config: _time(config, layout, problem, problem.rows))

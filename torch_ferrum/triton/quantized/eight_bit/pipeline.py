@@ -1,4 +1,7 @@
-"""The stages through which x and the weight reach the tensor cores, and the warp that fills them with TMA."""
+"""The stages through which x and the weight reach the tensor cores, and the warp that fills them with TMA.
+
+In a cluster, two programs lie side by side, and each copies half of every piece of x for both.
+"""
 
 from typing import NamedTuple
 
@@ -11,7 +14,9 @@ from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Poi
 from torch_ferrum.triton.gemm.tiled import locate
 from torch_ferrum.triton.quantized.eight_bit.operands import LINE_BYTES
 from torch_ferrum.triton.quantized.output import ROWS
+from torch_ferrum.triton.runtime import multicast
 from torch_ferrum.triton.runtime.eviction import begin_read_once, end_read_once
+from torch_ferrum.triton.runtime.internals import reinterpreted
 
 
 class Sources(NamedTuple):
@@ -29,7 +34,7 @@ class Stages(NamedTuple):
     codes: Pointer
     scales: Pointer
     full: Pointer
-    empty: Pointer
+    releases: Block
 
 
 class Job(NamedTuple):
@@ -41,33 +46,36 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def allocate(sources: Sources, STAGES: Const, PIECES: Const, WARPGROUPS: Const) -> Stages:
+def allocate(sources: Sources, STAGES: Const, PIECES: Const, WARPGROUPS: Const, CLUSTER: Const) -> Stages:
     codes, scales = buffers_for(sources.codes, STAGES * WARPGROUPS), buffers_for(sources.scales, STAGES * WARPGROUPS)
-    x = buffers_for(sources.x, STAGES * PIECES)
-    stages = Stages(x, codes, scales, barriers(STAGES, 1), barriers(STAGES, WARPGROUPS))
+    SHARE: Const = sources.x.block_shape
+    x = gl.allocate_shared_memory(sources.x.dtype, [STAGES * PIECES, CLUSTER * SHARE[0], SHARE[1]], sources.x.layout)
+    full = barriers(STAGES, 1)
+    stages = Stages(x, codes, scales, full, multicast.allocate_releases(STAGES, 4 * WARPGROUPS, CLUSTER))
     fence_async_shared()
     return stages
 
 
 @gluon.jit
-def place_of(work: Block, job: Job, stages: Stages) -> tuple[Block, Block, Block]:
+def place_of(work: Block, job: Job, stages: Stages, CLUSTER: Const) -> tuple[Block, Block, Block]:
     """The first row of x, the first warpgroup's block of the weight, and the split."""
     WARPGROUPS: Const = stages.codes.shape[0] // stages.full.shape[0]
     BLOCK_M: Const = stages.x.shape[0] // stages.full.shape[0] * stages.x.shape[1]
-    down, across, split = locate(work, job.rows, job.N_out, BLOCK_M, WARPGROUPS * ROWS, stages.codes.shape[1] == 2)
-    return down * BLOCK_M, across * WARPGROUPS, split
+    GATED: Const = stages.codes.shape[1] == 2
+    down, across, split = locate(work, job.rows, job.N_out, BLOCK_M, CLUSTER * WARPGROUPS * ROWS, GATED)
+    return down * BLOCK_M, (across * CLUSTER + gl.program_id(0) % CLUSTER) * WARPGROUPS, split
 
 
 @gluon.jit
 def _copy_weights(
     sources: Sources, stages: Stages, stage: Block, block: Block, step: Block, LAYOUT: Const, ONCE: Const
 ) -> None:
-    x, codes, scales = sources
+    _, codes, scales = sources
     WARPGROUPS: Const = stages.codes.shape[0] // stages.full.shape[0]
     GROUP_STEPS: Const = LAYOUT.scales_start // LINE_BYTES // codes.block_shape[3]
     FIRST_SCALE: Const = LAYOUT.scales_start * 8 // LAYOUT.scale_bits
     full, group, line = stages.full.index(stage), step // GROUP_STEPS, step % GROUP_STEPS * codes.block_shape[3]
-    X_BYTES: Const = stages.x.shape[0] // stages.full.shape[0] * x.block_type.nbytes
+    X_BYTES: Const = stages.x.numel // stages.full.shape[0]
     mbarrier.expect(full, X_BYTES + WARPGROUPS * (codes.block_type.nbytes + scales.block_type.nbytes))
     begin_read_once(ONCE)
     for at in gl.static_range(WARPGROUPS):
@@ -82,21 +90,29 @@ def fill(sources: Sources, stages: Stages, job: Job, LAYOUT: Const, CONSTANT: Co
     """A constant weight fills the stages while the kernels before still run."""
     STAGES: Const = stages.full.shape[0]
     PIECES: Const = stages.x.shape[0] // STAGES
+    SHARE: Const = sources.x.block_shape
+    CLUSTER: Const = stages.x.shape[1] // SHARE[0]
+    shares = reinterpreted(stages.x, stages.x.dtype, [STAGES * PIECES * CLUSTER] + SHARE, sources.x.layout)
+    multicast.meet_cluster(CLUSTER)
+    first, rank = gl.program_id(0) // CLUSTER, gl.program_id(0) % CLUSTER
     early = gl.minimum(job.steps, STAGES if CONSTANT else 0)
-    _, first_block, first_split = place_of(gl.program_id(0), job, stages)
+    _, first_block, first_split = place_of(first, job, stages, CLUSTER)
     for ahead in range(early):
         _copy_weights(sources, stages, ahead, first_block, first_split * job.steps + ahead, LAYOUT, ONCE)
     await_earlier_kernels(PDL)
     stage, phase = 0, 1
-    for work in range(gl.program_id(0), job.works, gl.num_programs(0)):
-        row, block, split = place_of(work, job, stages)
+    for work in range(first, job.works, gl.num_programs(0) // CLUSTER):
+        row, block, split = place_of(work, job, stages, CLUSTER)
         for step in range(split * job.steps, (split + 1) * job.steps):
             if early > 0:
                 early -= 1
             else:
-                mbarrier.wait(stages.empty.index(stage), phase)
+                multicast.await_release(stages.releases, stage, phase)
                 _copy_weights(sources, stages, stage, block, step, LAYOUT, ONCE)
             for at in gl.static_range(PIECES):
-                corner = [row + at * stages.x.shape[1], step * stages.x.shape[2]]
-                tma_load(sources.x, corner, stages.full.index(stage), stages.x.index(stage * PIECES + at))
+                share = at * CLUSTER + rank
+                buffer = shares.index(stage * PIECES * CLUSTER + share)
+                multicast.multicast_next_copy(CLUSTER)
+                tma_load(sources.x, [row + share * SHARE[0], step * SHARE[1]], stages.full.index(stage), buffer)
             stage, phase = advance(stage, phase, STAGES)
+    multicast.await_all_releases(stages.releases, stage, phase, STAGES, CLUSTER)

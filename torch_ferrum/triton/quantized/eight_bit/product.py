@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from torch_ferrum.launch import Launch, bucket
 from torch_ferrum.quant.layout import Layout
-from torch_ferrum.triton.common.hopper import advance, sync_warps
+from torch_ferrum.triton.common.hopper import advance
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
@@ -35,13 +35,14 @@ from torch_ferrum.triton.quantized.eight_bit.operands import descriptors, read_l
 from torch_ferrum.triton.quantized.eight_bit.pipeline import Job, Sources, Stages, allocate, fill, place_of
 from torch_ferrum.triton.quantized.output import ROWS, Output, fetch_scales, prefetch_residual, store
 from torch_ferrum.triton.quantized.packed import Packed
+from torch_ferrum.triton.runtime import multicast
 from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor
 
 PIECE_ROWS = 64
 """The most rows of x in one `wgmma`. The next runs while one's product is added."""
 _COPIER_REGISTERS = gl.constexpr(24)
-_OTHER_REGISTERS, _MAX_REGISTERS, _BARRIER_BYTES = 48, 240, 512
+_OTHER_REGISTERS, _MAX_REGISTERS, _BARRIER_BYTES = 48, 240, 1536
 
 
 class EightBit(NamedTuple):
@@ -51,6 +52,7 @@ class EightBit(NamedTuple):
     warpgroups: int
     stages: int
     split_k: int = 1
+    cluster: int = 1
 
     def stage_bytes(self, layout: Layout) -> int:
         weights = ROWS.value * (self.block_k * layout.bits + layout.scale_bits) // 8
@@ -80,18 +82,23 @@ class EightBit(NamedTuple):
         return min(totals + products + self.block_k // 8 + _OTHER_REGISTERS, _MAX_REGISTERS)
 
     def _product(self, weight: Packed, rounded: Rounded, problem: Problem) -> Launch:
-        works = cdiv(problem.rows, self.block_m) * cdiv(problem.n, ROWS.value * self.warpgroups) * self.split_k
+        across = cdiv(problem.n, ROWS.value * self.warpgroups * self.cluster)
+        works, share = (
+            cdiv(problem.rows, self.block_m) * across * self.split_k,
+            min(self.block_m, PIECE_ROWS) // self.cluster,
+        )
         all_registers = self.warpgroups * self._registers() + _COPIER_REGISTERS.value
         kernel = Kernel(
             _eight_bit_gemm,
-            cdiv(works, cdiv(works, hardware(problem.out.device).sm_count)),
-            *(problem.out, TmaDescriptor(rounded.codes, [min(self.block_m, PIECE_ROWS), self.block_k]), rounded.scales),
+            cdiv(works, cdiv(works, hardware(problem.out.device).sm_count // self.cluster)) * self.cluster,
+            *(problem.out, TmaDescriptor(rounded.codes, [share, self.block_k]), rounded.scales),
             *(*descriptors(weight, self.block_k, problem.gated), problem.bias, problem.residual),
             works=works,
             steps=cdiv(problem.k, self.block_k * self.split_k),
             LAYOUT=weight.arguments["LAYOUT"],
             CONSTANT=problem.constant_weight,
             ONCE=self.block_m >= bucket(problem.rows),
+            CLUSTER=self.cluster,
             WARPGROUPS=self.warpgroups,
             STAGES=self.stages,
             PIECES=cdiv(self.block_m, PIECE_ROWS),
@@ -140,7 +147,7 @@ def _give_turn(WARPGROUP: Const, IN_TURNS: Const) -> None:
 
 @gluon.jit
 def _multiply(
-    output: Output, stages: Stages, job: Job, OWN: Const, LAYOUT: Const, ACTIVATION: Const, PDL: Const
+    output: Output, stages: Stages, job: Job, OWN: Const, LAYOUT: Const, ACTIVATION: Const, CLUSTER: Const, PDL: Const
 ) -> None:
     WARPGROUPS: Const = stages.codes.shape[0] // stages.full.shape[0]
     PIECE: Const = stages.x.shape[1]
@@ -152,12 +159,13 @@ def _multiply(
     x_scales = gl.allocate_shared_memory(
         gl.float32, [next_power_of_2(PIECES * PIECE)], gl.SwizzledSharedLayout(1, 1, 1, [0])
     )
+    multicast.meet_cluster(CLUSTER)
     _give_turn(0, IN_TURNS and OWN == 1)
     await_earlier_kernels(PDL)
     stage, phase, never = 0, 0, job.rows < 0
     gl.assume(job.steps > 0)
-    for work in range(gl.program_id(0), job.works, gl.num_programs(0)):
-        row, block, split = place_of(work, job, stages)
+    for work in range(gl.program_id(0) // CLUSTER, job.works, gl.num_programs(0) // CLUSTER):
+        row, block, split = place_of(work, job, stages, CLUSTER)
         fetch_scales(output, job, x_scales, row)
         prefetch_residual(output, job, row, block + OWN, x_scales.shape[0], GATED)
         product = gl.zeros((ROWS, PIECE), gl.int32 if stages.x.dtype.is_int() else gl.float32, PRODUCT)
@@ -177,8 +185,7 @@ def _multiply(
                 product, running = hopper.warpgroup_mma_wait(1, deps=(running,)), following
                 totals, spare = _add(totals, at - 1, product, scale), product
             product = hopper.warpgroup_mma_wait(0, deps=(running,))
-            sync_warps()
-            mbarrier.arrive(stages.empty.index(stage))
+            multicast.release(stages.releases, stage, True, CLUSTER)
             totals = _add(totals, PIECES - 1, product, scale)
             stage, phase = advance(stage, phase, stages.full.shape[0])
         store(output, job, x_scales, totals, (row, block + OWN, split), GATED, ACTIVATION)
@@ -194,6 +201,7 @@ def _share_out(
     ACTIVATION: Const,
     CONSTANT: Const,
     ONCE: Const,
+    CLUSTER: Const,
     REGISTERS: Const,
     PDL: Const,
 ) -> None:
@@ -201,7 +209,7 @@ def _share_out(
     if stages.codes.shape[0] == stages.full.shape[0]:
         gl.warp_specialize(
             [
-                (_multiply, (output, stages, job, 0, LAYOUT, ACTIVATION, PDL)),
+                (_multiply, (output, stages, job, 0, LAYOUT, ACTIVATION, CLUSTER, PDL)),
                 (fill, (sources, stages, job, LAYOUT, CONSTANT, ONCE, PDL)),
             ],
             [1],
@@ -210,12 +218,14 @@ def _share_out(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (output, stages, job, 0, LAYOUT, ACTIVATION, PDL)),
-                (_multiply, (output, stages, job, 1, LAYOUT, ACTIVATION, PDL)),
+                (_multiply, (output, stages, job, 0, LAYOUT, ACTIVATION, CLUSTER, PDL)),
+                (_multiply, (output, stages, job, 1, LAYOUT, ACTIVATION, CLUSTER, PDL)),
                 (fill, (sources, stages, job, LAYOUT, CONSTANT, ONCE, PDL)),
+                (multicast.meet_cluster, (CLUSTER,)),
+                (multicast.meet_cluster, (CLUSTER,)),
             ],
-            [4, 1],
-            [REGISTERS, _COPIER_REGISTERS],
+            [4, 1, 1, 2],
+            [REGISTERS, _COPIER_REGISTERS, _COPIER_REGISTERS, _COPIER_REGISTERS],
         )
 
 
@@ -238,6 +248,7 @@ def _eight_bit_gemm(
     ACTIVATION: Const,
     CONSTANT: Const,
     ONCE: Const,
+    CLUSTER: Const,
     WARPGROUPS: Const,
     STAGES: Const,
     PIECES: Const,
@@ -249,12 +260,13 @@ def _eight_bit_gemm(
     _share_out(
         Output(out, x_scales, bias, residual, out_stride, residual_stride),
         sources,
-        allocate(sources, STAGES, PIECES, WARPGROUPS),
+        allocate(sources, STAGES, PIECES, WARPGROUPS, CLUSTER),
         Job(rows, N_out, works, steps),
         LAYOUT,
         ACTIVATION,
         CONSTANT,
         ONCE,
+        CLUSTER,
         REGISTERS,
         PDL,
     )
