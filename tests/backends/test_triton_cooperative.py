@@ -15,7 +15,7 @@ from torch_ferrum.triton.gemm.cooperative import Cooperative
 from torch_ferrum.triton.quantized.cooperative import PackedCooperative
 
 SIZES = range(64, 257, 32)
-SHAPES = [(77, 544, 256), (1_100, 4_512, 1_280)]
+SHAPES = [(77, 544, 256), (600, 4_512, 768)]
 LAYER = {"activation": "silu", "gated": True, "constant_weight": True}
 
 
@@ -28,7 +28,7 @@ def test_floats(width, gated):
             prove(case, "cuda", torch.bfloat16 if gated else torch.float16)
 
 
-@pytest.mark.parametrize(("index", "layout"), enumerate(quantized.LAYOUTS))
+@pytest.mark.parametrize(("index", "layout"), [*enumerate(quantized.LAYOUTS)])
 def test_packed(index, layout):
     options = LAYER if index % 2 else {}
     with in_tile(PackedCooperative(SIZES[index % len(SIZES)], cluster=1 + bool(index % 5), split_k=1 + index % 3 // 2)):

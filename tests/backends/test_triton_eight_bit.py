@@ -1,5 +1,6 @@
 """Hopper's 8-bit products, on activations that they do have to round."""
 
+import dataclasses
 import math
 
 import pytest
@@ -10,6 +11,7 @@ import torch_ferrum as ferrum
 from torch_ferrum.quant.layout import Layout
 from torch_ferrum.quant.packing import Unpacked, unpack
 from torch_ferrum.quant.rounding import round_activations
+from torch_ferrum.testing import check_all
 from torch_ferrum.testing.case import Draw, builtin
 from torch_ferrum.testing.cases.quantized import EIGHT_BIT, eight_bit, packed
 
@@ -54,3 +56,10 @@ def test_a_row_that_is_not_finite_shows_and_one_of_zeros_gives_zeros(layout, act
     arguments["x"][0, 41], arguments["x"][1] = bad, 0
     spoiled = ferrum.quantized_gemm(**arguments)
     assert not spoiled[0].isfinite().any() and not spoiled[1].any() and torch.equal(spoiled[2:], clean[2:])
+
+
+def test_every_tile_agrees_when_a_cluster_shares_x():
+    case = builtin("quantized_gemm", "", eight_bit, FP8, "fp8", 600, 2 * 208, 1024, "residual", gated=True)
+    results = list(check_all([dataclasses.replace(case, dtypes=(torch.bfloat16,))], ["cuda"], candidates=True))
+    assert len(results) > 6
+    assert [str(result) for result in results if result.status != "passed"] == []

@@ -66,6 +66,7 @@ def await_all_releases(releases: Block, stage: Block, phase: Block, STAGES: Cons
 
 @gluon.jit
 def multicast_next_copy(CLUSTER: Const) -> None:
+    """Its rows must be at most 128 bytes long. Triton makes several copies of a wider block."""
     if CLUSTER > 1:
         gl.inline_asm_elementwise(_MARK, "=r", [], gl.int32, False, 1)
 

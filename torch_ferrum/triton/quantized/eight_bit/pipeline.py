@@ -46,10 +46,12 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def allocate(sources: Sources, STAGES: Const, PIECES: Const, WARPGROUPS: Const, CLUSTER: Const) -> Stages:
+def allocate(
+    sources: Sources, STAGES: Const, PIECES: Const, BLOCK_K: Const, WARPGROUPS: Const, CLUSTER: Const
+) -> Stages:
     codes, scales = buffers_for(sources.codes, STAGES * WARPGROUPS), buffers_for(sources.scales, STAGES * WARPGROUPS)
-    SHARE: Const = sources.x.block_shape
-    x = gl.allocate_shared_memory(sources.x.dtype, [STAGES * PIECES, CLUSTER * SHARE[0], SHARE[1]], sources.x.layout)
+    PIECE: Const = CLUSTER * sources.x.block_shape[0]
+    x = gl.allocate_shared_memory(sources.x.dtype, [STAGES * PIECES, PIECE, BLOCK_K], sources.x.layout)
     full = barriers(STAGES, 1)
     stages = Stages(x, codes, scales, full, multicast.allocate_releases(STAGES, 4 * WARPGROUPS, CLUSTER))
     fence_async_shared()
@@ -92,7 +94,8 @@ def fill(sources: Sources, stages: Stages, job: Job, LAYOUT: Const, CONSTANT: Co
     PIECES: Const = stages.x.shape[0] // STAGES
     SHARE: Const = sources.x.block_shape
     CLUSTER: Const = stages.x.shape[1] // SHARE[0]
-    shares = reinterpreted(stages.x, stages.x.dtype, [STAGES * PIECES * CLUSTER] + SHARE, sources.x.layout)
+    PANELS: Const = stages.x.shape[2] // SHARE[1]
+    shares = reinterpreted(stages.x, stages.x.dtype, [STAGES * PIECES * PANELS * CLUSTER] + SHARE, sources.x.layout)
     multicast.meet_cluster(CLUSTER)
     first, rank = gl.program_id(0) // CLUSTER, gl.program_id(0) % CLUSTER
     early = gl.minimum(job.steps, STAGES if CONSTANT else 0)
@@ -109,10 +112,10 @@ def fill(sources: Sources, stages: Stages, job: Job, LAYOUT: Const, CONSTANT: Co
             else:
                 multicast.await_release(stages.releases, stage, phase)
                 _copy_weights(sources, stages, stage, block, step, LAYOUT, ONCE)
-            for at in gl.static_range(PIECES):
-                share = at * CLUSTER + rank
-                buffer = shares.index(stage * PIECES * CLUSTER + share)
+            for at in gl.static_range(PIECES * PANELS):
+                corner = [row + (at // PANELS * CLUSTER + rank) * SHARE[0], (step * PANELS + at % PANELS) * SHARE[1]]
+                buffer = shares.index((stage * PIECES * PANELS + at) * CLUSTER + rank)
                 multicast.multicast_next_copy(CLUSTER)
-                tma_load(sources.x, [row + share * SHARE[0], step * SHARE[1]], stages.full.index(stage), buffer)
+                tma_load(sources.x, corner, stages.full.index(stage), buffer)
             stage, phase = advance(stage, phase, STAGES)
     multicast.await_all_releases(stages.releases, stage, phase, STAGES, CLUSTER)

@@ -31,7 +31,7 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.gemm.epilogue import with_split_k
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.eight_bit.activations import Rounded, round_rows
-from torch_ferrum.triton.quantized.eight_bit.operands import descriptors, read_levels, read_scales
+from torch_ferrum.triton.quantized.eight_bit.operands import LINE_BYTES, descriptors, read_levels, read_scales
 from torch_ferrum.triton.quantized.eight_bit.pipeline import Job, Sources, Stages, allocate, fill, place_of
 from torch_ferrum.triton.quantized.output import ROWS, Output, fetch_scales, prefetch_residual, store
 from torch_ferrum.triton.quantized.packed import Packed
@@ -91,7 +91,7 @@ class EightBit(NamedTuple):
         kernel = Kernel(
             _eight_bit_gemm,
             cdiv(works, cdiv(works, hardware(problem.out.device).sm_count // self.cluster)) * self.cluster,
-            *(problem.out, TmaDescriptor(rounded.codes, [share, self.block_k]), rounded.scales),
+            *(problem.out, TmaDescriptor(rounded.codes, [share, LINE_BYTES.value]), rounded.scales),
             *(*descriptors(weight, self.block_k, problem.gated), problem.bias, problem.residual),
             works=works,
             steps=cdiv(problem.k, self.block_k * self.split_k),
@@ -99,6 +99,7 @@ class EightBit(NamedTuple):
             CONSTANT=problem.constant_weight,
             ONCE=self.block_m >= bucket(problem.rows),
             CLUSTER=self.cluster,
+            BLOCK_K=self.block_k,
             WARPGROUPS=self.warpgroups,
             STAGES=self.stages,
             PIECES=cdiv(self.block_m, PIECE_ROWS),
@@ -249,6 +250,7 @@ def _eight_bit_gemm(
     CONSTANT: Const,
     ONCE: Const,
     CLUSTER: Const,
+    BLOCK_K: Const,
     WARPGROUPS: Const,
     STAGES: Const,
     PIECES: Const,
@@ -260,7 +262,7 @@ def _eight_bit_gemm(
     _share_out(
         Output(out, x_scales, bias, residual, out_stride, residual_stride),
         sources,
-        allocate(sources, STAGES, PIECES, WARPGROUPS, CLUSTER),
+        allocate(sources, STAGES, PIECES, BLOCK_K, WARPGROUPS, CLUSTER),
         Job(rows, N_out, works, steps),
         LAYOUT,
         ACTIVATION,
