@@ -102,7 +102,7 @@ def _small_recurrent_weights(shape: Shape) -> dict[str, Tensors]:
 
 def _with_images(text: dict[str, Any]) -> dict[str, Any]:
     """Qwen3.5 is published, and known to vLLM, only with a part that sees images. Its weights may be missing."""
-    outer = {name: text.pop(name) for name in ("architectures", "quantization_config") if name in text}
+    outer: dict[str, Any] = {name: text.pop(name) for name in ("architectures", "quantization_config") if name in text}
     if "ignore" in (settings := outer.get("quantization_config", {})):
         outer["quantization_config"] = settings | {"ignore": ["lm_head", "re:.*(in_proj_[ab]|gate)$"]}
     rope = {"rope_type": "default", "rope_theta": text.pop("rope_theta"), "partial_rotary_factor": 0.25}

@@ -93,6 +93,7 @@ def candidates(
     """`configs` gives the default first and the fallback last."""
     _, x, weight, bias, residual, norm_weight, activation, gated, _, constant_weight = problem
     offered = configs(problem)
+    options: dict[str, Callable[[], Launch]]
     options = {config_name(config): functools.partial(plan, config, problem) for config in offered}
     if problem.rows > FEW_ROWS:
         options[config_name(offered[0])] = lambda: _across_bucket(problem, lambda each: plan(configs(each)[0], each))

@@ -16,8 +16,10 @@ class OffsetLayer(Layer):
     Norm = OffsetNorm
 
 
-def dense(config: Any, attention_kind: str = "full_attention", layer: type = OffsetLayer, **own: Any) -> Architecture:
-    kinds = layer_types(config, "linear_attention", attention_kind)
+def dense(
+    config: Any, attention_kinds: tuple[str, ...] = ("full_attention",), layer: type = OffsetLayer, **own: Any
+) -> Architecture:
+    kinds = layer_types(config, "linear_attention", *attention_kinds)
     layers = frozenset(index for index, kind in enumerate(kinds) if kind == "linear_attention")
     recurrence = Recurrence(layers, *sizes(config, *(f"linear_{name}" for name in _SIZES)))
     if recurrence.heads % recurrence.key_heads:

@@ -125,7 +125,7 @@ def _own_fields(config: Any) -> dict[str, Any]:
         "kind": Qwen4,
         "layer": HyperLayer,
         "decoder": HyperDecoder,
-        "attention_kind": "indexed_attention",
+        "attention_kinds": ("indexed_attention", "qwen_sparse_attention"),  # the second in transformers 5.17
         "streams": streams,
         "mixing_rank": rank,
         "indexing": Indexing(*sizes(config, *(f"indexer_{name}" for name in names))),
