@@ -1,5 +1,7 @@
 """What a CUDA graph cannot follow is refused."""
 
+import gc
+
 import pytest
 import torch
 
@@ -49,3 +51,13 @@ def test_a_compiled_function_is_not_compiled_again(fresh_compiler):
         compiled(x)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert ferrum.capture(compiled, x)(x).tolist() == [2] * 3
+
+
+def test_dropped_captures_give_their_memory_back():
+    x = torch.zeros(2**22, device="cuda")
+    ferrum.capture(torch.neg, x)
+    reserved = torch.cuda.memory_reserved()
+    for _ in range(50):
+        ferrum.capture(torch.neg, x)
+        gc.collect()
+    assert torch.cuda.memory_reserved() <= reserved + 4 * x.nbytes

@@ -31,6 +31,7 @@ from torch_ferrum.runner.models.families import architecture_of
 GLM, DEEPSEEK, DENSE, EXP = "glm4_moe_lite", "deepseek_v3", "qwen4_text", "qwen4_exp_text"
 TABLE, END = "model.layers.0.ple.ple_embedding", 7
 needs_qwen4 = pytest.mark.skipif(EXP not in FAMILIES, reason="this transformers has no Qwen4")
+needs_every_qwen4 = pytest.mark.skipif(DENSE not in FAMILIES, reason="this transformers has at most qwen4_exp")
 QWEN4 = pytest.param(EXP, marks=needs_qwen4)
 
 
@@ -92,14 +93,14 @@ def test_ngrams_stop_at_end_tokens_and_reach_across_chunks(tmp_path):
     assert_same_logits(LLM(tmp_path, "cpu", max_batch=1, chunk_tokens=2), model, prompt)
 
 
-@needs_qwen4
+@needs_every_qwen4
 @pytest.mark.parametrize("ratio", [1, 4, 16])
 def test_attention_turns_sparse_while_decoding(ratio, load, tmp_path):
     llm, (prompt,) = load(save(tmp_path, DENSE, indexer_compress_ratio=ratio)), random_prompts(250)
     assert_greedy(oracle(tmp_path), prompt, tokens(llm, [prompt], 30)[0])
 
 
-@needs_qwen4
+@needs_every_qwen4
 def test_sparse_attention_over_an_int8_cache(tmp_path):
     folder = save(tmp_path, DENSE, indexer_budget=24, layer_types=["linear_attention"] * 2 + ["full_attention"])
     assert_close_to(LLM(folder, "cpu", kv_cache_dtype="int8", **LIMITS), oracle(folder))
@@ -146,7 +147,7 @@ def test_the_hashes_of_the_published_model():
     assert (table.head_starts[:3], table.rows) == ((0, 20000003, 40000026), 320001536)
 
 
-@needs_qwen4
+@needs_every_qwen4
 @pytest.mark.filterwarnings("error:the config has no place")
 def test_the_text_part_of_a_checkpoint_that_also_sees_images(tmp_path):
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
@@ -175,7 +176,7 @@ def test_the_text_part_of_a_checkpoint_that_also_sees_images(tmp_path):
         (GLM, "mlp_layer_types", ["dense"]),
         (GLM, "partial_rotary_factor", 0.5),
         *(
-            pytest.param(*each, marks=needs_qwen4)
+            pytest.param(*each, marks=needs_every_qwen4)
             for each in [
                 (DENSE, "ple_layer_ids", [1]),
                 (DENSE, "attn_output_gate", False),

@@ -48,11 +48,13 @@ class Graph:
 def record(
     function: Callable[[], Result], device: torch.device, shared: Graph | None, borrow: bool
 ) -> tuple[Graph, Result]:
-    # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
+    # Not `torch.cuda.graph`, which always waits for the device and empties the allocator's cache.
     graph, observer = torch.cuda.CUDAGraph(), hidden_from_dynamo(Observer)(device)
     pool = shared.pool if shared and shared.pool not in _rejected else torch.cuda.graph_pool_handle()
     observing = contextlib.nullcontext() if borrow else interrupts.dispatching_to(observer)
     with _one_at_a_time, _on_capture_stream(device), interrupts.finishing(functools.partial(_abandon, graph, pool)):
+        if not (shared or borrow):
+            torch.cuda.empty_cache()  # frees the pools of dropped graphs, which torch cannot do during a capture
         # Relaxed, so that libraries such as cuBLAS may set themselves up on their first call.
         graph.capture_begin(pool=pool, capture_error_mode="relaxed")
         with observing:
