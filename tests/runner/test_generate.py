@@ -55,6 +55,23 @@ def test_repetition_penalty_equals_transformers(load, llama):
     assert tokens(llm, [prompt], 30)[0] != expected.tolist()
 
 
+@pytest.mark.parametrize("limits", [{}, {"speculate": True}])
+def test_the_models_suppressed_tokens_are_never_drawn(limits, load, llama, folder):
+    prompt = [5, 6, 7, 5, 6]
+    suppressed = tokens(load(llama), [prompt], 8)[0][::3]
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [*suppressed, 10**6]}))
+    llm, expected = load(folder, **limits), oracle(folder).generate(torch.tensor([prompt]), max_new_tokens=20)
+    assert tokens(llm, [prompt], 20) == [expected[0, len(prompt) :].tolist()]
+    (drawn,) = tokens(llm, [prompt], 20, temperature=1, logit_bias={suppressed[0]: 100})
+    assert not {*drawn} & {*suppressed}
+
+
+def test_suppressed_tokens_must_be_ids(load, folder):
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": ["<image>"]}))
+    with pytest.raises(ValueError, match="suppress_tokens must be a list of token ids"):
+        load(folder)
+
+
 def test_stop_tokens(load, llama, folder):
     (full,) = tokens(load(llama), [[5]], 20)
     stopped = full[: full.index(full[6]) + 1]

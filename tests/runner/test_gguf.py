@@ -258,5 +258,6 @@ def test_a_file_from_llama_cpp(file, device):
 
 
 def test_the_sampling_settings_of_a_file_are_its_generation_config(llama, tmp_path):
-    write(llama, path := tmp_path / "model.gguf", fields={"general.sampling.temp": 0.5, "general.sampling.top_k": 20})
-    assert LLM(path, "cpu").generation_config == {"temperature": 0.5, "top_k": 20}
+    fields = {"general.sampling.temp": 0.5, "general.sampling.top_k": 20, "tokenizer.ggml.suppress_tokens": [3, 4]}
+    write(llama, path := tmp_path / "model.gguf", fields=fields)
+    assert LLM(path, "cpu").generation_config == {"temperature": 0.5, "top_k": 20, "suppress_tokens": [3, 4]}

@@ -1,7 +1,9 @@
 """Checks a call's prompts and options, and makes requests of them. Nothing runs until all have passed."""
 
 import contextlib
+import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 
 from torch_ferrum.ops import checks
 from torch_ferrum.runner import text
-from torch_ferrum.runner.config import SamplingParams, from_options
+from torch_ferrum.runner.config import SamplingParams, from_options, is_integer
 from torch_ferrum.runner.constraints import ConstraintCompiler
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.models.architecture import Architecture
@@ -20,9 +22,17 @@ _SCORING = SamplingParams(max_new_tokens=0, prompt_logprobs=0)
 
 class Intake:
     def __init__(
-        self, shape: Architecture, context: tuple[str, int], tokenizer: Callable[[], Any], end_tokens: frozenset[int]
+        self,
+        shape: Architecture,
+        context: tuple[str, int],
+        tokenizer: Callable[[], Any],
+        end_tokens: frozenset[int],
+        suppressed: Any,
     ) -> None:
-        """`context` is what limits a sequence, and to how many tokens."""
+        """`context` is what limits a sequence, and to how many tokens. `suppressed` tokens are never drawn."""
+        are_ids = isinstance(suppressed, list) and all(map(is_integer, suppressed))
+        checks.require(are_ids, "the model's suppress_tokens", "be a list of token ids", suppressed)
+        self._bans = {token: -math.inf for token in suppressed if 0 <= token < shape.vocabulary}
         self._shape, self._context, self._tokenizer, self._end_tokens = shape, context, tokenizer, end_tokens
         self._constraints = ConstraintCompiler(tokenizer, shape.vocabulary, end_tokens)
         self._groups = itertools.count(1)
@@ -93,6 +103,8 @@ class Intake:
         self._check_vocabulary("stop_token_ids", params.stop_token_ids)
         self._check_vocabulary("logit_bias", params.logit_bias or ())
         self._constraints.constraint_of(params)
+        if self._bans:
+            return dataclasses.replace(params, logit_bias={**(params.logit_bias or {}), **self._bans})
         return params
 
     def _checked(self, name: str, ids: list[int]) -> list[int]:

@@ -132,7 +132,8 @@ class LLM:
         switch = model.shape.rope_switch
         if draft and switch and switch.short_context < self.context_length and switch != draft.shape.rope_switch:
             raise ValueError("with LongRoPE, draft_model must have the model's original and extended context lengths")
-        self._intake = Intake(model.shape, context, self._tokenizer, eos_tokens)
+        suppressed = self.generation_config.get("suppress_tokens") or []
+        self._intake = Intake(model.shape, context, self._tokenizer, eos_tokens, suppressed)
         costs = Costs.of(model, draft)
         costs = self._ranks.agree("calls", None, costs)[0] if self._ranks else costs
         self._engine = Engine(model, limits, pages, costs, draft)

@@ -57,6 +57,7 @@ class GgufCheckpoint:
 
     def generation_config(self) -> dict[str, Any]:
         stored = {name: self._header.fields.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+        stored["suppress_tokens"] = self._header.fields.get("tokenizer.ggml.suppress_tokens")
         return {name: value for name, value in stored.items() if value is not None}
 
     def tensors(self, part: Part = text_part) -> dict[str, Stored]:
