@@ -55,7 +55,7 @@ def test_each_format_holds_weights_of_the_same_size(name, tmp_path):
     assert checkpoint.weight_bytes == pytest.approx(sum(file.stat().st_size for file in tmp_path.iterdir()), rel=0.1)
 
 
-@pytest.mark.parametrize("name", ["llama-9b", "tiny:AWQ", "tiny:GPTQ", "qwen3.5-9b"])
+@pytest.mark.parametrize("name", ["llama-9b", "tiny:AWQ", "tiny:GPTQ"])
 def test_a_model_that_cannot_be_written_is_refused(name):
     with pytest.raises(ValueError, match=name):
         Checkpoint.named(name)

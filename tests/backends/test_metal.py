@@ -66,8 +66,9 @@ def test_a_header_is_pasted_once():
 
 def test_settings_are_laid_out_as_in_the_shader():
     values = {"width": 2**32 + 5, "x_stride": -1, "up_stride": 3, "activation": 4}
-    values |= {"gated": False, "has_up": False, "aligned": True}
-    assert settings.pack("activation.metal", "activate_rows", values) == [5, 1, -1, -1, 3, 0, 4, 2**16]
+    values |= {"gated": False, "has_up": False, "aligned": True, "clamping": {"alpha": 1.0, "limit": 2.0}}
+    words = [5, 1, -1, -1, 3, 0, 4, 0x3F800000, 0x40000000, 2**16]
+    assert settings.pack("activation.metal", "activate_rows", values) == words
     with pytest.raises(TypeError, match=r"activate_rows has the fields .*'gated'"):
         settings.pack("activation.metal", "activate_rows", {"width": 1})
 

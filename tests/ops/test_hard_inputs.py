@@ -238,10 +238,15 @@ FAR_CASES = [
 
 
 def far_calls(device, memory):
-    """Read and written arguments take turns, since one inside the span of a written one would be copied."""
+    """Read and written arguments take turns, since one inside the span of a written one would be copied.
+
+    So do written ones of unlike shapes, which cannot be shown to miss each other.
+    """
     for case in FAR_CASES:
-        read = [name for name in tensors_of(case.arguments(torch.float16)) if name not in case.mutates]
-        for names, axis in itertools.product((read, case.mutates), range(3)):
+        shapes = {name: tensor.shape for name, tensor in tensors_of(case.arguments(torch.float16)).items()}
+        read = [name for name in shapes if name not in case.mutates]
+        written = [[*names] for _, names in itertools.groupby(case.mutates, shapes.get)]
+        for names, axis in itertools.product((read, *written), range(3)):
             if arguments := spread(inputs(case, device), names, axis, memory):
                 yield f"{case}, axis {axis} of {names}", case, arguments
 

@@ -60,9 +60,13 @@ def qk_norm_rope_reference(
     kv_heads: int,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
-    *scalars: Any,
+    eps: float,
+    interleaved: bool,
+    parts: str = "qkv",
+    v_norm: bool = False,
+    q_growth: float = 0.0,
+    q_growth_step: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    eps, interleaved, parts, v_norm, q_growth, q_growth_step = scalars
     heads = qkv.shape[1] - (len(parts) - 1) * kv_heads
     q, k, v = qkv[:, :heads], qkv[:, heads : heads + kv_heads], qkv[:, heads:][:, -kv_heads:]
     q = q if q_norm is None else rms_norm_reference(q, q_norm, eps)

@@ -65,13 +65,13 @@ struct InvariantNarrowStep {
     for (int at = 0; at < block.count; at += LANES) {
       F32 logits = load(scores + at);
       if (scoring.mask) logits += task.mask(row, block.start + at, block.count - at);
-      logits = (iota() + at >= low) & (iota() + at < high) ? logits : splat(-INF);
+      logits = ((iota() + at >= low) & (iota() + at < high)) ? logits : splat(-INF);
       store(scores + at, logits);
       row_max = max(logits, row_max);
     }
     row_max = reduce_lanes(row_max, larger);
     for (int at = 0; at < block.count; at += LANES) store(scores + at, exp_of_negative(load(scores + at) - row_max));
-    return exp_of_negative(std::exchange(state.row_max, row_max[0]) - row_max)[0];
+    return exp_of_negative(std::exchange(state.row_max, float(row_max[0])) - row_max)[0];
   }
 
   // Adds the weights to the row sums, and turns them into words, in place.
