@@ -1,46 +1,13 @@
 import copy
-import gc
-import pickle
-import subprocess
-import sys
-import weakref
-from multiprocessing.reduction import ForkingPickler
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
+from accelerated_models import FAMILIES, GATED, SIZES, assert_same_logits, build, padded_batch, reload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_ferrum as ferrum
 from torch_ferrum.ops.registry import triton_on_cpu
-
-SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99, "pad_token_id": 0}
-GATED = {"intermediate_size": 96, "num_key_value_heads": 2}
-FAMILIES = {
-    "llama": (GATED, {"Projection": 15, "Norm": 5, "MLP": 2}),
-    "qwen3": (GATED | {"head_dim": 32}, {"Projection": 15, "Norm": 9, "MLP": 2}),
-    "phi3": (GATED, {"Projection": 9, "Norm": 5, "MLP": 2}),
-    "gpt2": ({}, {"Projection": 9, "Norm": 5, "MLP": 2}),
-    "mixtral": (GATED | {"num_local_experts": 4}, {"Projection": 9, "Norm": 5, "experts": 2}),
-    # Its norms add 1 to their weight.
-    "gemma3_text": (GATED | {"head_dim": 16, "sliding_window": 4}, {"Projection": 15, "MLP": 2}),
-}
-
-
-def build(family, device="cpu"):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family][0], eos_token_id=None)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().to(device)
-    for weight in model.parameters():
-        weight.data += torch.randn_like(weight) * 0.1
-    return model
-
-
-def padded_batch(device="cpu"):
-    ids = torch.randint(1, 99, (3, 9), generator=torch.Generator().manual_seed(1))
-    mask = torch.arange(9) >= torch.tensor([[0], [4], [8]])
-    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
 
 
 def storage_bytes(model):
@@ -134,11 +101,6 @@ def swap_projection(model):
     return model
 
 
-def reload(model):
-    model.load_state_dict({name: tensor * 0.9 for name, tensor in model.state_dict().items()})
-    return model
-
-
 @pytest.mark.parametrize("change", [add_hook, swap_projection, reload, copy.deepcopy, torch.nn.Module.double])
 def test_later_changes_take_effect(change):
     plain, fast = build("llama"), build("llama")
@@ -203,12 +165,6 @@ def test_what_is_not_recognized_is_left_alone():
     assert report.replaced == {"0.first": "Projection", "0.last": "Projection"}
     assert report.left == {"1": "PReLU", "2": "GroupNorm"}
     assert torch.equal(torch.get_rng_state(), state)
-
-
-def assert_same_logits(actual, expected):
-    with torch.no_grad():
-        ids = padded_batch(expected.device)["input_ids"]
-        torch.testing.assert_close(actual(ids).logits, expected(ids).logits, rtol=1e-4, atol=1e-4)
 
 
 def tiny(family, **options):
@@ -306,86 +262,6 @@ def test_compiled_experts_stay_one_op_until_they_change(fresh_compiler):
         block.experts.act_fn = torch.nn.Tanh()
         torch.testing.assert_close(compiled(x), block(x))
     assert counts == [1, 0]
-
-
-UNPICKLE = """
-import pickle, sys, torch
-models, ids = pickle.load(sys.stdin.buffer)
-with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-    logits = [model(ids).logits for model in models]
-pickle.dump((logits, {each.name for each in profile.events()}), sys.stdout.buffer)
-"""
-
-
-def test_a_pickled_model_runs_in_a_new_process():
-    models, ids = [build("llama"), build("mixtral")], padded_batch()["input_ids"]
-    with torch.no_grad():
-        expected = [model(ids).logits for model in models]
-    for model in models:
-        ferrum.accelerate(model)
-    sent = pickle.dumps((models, ids))
-    child = subprocess.run([sys.executable, "-c", UNPICKLE], input=sent, stdout=subprocess.PIPE, check=True)
-    actual, names = pickle.loads(child.stdout)
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-    assert {f"ferrum::{op}" for op in ("gemm", "rms_norm", "flash_attention", "mixture_of_experts")} <= names
-
-
-def test_safetensors_saves_and_loads_the_model(tmp_path, device):
-    plain, fast, other = (build("llama", device) for _ in range(3))
-    for model in (fast, reload(other)):
-        ferrum.accelerate(model)
-    safetensors.torch.save_model(fast, tmp_path / "saved")
-    safetensors.torch.load_model(other, tmp_path / "saved")
-    torch.testing.assert_close(other.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    assert_same_logits(other, plain)
-
-
-def test_the_state_dict_goes_to_another_process_as_torchs_own_does(device):
-    model = build("llama", device)
-    ferrum.accelerate(model)
-    state = model.state_dict()
-    ForkingPickler.dumps(state)  # as a queue does, which moves a CPU tensor to shared memory
-    for name, weight in model.named_parameters():
-        assert state[name].data_ptr() == weight.data_ptr() and weight.is_shared()
-
-
-@pytest.mark.parametrize(("family", "strict"), [("llama", False), ("llama", True), ("mixtral", False)])
-def test_export(family, strict, tmp_path, fresh_compiler):
-    model, ids = build(family), padded_batch()["input_ids"]
-    if family == "mixtral":
-        model.set_experts_implementation("batched_mm")
-    with torch.no_grad():
-        expected = model(ids).logits
-        ferrum.accelerate(model)
-        program = torch.export.export(model, (ids,), {"use_cache": False, "return_dict": False}, strict=strict)
-        torch.export.save(program, tmp_path / "saved.pt2")
-        actual = torch.export.load(tmp_path / "saved.pt2").module()(ids, use_cache=False, return_dict=False)
-    torch.testing.assert_close(actual[0], expected, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_replaced_module_exports_on_its_own(strict, fresh_compiler):
-    mlp, x = build("llama").model.layers[0].mlp, torch.randn(3, 64)
-    expected = mlp(x)
-    ferrum.accelerate(mlp)
-    program = torch.export.export(mlp, (x,), dynamic_shapes={"x": {0: torch.export.Dim("rows")}}, strict=strict)
-    torch.testing.assert_close(program.module()(x[:2]), expected[:2])
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
-def test_del_frees_the_model_without_the_cycle_collector(family):
-    model = build(family)
-    gc.collect()
-    gc.disable()
-    try:
-        ferrum.accelerate(model)
-        with torch.no_grad():
-            model(**padded_batch())
-        parts = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
-        del model
-        assert [type(each()) for each in parts if each() is not None] == []
-    finally:
-        gc.enable()
 
 
 def test_somebody_elses_implementations_stay(monkeypatch):

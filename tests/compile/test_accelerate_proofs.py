@@ -1,89 +1,42 @@
-"""`accelerate` on small modules: it replaces what is a match, nothing else, and only while it stays one."""
+"""`accelerate` on small modules: it replaces what is a match, and nothing else."""
 
 import collections
 import copy
 import functools
 import gc
-import math
 import random
 import re
-import types
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from small_modules import (
+    MATCHES,
+    WIDTH,
+    assert_alike,
+    block,
+    fused,
+    gate_last,
+    gated,
+    launches,
+    mlp,
+    module_with,
+    norm,
+    outcome,
+    plain,
+    rms,
+    swapped,
+    tanh_gelu,
+    twins,
+    with_fallback,
+)
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils import parametrizations
 
 import torch_ferrum as ferrum
 
-WIDTH = 8
-SETTINGS = types.SimpleNamespace(scale=1.0)
 CALLS = []
-
-
-def module_with(forward, **members):
-    module = type("Custom", (nn.Module,), {"forward": forward})()
-    for name, value in members.items():
-        setattr(module, name, value)
-    return module.eval()
-
-
-def mlp(forward, outputs=WIDTH, **members):
-    return module_with(forward, a=nn.Linear(WIDTH, 16), b=nn.Linear(16, outputs), **members)
-
-
-def gated(forward=lambda s, x: s.down(s.act(s.gate(x)) * s.up(x))):
-    gate, up = (nn.Linear(WIDTH, 16, bias=False) for _ in range(2))
-    return module_with(forward, gate=gate, up=up, down=nn.Linear(16, WIDTH), act=nn.SiLU())
-
-
-def fused(forward):
-    return module_with(forward, a=nn.Linear(WIDTH, 32), b=nn.Linear(16, WIDTH))
-
-
-def norm(forward, **members):
-    return module_with(forward, weight=nn.Parameter(torch.randn(WIDTH)), eps=0.1, **members)
-
-
-def plain(s, x):
-    return s.b(F.relu(s.a(x)))
-
-
-def rms(s, x):
-    return s.weight * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + s.eps)
-
-
-def by_hand(s, x):
-    wide = x.float()
-    centered = wide - wide.mean(-1, keepdim=True)
-    centered /= (wide.var(-1, unbiased=False, keepdim=True) + s.eps).sqrt()
-    return (s.bias + centered * s.weight).type_as(x)
-
-
-def gate_last(s, x):
-    up, gate = s.a(x).chunk(2, -1)
-    return s.b(F.silu(gate) * up)
-
-
-def in_pairs(s, x):
-    batch, tokens, _ = x.shape
-    both = s.a(x).view(batch, tokens, 2, -1)
-    return s.b(F.silu(both[..., 0, :]) * both[..., 1, :])
-
-
-def swapped(s, x):
-    batch, tokens, _ = x.shape
-    return plain(s, x).view(tokens, batch, -1)
-
-
-def with_fallback(s, x):
-    try:
-        x = x.clamp(-1, 1)
-    except Exception:
-        x = x * 1
-    return plain(s, x)
 
 
 def recording(s, x):
@@ -91,37 +44,6 @@ def recording(s, x):
     return plain(s, x)
 
 
-def tanh_gelu(x, slope):
-    return 0.5 * x * (1 + torch.tanh(slope * (x + 0.044715 * x**3)))
-
-
-class Inherited(nn.LayerNorm):
-    channels_first = False
-
-    def forward(self, x):
-        return super().forward(x.movedim(1, -1)).movedim(-1, 1) if self.channels_first else super().forward(x)
-
-
-MATCHES = {
-    "Projection": [lambda: module_with(lambda s, x: x @ s.w.T, w=nn.Parameter(torch.randn(4, WIDTH)))],
-    "Norm": [
-        lambda: norm(rms),
-        lambda: norm(lambda s, x: x / (x.square().sum(-1, keepdim=True) / x.shape[-1] + 1e-5).sqrt() * s.weight),
-        lambda: norm(by_hand, bias=nn.Parameter(torch.randn(WIDTH))),
-        lambda: nn.RMSNorm(WIDTH, 0.1),
-        lambda: Inherited(WIDTH),
-    ],
-    "MLP": [
-        gated,
-        lambda: gated(lambda s, x: s.down(s.up(x) * s.gate(x))),
-        lambda: fused(in_pairs),
-        lambda: gated(lambda s, x: s.down(s.up(x) * s.gate(x) * s.gate(x).sigmoid())),
-        lambda: fused(lambda s, x: s.b(F.gelu((h := s.a(x))[..., :16]) * h[..., 16:])),
-        lambda: fused(lambda s, x: s.b((h := s.a(x).split(16, -1))[1] * h[0].relu())),
-        lambda: mlp(lambda s, x: s.b(tanh_gelu(s.a(x), math.sqrt(2 / math.pi)))),
-        lambda: nn.Sequential(nn.Linear(WIDTH, 16), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(16, 3)).eval(),
-    ],
-}
 LOOKALIKES = {
     "squeeze": lambda: mlp(lambda s, x: plain(s, x).squeeze(1), outputs=1),
     "buffers": lambda: mlp(
@@ -158,34 +80,6 @@ LOOKALIKES = {
 }
 
 
-def outcome(module, x):
-    torch.manual_seed(1)
-    try:
-        with torch.no_grad():
-            return module(x.clone())
-    except (RuntimeError, AttributeError, TypeError, ValueError, IndexError) as error:
-        return torch.tensor(hash(type(error)))
-
-
-def assert_alike(fast, slow, dtype=torch.float32, device="cpu"):
-    for shape in [(5,), (), (2, 1), (2, WIDTH, WIDTH), (0,)]:
-        x = torch.randn(*shape, WIDTH, dtype=dtype, device=device)
-        tolerance = 1e-5 if dtype.itemsize > 2 else 8 * torch.finfo(dtype).eps
-        torch.testing.assert_close(outcome(fast, x), outcome(slow, x), rtol=tolerance, atol=tolerance, equal_nan=True)
-
-
-def twins(make):
-    """An accelerated module, its kind, and the same module untouched."""
-    fast, slow = (torch.manual_seed(0) and make() for _ in range(2))
-    return fast, ferrum.accelerate(fast, always=True).replaced.get(""), slow
-
-
-def launches(module, x):
-    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        module(x)
-    return [each.name for each in profile.events() if each.cpu_parent is None and "as_strided" not in each.name]
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("kind", "make"), [(kind, make) for kind, makers in MATCHES.items() for make in makers])
 def test_a_match_runs_on_our_ops_however_it_is_written(kind, make, dtype, device):
@@ -203,148 +97,6 @@ def test_a_lookalike_keeps_its_own_code(name):
     assert found is None
     assert not CALLS and not hasattr(fast, "last_input")
     assert_alike(fast, slow)
-
-
-class Doubled(nn.Module):
-    def forward(self, x):
-        return 2 * x
-
-
-class DoubledLinear(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-def block():
-    def forward(s, x):
-        return s.drop(s.b(s.act(s.a(x)))) / s.temperature * getattr(s, "gain", 1) * s.config.scale
-
-    return mlp(forward, act=nn.GELU(), drop=nn.Dropout(), temperature=1.0, config=copy.copy(SETTINGS))
-
-
-def set_path(path, value):
-    owner, _, name = path.rpartition(".")
-    return lambda module: setattr(module.get_submodule(owner), name, copy.deepcopy(value))
-
-
-def fresh_hooks(module):
-    module.a._forward_hooks = type(module.a._forward_hooks)()
-    module.a.register_forward_hook(lambda module, inputs, output: -output)
-
-
-def stored_as_tensor(module):
-    weight = module.a.weight.detach() * 2
-    del module.a.weight
-    module.a.weight = weight
-
-
-CHANGES = {
-    "temperature": set_path("temperature", 2.0),
-    "new_attribute": set_path("gain", 2.0),
-    "new_buffer": lambda m: m.register_buffer("gain", torch.tensor(2.0)),
-    "new_class_attribute": lambda m: setattr(type(m), "gain", 2.0),
-    "config": lambda m: setattr(m.config, "scale", 2.0),
-    "approximation": set_path("act.approximate", "no such"),
-    "activation": set_path("act", nn.Tanh()),
-    "training": nn.Module.train,
-    "one_child_training": lambda m: m.drop.train(),
-    "no_bias": set_path("a.bias", None),
-    "broadcast_bias": set_path("a.bias", nn.Parameter(torch.ones(1))),
-    "new_weight": set_path("b.weight", nn.Parameter(torch.ones(WIDTH, 16))),
-    "vector_weight": lambda m: (set_path("b.weight", nn.Parameter(torch.ones(16)))(m), setattr(m.b, "bias", None)),
-    "sparse_weight": lambda m: setattr(m.a, "weight", nn.Parameter(m.a.weight.to_sparse())),
-    "stored_as_tensor": stored_as_tensor,
-    "assigned_state": lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}, assign=True),
-    "deleted_child": lambda m: delattr(m, "act"),
-    "hook": lambda m: m.act.register_forward_hook(lambda module, inputs, output: -output),
-    "pre_hook": lambda m: m.b.register_forward_pre_hook(lambda module, inputs: -inputs[0]),
-    "own_hook": lambda m: m.register_forward_hook(lambda module, inputs, output: -output),
-    "fresh_hooks": fresh_hooks,
-    "wrapped_forward": lambda m: setattr(m.a, "forward", lambda x, inner=m.a.forward: -inner(x)),
-    "child_class": set_path("a.__class__", DoubledLinear),
-    "parametrized": lambda m: parametrize.register_parametrization(m.a, "weight", Doubled()),
-    "weight_norm": lambda m: parametrizations.weight_norm(m.b).parametrizations.weight.original0.data.mul_(2),
-    "pruned": lambda m: prune.l1_unstructured(m.a, "weight", 0.5),
-    "one_part_cast": lambda m: m.b.double(),
-}
-
-
-@pytest.mark.parametrize("name", CHANGES)
-@pytest.mark.parametrize("duplicate", [None, copy.copy, copy.deepcopy])
-def test_a_later_change_takes_effect(name, duplicate):
-    fast, found, slow = twins(block)
-    assert found == "MLP"
-    assert_alike(fast, slow)
-    if duplicate:
-        fast, slow = duplicate(fast), duplicate(slow)
-    for module in (fast, slow):
-        CHANGES[name](module)
-    assert_alike(fast, slow)
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "value"),
-    [
-        (nn.GELU, "forward", Doubled.forward),
-        (nn.Linear, "forward", lambda s, x: -F.linear(x, s.weight)),
-        (F, "gelu", lambda x, approximate: x.tanh()),
-        (nn.GELU.forward, "__code__", Doubled.forward.__code__),
-    ],
-)
-def test_patched_code_takes_effect(owner, name, value, monkeypatch):
-    fast, _, slow = twins(block)
-    assert_alike(fast, slow)
-    monkeypatch.setattr(owner, name, value)
-    assert_alike(fast, slow)
-
-
-def test_globals_closures_and_global_hooks_take_effect(monkeypatch):
-    factor = 1
-    fast, found, slow = twins(lambda: mlp(lambda s, x: plain(s, x) * SETTINGS.scale * factor))
-    assert found == "MLP"
-    assert_alike(fast, slow)
-    with nn.modules.module.register_module_forward_hook(lambda module, inputs, output: output + 1):
-        assert_alike(fast, slow)
-    with monkeypatch.context() as patches:
-        patches.setitem(globals(), "SETTINGS", types.SimpleNamespace(scale=2))
-        assert_alike(fast, slow)
-    assert_alike(fast, slow)
-    factor = 3
-    assert_alike(fast, slow)
-
-
-@pytest.mark.parametrize(
-    ("make", "change"),
-    [
-        (lambda: norm(rms), set_path("eps", 5.0)),
-        (lambda: norm(rms), set_path("weight", nn.Parameter(torch.ones(1, 1, WIDTH)))),
-        (lambda: Inherited(WIDTH), set_path("channels_first", True)),
-        (lambda: nn.Linear(WIDTH, 3, bias=False), set_path("bias", nn.Parameter(torch.ones(3)))),
-        (MATCHES["MLP"][-1], lambda m: m.append(nn.Tanh())),
-        (MATCHES["MLP"][-1], lambda m: m.insert(1, nn.Tanh())),
-        (gated, lambda m: m.gate.weight.data.mul_(2)),
-        (gated, lambda m: m.state_dict()["up.weight"].mul_(2)),
-        (gated, lambda m: setattr(m.up.weight, "data", m.up.weight.data[:1])),
-        (gated, lambda m: setattr(m.up.weight, "data", m.up.weight.data.view(WIDTH, 16).T)),
-        (gated, nn.Module.share_memory),
-        (gated, lambda m: setattr(m.up, "weight", nn.Parameter(m.up.weight.to_sparse()))),
-    ],
-)
-def test_changes_to_other_kinds_take_effect(make, change):
-    fast, found, slow = twins(make)
-    assert found
-    assert_alike(fast, slow)
-    change(fast), change(slow)
-    assert_alike(fast, slow)
-
-
-def test_the_kernel_returns_when_a_change_is_undone():
-    module, x = block().train(), torch.ones(3, WIDTH)
-    ferrum.accelerate(module)
-    assert "aten::dropout" in launches(module, x)
-    with module.eval().a.register_forward_hook(lambda *_: None):
-        assert "aten::gelu" in launches(module, x)
-    assert launches(module, x) == ["ferrum::gemm"] * 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
