@@ -30,6 +30,7 @@ WHERE_KERNELS_DIFFER = [
     named("paged_attention.lse", "sinks, mixed and long"),
     named("paged_attention", "few queries after a long context"),
     named("decode_attention", "long context"),
+    named("decode_attention", "int8, padded heads of 128"),
     named("gated_delta_rule", "mixed, odd sizes"),
     named("logsumexp", "padded rows"),
     builtin("gemm", "split-K", gemm.product, 70, 256, 2048, "residual", constant_weight=True),
@@ -105,6 +106,18 @@ print(*{variant.function.fn.__module__.removeprefix("torch_ferrum.triton.") for 
     kernels = set(run_python(code, TRITON_INTERPRET="0").split())
     assert {"gemm.tiled", "quantized.tiled", "experts.tiled"} <= kernels
     assert not [name for name in kernels if name.endswith(("vector", "narrow", "by_pair", "persistent"))]
+
+
+def test_products_with_an_int8_cache_take_k_in_order():
+    code = """
+import re, torch, torch_ferrum, triton_offline
+from proving import named
+case = named("paged_attention", "int8, decode")
+with triton_offline.asked_for(80) as variants, torch_ferrum.batch_invariant():
+    case.function(**case.arguments(torch.bfloat16))
+print(*{width for variant in variants for width in re.findall(r"kWidth = (.)", variant.compile().asm["ttgir"])})
+"""
+    assert run_python(code, TRITON_INTERPRET="0").split() == ["2"]
 
 
 @needs_gpu

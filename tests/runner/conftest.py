@@ -66,9 +66,9 @@ def load(request, monkeypatch):
     """Loads a folder on each device, and on the CPU as if it were a GPU: running ahead, with memory that stays put."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
-    if request.param == "cuda":  # at a GPU's true costs, no draft would pay for a model this small
-        true_pace = Pace.of
-        monkeypatch.setattr(Pace, "of", lambda model: true_pace(model)._replace(verify_cost=0.1, stall_cost=0.2))
+    if request.param == "cuda":  # at a GPU's true costs, no draft or snapshot would pay for a model this small
+        true_pace, cheap = Pace.of, {"verify_cost": 0.1, "stall_cost": 0.2, "snapshot_tokens": AHEAD.snapshot_tokens}
+        monkeypatch.setattr(Pace, "of", lambda model: true_pace(model)._replace(**cheap))
     if request.param == "cpu-ahead":
         monkeypatch.setattr(Pace, "of", lambda model: AHEAD)
         monkeypatch.setattr(cpu, "reserver", lambda device: Reservation)

@@ -6,7 +6,6 @@ import pytest
 from tiny_models import add_predictor, assert_no_page_taken, random_prompts, save, tokens
 
 from torch_ferrum.runner.engine.kv_cache import cache_bytes
-from torch_ferrum.runner.engine.pace import Pace
 
 
 @pytest.fixture(scope="module")
@@ -15,9 +14,7 @@ def hybrid(tmp_path_factory):
 
 
 @pytest.fixture
-def load(load, monkeypatch):
-    pace = Pace.of
-    monkeypatch.setattr(Pace, "of", lambda model: pace(model)._replace(snapshot_tokens=32))
+def load(load):
     return lambda folder, **settings: load(folder, **{"chunk_tokens": 512} | settings)
 
 

@@ -17,7 +17,7 @@ from torch_ferrum.triton.attention.softmax import (
     softmax_step,
     visible_keys,
 )
-from torch_ferrum.triton.common.language import Block, Const, Count, Extents, Pointer
+from torch_ferrum.triton.common.language import Block, Const, Count, Extents, Pointer, opaque
 from torch_ferrum.triton.common.sequences import place
 from torch_ferrum.triton.kv_cache import cache_entry, load_heads
 
@@ -72,6 +72,14 @@ def _has_its_blocks(source: Source, start: Block, end: Block, PAGE: Const) -> Bl
 
 
 @triton.jit
+def _load_operand(rows: Pointer, step: Count, live: Block, d: Block, D: Const, DTYPE: Const, TILE: Const) -> Block:
+    heads = load_heads(rows, step, live, d, D, DTYPE)
+    if TILE.invariant and rows.dtype.element_ty == tl.int8:
+        heads = opaque(heads, PURE=False)  # for narrow codes, Triton shuffles K in `mma.sync` but not in `wgmma`
+    return heads
+
+
+@triton.jit
 def attend(
     q: Extents,
     state: State,
@@ -106,10 +114,11 @@ def attend(
         if source.table is not None:
             live &= exists
         heads, step = cache_entry(source.k, source.k_strides, block, offset, source.head, 0), source.k_strides[3]
-        scores = tl.dot(q[0], load_heads(heads, step, live, d, TILE.d, DTYPE).T, input_precision=TILE.precision)
+        keys = _load_operand(heads, step, live, d, TILE.d, DTYPE, TILE)
+        scores = tl.dot(q[0], keys.T, input_precision=TILE.precision)
         if len(q) > 1:
             column = tl.arange(0, q[1].shape[1])[None, :]
-            tail = load_heads(heads + TILE.block_d * step, step, live, column, TILE.d - TILE.block_d, DTYPE)
+            tail = _load_operand(heads + TILE.block_d * step, step, live, column, TILE.d - TILE.block_d, DTYPE, TILE)
             scores = tl.dot(q[1], tail.T, scores, input_precision=TILE.precision)
         bias = load_bias(mask + position[None, :], position[None, :] < end) if mask is not None else None
         scores, factor = modified(scores, scoring, bias)
@@ -123,6 +132,6 @@ def attend(
         weights, decay, row_max, total = softmax_step(scores, factor, row_max, row_sum)
         row_sum = row_sum * decay + invariant_sum(weights) if TILE.invariant else total
         heads = cache_entry(source.v, source.v_strides, block, offset, source.head, 0)
-        more = load_heads(heads, source.v_strides[3], live, dv, TILE.dv, DTYPE)
+        more = _load_operand(heads, source.v_strides[3], live, dv, TILE.dv, DTYPE, TILE)
         values = tl.dot(weights.to(DTYPE), more, values * decay[:, None], input_precision=TILE.precision)
     return State(values, row_max, row_sum)

@@ -81,11 +81,11 @@ def prefetch_vector(start: Pointer, length: Count, lane: Block) -> None:
 
 
 @triton.jit
-def opaque(block: Block) -> Block:
-    """The same values, which Triton must have in registers and cannot trace further back."""
+def opaque(block: Block, PURE: Const = True) -> Block:
+    """The same values, which Triton must have in registers. If they are not PURE, it cannot see their source at all."""
     if COMPILED:
         PER_REGISTER: Const = 32 // block.dtype.primitive_bitwidth
-        block = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [block], block.dtype, True, PER_REGISTER)
+        block = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [block], block.dtype, PURE, PER_REGISTER)
     return block
 
 
