@@ -30,6 +30,7 @@ from benchmarks import (
     models,
     quantized,
     random_gguf,
+    random_safetensors,
     rounding,
     scaling,
     server,
@@ -92,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         "--model",
         nargs="+",
         default=[],
-        help=f"SHAPE or SHAPE:GPTQ, FP8 or NVFP4 (default: {' '.join(engines.GPU_MODELS)})",
+        help=f"{random_safetensors.NAMING} (default: {' '.join(engines.GPU_MODELS)})",
     )
     add("--batch-invariant", action="store_true", help="also time each engine in its batch-invariant mode")
     add("--settings", type=json.loads, default={}, metavar="JSON", help="further arguments of ferrum's LLM")

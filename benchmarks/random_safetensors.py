@@ -14,8 +14,11 @@ DTYPE = torch.bfloat16
 DEVIATION = 0.02
 CONTEXT = 20480
 GROUP = 128
-_CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
-_CLASSES |= {
+_CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
     "qwen3_5_text": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration",
 }
@@ -27,21 +30,36 @@ def _floats(outputs: int, inputs: int) -> Tensors:
     return {"weight": (torch.randn(outputs, inputs) * DEVIATION).to(DTYPE)}
 
 
-def _gptq(outputs: int, inputs: int) -> Tensors:
-    """Codes from 1 to 15 around a zero point of 8, which is stored less one."""
-    codes, shifts = torch.randint(1, 16, (8, inputs // 8, outputs)), 4 * torch.arange(8)[:, None, None]
+def _int4(outputs: int, inputs: int, words: tuple[int, int], stored_zero: int) -> Tensors:
+    """Codes from 1 to 15 around a zero point of 8."""
+    codes, shifts = torch.randint(1, 16, (8, *words)), 4 * torch.arange(8)[:, None, None]
     return {
         "qweight": (codes << shifts).sum(0).int(),
-        "qzeros": torch.full((inputs // GROUP, outputs // 8), 0x77777777, dtype=torch.int32),
+        "qzeros": torch.full((inputs // GROUP, outputs // 8), stored_zero * 0x11111111).int(),
         "scales": (DEVIATION * (0.2 + 0.05 * torch.rand(inputs // GROUP, outputs))).half(),
-        "g_idx": (torch.arange(inputs) // GROUP).int(),
     }
+
+
+def _gptq(outputs: int, inputs: int) -> Tensors:
+    groups = (torch.arange(inputs) // GROUP).int()
+    return _int4(outputs, inputs, (inputs // 8, outputs), stored_zero=7) | {"g_idx": groups}
+
+
+def _awq(outputs: int, inputs: int) -> Tensors:
+    return _int4(outputs, inputs, (inputs, outputs // 8), stored_zero=8)
 
 
 def _fp8(outputs: int, inputs: int) -> Tensors:
     weight = torch.randn(outputs, inputs) * DEVIATION
     scale = (weight.abs().amax(1, keepdim=True) / 440).to(DTYPE)  # short of 448, as the scale is rounded
     return {"weight": (weight / scale).to(torch.float8_e4m3fn), "weight_scale": scale}
+
+
+def _block_fp8(outputs: int, inputs: int) -> Tensors:
+    blocks = torch.randn(outputs // GROUP, GROUP, inputs // GROUP, GROUP) * DEVIATION
+    scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+    codes = (blocks / scale).to(torch.float8_e4m3fn)
+    return {"weight": codes.view(outputs, inputs), "weight_scale_inv": scale[:, 0, :, 0]}
 
 
 def _nvfp4(outputs: int, inputs: int) -> Tensors:
@@ -76,6 +94,14 @@ FORMATS = {
     "GPTQ": Format(
         _gptq, 4 + 20 / GROUP, {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "desc_act": False}
     ),
+    "AWQ": Format(
+        _awq,
+        4 + 20 / GROUP,
+        {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"},
+    ),
+    "BLOCK-FP8": Format(
+        _block_fp8, 8, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [GROUP, GROUP]}
+    ),
     "FP8": Format(
         _fp8,
         8,
@@ -88,6 +114,7 @@ FORMATS = {
     "NVFP4": Format(_nvfp4, 4.5, _compressed("nvfp4-pack-quantized", weights=_NVFP4)),
 }
 """By the suffix of a model's name."""
+NAMING = f"SHAPE or SHAPE:FORMAT, with a format among {', '.join(filter(None, FORMATS))}"
 
 
 def _small_recurrent_weights(shape: Shape) -> dict[str, Tensors]:
@@ -125,9 +152,9 @@ class Checkpoint(NamedTuple):
         model, _, format = name.partition(":")
         known = [each for each, shape in SHAPES.items() if shape.family in _CLASSES]
         if model not in known or format not in FORMATS:
-            raise ValueError(f"{name} is not SHAPE or SHAPE:GPTQ, FP8 or NVFP4, with a shape among {', '.join(known)}")
-        if format == "GPTQ" and any(inputs % GROUP for _, inputs in SHAPES[model].projections):
-            raise ValueError(f"{name}: GPTQ needs widths that are multiples of {GROUP}")
+            raise ValueError(f"{name} is not {NAMING} and a shape among {', '.join(known)}")
+        if format in ("GPTQ", "AWQ", "BLOCK-FP8") and any(inputs % GROUP for _, inputs in SHAPES[model].projections):
+            raise ValueError(f"{name}: {format} needs widths that are multiples of {GROUP}")
         return cls(name, SHAPES[model], format)
 
     @property
@@ -208,7 +235,7 @@ class Checkpoint(NamedTuple):
             **({} if shape.tied else {"lm_head.weight": _floats(shape.vocabulary, shape.hidden)["weight"]}),
         }
         norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), shape.hidden)
-        if shape.family != "llama":
+        if shape.family.startswith("qwen3"):
             norms |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), shape.head_size)
         for layer in range(shape.layers):
             modules = {name: {"weight": torch.full((width,), unit, dtype=DTYPE)} for name, width in norms.items()}
@@ -218,6 +245,9 @@ class Checkpoint(NamedTuple):
             if shape.has_shared_expert:
                 modules["mlp.shared_expert_gate"] = _floats(1, shape.hidden)
             modules |= {name: FORMATS[self.format].projection(*sizes) for name, *sizes in self._projections(layer)}
+            for name, outputs, _ in self._projections(layer):
+                if shape.family == "qwen2" and name.endswith(("q_proj", "k_proj", "v_proj")):
+                    modules[name]["bias"] = _floats(outputs, 1)["weight"].flatten()
             if experts > 1:
                 modules["mlp.gate"] = _floats(experts, shape.hidden)
             yield {

@@ -107,6 +107,7 @@ _CONFIG_KEYS = (
 
 SHAPES = {
     "tiny": Shape("qwen3", 64, 128, 2, 4, 2, 16, 512, False),
+    "tiny-qwen2": Shape("qwen2", 256, 256, 2, 2, 1, 128, 512, False),
     "tiny-moe": Shape("qwen3_moe", 128, 128, 2, 4, 2, 32, 512, False, experts=(4, 2)),
     "tiny-hybrid": Shape("qwen3_5_text", 128, 128, 4, 4, 2, 32, 512, False, recurrent_heads=16),
     "smollm2-135m": Shape("llama", 576, 1536, 30, 9, 3, 64, 49152, True),

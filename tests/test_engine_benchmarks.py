@@ -11,9 +11,10 @@ import torch
 import transformers
 
 from benchmarks import engines, published
+from benchmarks.cases.case import WrongOutput
 from benchmarks.engines.fleet import Fleet
 from benchmarks.engines.remote import Remote
-from benchmarks.engines.workloads import WORKLOADS
+from benchmarks.engines.workloads import WORKLOADS, Requests
 from benchmarks.options import Options
 from benchmarks.peers import vllm
 from benchmarks.random_safetensors import DEVIATION, Checkpoint
@@ -44,7 +45,9 @@ class LLM:
 '''
 
 
-@pytest.mark.parametrize("name", ["tiny", "tiny-hybrid", "tiny:FP8", "tiny-moe:GPTQ"])
+@pytest.mark.parametrize(
+    "name", ["tiny", "tiny-hybrid", "tiny:FP8", "tiny-moe:GPTQ", "tiny-qwen2:AWQ", "tiny-qwen2:BLOCK-FP8"]
+)
 def test_each_format_holds_weights_of_the_same_size(name, tmp_path):
     checkpoint = Checkpoint.named(name)
     checkpoint.write(tmp_path, CPU)
@@ -55,7 +58,7 @@ def test_each_format_holds_weights_of_the_same_size(name, tmp_path):
     assert checkpoint.weight_bytes == pytest.approx(sum(file.stat().st_size for file in tmp_path.iterdir()), rel=0.1)
 
 
-@pytest.mark.parametrize("name", ["llama-9b", "tiny:AWQ", "tiny:GPTQ"])
+@pytest.mark.parametrize("name", ["llama-9b", "tiny:EXL2", "tiny:GPTQ"])
 def test_a_model_that_cannot_be_written_is_refused(name):
     with pytest.raises(ValueError, match=name):
         Checkpoint.named(name)
@@ -68,6 +71,18 @@ def test_the_workloads_count_the_right_tokens():
     first, second = (WORKLOADS["shared-prefix"].requests(512, seed).prompts for seed in "ab")
     assert first[0][:4000] == first[1][:4000] != second[0][:4000]
     assert len(set(map(tuple, first))) == 128
+
+
+def test_answers_that_stop_count_for_their_length():
+    requests = Requests([[5], [6]], [4, 4], 1, stop_token_ids=[0])
+
+    def seconds(*answers):
+        return engines._generate(SimpleNamespace(call=lambda *_: (answers, 3)), requests)[1]
+
+    assert seconds([1, 2, 3, 4], [1, 0]) == 4
+    for wrong in ([1, 2], [1, 0, 3, 4], [1, 2, 3, 4, 0]):
+        with pytest.raises(WrongOutput):
+            seconds([1, 2, 3, 4], wrong)
 
 
 @pytest.mark.parametrize(("gigabytes", "waves"), [(150, [2, 3]), (85, [1] * 5), (24, [1] * 5)])

@@ -109,10 +109,12 @@ def _invariant_ratios(figures: dict[str, float], workload: str, fleet: Fleet) ->
 
 
 def _generate(engine: Remote, requests: Requests) -> tuple[list[list[int]], float]:
-    answers, seconds = engine.call("generate", *requests)
-    if list(map(len, answers)) != requests.counts:
-        raise WrongOutput("not the number of tokens asked for")
-    return answers, seconds
+    """The answers, and the seconds that all of the requests' counts would take at their rate."""
+    (answers, seconds), stops = engine.call("generate", requests), set(requests.stop_token_ids)
+    for answer, count in zip(answers, requests.counts, strict=True):
+        if len(answer) != next((at for at, token in enumerate(answer[:count], 1) if token in stops), count):
+            raise WrongOutput("not the number of tokens asked for")
+    return answers, seconds * sum(requests.counts) / sum(map(len, answers))
 
 
 def _check(judge: Remote, requests: Requests, answers: list[list[int]], vocabulary: int) -> str:

@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.engines import ours
 from benchmarks.engines.remote import Remote
+from benchmarks.engines.workloads import Requests
 from benchmarks.isolation import attempt
 from benchmarks.random_safetensors import DTYPE, Checkpoint
 from benchmarks.report import OURS, Row
@@ -80,7 +81,7 @@ class Fleet:
                 started[checkpoint, who].send(
                     "load", self._folder / checkpoint.stem, CACHE_TOKENS, _cache_bytes(checkpoint)
                 )
-                started[checkpoint, who].send("generate", [[10] * 40], [1], 0)
+                started[checkpoint, who].send("generate", Requests([[10] * 40], [1], 0))
         self._running = {checkpoint: {} for checkpoint in wave}
         for (checkpoint, who), engine in started.items():
             with attempt(row := self._loading[checkpoint], who):

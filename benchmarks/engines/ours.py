@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.engines.workloads import Requests
+
 INVARIANT = "ferrum-invariant"
 
 
@@ -20,10 +22,8 @@ class Engine:
     def load(self, folder: Path, cache_tokens: int, cache_bytes: int) -> None:
         self._llm = self._make(folder, self._device, **{"kv_cache_tokens": cache_tokens, **self._settings})
 
-    def generate(
-        self, prompts: list[list[int]], counts: list[int], temperature: float, top_p: float = 1
-    ) -> list[list[int]]:
-        results = self._llm.generate(prompts, counts, temperature=temperature, top_p=top_p, ignore_eos=True)
+    def generate(self, requests: Requests) -> list[list[int]]:
+        results = self._llm.generate(requests.prompts, requests.counts, **requests.options, ignore_eos=True)
         return [result.token_ids for result in results]
 
     def ranks(self, prompt: list[int], answer: list[int]) -> list[int]:

@@ -1,7 +1,8 @@
 """What the engines are asked to do. Each workload is one call of `generate`."""
 
 import random
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 _TOKENS = range(10, 2000)
 
@@ -9,9 +10,15 @@ _TOKENS = range(10, 2000)
 class Requests(NamedTuple):
     prompts: list[list[int]]
     counts: list[int]
-    """The new tokens of each prompt."""
+    """The most new tokens of each prompt."""
     temperature: float
     top_p: float = 1
+    stop_token_ids: Sequence[int] = ()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """By the names that both engines give them."""
+        return {"temperature": self.temperature, "top_p": self.top_p, "stop_token_ids": list(self.stop_token_ids)}
 
     def first_tokens(self) -> "Requests":
         return self._replace(counts=[1] * len(self.counts))
@@ -26,6 +33,8 @@ class Workload(NamedTuple):
     top_p: float = 1
     without_prefill: bool = False
     """Whether the time for the first tokens is subtracted."""
+    stop_rate: float = 0
+    """The share of the vocabulary that ends an answer."""
 
     @property
     def counted_tokens(self) -> int:
@@ -38,7 +47,8 @@ class Workload(NamedTuple):
         draw, tokens = random.Random(seed).choices, range(_TOKENS.start, min(_TOKENS.stop, vocabulary))
         prefix = draw(tokens, k=self.prefix)
         prompts = [prefix + draw(tokens, k=length) for length in self.lengths]
-        return Requests(prompts, self.counts, self.temperature, self.top_p)
+        stops = range(0, vocabulary, round(1 / self.stop_rate)) if self.stop_rate else ()
+        return Requests(prompts, self.counts, self.temperature, self.top_p, stops)
 
 
 def _mixed(requests: int, prompt: float = 5.8, answer: float = 4.9, seed: int = 1) -> Workload:
@@ -52,6 +62,7 @@ WORKLOADS = {
     "mixed": _mixed(400),
     "long-prompts": _mixed(64, prompt=7.5, answer=3, seed=2),
     "long-answers": _mixed(96, prompt=4, answer=5.6, seed=3)._replace(temperature=1, top_p=0.9),
+    "stop-tokens": _mixed(200, seed=4)._replace(counts=[600] * 200, temperature=1, stop_rate=1 / 150),
     "shared-prefix": Workload([16] * 128, [128] * 128, prefix=4000, temperature=1),
     **{f"prefill-{length}": Workload([length], [1]) for length in (2048, 16384)},
     **{f"decode-{batch}": Workload([128] * batch, [128] * batch, without_prefill=True) for batch in (1, 16, 64, 256)},

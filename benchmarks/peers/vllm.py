@@ -5,8 +5,12 @@ import importlib.util
 import json
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
+
+if TYPE_CHECKING:
+    from benchmarks.engines.workloads import Requests
 
 NAME, INVARIANT = "vllm", "vllm-invariant"
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
@@ -36,14 +40,11 @@ class Engine:
         options |= {} if importlib.util.find_spec("flashinfer") else {"gdn_prefill_backend": "triton"}
         self._llm = self._make(str(folder), dtype="bfloat16", max_num_seqs=256, **options, **memory)
 
-    def generate(
-        self, prompts: list[list[int]], counts: list[int], temperature: float, top_p: float = 1
-    ) -> list[list[int]]:
-        params = [
-            self._params(max_tokens=count, temperature=temperature, top_p=top_p, ignore_eos=True, detokenize=False)
-            for count in counts
-        ]
-        results = self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+    def generate(self, requests: "Requests") -> list[list[int]]:
+        options = requests.options | {"ignore_eos": True, "detokenize": False}
+        params = [self._params(max_tokens=count, **options) for count in requests.counts]
+        prompts = [{"prompt_token_ids": prompt} for prompt in requests.prompts]
+        results = self._llm.generate(prompts, params, use_tqdm=False)
         return [list(result.outputs[0].token_ids) for result in results]
 
 
