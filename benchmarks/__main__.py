@@ -104,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parsers["shortcuts"].add_argument
     add("--model", default=shortcuts.MODEL, help="a trained chat model (default: %(default)s)")
     add("--draft-model", help="draft with this model (default: by prompt lookup)")
+    add("--shape", choices=SHAPES, help="of the forced rows (default: llama-8b on a GPU, else smollm2-360m)")
     add = parsers["invariance"].add_argument
     add("--model", default=invariance.MODEL, help="a trained chat model (default: %(default)s)")
     add("--samples", type=int, default=1000, help="of the one prompt (default: 1000)")
@@ -149,7 +150,7 @@ def _jobs(args: argparse.Namespace, options: Options, scratch: Path) -> Iterable
     elif args.command == "rounding":
         every = rounding.jobs(options, args.model, args.files, args.text)
     elif args.command == "shortcuts":
-        every = shortcuts.jobs(options, args.model, args.draft_model)
+        every = shortcuts.jobs(options, args.model, args.draft_model, args.shape)
     elif args.command == "invariance":
         every = invariance.jobs(options, args.model, args.samples, args.shape)
     elif args.command == "hybrids":

@@ -20,8 +20,8 @@ from benchmarks.peers import flash_attention, lean, transformers
 from benchmarks.report import OURS, Ratio, Report, Row
 from benchmarks.shapes import SHAPES
 from torch_ferrum.runner import LLM
+from torch_ferrum.runner.engine.draft_layout import Drafts
 from torch_ferrum.runner.engine.speculation import DraftModel
-from torch_ferrum.runner.engine.verifier import Drafts
 
 
 def python(*args):
@@ -157,6 +157,7 @@ for row in run([Job("job", work) for work in works], torch.device("cpu"), timeou
     [
         ("models --model tiny --tokens 8 32 --only decode-1$", "tiny/decode-1"),
         ("quantized --model tiny:Q4_0 --tokens 8 32 --only decode-1$", "tiny:Q4_0/decode-1"),
+        ("shortcuts --shape tiny --only forced/rewrite/edit", "forced/rewrite/edit"),
         ("startup --model tiny", "startup/warm-cache"),
         ("scaling --only 1x960x960", "gemm/bf16-1x960x960"),
     ],

@@ -10,10 +10,10 @@ from fake_hub import FakeHub
 
 from torch_ferrum import LLM
 from torch_ferrum.csrc.runtime import device as cpu
+from torch_ferrum.runner.engine.draft_layout import Drafts
 from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.pace import Pace
-from torch_ferrum.runner.engine.speculation import DraftModel, Speculator
-from torch_ferrum.runner.engine.verifier import Drafts
+from torch_ferrum.runner.engine.speculation import DraftModel, PromptLookup
 
 AHEAD = Pace(
     lead=1,
@@ -25,7 +25,6 @@ AHEAD = Pace(
     verified_tokens=32,
     token_cost=0.01,
     verify_cost=0.1,
-    stall_cost=0.2,
 )
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -67,7 +66,7 @@ def load(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     if request.param == "cuda":  # at a GPU's true costs, no draft or snapshot would pay for a model this small
-        true_pace, cheap = Pace.of, {"verify_cost": 0.1, "stall_cost": 0.2, "snapshot_tokens": AHEAD.snapshot_tokens}
+        true_pace, cheap = Pace.of, {"verify_cost": 0.1, "snapshot_tokens": AHEAD.snapshot_tokens}
         monkeypatch.setattr(Pace, "of", lambda model: true_pace(model)._replace(**cheap))
     if request.param == "cpu-ahead":
         monkeypatch.setattr(Pace, "of", lambda model: AHEAD)
@@ -99,6 +98,6 @@ def outcomes(monkeypatch):
     """Has draft models draft three tokens whatever that costs. Gives how many were drafted and accepted each time."""
     monkeypatch.setattr(DraftModel, "_choose", lambda self, rows, _, rooms: Drafts([min(3, *rooms)] * len(rows), []))
     noted = []
-    for kind in (Speculator, DraftModel):
+    for kind in (PromptLookup, DraftModel):
         monkeypatch.setattr(kind, "note", lambda self, *outcome: noted.append(outcome))
     return noted

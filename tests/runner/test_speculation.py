@@ -1,6 +1,7 @@
 """Draft tokens save steps and change no token."""
 
 import collections
+import itertools
 
 import pytest
 import torch
@@ -21,7 +22,9 @@ from tiny_models import (
 
 from torch_ferrum import LLM
 from torch_ferrum.runner.config import SamplingParams
-from torch_ferrum.runner.engine import speculation
+from torch_ferrum.runner.engine import metadata, speculation
+from torch_ferrum.runner.engine.draft_layout import Drafts
+from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.loop import Engine
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
@@ -135,6 +138,41 @@ def test_the_host_runs_ahead_of_drafts(load, llama, monkeypatch):
     )
     tokens(llm, [[5]], 200)
     assert ahead.count(llm._engine._pace.lead) >= len(ahead) - 2 > 20
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_a_plain_step_follows_drafts_without_a_wait(settings, load, llama, monkeypatch):
+    """Drafts come and go, also where the block table gets wider."""
+    prompts, options, turns = random_prompts(3, CONTEXT - 90), SETTINGS[settings], itertools.cycle([5, 0, 2, 3, 0, 0])
+    monkeypatch.setattr(metadata, "NARROWEST_CONTEXT", 16)
+    monkeypatch.setattr(
+        speculation.DraftModel,
+        "_choose",
+        lambda self, rows, _, rooms: Drafts([min(next(turns), *rooms)] * len(rows), []),
+    )
+    llm, shifted = load(llama, draft_model=llama), count_calls(monkeypatch, Executor, "run_shifted")
+    assert tokens(llm, prompts, 80, **options) == tokens(load(llama), prompts, 80, **options)
+    assert len(shifted) >= 8 * llm._engine._pace.lead
+    assert_no_page_taken(llm)
+
+
+def test_drafts_that_lost_time_need_a_better_match():
+    speculator = speculation.PromptLookup(Pace(lead=1, verify_cost=0.5, token_cost=0.01))
+
+    def drafts_after(match):
+        text = [*range(40), *range(match)]
+        request = Request(text, 999, SamplingParams(), cached=len(text) - 1, capacity=999)
+        return speculator.plan([request], [0])
+
+    assert not drafts_after(1)
+    assert not speculator.expects_drafts
+    assert drafts_after(2)
+    speculator.note(8, 0)
+    assert not drafts_after(2)
+    assert drafts_after(16)
+    assert speculator.expects_drafts
+    speculator.note(15, 15)
+    assert drafts_after(2)
 
 
 def test_sampling_keeps_the_models_distribution(llama, draft):

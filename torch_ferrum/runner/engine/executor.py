@@ -18,7 +18,7 @@ from torch_ferrum.runner.engine.kv_cache import PagedMemory, Window
 from torch_ferrum.runner.engine.metadata import Batch
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
-from torch_ferrum.runner.engine.sampler import Sampler, Samples
+from torch_ferrum.runner.engine.sampler import Sampler, Samples, advanced
 from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.transfer import Mailbox, is_asynchronous, upload
 from torch_ferrum.runner.models.layers import only
@@ -27,7 +27,7 @@ from torch_ferrum.same_batch import same_batch
 
 Result = TypeVar("Result")
 
-_INTEGERS_PER_ROW = 128  # beside its block tables; drafts take the most
+_INTEGERS_PER_ROW = 512  # beside its block tables; drafts take the most
 _FEWEST_ROWS, _NARROWEST_TABLE = 16, 512
 _MULTI_STEPS_BEFORE_CAPTURE = 16  # in a row. Such a capture takes several times as long, and saves only microseconds
 
@@ -103,6 +103,15 @@ class Executor:
         if groups:
             return self._run_cascade(step, groups)
         return self._run_decode(step) if step.only_decodes else self._run_prefill(step)
+
+    def run_shifted(self, step: Step, shifts: Tensor) -> Hidden:
+        """One decode pass, for rows that are `shifts` tokens further than the host knows. The counts include those."""
+        rows, _ = shape = self._prepare_decode(step)
+        _, _, lengths, _ = self._inputs
+        lengths[:, :rows] += shifts[:rows]
+        for name, setting in advanced(self.sampler.settings, shifts[:rows]).items():
+            self.sampler.settings[name].copy_(setting)
+        return self._replay_decode(shape)
 
     def run_scoring(self, step: Step) -> Hidden:
         """Like `run` for a step with prompts, and keeps every token's hidden state."""

@@ -20,7 +20,8 @@ from torch_ferrum.launch import bucket
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import scoring, warm_up
 from torch_ferrum.runner.engine.cascade import Cascade, Group
-from torch_ferrum.runner.engine.executor import Executor
+from torch_ferrum.runner.engine.draft_layout import REACH
+from torch_ferrum.runner.engine.executor import Executor, Hidden
 from torch_ferrum.runner.engine.hooks import Hooks
 from torch_ferrum.runner.engine.kv_cache import Window, growing_memory, holds_states
 from torch_ferrum.runner.engine.pace import Costs
@@ -30,7 +31,7 @@ from torch_ferrum.runner.engine.scheduler import Scheduler, Step
 from torch_ferrum.runner.engine.snapshots import SnapshotMemory
 from torch_ferrum.runner.engine.speculation import DraftModel, PromptLookup, Speculator
 from torch_ferrum.runner.engine.transfer import Download, is_asynchronous
-from torch_ferrum.runner.engine.verifier import REJECTED, ROW_TOKENS, Verifier
+from torch_ferrum.runner.engine.verifier import REJECTED, Verifier
 from torch_ferrum.runner.engine.weight_watch import WeightWatch
 from torch_ferrum.runner.models.decoder import Decoder
 
@@ -207,7 +208,7 @@ class Engine:
         if step.only_decodes and self._queue_drafts(step.requests, [0] * len(step.requests), output):
             return True
         groups = [] if self._config.batch_invariant else self._cascade.groups(step)  # which split a sum by the batch
-        if groups and step.only_decodes:
+        if step.only_decodes and (groups or (self._speculator and self._speculator.expects_drafts)):
             step = step._replace(counts=[1] * len(step.requests))
         if step.only_decodes and step.counts[0] > 1:
             samples = Download(self.executor.run_multi_step(step).tensors)
@@ -219,6 +220,9 @@ class Engine:
     def _queue_single(self, step: Step, groups: list[Group], output: StepOutput) -> None:
         spans = [] if step.only_decodes else scoring.spans_in(step)
         hidden = self.executor.run_scoring(step) if spans else self.executor.run(step, groups)
+        self._queue_sampling(step, hidden, output, spans)
+
+    def _queue_sampling(self, step: Step, hidden: Hidden, output: StepOutput, spans: list[scoring.ScoredSpan]) -> None:
         requests = self.scheduler.advance(step)
         if self.executor.sampler.mode.is_constrained:  # a mask depends on the last token; the device works meanwhile
             self._collect_all(output)
@@ -228,11 +232,17 @@ class Engine:
         self._queued.append(_Queued(requests, samples, scores=scores))
 
     def _queue_more_drafts(self, requests: list[Request], drafts: list[int], output: StepOutput) -> bool:
-        """Until the host knows how many draft tokens were accepted, no other kind of step can follow."""
+        """Until the host knows how many draft tokens were accepted, only these requests can take a step."""
         if not self.scheduler.can_repeat(requests):
             return False
         self._grow_cache()
-        return self._queue_drafts(requests, [count + 1 for count in drafts], output)
+        pending = [count + 1 for count in drafts]
+        if any(request.room <= more for request, more in zip(requests, pending, strict=True)):
+            return False
+        if not self._queue_drafts(requests, pending, output):
+            hidden = self._verifier.run_without_drafts(requests, pending)
+            self._queue_sampling(Step(requests, [1] * len(requests)), hidden, output, [])
+        return True
 
     def _queue_drafts(self, requests: list[Request], pending: list[int], output: StepOutput) -> bool:
         if not (self._speculator and (drafts := self._speculator.plan(requests, pending))):
@@ -262,7 +272,8 @@ class Engine:
             for token in tokens:
                 request.accept(token)
             if drafts:
-                request.length, request.cached = len(request.tokens), len(request.tokens) - 1
+                request.length += len(request.tokens) - known
+                request.cached += len(request.tokens) - known
             output.tokens.setdefault(request, []).extend(request.tokens[known:])
             if request.finish_reason:
                 output.finished.append(request)
@@ -310,7 +321,7 @@ class Engine:
         self._speculator: Speculator | None = None
         if draft or config.speculate:
             self._speculator = DraftModel(pace, self._costs.draft_pass) if draft else PromptLookup(pace)
-        lookahead = 2 * ROW_TOKENS * bool(self._speculator)
+        lookahead = REACH * bool(self._speculator)
         self.scheduler = Scheduler(config, self._page_limits, pace, lookahead, self._has_states)
         memory_of = functools.partial(growing_memory, page_limits=self._page_limits, slot_limit=config.max_rows)
         memories = [memory_of(model) for model in self._models]

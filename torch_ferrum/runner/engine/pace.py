@@ -8,7 +8,6 @@ from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 
 _GPU_LAYER_BYTES = 48 << 20  # a GPU reads about this much in the time that a layer's launches take
-_GPU_STALL_BYTES = 4 << 30  # and this much while the host takes a step
 
 _SMALL_MODEL_BYTES = 2**32
 """Below this, a model's steps are so short that the host's time counts."""
@@ -39,8 +38,6 @@ class Pace(NamedTuple):
     """What each token after the first adds to the time of a small pass, as a share of it."""
     verify_cost: float = 0
     """What a pass costs more, in the same terms, when it verifies drafts."""
-    stall_cost: float = 0
-    """The device idles for this long after a run of such passes, until the host knows what they accepted."""
 
     @classmethod
     def of(cls, model: Decoder) -> "Pace":
@@ -59,8 +56,7 @@ class Pace(NamedTuple):
             spread_steps=6,
             verified_tokens=64,
             token_cost=max(0.01, experts),
-            verify_cost=0.05 + 2 * (1 - _read_bytes(model) / pass_cost(model)),  # it takes more launches
-            stall_cost=_GPU_STALL_BYTES / pass_cost(model),
+            verify_cost=0.03 + 0.6 * (1 - _read_bytes(model) / pass_cost(model)),  # it takes more launches
         )
 
     def padded(self, size: int) -> int:

@@ -5,9 +5,9 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch_ferrum.runner.engine.draft_layout import REACH, ROW_TOKENS, Drafts
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
-from torch_ferrum.runner.engine.verifier import ROW_TOKENS, Drafts
 
 MAX_ROWS = 8
 """A larger batch uses the weights' time well without drafts."""
@@ -20,6 +20,12 @@ _MATCH_CHANCES = (0.3, 0.4, 0.7, 0.8, 0.85, *[0.9] * 10, 0.95)
 _PRIOR_TRIALS, _REMEMBERED_TRIALS = 2, 32
 _FALSE_START = 1.3
 """The gain needed to start verifying while the host runs ahead, when a wrong match may waste a second step too."""
+_START_IN_DEBT = 3.0
+"""The same while drafts have lost more time than they have saved, beyond an allowance."""
+_ALLOWANCE, _MOST_CREDIT = 0.01, 8
+"""In tokens: what drafts may lose for each step, and how much of an old gain makes up for new losses."""
+_TELLING_MATCH, _WATCHFUL_STEPS = 4, 12
+"""For so many steps after a match of that length, the text may well be copying, and just have changed a word."""
 
 
 class Forecast(NamedTuple):
@@ -69,11 +75,12 @@ class Speculator:
         self.forget()
 
     def forget(self) -> None:
-        self._odds = _Odds(self._first_chances)
+        self._odds, self._watchful_steps = _Odds(self._first_chances), 0
 
     def plan(self, requests: list[Request], pending: Sequence[int]) -> Drafts | None:
         """`pending` has, for each request, the most tokens that a queued step may add to its `length`."""
         rooms = [min(request.room - more, ROW_TOKENS) - 1 for request, more in zip(requests, pending, strict=True)]
+        self._watchful_steps -= 1
         if len(requests) > MAX_ROWS or min(rooms) < 0:
             return None
         drafts = self._choose(requests, pending, rooms)
@@ -82,14 +89,18 @@ class Speculator:
     def note(self, drafted: int, accepted: int) -> None:
         """Learns the outcome of one request's drafts."""
 
+    @property
+    def expects_drafts(self) -> bool:
+        """Whether drafts may pay again within a few tokens, which a multi-step decode would keep from the host."""
+        return self._watchful_steps > 0
+
     def _choose(self, requests: list[Request], pending: Sequence[int], rooms: list[int]) -> Drafts:
         raise NotImplementedError
 
-    def _cost(self, pending: Sequence[int], drafts: int) -> float:
-        """Of a step with this many draft tokens in all. The first of a run pays for the stall that will end it."""
+    def _cost(self, rows: int, drafts: int) -> float:
+        """Of a step with this many draft tokens in all."""
         pace = self._pace
-        verifying = pace.verify_cost + pace.stall_cost * (not any(pending)) if drafts else 0
-        return 1 + pace.token_cost * (pace.padded(len(pending) + drafts) - 1) + verifying
+        return 1 + pace.token_cost * (pace.padded(rows + drafts) - 1) + pace.verify_cost * bool(drafts)
 
 
 class PromptLookup(Speculator):
@@ -101,6 +112,10 @@ class PromptLookup(Speculator):
     def forget(self) -> None:
         super().forget()
         self._forecasts: dict[Request, tuple[int, Forecast]] = {}  # with the length at which each was made
+        self._credit = 0.0
+
+    def note(self, drafted: int, accepted: int) -> None:
+        self._credit = min(self._credit + accepted, _MOST_CREDIT)
 
     def _choose(self, requests: list[Request], pending: Sequence[int], rooms: list[int]) -> Drafts:
         self._score_forecasts()
@@ -109,18 +124,21 @@ class PromptLookup(Speculator):
         for row, (request, more, room) in enumerate(zip(requests, pending, rooms, strict=True)):
             # A forecast must also be right about the tokens that are on their way to the host.
             unseen = request.length - len(request.tokens)
-            match, tokens = forecast = look_up(request.tokens, unseen + 2 * ROW_TOKENS)
+            match, tokens = forecast = look_up(request.tokens, unseen + REACH)
             self._forecasts[request] = len(request.tokens), forecast
+            if match >= _TELLING_MATCH:
+                self._watchful_steps = _WATCHFUL_STEPS
             forecasts.append(tokens[unseen:])
             chances = self._odds.of_reaching(match, len(tokens))[unseen + more :]
             gains += [(chance, row) for chance in chances[:room]]
         rows = len(requests)
         gains = sorted(gains, reverse=True)[: self._pace.verified_tokens - rows]
         expected = itertools.accumulate((chance for chance, _ in gains), initial=float(rows))
-        speeds = [tokens / self._cost(pending, drafts) for drafts, tokens in enumerate(expected)]
+        speeds = [tokens / self._cost(rows, drafts) for drafts, tokens in enumerate(expected)]
         if self._pace.lead and not any(pending):
-            speeds[0] *= _FALSE_START
+            speeds[0] *= _FALSE_START if self._credit >= 0 else _START_IN_DEBT
         chosen = [row for _, row in gains[: speeds.index(max(speeds))]]
+        self._credit += rows * (_ALLOWANCE + 1 - self._cost(rows, len(chosen)) / self._cost(rows, 0))
         return Drafts([chosen.count(row) for row in range(rows)], forecasts)
 
     def _score_forecasts(self) -> None:
@@ -143,7 +161,7 @@ class DraftModel(Speculator):
         rows = len(requests)
         most = min(DRAFT_PASSES - 1, self._pace.verified_tokens // rows - 1, *rooms)
         speeds = [
-            tokens / (self._cost(pending, count * rows) + (count + 1) * self._pass_cost * self._cost(pending, 0))
+            tokens / (self._cost(rows, count * rows) + (count + 1) * self._pass_cost * self._cost(rows, 0))
             for count, tokens in enumerate(itertools.accumulate(self._odds.of_reaching(1, most), initial=1.0))
         ]
         if not (count := speeds.index(max(speeds))):

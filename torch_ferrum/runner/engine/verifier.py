@@ -4,7 +4,7 @@ The model draws each position with the seed that plain decoding would use, and a
 that draw. So drafts change the speed, and neither the tokens nor their distribution.
 
 The host queues a step before it knows how many tokens the last one accepted. It writes the metadata as if there had
-been none, and the device shifts each row by its count.
+been none, and the device shifts each row by its count. A plain decode step may follow in the same way.
 
 A recurrent state cannot be rewound. So the pass leaves the states alone, and their updates run again once it is known
 how many tokens count.
@@ -12,19 +12,18 @@ how many tokens count.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
-import numpy
 import torch
-from numpy import int32, ndarray
+from numpy import ndarray
 from torch import Tensor
 
 from torch_ferrum.launch import bucket
 from torch_ferrum.nn.attention import StateUpdate
 from torch_ferrum.runner.constraints import Constraint
 from torch_ferrum.runner.engine import metadata, penalties
-from torch_ferrum.runner.engine.executor import Executor, run_model
-from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, holds_states
+from torch_ferrum.runner.engine.draft_layout import REACH, DraftLayout, Drafts, prepare_layout
+from torch_ferrum.runner.engine.executor import Executor, Hidden, run_model
+from torch_ferrum.runner.engine.kv_cache import holds_states
 from torch_ferrum.runner.engine.metadata import Batch
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
@@ -34,45 +33,8 @@ from torch_ferrum.runner.engine.token_masks import TokenMasks
 from torch_ferrum.runner.engine.transfer import Download
 from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 
-ROW_TOKENS = 16
-"""The most tokens that a step verifies for one request: its last, and the draft tokens after it."""
 REJECTED = -2
 """Stands for what was drawn after a wrong draft token."""
-
-
-class Drafts(NamedTuple):
-    counts: list[int]
-    """The draft tokens to verify for each request. With a draft model, they are all the same."""
-    forecasts: list[list[int]]
-    """Without a draft model, the tokens expected after each request's `length`, enough for two steps."""
-
-
-class _Layout(NamedTuple):
-    """Which of a step's tokens belong to which row."""
-
-    owners: Tensor
-    """`[tokens]`: the row."""
-    offsets: Tensor
-    """`[tokens]`: how many of the row's tokens come before."""
-    places: Tensor
-    """`[rows, ROW_TOKENS]`: the row's tokens, with its last repeated to the end."""
-    present: Tensor
-    """`[rows, ROW_TOKENS]`: 1 for each token that the row has."""
-    forecasts: Tensor
-    """`[rows, 2 * ROW_TOKENS]`, from the position of the row's last token that the host has counted."""
-
-
-def _prepare_layout(drafts: Drafts, tokens: int, rows: int) -> list[ndarray]:
-    counts, columns = numpy.zeros((rows, 1), int32), numpy.arange(ROW_TOKENS, dtype=int32)
-    counts[: len(drafts.counts), 0] = numpy.add(drafts.counts, 1)
-    present = columns < counts
-    places = (counts.cumsum(0, dtype=int32) - counts + numpy.minimum(columns, counts - 1)).astype(int32)
-    owners, offsets = numpy.zeros((2, tokens), int32)
-    owners[: counts.sum()], offsets[: counts.sum()] = present.nonzero()
-    forecasts = numpy.zeros((rows, 2 * ROW_TOKENS), int32)
-    for row, forecast in zip(forecasts, drafts.forecasts, strict=False):
-        row[1 : 1 + len(forecast)] = forecast[: len(row) - 1]
-    return [owners, offsets, places, present.astype(int32), forecasts]
 
 
 class Verifier:
@@ -100,43 +62,39 @@ class Verifier:
         """
         step = Step(requests, [count + 1 for count in drafts.counts])
         tokens, rows = self._pace.padded(sum(step.counts)), bucket(len(requests))
-        longest = max(request.cached for request in requests) + 2 * ROW_TOKENS
+        longest = max(request.cached for request in requests) + REACH
         width = metadata.table_width(min(longest, self._executor.memory.model.shape.context))
-        _, _, *batch = metadata.prepare_prefill(step, tokens, rows, width)
-        inputs = self._executor.upload(requests, rows, [*batch, *_prepare_layout(drafts, tokens, rows)])
+        arrays = prepare_layout(requests, drafts, tokens, rows, width)
+        layout = DraftLayout(*self._executor.upload(requests, rows, arrays))
         if not follows_drafts:
             self._accepted.zero_()
         passes = drafts.counts[0] if self._executor.draft_memory else 0
-        sequences, layout = Batch(*inputs[: len(batch)]), _Layout(*inputs[len(batch) :])
         key, replay = (passes, tokens, rows, width, self._executor.sampler.mode), self._executor.replay
         for row, request in enumerate(requests):
             request.row = row
         if not self._executor.sampler.mode.is_constrained:
-            return replay(("verify", key), functools.partial(self._verify, passes, sequences, layout))
+            return replay(("verify", key), lambda: self._check(*self._propose(passes, layout), layout))
 
         all_ids, all_hidden, masks = self._handover
         ids, hidden = all_ids[:tokens], all_hidden[:tokens]
-        replay(("propose", key), lambda: ids.copy_(self._propose(passes, self._shifted(sequences, layout), layout)))
+        replay(("propose", key), lambda: ids.copy_(self._propose(passes, layout)[0]))
         proposed = Download([ids])
         if self._has_states:  # what the updates read lasts only as long as one capture
             catch_up()
             masks.send(_constraints_of_tokens(step, *proposed.wait()))
-            return replay(("check", key), lambda: self._check(ids, self._shifted(sequences, layout), layout, masks))
-        replay(
-            ("check", key),
-            lambda: hidden.copy_(run_model(self._executor.memory, ids, self._shifted(sequences, layout))),
-        )
+            return replay(("check", key), lambda: self._check(ids, self._batch(layout), layout, masks))
+        replay(("check", key), lambda: hidden.copy_(run_model(self._executor.memory, ids, self._batch(layout))))
         catch_up()
         masks.send(_constraints_of_tokens(step, *proposed.wait()))
         return replay(("accept", key), lambda: self._accept(ids, hidden, layout, masks))
 
-    def _verify(self, draft_passes: int, batch: Batch, layout: _Layout) -> Samples:
-        batch = self._shifted(batch, layout)
-        return self._check(self._propose(draft_passes, batch, layout), batch, layout)
+    def run_without_drafts(self, requests: list[Request], pending: list[int]) -> Hidden:
+        """Queues a plain decode pass behind a step that may yet give each request up to `pending` tokens."""
+        return self._executor.run_shifted(Step(requests, [max(pending) + 1] * len(requests)), self._accepted)
 
-    def _check(self, ids: Tensor, batch: Batch, layout: _Layout, masks: TokenMasks | None = None) -> Samples:
+    def _check(self, ids: Tensor, batch: Batch, layout: DraftLayout, masks: TokenMasks | None = None) -> Samples:
         updates: list[StateUpdate] = []
-        accepted, none = self._accepted[: len(layout.places)], self._none_accepted[: len(layout.places)]
+        accepted, none = self._accepted[: len(layout.counts)], self._none_accepted[: len(layout.counts)]
 
         def put_off(update: StateUpdate) -> Tensor:
             updates.append(update)
@@ -150,46 +108,38 @@ class Verifier:
             self._executor.follow(ids, hidden, batch, lambda update: update(accepted))
         return samples
 
-    def _shifted(self, batch: Batch, layout: _Layout) -> Batch:
-        assert batch.positions is not None
-        assert batch.slots is not None
-        owners, shifts = layout.owners, self._accepted[: len(layout.places)]
-        positions = batch.positions + shifts[owners]
-        pages = batch.block_tables[:, owners, positions // PAGE_SIZE]
-        slots = torch.add(positions % PAGE_SIZE, pages, alpha=PAGE_SIZE)
-        slots = slots.masked_fill(batch.slots[:, : len(owners)] < 0, -1)
-        return batch._replace(seq_lens=batch.seq_lens + shifts, positions=positions, slots=slots)
+    def _batch(self, layout: DraftLayout) -> Batch:
+        return layout.shifted(self._accepted[: len(layout.counts)])[1]
 
-    def _propose(self, draft_passes: int, batch: Batch, layout: _Layout) -> Tensor:
-        """The step's ids: each row's last token, and its draft tokens."""
-        owners, offsets, places, present, forecasts = layout
-        shifts = self._accepted[: len(places)]
+    def _propose(self, draft_passes: int, layout: DraftLayout) -> tuple[Tensor, Batch]:
+        """The step's ids, which are each row's last token and its draft tokens, and its batch."""
+        shifts, owners = self._accepted[: len(layout.counts)], layout.owners[: len(layout.offsets)]
+        forecasts, batch = layout.shifted(shifts)
         if draft_passes:
-            return self._ask_draft_model(draft_passes, batch, shifts, present[:, 0])[owners, offsets]
-        return torch.where(offsets == 0, self._executor.latest[owners], forecasts[owners, shifts[owners] + offsets])
+            return self._ask_draft_model(draft_passes, batch, shifts, layout.ordinals[0])[owners, layout.offsets], batch
+        return torch.where(layout.is_first, self._executor.latest.index_select(0, owners), forecasts), batch
 
-    def _accept(self, ids: Tensor, hidden: Tensor, layout: _Layout, masks: TokenMasks | None = None) -> Samples:
-        executor, (owners, offsets, places, present, _) = self._executor, layout
-        shifts = self._accepted[: len(places)]
+    def _accept(self, ids: Tensor, hidden: Tensor, layout: DraftLayout, masks: TokenMasks | None = None) -> Samples:
+        executor, offsets, places = self._executor, layout.offsets, layout.places
+        shifts, owners = self._accepted[: len(layout.counts)], layout.owners[: len(offsets)]
         if settings := {name: each[owners] for name, each in executor.sampler.settings.items()}:
             settings = advanced(settings, shifts[owners] + offsets)
         if histories := [name for name in penalties.HISTORIES if name in settings]:
-            earlier = places[owners].minimum(places[owners, offsets][:, None])
+            earlier = places.T[owners].minimum(places[offsets, owners][:, None])
             penalties.note_drafts(settings, ids[earlier], offsets)
         logits = executor.memory.model.logits(hidden)
         settings |= {"mask": masks.unpack(*logits.shape)} if masks else {}
         drawn = draw(logits, settings, executor.sampler.mode.logprobs)
 
-        by_row = Samples(*(field[0][places.T] for field in drawn.tensors))
-        kept = present.T.clone()
-        kept[1:] *= ids[places.T[1:]] == by_row.tokens[:-1]
-        kept = kept.cumprod(0)
-        shifts.copy_(kept.sum(0))
-        last = places[:, 0] + (shifts - 1).clamp(min=0)
+        by_row = Samples(*(field[0][places] for field in drawn.tensors))
+        is_wrong = ids[places[1:]] != by_row.tokens[:-1]
+        torch.amin(torch.where(is_wrong, layout.ordinals[:-1], layout.counts), 0, out=shifts)
+        last = layout.before + shifts
         executor.keep(drawn.tokens[0][last])
         for name in histories:
             executor.sampler.settings[name].copy_(settings[name][last])
-        return by_row._replace(tokens=by_row.tokens.masked_fill(kept == 0, REJECTED))
+        by_row.tokens.masked_fill_(layout.ordinals > shifts, REJECTED)
+        return by_row
 
     def _ask_draft_model(self, count: int, batch: Batch, shifts: Tensor, is_real: Tensor) -> Tensor:
         """Each row's last token and `count` more. The draft shares the seeds, so it tends to draw as the model does."""
