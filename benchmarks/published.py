@@ -10,11 +10,17 @@ import torch
 from benchmarks.random_safetensors import CONTEXT, DEVIATION, DTYPE, FORMATS, GROUP, Checkpoint, Tensors
 
 _QUANTIZED = re.compile(
-    r".*\.((self_attn|mlp|experts\.\d+|shared_experts?)\.\w+_proj(_with_mqa)?|in_proj_(qkv|z)|linear_attn\.out_proj)"
+    r".*\.((self_attn|mlp|experts\.\d+|shared_experts?)\.(?!kv_b)\w+_proj(_with_mqa)?"
+    r"|in_proj_(qkv|z)|linear_attn\.out_proj)"
 )
+"""ferrum holds `kv_b_proj` in floats anyway. With one in GPTQ, vLLM 0.26 fails on a prompt's second chunk."""
 _MXFP4_BYTES = {"_proj_blocks": (0, 256), "_proj_scales": (119, 121)}
 """Their ranges. Random codes have a deviation of 2.9, and these scales are 2 ** -8 and 2 ** -7."""
-_UNSCALED_MIXTURES = ("glm4_moe", "deepseek", "qwen4_exp", "gpt_oss")
+_SIGMOID_ROUTED = ("glm4_moe_lite", "deepseek_v3")
+"""Their experts have nearly equal weights. Where rounding swaps two, the change would swap more in each later layer,
+so the routed experts' results are drawn small."""
+_EMBEDDING_DEVIATIONS = dict.fromkeys(_SIGMOID_ROUTED, 1.25) | {"qwen4_exp_text": 0.5, "gpt_oss": 0.5}
+"""Smaller ones would drown in the first layers' output, and all tokens would pick the same experts."""
 
 
 def _sizes(width: int, inner_width: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
@@ -163,7 +169,7 @@ class PublishedCheckpoint(Checkpoint):
         if "global_head_dim" in fields:  # vLLM 0.26 reads `head_dim` from the whole model's config
             fields["allow_global_per_layer_attribute_access"] = True
         if quantization and "ignore" in quantization:
-            quantization = quantization | {"ignore": ["lm_head", "re:.*(router|per_layer)"]}
+            quantization = quantization | {"ignore": ["lm_head", "re:.*(router|per_layer|kv_b_proj)"]}
         return fields | ({"quantization_config": quantization} if quantization else {})
 
     def _named_shards(self) -> Iterator[Tensors]:
@@ -179,13 +185,17 @@ class PublishedCheckpoint(Checkpoint):
                 return {name: torch.randint(*bounds, shape, dtype=torch.uint8)}
         if name.endswith(".bias"):
             return {name: torch.zeros(shape, dtype=DTYPE)}
-        if found := _QUANTIZED.match(name):
-            return {f"{found[0]}.{field}": each for field, each in FORMATS[self.format].projection(*shape).items()}
         family = CONFIGS[self._model_name]["model_type"]
+        if found := _QUANTIZED.match(name):
+            fields = FORMATS[self.format].projection(*shape)
+            if family in _SIGMOID_ROUTED and re.search(r"\.experts\.\d+\.down_proj", name):
+                factor = next((field for field in fields if "scale" in field), "weight")
+                fields[factor] = (fields[factor].float() / 4).to(fields[factor].dtype)
+            return {f"{found[0]}.{field}": each for field, each in fields.items()}
+        if ".embed_tokens." in name:
+            return {name: torch.randn(shape, dtype=DTYPE) * _EMBEDDING_DEVIATIONS.get(family, DEVIATION)}
         if len(shape) > 1:
-            # Small embeddings would drown in the first layers' output, and all tokens would pick the same experts.
-            is_large = ".conv1d." in name or (".embed_tokens." in name and family.startswith(_UNSCALED_MIXTURES))
-            return {name: torch.randn(shape, dtype=DTYPE) * (0.5 if is_large else DEVIATION)}
+            return {name: torch.randn(shape, dtype=DTYPE) * (0.5 if ".conv1d." in name else DEVIATION)}
         if "qwen4" in family and ".linear_attn.norm." not in name:
             return {name: torch.zeros(shape, dtype=DTYPE)}  # it stores its norms less one
         # As in trained models, Gemma 4's keys and the norms after blocks are small, or rounding would grow.

@@ -127,6 +127,16 @@ def _small_recurrent_weights(shape: Shape) -> dict[str, Tensors]:
     }
 
 
+def _embedding_deviation(shape: Shape) -> float:
+    if shape.experts[0] > 1:
+        return 1  # smaller ones would drown in the first layers' output, and all tokens would pick the same experts
+    if shape.recurrent_heads and not shape.tied:  # with a tied head, a loud embedding would only predict itself
+        # Each random DeltaNet layer amplifies the rounding before it, so embeddings are as loud as all MLPs together.
+        swiglu = 0.4 * DEVIATION**2 * shape.hidden
+        return swiglu * DEVIATION * (shape.intermediate * shape.layers) ** 0.5
+    return DEVIATION
+
+
 def _with_images(text: dict[str, Any]) -> dict[str, Any]:
     """Qwen3.5 is published, and known to vLLM, only with a part that sees images. Its weights may be missing."""
     outer: dict[str, Any] = {name: text.pop(name) for name in ("architectures", "quantization_config") if name in text}
@@ -227,8 +237,7 @@ class Checkpoint(NamedTuple):
     def _shards(self) -> Iterator[Tensors]:
         shape, (experts, _) = self.shape, self.shape.experts
         unit = 0 if shape.recurrent_heads else 1  # Qwen3.5 stores its norms less one
-        # Small embeddings would drown in the first layers' output, and all tokens would pick the same experts.
-        embeddings = torch.randn(shape.vocabulary, shape.hidden) * (1 if experts > 1 else DEVIATION)
+        embeddings = torch.randn(shape.vocabulary, shape.hidden) * _embedding_deviation(shape)
         yield {
             "model.embed_tokens.weight": embeddings.to(DTYPE),
             "model.norm.weight": torch.full((shape.hidden,), unit, dtype=DTYPE),

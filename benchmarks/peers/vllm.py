@@ -36,6 +36,9 @@ class Engine:
         config = json.loads((folder / "config.json").read_text())
         dropped = {name: config[name] for name in ("global_head_dim", "num_global_key_value_heads") if name in config}
         options |= {"hf_overrides": dropped} if dropped else {}
+        # For Gemma 4's heads of 512, vLLM picks FlashAttention-4 whether or not its compiler is installed.
+        if "global_head_dim" in config and not importlib.util.find_spec("cutlass"):
+            options["attention_backend"] = "TRITON_ATTN"
         # For DeltaNet on Hopper, vLLM picks FlashInfer whether or not it is installed.
         options |= {} if importlib.util.find_spec("flashinfer") else {"gdn_prefill_backend": "triton"}
         self._llm = self._make(str(folder), dtype="bfloat16", max_num_seqs=256, **options, **memory)
