@@ -9,7 +9,7 @@ import torch_ferrum
 
 PACKAGE = Path(torch_ferrum.__file__).parent
 LAYERS = [
-    {"torch_internals"},
+    {"collector", "torch_internals"},
     {"inductor_internals", "interrupts", "launch", "quant"},
     {"invariance", "mixture", "recording", "same_batch"},
     {"csrc", "triton", "mps", "tuning"},
@@ -39,6 +39,20 @@ print(json.dumps([threads() - before, torch.cuda.is_initialized(), sorted(set(sy
     assert (new_threads, has_context) == (0, False)
     heavy = {"triton", "transformers", "safetensors", "sympy", "torch._dynamo", "torch._inductor", "torch_ferrum.csrc"}
     assert heavy.isdisjoint(modules)
+
+
+@pytest.mark.parametrize("before", ["pass", "gc.disable()", "gc.freeze()"])
+def test_a_pause_leaves_the_garbage_collector_as_it_was(before):
+    code = f"""
+import gc, runpy
+paused = runpy.run_path({str(PACKAGE / "collector.py")!r})["paused"]
+{before}
+state = gc.isenabled(), gc.get_freeze_count() > 0
+with paused():
+    assert not gc.isenabled()
+assert state == (gc.isenabled(), gc.get_freeze_count() > 0)
+"""
+    run_python(code)
 
 
 def imported_parts(path):

@@ -3,11 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torch_ferrum import flash_attn as flash_attn
-from torch_ferrum import memory as memory
-from torch_ferrum import nn as nn
-from torch_ferrum.invariance import batch_invariant as batch_invariant
-from torch_ferrum.ops import *  # noqa: F403
+from torch_ferrum import collector
+
+with collector.paused():
+    from torch_ferrum import flash_attn as flash_attn
+    from torch_ferrum import memory as memory
+    from torch_ferrum import nn as nn
+    from torch_ferrum.invariance import batch_invariant as batch_invariant
+    from torch_ferrum.ops import *  # noqa: F403
 
 if TYPE_CHECKING:
     from torch_ferrum.compile import explain as explain

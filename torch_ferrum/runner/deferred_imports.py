@@ -9,7 +9,10 @@ import builtins
 import importlib.util
 import pkgutil
 import sys
+from pathlib import Path
 from typing import Any
+
+from torch_ferrum import interrupts
 
 _HEAVY = {
     "transformers.utils.type_validators": "transformers.activations:ACT2FN",
@@ -39,8 +42,24 @@ class _WithoutImport(ast.NodeTransformer):
         return ast.copy_location(ast.Pass(), node) if is_heavy else node
 
 
+def _import_models_package() -> None:
+    """It reads the source of every model for the names that it exports, as `import transformers` has just done.
+
+    That reading is cached, but by the folder's path, and this package passes its own file's.
+    """
+    from transformers.utils import import_utils
+
+    def by_folder(path: Any, *rest: Any, **options: Any) -> Any:
+        return define(Path(path).parent if Path(path).is_file() else path, *rest, **options)
+
+    if define := getattr(import_utils, "define_import_structure", None):
+        with interrupts.assigned(import_utils, "define_import_structure", by_folder):
+            importlib.import_module("transformers.models")
+
+
 def import_lightly() -> None:
     """A module that has been imported already, or whose source is not there, is left as it is."""
+    _import_models_package()
     for name, path in _HEAVY.items():
         spec: Any = importlib.util.find_spec(name)
         if name not in sys.modules and spec and (source := spec.loader.get_source(name)):
