@@ -127,6 +127,11 @@ def test_compile_ahead_launches_nothing():
     assert x.tolist() == [1] * 3
 
 
+def test_an_op_that_refuses_zeros_can_be_captured():
+    x, y = torch.tensor([7, 9]), torch.tensor([2, 4])
+    assert ferrum.capture(lambda x, y: x // y + x % y, x, y)(x, y).tolist() == [4, 3]
+
+
 def test_updates_in_place_do_not_import_the_compiler():
     code = """
 import sys, torch, torch_ferrum

@@ -122,6 +122,7 @@ def test_ends(load, model):
     assert ending(3, choices=["123"]) == ("123", "stop")
     assert ending(9, choices=["123"], min_new_tokens=8) == ("123", "stop")
     assert ending(9, choices=[""]) == ("", "stop")
+    assert ending(9, choices=[f"{number:04}" for number in range(5000)])[1] == "stop"
     assert ending(9, regex="1+", logit_bias={END: 100}) == ("1", "stop")
     assert ending(9, regex="1+", logit_bias={END: 100}, ignore_eos=True) == ("1", "stop")
     assert ending(9, regex="1+", logit_bias={END: 100}, min_new_tokens=4) == ("1111", "stop")

@@ -148,7 +148,8 @@ def test_starting_imports_no_model_code_and_transformers_still_works(llama):
 import sys, torch
 from torch_ferrum import LLM
 
-LLM({str(llama)!r}, "cpu").generate([[{{"role": "user", "content": "hi"}}]], 2)[0].text
+options = dict(logprobs=2, logit_bias={{1: 1}}, presence_penalty=1, min_new_tokens=2, stop_token_ids=[1])
+LLM({str(llama)!r}, "cpu").generate([[{{"role": "user", "content": "hi"}}]], 3, **options)[0].text
 heavy = ("transformers.activations", "transformers.generation.utils", "torch._dynamo", "sklearn", "torchvision")
 print([name for name in heavy if name in sys.modules])
 

@@ -29,12 +29,15 @@ Result = TypeVar("Result")
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
+_SHAPED_BY_SHAPES = {aten._to_copy, aten.amax, aten.cat, aten.floor_divide, aten.gather, aten.masked_fill_}
+_SHAPED_BY_SHAPES |= {aten.ones_like, aten.scatter_, aten.scatter_add_, aten.sort, aten.topk}
+"""Cheap ops beside the pointwise ones, whose results have the same shapes whatever the values."""
 
 
 def _updated_elementwise(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     """The argument that a pointwise op overwrites and returns, if it plainly keeps its shape.
 
-    Such an op needs no trial on meta tensors. The first of those imports torch's compiler, which takes seconds.
+    Such an op needs no trial.
     """
     if torch.Tag.pointwise not in func.tags or not schema(func).is_mutable or len(schema(func).returns) != 1:
         return None
@@ -127,27 +130,34 @@ class _Recorder(EagerDispatchMode):
         if (target := _updated_elementwise(func, args, kwargs)) is not None:
             self.steps.append(TorchStep(func, tree_map_only(Tensor, self._view, (args, kwargs)), [None]))
             return target
-        return self._record_torch_op(func, args, kwargs)
+        # The first trial on meta tensors imports torch's compiler, which takes far longer than one on zeros.
+        if torch.Tag.pointwise in func.tags or func.overloadpacket in _SHAPED_BY_SHAPES:
+            with contextlib.suppress(RuntimeError, IndexError):  # such as a division of integers by zero
+                return self._record_torch_op(func, args, kwargs, "cpu")
+        return self._record_torch_op(func, args, kwargs, "meta")
 
-    def _record_torch_op(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _record_torch_op(self, func: Any, args: Any, kwargs: Any, trial_device: str) -> Any:
+        """A trial on stand-ins gives the shapes of its results."""
         originals: dict[int, Tensor] = {}
 
-        def to_meta(tensor: Tensor) -> Tensor:
-            meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-            originals[id(meta)] = tensor
-            return meta
+        def stand_in(tensor: Tensor) -> Tensor:
+            tried = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=trial_device)
+            if not tried.is_meta:
+                tried.untyped_storage().fill_(0)
+            originals[id(tried)] = tensor
+            return tried
 
-        def from_meta(meta: Tensor) -> Tensor:
-            if (original := originals.get(id(meta))) is not None:
-                return original if original.shape == meta.shape else original.resize_(meta.shape)
-            return self._adopt(torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device=device))
+        def real(tried: Tensor) -> Tensor:
+            if (original := originals.get(id(tried))) is not None:
+                return original if original.shape == tried.shape else original.resize_(tried.shape)
+            return self._adopt(torch.empty_strided(tried.shape, tried.stride(), dtype=tried.dtype, device=device))
 
-        meta_args, meta_kwargs = tree_map_only(Tensor, to_meta, (args, kwargs))
+        trial_args, trial_kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
         device = kwargs.get("device") or next((each.device for each in originals.values() if not each.is_cpu), "cpu")
         if any(argument.name == "device" and argument.kwarg_only for argument in schema(func).arguments):
-            meta_kwargs["device"] = torch.device("meta")
+            trial_kwargs["device"] = torch.device(trial_device)
         try:
-            results = tree_map_only(Tensor, from_meta, func(*meta_args, **meta_kwargs))
+            results = tree_map_only(Tensor, real, func(*trial_args, **trial_kwargs))
         except (NotImplementedError, RuntimeError):
             if torch.Tag.dynamic_output_shape in func.tags:
                 host_reads.refuse(func)

@@ -123,8 +123,11 @@ def _compile(tokens: Callable[[], "LLTokenizer"], kind: str, source: str) -> "LL
     try:
         if kind == "json_schema":
             grammar = library.LLMatcher.grammar_from_json_schema(source, defaults=JSON_LAYOUT)
+        elif kind == "choices":  # as one terminal, since the parser takes only 2,000 alternatives
+            choices = " | ".join(map(json.dumps, json.loads(source)))
+            grammar = library.LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
         else:
-            grammar = library.grammar_from("choice" if kind == "choices" else kind, source)
+            grammar = library.grammar_from(kind, source)
         # Verbose errors quote the text so far, and end up in logs.
         matcher = library.LLMatcher(trie, grammar, log_level=0, limits=library.LLParserLimits(verbose_errors=False))
     except ValueError as error:

@@ -89,7 +89,7 @@ class Intake:
         prompts, continuations = _listed("prompts", prompts), _listed("continuations", continuations)
         requests = []
         for index, continuation in enumerate(_per_prompt("continuations", continuations, len(prompts))):
-            if not index or prompts[index] is not prompts[index - 1]:  # the choices of one question
+            if not index or not _is_same_prompt(prompts[index], prompts[index - 1]):  # the choices of one question
                 prompt = self.encode(f"prompt {index}", prompts[index], _SCORING)
             ids = prompt + text.encode_after(f"continuation {index}", prompt, continuation, self._tokenizer)
             self._checked(f"prompt {index} with its continuation", ids)
@@ -127,6 +127,10 @@ def _blamed_on(name: str) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
+
+
+def _is_same_prompt(one: Prompt, other: Prompt) -> bool:
+    return one is other or (isinstance(one, str) and isinstance(other, str) and one == other)
 
 
 def _listed(name: str, items: Any) -> list[Any]:

@@ -61,20 +61,28 @@ def fill(table: Tensor, entries: list[Mapping[int, float]]) -> None:
         table.view(-1)[upload(places, table.device)] = staged.to(table.device, non_blocking=is_pinned)
 
 
+def _new_scores(logits: Tensor) -> Tensor:
+    """A replay on the CPU writes to this in place. An op's own result, it would allocate and then copy."""
+    return torch.empty_like(logits, dtype=torch.float32)
+
+
 def apply(logits: Tensor, settings: Settings) -> tuple[Tensor, dict[str, Any]]:
     """Applies, in vLLM's order, the settings that `ops.sample` does not know. Returns the scores and the others."""
     rest = dict(settings)
     if "logit_bias" in rest:
-        logits = logits + rest.pop("logit_bias")
+        logits = torch.add(logits, rest.pop("logit_bias"), out=_new_scores(logits))
     if "stops" in rest:
-        logits = logits.float().masked_fill(rest.pop("stops") & (rest.pop("tokens_owed") > 0)[:, None], -_NEVER)
+        is_early = rest.pop("stops") & (rest.pop("tokens_owed") > 0)[:, None]
+        logits = _new_scores(logits).copy_(logits).masked_fill_(is_early, -_NEVER)
     if "counts" in rest:
         if "repetition_penalty" in rest:  # it scales, so it must come before what subtracts
             penalty = rest.pop("repetition_penalty")[:, None]
             logits = torch.where(rest["seen"], torch.where(logits > 0, logits / penalty, logits * penalty), logits)
         counts = rest.pop("counts")
-        logits = torch.addcmul(logits, counts, rest.pop("frequency_penalty")[:, None], value=-1)
-        logits.addcmul_(counts.sign(), rest.pop("presence_penalty")[:, None], value=-1)
+        logits = torch.addcmul(
+            logits, counts, rest.pop("frequency_penalty")[:, None], value=-1, out=_new_scores(logits)
+        )
+        logits.addcmul_(torch.sign(counts, out=_new_scores(logits)), rest.pop("presence_penalty")[:, None], value=-1)
     return logits, rest
 
 
