@@ -151,10 +151,42 @@ threading.stack_size(512 * 1024)  # the default for a thread on macOS
 threading.Thread(target=calls).start()
 """
 
+ONE_CORE = """
+import os, torch, torch_ferrum
+from concurrent.futures import ThreadPoolExecutor
+x = torch.randn(256, 256)
+step = torch_ferrum.capture(lambda x: torch_ferrum.gemm(torch_ferrum.gelu(x), x), x)
+expected, threads = step(x).clone(), os.listdir("/proc/self/task")
+for thread in threads:  # torch's now wait for each other's turn, as when another program takes a core
+    os.sched_setaffinity(int(thread), {min(os.sched_getaffinity(0))})
+def check():
+    for _ in range(20):
+        assert torch.equal(step(x), expected) and torch.equal(torch_ferrum.gemm(torch_ferrum.gelu(x), x), expected)
+while len(os.listdir("/proc/self/task")) == len(threads):  # until ours takes over
+    check()
+if os.fork() == 0:
+    torch.set_num_threads(1)
+    os._exit(not torch.equal(step(x), expected))
+assert os.wait()[1] == 0
+other = ThreadPoolExecutor().submit(lambda: [torch_ferrum.gemm(x, x) for _ in range(20)])
+check()
+assert all(torch.equal(each, torch_ferrum.gemm(x, x)) for each in other.result())
+"""
+
+
+def run_with_two_threads(script, **environment):
+    environment = os.environ | {"OMP_NUM_THREADS": "2"} | environment
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, env=environment)
+
 
 @pytest.mark.parametrize("script", [FORK, SMALL_STACK], ids=["fork after a parallel op", "small stack"])
 def test_in_a_process_of_its_own(script):
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, env=os.environ | {"OMP_NUM_THREADS": "2"})
+    run_with_two_threads(script)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two cores")
+def test_threads_of_our_own_take_over_from_torchs_when_those_lack_cores():
+    run_with_two_threads(ONE_CORE, OMP_WAIT_POLICY="active")
 
 
 def test_a_planner_that_disagrees_with_its_kernel_is_refused():

@@ -1,11 +1,11 @@
 // The library's entry points: instruction sets, threads, launches and replay.
 #include "runtime/runtime.h"
 
-#include <algorithm>
-#include <atomic>
 #include <cinttypes>
 #include <cstdio>
-#include <thread>
+#include <system_error>
+
+#include "runtime/team.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -23,83 +23,72 @@ GetNumThreads torch_get_num_threads;
 
 thread_local char error_message[256];
 
-constexpr int FALSE_SHARING_BYTES = 128;  // processors fetch cache lines in pairs
-
-// Each thread works through its own share of the tasks, then helps with the others', so a slow core delays nobody.
-struct Job {
-  static constexpr int MAX_SHARES = 256;
-  struct alignas(FALSE_SHARING_BYTES) Share {
-    Int next, end;
-  };
-
-  void (*task)(const void*, Int);
-  const void* context;
-  int count;
-  Share shares[MAX_SHARES];
-
-  void work(Int first) {
-    for (int turn = 0; turn < count; ++turn) {
-      Share& share = shares[(first + turn) % count];
-      while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
-        const Int index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
-        if (index < share.end) task(context, index);
-      }
-    }
-  }
-};
+thread_local Team* led_team;
+thread_local int led_threads;
+thread_local bool has_shared_work;
+thread_local Contention contention;
 
 template <class Body>
-void on_threads(int count, Body body) {
+void on_torch_threads(int count, Body body) {
   torch_parallel_for(0, count, 1, [](Int thread, Int, void* self) { (*static_cast<Body*>(self))(thread); }, &body);
 }
 
-template <class Condition>
-void spin_until(Condition holds) {
-  constexpr int PATIENCE = 2000;
-  for (int spins = 0; !holds(); ++spins) {
-    if (spins > PATIENCE) std::this_thread::yield();  // the thread awaited may need this core
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
+// Threads of our own, which nobody has to gather or dismiss. They serve only under contention, since they would fight
+// for cores with torch's, which spin for milliseconds after each of its ops.
+struct Reserve {
+  Team team;
+  std::atomic<bool> is_taken = false;
+  int size = 1;
+
+  // Each is started by one of torch's threads, and so inherits the cores that this may use.
+  void grow(int count) {
+    if (count <= size) return;
+    on_torch_threads(count, [&](Int thread) {
+      try {
+        if (thread >= size) std::thread([this, thread] { team.help(thread); }).detach();
+      } catch (const std::system_error&) {  // a team works without any of its helpers
+      }
+    });
+    size = count;
   }
-}
-
-// A replay keeps torch's threads to its end, which saves waking and gathering them for every kernel. The
-// calling thread leads. A job waits only for the helpers that joined it.
-class Team {
- public:
-  const int size = thread_count();
-
-  void run(Job& job) {
-    job_ = &job;
-    ++phase_;
-    job.work(0);
-    ++phase_;
-    spin_until([&] { return joined_ == 0; });
-  }
-
-  void help(Int thread) {
-    for (Int seen = 0;;) {
-      spin_until([&] { return phase_ != seen; });
-      if ((seen = phase_) == DISMISSED) return;
-      if (seen % 2 == 0) continue;
-      ++joined_;
-      if (phase_ == seen && thread < job_->count) job_->work(thread);
-      --joined_;
-    }
-  }
-
-  void dismiss() { phase_ = DISMISSED; }
-
- private:
-  static constexpr Int DISMISSED = -1;
-  alignas(FALSE_SHARING_BYTES) std::atomic<Int> phase_ = 0;  // odd while a job is open
-  Job* job_ = nullptr;
-  alignas(FALSE_SHARING_BYTES) std::atomic<int> joined_ = 0;
 };
 
-thread_local Team* led_team;
-thread_local bool has_shared_work;
+Reserve& reserve = *new Reserve;  // never destroyed, as its threads never end
+
+// Calls `body` on this thread, while `team` takes the jobs that it opens.
+template <class Body>
+void lead(Team& team, int threads, const Body& body) {
+  led_threads = threads, led_team = &team;
+  body();
+  led_team = nullptr;
+}
+
+// Returns false, without calling `body`, if torch's threads should do the work.
+template <class Body>
+bool lead_reserve(const Body& body) {
+  if (!contention.is_high() || reserve.is_taken.exchange(true)) return false;
+  reserve.grow(thread_count());
+  lead(reserve.team, thread_count(), body);
+  reserve.is_taken = false;
+  return true;
+}
+
+// Notes the time in which no thread worked. `body(thread)` returns whether it was at work to its end.
+template <class Body>
+void on_watched_threads(int count, const Body& body) {
+  const auto start = Clock::now();
+  Clock::time_point gathered, led;
+  std::atomic<Clock::time_point> helped{start};
+  on_torch_threads(count, [&](Int thread) {
+    const auto begin = Clock::now();
+    const bool has_worked = body(thread);
+    const auto end = Clock::now();
+    if (thread == 0) gathered = begin, led = end;
+    if (has_worked && end - begin > Contention::WAKING) helped = end;  // seldom, as sharing a cache line is slow
+  });
+  const auto end = Clock::now();
+  contention.note(end, (gathered - start) + (end - std::max(led, helped.load())));
+}
 
 // An encoded call is the kernel's address, followed by its arguments.
 Int call(const Int* encoded, void* const* pointers) {
@@ -128,7 +117,7 @@ void bad_index(const char* op, const char* argument, Int value, Int low, Int hig
 void bad_signature() { throw Status::bad_signature; }
 
 int thread_count() {
-  if (led_team) return led_team->size;
+  if (led_team) return led_threads;
   std::uint32_t count = 1;
   torch_get_num_threads(&count);
   return count;
@@ -138,11 +127,13 @@ void run_tasks(Int count, void (*task)(const void*, Int), const void* context) {
   Job job;
   job.task = task;
   job.context = context;
-  job.count = std::min<Int>({count, thread_count(), Job::MAX_SHARES});
+  job.count = std::min<Int>({count, thread_count(), MAX_THREADS});
   for (int at = 0; at < job.count; ++at) job.shares[at] = {count * at / job.count, count * (at + 1) / job.count};
+  if (job.count == 1) return job.work(0);
   if (led_team) return led_team->run(job);
   has_shared_work = true;
-  on_threads(job.count, [&](Int thread) { job.work(thread); });
+  if (lead_reserve([&] { led_team->run(job); })) return;
+  on_watched_threads(job.count, [&](Int thread) { return job.work(thread), true; });
 }
 
 void ferrum_use_threads(ParallelFor parallel_for, GetNumThreads get_num_threads) {
@@ -205,17 +196,20 @@ Status ferrum_replay(void* const* steps) {
       }
     });
   };
-  // Steps too small to share should not wait for other threads, so the team gathers after the first that needs it.
+  // Keeping a team to the end saves gathering one for every kernel. Steps too small to share should not wait for it, so
+  // it gathers after the first that needs it.
   has_shared_work = false;
   Status status = replay(has_shared_work);
   if (status != Status::ok || !steps[0]) return status;
+  const auto finish = [&] { status = replay(false); };
+  if (lead_reserve(finish)) return status;
   Team team;
-  on_threads(team.size, [&](Int thread) {
-    if (thread > 0) return team.help(thread);
-    led_team = &team;
-    status = replay(false);
-    led_team = nullptr;
+  const int threads = thread_count();
+  on_watched_threads(threads, [&](Int thread) {
+    if (thread > 0) return team.help(thread), false;
+    lead(team, threads, finish);
     team.dismiss();
+    return true;
   });
   return status;
 }

@@ -31,7 +31,7 @@ static inline void check_index(const char* op, const char* argument, Int value, 
 
 int thread_count();
 
-// Runs `task(context, 0 .. count - 1)` on torch's threads. A thread mostly gets consecutive tasks.
+// Runs `task(context, 0 .. count - 1)` on as many threads as torch has. A thread mostly gets consecutive tasks.
 void run_tasks(Int count, void (*task)(const void* context, Int index), const void* context);
 
 // The rest is what Python calls.
