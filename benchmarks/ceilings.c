@@ -2,8 +2,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#if defined(__AVX512F__)
+#if defined(__AVX2__)
 #include <immintrin.h>
+#endif
+
+#if defined(__AVX512F__)
 enum { WIDTH = 64, CHAINS = 16 };
 #elif defined(__AVX__)
 enum { WIDTH = 32, CHAINS = 12 };
@@ -59,4 +62,26 @@ PEAK(multiply_float32, sum + sum * x, 2)
 
 #if defined(__AVX512BF16__)
 PEAK(multiply_bfloat16, _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x), 4)
+#endif
+
+#if defined(__AVX2__)
+// AVX2's integer products come in pairs, which another instruction has to add up. Returns the multiply-adds done.
+#define INTEGER_PEAK(name, multiply, add, products)                                \
+  double name(long steps, int threads) {                                           \
+    _Pragma("omp parallel num_threads(threads)") {                                 \
+      __m256i x = _mm256_set1_epi8(1), sums[12] = {0};                             \
+      for (long step = 0; step < steps; step++) {                                  \
+        _Pragma("GCC unroll 12") for (int chain = 0; chain < 12; chain++) {        \
+          __m256i pairs;                                                           \
+          __asm__ volatile(multiply " %2, %2, %1; " add " %1, %0, %0"              \
+                           : "+x"(sums[chain]), "=&x"(pairs)                       \
+                           : "x"(x));                                              \
+        }                                                                          \
+      }                                                                            \
+    }                                                                              \
+    return (double)steps * threads * 12 * products;                                \
+  }
+
+INTEGER_PEAK(multiply_int8, "vpmaddubsw", "vpaddw", 32)
+INTEGER_PEAK(multiply_int16, "vpmaddwd", "vpaddd", 16)
 #endif

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import mmap
 import os
+import platform
 import subprocess
 import tempfile
 import time
@@ -55,7 +56,17 @@ def jobs(device: torch.device) -> list[Job]:
     def matrix(row: Row) -> None:
         row.unit, row.figures = "GFLOP/s", {name: matrix_rate(device, dtype) / 1e9 for name, dtype in DTYPES.items()}
 
-    return [Job("ceiling/memory", read), Job("ceiling/matrix", matrix)]
+    def integers(row: Row) -> None:
+        """Without VNNI, weights of more than 7 bits are multiplied as int16."""
+        loop = (ctypes.c_long(5_000_000), torch.get_num_threads())
+        names = [name for name in ("int8", "int16") if hasattr(_loops(), f"multiply_{name}")]
+        row.unit, row.figures = (
+            "G multiply-adds/s",
+            {name: _loop_rate(f"multiply_{name}", *loop) / 1e9 for name in names},
+        )
+
+    found = [Job("ceiling/memory", read), Job("ceiling/matrix", matrix)]
+    return found + [Job("ceiling/avx2-integers", integers)] * (device.type == "cpu" and platform.machine() == "x86_64")
 
 
 def _best_gpu_seconds(run: timing.Run, device: torch.device) -> float:

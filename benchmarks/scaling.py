@@ -1,19 +1,27 @@
 """How the CPU kernels speed up with threads, beside the read ceiling and, with all threads, the peer.
 
-Ours is replayed from a capture, as in the runner.
+Ours is replayed from a capture, as in the runner. `busy-core` generates while another program takes a core.
 """
 
 import functools
+import statistics
+import subprocess
+import sys
 from collections.abc import Callable
 
 import torch
 
-from benchmarks import ceilings, kernels, timing
+from benchmarks import ceilings, kernels, models, timing
 from benchmarks.cases import attention, gemm, rowwise
 from benchmarks.cases.case import Case
 from benchmarks.isolation import Job
 from benchmarks.options import Options
+from benchmarks.peers import transformers
 from benchmarks.report import OURS, Ratio, Row, quotient
+from benchmarks.shapes import SHAPES
+from torch_ferrum.runner import LLM
+
+PROMPT_TOKENS, NEW_TOKENS = 64, 32
 
 
 def jobs(options: Options) -> list[Job]:
@@ -27,7 +35,34 @@ def jobs(options: Options) -> list[Job]:
     ]
     counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
     found = [Job(case.name, functools.partial(_measure, case, options, counts)) for case in cases]
-    return [Job("ceiling/memory", functools.partial(_read, cpu, counts)), *found]
+    return [
+        Job("ceiling/memory", functools.partial(_read, cpu, counts)),
+        *found,
+        Job("busy-core", functools.partial(_beside_busy_core, options)),
+    ]
+
+
+def _beside_busy_core(options: Options, row: Row) -> None:
+    """The mean counts, as the waits come now and then."""
+    llm = LLM.from_config(SHAPES["smollm2-135m"].config(), options.device, torch.bfloat16, reuse_prefixes=False)
+    prompts, most, generate = [list(range(PROMPT_TOKENS))], torch.get_num_threads(), models.greedy(llm)
+
+    def tokens_per_second() -> float:
+        clock = functools.partial(timing.wall_seconds, lambda: generate(prompts, NEW_TOKENS), options.device)
+        return NEW_TOKENS / timing.in_turn({OURS: clock}, 10 * options.rounds, summary=statistics.mean)[OURS]
+
+    transformers.check_greedy(transformers.twin(llm), prompts, generate(prompts, NEW_TOKENS), NEW_TOKENS)
+    idle = _with_threads([1, most], tokens_per_second)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            busy = tokens_per_second()
+        finally:
+            other.kill()
+    row.unit, row.figures = (
+        "tokens/s",
+        {**{f"idle@{count}": rate for count, rate in idle.items()}, f"busy@{most}": busy},
+    )
+    row.ratios = [Ratio("x idle", busy / idle[most], 0.9 * (most - 1) / most)]
 
 
 def _with_threads(counts: list[int], figure: Callable[[], float]) -> dict[int, float]:

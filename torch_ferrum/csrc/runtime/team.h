@@ -20,6 +20,7 @@ constexpr int MAX_THREADS = 256;
 
 // Each thread works through its own share of the tasks, then helps with the others', so a slow core delays nobody.
 struct Job {
+  static constexpr Int CLAIMED_PARTS = 4;
   struct alignas(FALSE_SHARING_BYTES) Share {
     Int next, end;
   };
@@ -32,9 +33,10 @@ struct Job {
   void work(Int first) {
     for (int turn = 0; turn < count; ++turn) {
       Share& share = shares[(first + turn) % count];
-      while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
-        const Int index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
-        if (index < share.end) task(context, index);
+      for (Int left; (left = share.end - __atomic_load_n(&share.next, __ATOMIC_RELAXED)) > 0;) {
+        // A claim stalls the core until its writes are done, so it takes a part of what is left at once.
+        const Int size = 1 + left / CLAIMED_PARTS, start = __atomic_fetch_add(&share.next, size, __ATOMIC_RELAXED);
+        for (Int index = start; index < std::min(start + size, share.end); ++index) task(context, index);
       }
     }
   }
