@@ -1,7 +1,8 @@
 """Every op and feature through each interface, in each dtype, size and layout, ranked by its time over PyTorch's.
 
-A row's name is INTERFACE/WORK/DTYPE-SIZE-LAYOUT. The interfaces are ops, capture, nn, compile, accelerate, llm and cli.
-The peer is torch's own op or module, in a CUDA graph for capture on a GPU; Inductor for compile; else transformers.
+A row's name is INTERFACE/WORK/DTYPE-SIZE-LAYOUT. The interfaces are ops, capture, nn, compile, accelerate, llm, cli and
+server. The peer is torch's own op or module, in a CUDA graph for capture on a GPU; Inductor for compile; else
+transformers.
 
 The seed picks the values, moves the row counts by up to a fifth, and picks the combinations: an op gets every pair of
 dtype, size and layout. Both outputs are checked. The two are then timed in turn from a warm cache, by the host's clock,

@@ -5,7 +5,6 @@ import copy
 import functools
 import io
 import json
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,28 +14,30 @@ from torch import Tensor
 
 import torch_ferrum
 from benchmarks import compiled
-from benchmarks.models import EAGER, Generate
 from benchmarks.options import Options
 from benchmarks.peers import transformers
-from benchmarks.report import OURS
-from benchmarks.shapes import SHAPES, Shape
+from benchmarks.sweep import requests
 from benchmarks.sweep.entry import Calls, Entry
+from benchmarks.sweep.generation import FAMILIES, generating, loaded, saved, small_model
 from benchmarks.sweep.variants import Variant, variants
 from torch_ferrum import cli
 
-LAYERS, VOCABULARY, CONTEXT = 4, 8192, 1024
 SAMPLING = {"temperature": 0.01, "top_k": 50, "top_p": 0.9}
 """So cold that the check for greedy tokens holds. The work is the same at any temperature."""
-_FEATURES: dict[str, dict[str, Any]] = {
-    "sampling": {},
+_SETTINGS: dict[str, dict[str, Any]] = {
     "speculation": {"speculate": True},
     "int8-cache": {"kv_cache_dtype": "int8"},
-    "int4": {"quantize": "int4"},
+    "invariant": {"batch_invariant": True},
+    **{scheme: {"quantize": scheme} for scheme in ("int4", "int5", "int6")},
 }
-_FAMILIES = {
-    "mixture": SHAPES["qwen3-30b-a3b"]._replace(hidden=512, intermediate=256, heads=8, experts=(16, 4)),
-    "hybrid": SHAPES["qwen3.5-0.8b"]._replace(hidden=512, intermediate=1024),
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "logprobs": {"logprobs": 5},
+    "prompt-logprobs": {"prompt_logprobs": 5},
+    "penalties": {"presence_penalty": 1e-3, "frequency_penalty": 1e-3},
+    "logit-bias": {"logit_bias": dict.fromkeys(range(100), 1e-3)},
 }
+"""Too weak to change greedy tokens, and so timed beside transformers without them."""
 
 
 def entries(options: Options, seed: int, full: bool, scratch: Path) -> Iterator[Entry]:
@@ -48,75 +49,51 @@ def entries(options: Options, seed: int, full: bool, scratch: Path) -> Iterator[
             shared = f"{group} {variant.dtype}" if group else f"{work}/{variant}"
             yield Entry(work, variant, functools.partial(build, variant), options.rounds, shared, is_slow_to_build=True)
 
-    yield from rows("llm/greedy", functools.partial(_llm, scratch, {}, {}), 1, "llm")
-    for feature, settings in _FEATURES.items():
-        build = functools.partial(_llm, scratch, settings, {} if settings else SAMPLING)
-        yield from rows(f"llm/{feature}", build, 0, "llm int4" if feature == "int4" else "llm")
-    for family, shape in _FAMILIES.items():
-        yield from rows(f"llm/{family}", functools.partial(_llm, scratch, {}, {}, shape=shape), 0, f"llm {family}")
+    llm = functools.partial(_llm, scratch)
+    for name, own in _OPTIONS.items():
+        yield from rows(f"llm/{name}", functools.partial(llm, options=own), int(not own), "llm")
+    yield from rows("llm/sampling", functools.partial(llm, options=SAMPLING, sampling=SAMPLING), 0, "llm")
+    for name, own in _SETTINGS.items():
+        yield from rows(f"llm/{name}", functools.partial(llm, **own), 0, f"llm {name}")
+    for family in FAMILIES:
+        yield from rows(f"llm/{family}", functools.partial(llm, family=family), 0, f"llm {family}")
+    for work, builder in requests.BUILDERS.items():
+        yield from rows(work, functools.partial(builder, scratch), 0, "llm")
     yield from rows("cli/generate", functools.partial(_command_line, scratch), 0, "cli")
     yield from rows("accelerate/generate", _accelerated, 1, "accelerate")
     yield from rows("compile/encoder-layer", _encoder_layer, 1)
     yield from rows("compile/convolutions", _convolutions, 0)
 
 
-def _model(variant: Variant, shape: Shape | None = None) -> Any:
-    """A few layers of a public model."""
-    from transformers import AutoModelForCausalLM
-
-    shape = shape or SHAPES["qwen3-0.6b" if variant.device.type == "cuda" else "smollm2-135m"]
-    config = shape._replace(layers=LAYERS, vocabulary=VOCABULARY, tied=False).config()
-    config.max_position_embeddings, config.eos_token_id = CONTEXT, None
-    with variant.device:
-        return AutoModelForCausalLM.from_config(config, dtype=variant.dtype).eval()
-
-
-def _saved(model: Any, scratch: Path) -> str:
-    """With a tokenizer whose words are the token ids."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast, logging
-
-    logging.disable_progress_bar()
-    folder, words = tempfile.mkdtemp(dir=scratch), Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    model.save_pretrained(folder)
-    return folder
-
-
-def _generating(variant: Variant, judge: Any, ours: Generate, peer: Generate) -> Calls:
-    batch, new = variant.pick((1, 4), (2, 16), (8, 16))
-    prompts = torch.randint(VOCABULARY, (batch, variant.amount(4, 64, 64))).tolist()
-    calls: dict[str, Any] = {who: functools.partial(run, prompts, new) for who, run in ((OURS, ours), (EAGER, peer))}
-    for call in calls.values():
-        transformers.check_greedy(judge, prompts, call(), new)
-    return calls
-
-
 def _llm(
-    scratch: Path, settings: dict[str, Any], sampling: dict[str, Any], variant: Variant, shape: Shape | None = None
+    scratch: Path,
+    variant: Variant,
+    family: str | None = None,
+    options: dict[str, Any] | None = None,
+    sampling: dict[str, Any] | None = None,
+    **settings: Any,
 ) -> Calls:
-    folder = _saved(_model(variant, shape), scratch)
-    llm = torch_ferrum.LLM(folder, variant.device, max_batch=8, reuse_prefixes=False, **settings)
-    judge = transformers.twin(llm)
+    """Our calls get the `options`, and the peer's the `sampling`."""
+    llm = loaded(model := small_model(variant, family), scratch, **settings)
+    judge = transformers.twin(llm) if "quantize" in settings else model
 
     def ours(prompts: list[list[int]], new: int) -> list[list[int]]:
-        return [result.token_ids for result in llm.generate(prompts, new, **sampling)]
+        return [result.token_ids for result in llm.generate(prompts, new, **options or {})]
 
-    return _generating(variant, judge, ours, functools.partial(transformers.generate, judge, **sampling))
+    return generating(variant, judge, ours, functools.partial(transformers.generate, judge, **sampling or {}))
 
 
 def _accelerated(variant: Variant) -> Calls:
-    plain = _model(variant)
+    plain = small_model(variant)
     torch_ferrum.accelerate(fast := copy.deepcopy(plain))
-    return _generating(variant, plain, *(functools.partial(transformers.generate, each) for each in (fast, plain)))
+    return generating(variant, plain, *(functools.partial(transformers.generate, each) for each in (fast, plain)))
 
 
 def _command_line(scratch: Path, variant: Variant) -> Calls:
     """From a checkpoint and a file of prompts to text. The imports, which `startup` times, are left out."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    folder = _saved(judge := _model(variant), scratch)
+    folder = saved(judge := small_model(variant), scratch)
     file = Path(folder, "prompts.txt")
 
     def write(prompts: list[list[int]]) -> None:
@@ -139,7 +116,7 @@ def _command_line(scratch: Path, variant: Variant) -> Calls:
         tokens = transformers.generate(model, tokenizer(file.read_text().splitlines()).input_ids, new)
         return [list(map(int, text.split())) for text in tokenizer.batch_decode(tokens)]
 
-    return _generating(variant, judge, ours, peer)
+    return generating(variant, judge, ours, peer)
 
 
 def _compiled(variant: Variant, model: torch.nn.Module, x: Tensor) -> Calls:

@@ -20,6 +20,7 @@ from torch_ferrum.testing import Draw
 from torch_ferrum.testing.cases.quantized import packed
 
 PEER = "torch"
+SOFTCAP = 30.0
 
 
 def case(name: str, make: Callable[[], Inputs], ours: Callable[..., Any], peer: Callable[..., Any]) -> Case:
@@ -39,7 +40,7 @@ def _products(variant: Variant) -> Iterator[Case]:
     yield _named("gemm", gemm.product("", device, dtype, many, n, k, None))
     for form, rows in (("bias-gelu", many), ("residual", many), ("norm-gated", few)):
         yield _named(f"gemm-{form}", gemm.product("", device, dtype, rows, k, n, None, form))
-    for type_name, rows in (("Q4_K", few), ("Q8_0", many)):
+    for type_name, rows in (("Q4_K", few), ("Q8_0", many), ("MXFP4", few), ("NVFP4", many), ("IQ2_S", few)):
         product = quantized.product(device, type_name, rows, n, max(k, 256), None, dtype)
         yield _named(f"quantized_gemm-{type_name}", product)
 
@@ -91,12 +92,33 @@ def _attend_to_pages(q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor,
     return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), k, v).flatten(1, 2)
 
 
+def _as_flash_attn(*operands: Tensor) -> Tensor:
+    q, k, v = (each.transpose(1, 2) for each in operands)
+    return torch_ferrum.flash_attn.flash_attn_func(q, k, v, causal=True).transpose(1, 2)
+
+
+def _capped_with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = SOFTCAP * torch.tanh(q @ k.mT * (q.shape[3] ** -0.5 / SOFTCAP))
+    scores.masked_fill_(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -torch.inf)
+    return torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3).softmax(3)[..., :-1] @ v
+
+
 def _attention(variant: Variant) -> Iterator[Case]:
     device, dtype = variant.device, variant.dtype
     heads = _, kv_heads, size = variant.pick((4, 2, 16), (9, 3, 64), (16, 4, 128))
     sdpa = calling(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     prefill = attention.prefill("", device, variant.amount(8, 200, 512), heads, dtype=dtype)
     yield replace(prefill, name="flash_attention", peers={PEER: sdpa})
+
+    yield replace(prefill, name="flash_attention-flash_attn", ours=calling(_as_flash_attn), peers={PEER: sdpa})
+    capped = functools.partial(torch_ferrum.flash_attention, causal=True, softcap=SOFTCAP)
+    yield case(
+        "flash_attention-sinks-softcap",
+        lambda: (*prefill.make(), random(device, dtype, heads[0])),
+        lambda q, k, v, sinks: capped(q, k, v, sinks=sinks),
+        _capped_with_sinks,
+    )
 
     lengths = [variant.amount(8, 200, 512) // part + 1 for part in (1, 7, 2)]
     yield _named("varlen_attention", attention.varlen("", device, lengths, heads, dtype))
