@@ -21,7 +21,10 @@ class BuildLibrary(build_ext):
         # pip's own build folders are temporary, and would make every install start from nothing.
         folder = ROOT / "build" / f"kernels-{sysconfig.get_platform()}"
         library = builder["build"](folder, os.environ.get("CXX", "c++"), f"-O2 {os.environ.get('CXXFLAGS', '')}")
-        builder["install"](library, Path(self.get_ext_fullpath(self.extensions[0].name)))
+        name = self.extensions[0].name
+        # After `pip install .`, a Python that starts in the checkout still imports the package from there.
+        for destination in {Path(self.get_ext_fullpath(name)).resolve(), ROOT / self.get_ext_filename(name)}:
+            builder["install"](library, destination)
 
 
 class AnyPythonWheel(bdist_wheel):
