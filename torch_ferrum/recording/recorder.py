@@ -143,7 +143,7 @@ class _Recorder(EagerDispatchMode):
         def stand_in(tensor: Tensor) -> Tensor:
             tried = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=trial_device)
             if not tried.is_meta:
-                tried.untyped_storage().fill_(0)
+                tried.new_empty(0).set_(tried.untyped_storage()).zero_()
             originals[id(tried)] = tensor
             return tried
 

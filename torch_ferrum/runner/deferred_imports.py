@@ -49,10 +49,12 @@ def _import_models_package() -> None:
     """
     from transformers.utils import import_utils
 
+    define: Any = getattr(import_utils, "define_import_structure", None)
+
     def by_folder(path: Any, *rest: Any, **options: Any) -> Any:
         return define(Path(path).parent if Path(path).is_file() else path, *rest, **options)
 
-    if define := getattr(import_utils, "define_import_structure", None):
+    if define:
         with interrupts.assigned(import_utils, "define_import_structure", by_folder):
             importlib.import_module("transformers.models")
 
