@@ -25,6 +25,7 @@ CHECKED = [op for op in SAMPLES if OPS[op].name in BATCHINGS]
 WHERE_KERNELS_DIFFER = [
     named("gemm", "norm and gate, 48 rows"),
     named("gemm", "transposed weight, 6 rows"),
+    named("gemm", "long odd K, 100 rows"),
     named("quantized_gemm", "long K, 7 rows"),
     named("mixture_of_experts", "8 of 32, 9 tokens"),
     named("paged_attention.lse", "sinks, mixed and long"),

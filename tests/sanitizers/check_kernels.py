@@ -145,6 +145,15 @@ def test_the_extension(driver, monkeypatch):
         assert_rows_keep_their_bits("uint2-g256-f16-s16")
 
 
+def test_products_under_batch_invariance(driver):
+    """K has several panels and a partial vector, and each number of rows takes another kernel."""
+    x, weight = torch.randn(35, 1100).bfloat16(), torch.randn(19, 1100).bfloat16()
+    with ferrum.batch_invariant(), native.diverted(driver.launch):
+        whole = ferrum.gemm(x, weight)
+        assert all(torch.equal(ferrum.gemm(x[:rows], weight), whole[:rows]) for rows in (1, 3, 9))
+    torch.testing.assert_close(whole, (x.float() @ weight.float().T).bfloat16())
+
+
 def test_repacking(driver):
     before = driver.launches
     with native.diverted(driver.launch):

@@ -3,7 +3,6 @@
 
 #include <span>
 
-#include "gemm/row_blocks.h"
 #include "gemm/tiled.h"
 #include "quantized/gemm.h"
 
@@ -94,7 +93,6 @@ struct GroupedProduct {
       return body(QuantizedGemm<T, Out>{before, weight, after, multipliers, MAX_BLOCK_ROWS, threads});
     }
     const Tensor<const T> weight = stack.matrix<T>(group.expert);
-    if (tiling.method == Method::row_blocks) return with_row_block_gemm(before, weight, after, threads, body);
     if (group.rows <= tiling.few_rows) return with_streamed_gemm(before, weight, after, threads, body);
     with_tiled_gemm(tiling.method, before, weight, after, tiling.block_rows, threads, body);
   }

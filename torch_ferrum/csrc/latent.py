@@ -8,7 +8,7 @@ from torch_ferrum.launch import Launch, Spec
 
 
 def head_gemm(out: Spec, x: Spec, weight: Spec) -> Launch:
-    method, block_rows, few_rows = best_tiling(x.dtype, weight.strides[2] == 1)
+    method, block_rows, few_rows = best_tiling(x.dtype)
     if x.shape[0] <= few_rows and 1 in weight.strides[1:]:
         method = Method.STREAMED if weight.strides[2] == 1 else Method.TRANSPOSED
     return native.launch("head_gemm", out.transposed(0, 1), x.transposed(0, 1), weight, method, block_rows)

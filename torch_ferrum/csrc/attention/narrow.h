@@ -8,6 +8,12 @@ namespace ferrum::FERRUM_ISA {
 constexpr Int NARROW_ROWS = LANES > 8 ? 12 : 8;
 constexpr int RUN_ROWS = REGISTERS == 32 ? 6 : 3;
 
+// What both kinds of step know of their task.
+struct NarrowShape {
+  const Scoring& scoring;
+  Int rows, key_size, value_size, stride;
+};
+
 // What a pass holds of its rows. Those of `queries` and `weighted` are `stride` apart.
 template <Int KEYS>
 struct NarrowRows {
@@ -22,7 +28,9 @@ struct NarrowRows {
 template <class Step, class T, class Finish>
 FERRUM_NOINLINE void narrow_pass(const TileTask<T>& task, const TileTask<T>& following, const Finish& finish) {
   constexpr Int KEYS = Step::KEYS;
-  const Step step{task};
+  const Attention<T>& attention = task.attention;
+  const Int stride = round_up(attention.key_size(), FormatFor<T>::STEP);
+  const Step step{{attention.scoring, task.rows, attention.key_size(), attention.value_size(), stride}, task};
   NarrowRows<KEYS> held;
   KeyBlock<T, KEYS> blocks[2];  // while one is in use, the next is prefetched
   blocks[0].locate(task, task.origin(KEYS));
@@ -30,7 +38,7 @@ FERRUM_NOINLINE void narrow_pass(const TileTask<T>& task, const TileTask<T>& fol
     prefetch_head(blocks[0].keys[key], step.key_size), prefetch_head(blocks[0].values[key], step.value_size);
   }
   for (Int row = 0; row < step.rows; ++row) {
-    stage<FormatFor<T>>(held.queries + row * step.stride, task.row_of(task.attention.q, row), 1, step.key_size);
+    stage<FormatFor<T>>(held.queries + row * step.stride, task.row_of(attention.q, row), 1, step.key_size);
     std::fill_n(held.weighted + row * step.stride, step.stride, 0.f);
     held.oldest[row] = task.oldest(row), held.newest[row] = task.newest(row);
   }
@@ -58,15 +66,12 @@ FERRUM_INLINE void each_strip(Int size, const Body& body) {
 }
 
 template <class T>
-struct NarrowStep {
+struct NarrowStep : NarrowShape {
   using Format = FormatFor<T>;
   static constexpr Int KEYS = 64;  // per step of the online softmax
   using Block = KeyBlock<T, KEYS>;
 
   const TileTask<T>& task;
-  const Scoring& scoring = task.attention.scoring;
-  const Int rows = task.rows, key_size = task.attention.key_size(), value_size = task.attention.value_size();
-  const Int stride = round_up(key_size, Format::STEP);
 
   FERRUM_INLINE void add(NarrowRows<KEYS>& held, const Block& block, const Block& next) const {
     each_even_run<RUN_ROWS>(rows, [&](Int row, auto count) FERRUM_LAMBDA {

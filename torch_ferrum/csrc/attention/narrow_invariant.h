@@ -8,15 +8,12 @@ namespace ferrum::FERRUM_ISA {
 
 // For the scores, keys are transposed so that lanes run along them.
 template <class T>
-struct InvariantNarrowStep {
+struct InvariantNarrowStep : NarrowShape {
   using Format = FormatFor<T>;
   static constexpr Int KEYS = WIDE_KEYS;
   using Block = KeyBlock<T, KEYS>;
 
   const TileTask<T>& task;
-  const Scoring& scoring = task.attention.scoring;
-  const Int rows = task.rows, key_size = task.attention.key_size(), value_size = task.attention.value_size();
-  const Int stride = round_up(key_size, Format::STEP);
 
   FERRUM_INLINE void add(NarrowRows<KEYS>& held, const Block& block, const Block& next) const {
     each_even_run<RUN_ROWS>(rows, [&](Int first, auto count) FERRUM_LAMBDA {
@@ -33,8 +30,6 @@ struct InvariantNarrowStep {
     });
   }
 
-  static FERRUM_INLINE F32 repeated(const float* word) { return F32(U32{} + read<std::uint32_t>(word)); }
-
   template <int ROWS>
   void score(float* scores, const float* queries, const Block& block, const Block& next) const {
     for (Int key = 0; key < block.count; key += LANES) {
@@ -48,7 +43,7 @@ struct InvariantNarrowStep {
         transpose(words);
         unrolled_for (int word = 0; word < LANES; ++word) {
           unrolled_for (int row = 0; row < ROWS; ++row) {
-            const F32 query = repeated(queries + row * stride + at / Format::PER_WORD + word);
+            const F32 query = repeated_word(queries + row * stride + at / Format::PER_WORD + word);
             totals[row] = Format::add_products(totals[row], query, words[word]);
           }
         }
@@ -103,7 +98,7 @@ struct InvariantNarrowStep {
           return load(block.values[key + part] + start + vector * LANES, count);
         }));
         unrolled_for (int row = 0; row < ROWS; ++row) {
-          totals[row][vector] = Format::add_products(totals[row][vector], repeated(weights + row * KEYS), values);
+          totals[row][vector] = Format::add_products(totals[row][vector], repeated_word(weights + row * KEYS), values);
         }
       }
     }

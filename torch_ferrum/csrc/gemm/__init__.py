@@ -36,7 +36,7 @@ class Method(enum.IntEnum):
     TILES = 2
     WIDENED_TILES = 3
     AMX = 4
-    ROW_BLOCKS = 5
+    INVARIANT = 5
 
 
 class Tiling(NamedTuple):
@@ -46,17 +46,17 @@ class Tiling(NamedTuple):
     """Up to this many rows, streaming the weight is quicker than tiles."""
 
 
-def best_tiling(dtype: torch.dtype, has_contiguous_rows: bool = True) -> Tiling:
+def best_tiling(dtype: torch.dtype) -> Tiling:
+    is_wide = native.instruction_set() == "avx512"  # such cores have 1 MB or more of cache each
+    # A smaller block of x stays in the second-level cache, but each block widens a 16-bit weight anew.
+    block_rows = _LARGE_BLOCK if is_wide else _SMALL_BLOCK if dtype == torch.float32 else _MEDIUM_BLOCK
     if is_batch_invariant():  # one method for any number of rows
-        return Tiling(Method.ROW_BLOCKS if has_contiguous_rows else Method.TILES, _MEDIUM_BLOCK, few_rows=0)
-    if native.instruction_set() != "avx512":
-        # A smaller block of x stays in the second-level cache, but each block widens a 16-bit weight anew.
-        return Tiling(Method.TILES, _SMALL_BLOCK if dtype == torch.float32 else _MEDIUM_BLOCK, MAX_FEW_ROWS)
+        return Tiling(Method.INVARIANT, block_rows, few_rows=0)
     if dtype == torch.bfloat16 and device.has_amx():
         return Tiling(Method.AMX, _SMALL_BLOCK, _FEW_ROWS_WITH_AMX)
-    # Such cores have 1 MB or more of cache each. Intel's bfloat16 dot product is no faster than two float32 ones.
-    widens = dtype == torch.bfloat16 and "Intel" in device.processor()
-    return Tiling(Method.WIDENED_TILES if widens else Method.TILES, _LARGE_BLOCK, MAX_FEW_ROWS)
+    # Intel's bfloat16 dot product is no faster than two float32 ones.
+    widens = is_wide and dtype == torch.bfloat16 and "Intel" in device.processor()
+    return Tiling(Method.WIDENED_TILES if widens else Method.TILES, block_rows, MAX_FEW_ROWS)
 
 
 def _name(method: Method, block_rows: int) -> str:
@@ -84,7 +84,7 @@ def gemm(
         return functools.partial(native.launch, "gemm", *tensors, *settings)
 
     order = "rows" if weight.strides[1] == 1 or k <= 1 else "columns" if weight.strides[0] == 1 else "strided"
-    best = best_tiling(x.dtype, order == "rows")
+    best = best_tiling(x.dtype)
     if is_batch_invariant():
         return ours(best.method, best.block_rows)()
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/gemm.h"
+#include "gemm/passes.h"
 
 namespace ferrum::FERRUM_ISA {
 
@@ -25,11 +26,12 @@ FERRUM_INLINE F32 quarter_sums(F32 a, F32 b, F32 c, F32 d) {
 //
 // A vector of x holds SPAN words from each of LANES / SPAN rows, and meets SPAN words of a weight row, repeated. With
 // a short span, one trip along the weight serves many rows, so the memory never waits for the arithmetic to catch up.
-template <class Format, int SPAN, int STREAMS, class T, class Out>
+template <class Format, int SPAN, int STREAMS, bool INVARIANT, class T, class Out>
 struct StreamedGemm {
+  static constexpr bool IN_PASSES = INVARIANT && SPAN < LANES;
   static constexpr int VECTOR_ROWS = LANES / SPAN, MAX_VECTORS = STREAMS == 2 ? 1 : (REGISTERS - 1) / (STREAMS + 1);
   static constexpr Int TASK_COLUMNS = 16, ROW_STRIDE = STREAMS * TASK_COLUMNS;
-  static constexpr Int TASKS_PER_THREAD = 4, LARGE_TASK = 4 * TASK_ELEMENTS;
+  static constexpr Int TASKS_PER_THREAD = 4, LARGE_TASK = 4 * TASK_ELEMENTS, BYTES_IN_FLIGHT = 6144;
 
   const Prologue<T>& prologue;
   Tensor<const T> weight;
@@ -37,7 +39,7 @@ struct StreamedGemm {
   Int threads;
 
   const Int rows = epilogue.out.shape[0], columns = epilogue.out.shape[1], K = weight.shape[1];
-  const Int vectors = ceil_div(rows, VECTOR_ROWS);
+  const Int vectors = ceil_div(rows, VECTOR_ROWS), steps = ceil_div(K, Format::STEP);
   const Int bands = STREAMS / epilogue.parts(), band_n = ceil_div(columns, bands);
   // Equal shares for the threads, each of several tasks if the weight is large, so that fast cores can take more.
   const Int several = std::min(TASKS_PER_THREAD * threads, (columns * K) / LARGE_TASK);
@@ -49,12 +51,14 @@ struct StreamedGemm {
 
   void pack(void* memory, Int vector) const {
     float* packed = static_cast<float*>(memory);  // [span][row][SPAN]
-    const Int step = vectors * LANES, height = std::min<Int>(VECTOR_ROWS, rows - vector * VECTOR_ROWS);
+    const Int height = std::min<Int>(VECTOR_ROWS, rows - vector * VECTOR_ROWS);
     NormedRow<T> values[VECTOR_ROWS];
     for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * VECTOR_ROWS + row);
-    pack_rows<Format, SPAN>(packed + vector * LANES, step, height, K, [&](int row, Int at, Int count)
-                                FERRUM_LAMBDA {
-      return words_of<Format>(values[row], at, count);
+    const auto words = [&](int row, Int at, Int count)
+                           FERRUM_LAMBDA { return words_of<Format>(values[row], at, count); };
+    pack_rows<Format, SPAN>(height, K, words, [&](Int step, int span) FERRUM_LAMBDA {
+      const Int place = IN_PASSES ? Passes<SPAN>::place(steps, step, span) : step * VECTOR_ROWS + span;
+      return packed + (place * vectors + vector) * LANES;
     });
   }
 
@@ -100,74 +104,96 @@ struct StreamedGemm {
     }
   }
 
+  // Adds one span of each stream, from its element `at` on, and moves x to the next.
+  template <int VECTORS>
+  FERRUM_INLINE void add_span(F32 (&totals)[STREAMS][VECTORS], const float*& x, const T* const* streams, Int at) const {
+    F32 words[VECTORS];
+    unrolled_for (int vector = 0; vector < VECTORS; ++vector) words[vector] = in_register(load(x + vector * LANES));
+    unrolled_for (int stream = 0; stream < STREAMS; ++stream) {
+      const F32 factor = in_register(repeated(streams[stream] + at));
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+        totals[stream][vector] = Format::add_products(totals[stream][vector], words[vector], factor);
+      }
+    }
+    x += vectors * LANES;
+  }
+
+  // Sums the elements from `begin` to `end`. A last, partial vector of each stream is read from `tails`.
+  template <int VECTORS>
+  FERRUM_INLINE void sum_panel(F32 (&totals)[STREAMS][VECTORS], const float*& x, const T* const* streams,
+                        const T* const* tails, Int begin, Int end) const {
+    const Int whole = end / Format::STEP * Format::STEP;
+    if constexpr (IN_PASSES) {
+      static_assert(Passes<SPAN>::COUNT == STREAMS, "each pass fetches the next panel of one stream");
+      Passes<SPAN>::sum(totals, [&](int pass, int word) FERRUM_LAMBDA {
+        for (Int start = begin; start < whole; start += Format::STEP) {
+          prefetch(streams[pass] + start, PANEL_STEPS * Format::STEP * sizeof(T));
+          add_span(totals, x, streams, start + word * Format::PER_WORD);
+        }
+        if (whole < end) add_span(totals, x, tails, word * Format::PER_WORD);
+      });
+    } else {
+      constexpr Int AHEAD = BYTES_IN_FLIGHT / STREAMS;
+      const auto add_vector = [&](const T* const* from, Int start) FERRUM_LAMBDA {
+        unrolled_for (int stream = 0; stream < STREAMS; ++stream) prefetch(from[stream] + start, AHEAD);
+        unrolled_for (int at = 0; at < Format::STEP; at += SPAN * Format::PER_WORD)
+          add_span(totals, x, from, start + at);
+      };
+      for (Int start = begin; start < whole; start += Format::STEP) add_vector(streams, start);
+      if (whole < end) add_vector(tails, 0);
+    }
+  }
+
   template <int VECTORS>
   FERRUM_NOINLINE void tile(float* sums, const float* x, const T* const* streams) const {
-    constexpr Int AHEAD = SPAN < LANES ? 768 : LANES == 8 && sizeof(T) == 4 ? 512 : 1024;  // bytes
-    const Int whole = K / Format::STEP * Format::STEP, step = vectors * LANES;
-    F32 totals[STREAMS][VECTORS] = {};
-    const auto add = [&](const T* const* from, Int size) FERRUM_LAMBDA {
-      for (Int start = 0; start < size; start += Format::STEP) {
-        unrolled_for (int stream = 0; stream < STREAMS; ++stream) prefetch(from[stream] + start, AHEAD);
-        unrolled_for (int at = 0; at < Format::STEP; at += SPAN * Format::PER_WORD) {
-          F32 words[VECTORS];
-          unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
-            words[vector] = in_register(load(x + vector * LANES));
-          }
-          unrolled_for (int stream = 0; stream < STREAMS; ++stream) {
-            const F32 factor = in_register(repeated(from[stream] + start + at));
-            unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
-              totals[stream][vector] = Format::add_products(totals[stream][vector], words[vector], factor);
-            }
-          }
-          x += step;
+    T padded[STREAMS][Format::STEP];
+    const T* tails[STREAMS];
+    for (Int at = 0, rest = K % Format::STEP; rest && at < STREAMS; ++at) {
+      std::fill(std::copy_n(streams[at] + K - rest, rest, padded[at]), padded[at] + Format::STEP, T{});
+      tails[at] = padded[at];
+    }
+    constexpr bool IN_QUARTERS = SPAN == LANES && STREAMS == 4;
+    constexpr int PARTS = IN_QUARTERS ? 1 : STREAMS;
+    F32 reduced[PARTS][VECTORS];
+    Int begin = 0;
+    do {
+      const Int end = INVARIANT ? std::min(begin + PANEL_STEPS * Format::STEP, K) : K;
+      F32 totals[STREAMS][VECTORS] = {};
+      sum_panel(totals, x, streams, tails, begin, end);
+      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+        unrolled_for (int part = 0; part < PARTS; ++part) {
+          F32 sum = reduce_lanes<1, SPAN / 2>(totals[part][vector], plus);
+          if constexpr (IN_QUARTERS)
+            sum = quarter_sums(totals[0][vector], totals[1][vector], totals[2][vector], totals[3][vector]);
+          reduced[part][vector] = INVARIANT ? (begin ? reduced[part][vector] : F32{}) + sum : sum;
         }
       }
-    };
-    add(streams, whole);
-    if (whole < K) {
-      T padded[STREAMS][Format::STEP] = {};
-      const T* tails[STREAMS];
-      for (int at = 0; at < STREAMS; ++at) {
-        std::copy(streams[at] + whole, streams[at] + K, padded[at]);
-        tails[at] = padded[at];
-      }
-      add(tails, Format::STEP);
-    }
+      begin = end;
+    } while (INVARIANT && begin < K);
 
-    if constexpr (SPAN == LANES && STREAMS == 4) {
-      unrolled_for (int row = 0; row < VECTORS; ++row) {
-        const F32 four = quarter_sums(totals[0][row], totals[1][row], totals[2][row], totals[3][row]);
-        unrolled_for (int at = 0; at < 4; ++at) sums[row * ROW_STRIDE + at * TASK_COLUMNS] = four[at * LANES / 4];
-      }
-      return;
-    }
-    alignas(F32) float reduced[STREAMS][VECTORS * LANES];
-    unrolled_for (int stream = 0; stream < STREAMS; ++stream) {
-      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
-        store(reduced[stream] + vector * LANES, reduce_lanes<1, SPAN / 2>(totals[stream][vector], plus));
-      }
-    }
     for (int row = 0; row < VECTORS * VECTOR_ROWS; ++row) {
-      unrolled_for (int at = 0; at < STREAMS; ++at)
-        sums[row * ROW_STRIDE + at * TASK_COLUMNS] = reduced[at][row * SPAN];
+      unrolled_for (int at = 0; at < STREAMS; ++at) {
+        const F32& vector = reduced[at % PARTS][row / VECTOR_ROWS];
+        sums[row * ROW_STRIDE + at * TASK_COLUMNS] = vector[IN_QUARTERS ? at * LANES / 4 : row % VECTOR_ROWS * SPAN];
+      }
     }
   }
 };
 
 // Calls `body` with the product that suits the number of rows.
-template <class T, class Out, class Body>
+template <bool INVARIANT = false, class T, class Out, class Body>
 void with_streamed_gemm(const Prologue<T>& prologue, Tensor<const T> weight, const Epilogue<Out>& epilogue, Int threads,
                         const Body& body) {
-  using WholeVectors = StreamedGemm<FormatFor<T>, LANES, 4, T, Out>;
+  using WholeVectors = StreamedGemm<FormatFor<T>, LANES, 4, INVARIANT, T, Out>;
   if constexpr (LANES >= 16) {  // two runs read fastest, but two chains of narrower vectors would not keep up
     if (epilogue.out.shape[0] == 1) {
-      return body(StreamedGemm<FormatFor<T>, LANES, 2, T, Out>{prologue, weight, epilogue, threads});
+      return body(StreamedGemm<FormatFor<T>, LANES, 2, INVARIANT, T, Out>{prologue, weight, epilogue, threads});
     }
   }
   // A short span widens the weight once for every two words, which only wide vectors repay.
   if constexpr (LANES >= 16 || (LANES >= 8 && std::is_same_v<T, float>)) {
     if (epilogue.out.shape[0] > WholeVectors::MAX_VECTORS) {
-      return body(StreamedGemm<FormatFor<T>, 2, REGISTERS / 4, T, Out>{prologue, weight, epilogue, threads});
+      return body(StreamedGemm<FormatFor<T>, 2, REGISTERS / 4, INVARIANT, T, Out>{prologue, weight, epilogue, threads});
     }
   }
   body(WholeVectors{prologue, weight, epilogue, threads});

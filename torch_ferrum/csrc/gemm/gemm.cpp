@@ -1,5 +1,4 @@
 // Matrix products, with the neighbouring steps of a transformer layer fused in.
-#include "gemm/row_blocks.h"
 #include "gemm/tiled.h"
 
 namespace ferrum::FERRUM_ISA {
@@ -15,7 +14,6 @@ void gemm(Tensor<T> out, Tensor<const T> x, Tensor<const T> weight, Tensor<const
   const auto run = [&](const auto& product) { run_product(product, workspace); };
   switch (method) {
     case Method::streamed: return with_streamed_gemm(prologue, weight, epilogue, threads, run);
-    case Method::row_blocks: return with_row_block_gemm(prologue, weight, epilogue, threads, run);
     case Method::transposed: return gemm_transposed(prologue, weight, epilogue, workspace);
     default: return with_tiled_gemm(method, prologue, weight, epilogue, block_rows, threads, run);
   }

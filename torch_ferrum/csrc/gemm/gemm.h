@@ -7,8 +7,8 @@
 
 namespace ferrum::FERRUM_ISA {
 
-// As in __init__.py. `widened_tiles` multiplies bfloat16 as float32.
-enum class Method { streamed, transposed, tiles, widened_tiles, amx, row_blocks };
+// As in __init__.py. `widened_tiles` multiplies bfloat16 as float32. `invariant` sums as passes.h says.
+enum class Method { streamed, transposed, tiles, widened_tiles, amx, invariant };
 
 template <class T>
 struct Prologue {

@@ -85,6 +85,29 @@ FERRUM_INLINE void each_even_run(Int size, const Body& body) {
 // An outer tile suits many rows: its lanes run along the rows, and each word of the other operand is broadcast.
 constexpr int OUTER_COLUMNS = REGISTERS == 32 ? 8 : 4, OUTER_VECTORS = 3, OUTER_ROWS = OUTER_VECTORS * LANES;
 
+FERRUM_INLINE F32 repeated_word(const float* word) { return F32(U32{} + read<std::uint32_t>(word)); }
+
+// One word's step of an outer tile.
+template <class Format, int VECTORS>
+FERRUM_INLINE void add_outer_product(F32 (&totals)[OUTER_COLUMNS][VECTORS], const float* rows, const float* columns,
+                              Int column_stride) {
+  F32 x[VECTORS];
+  unrolled_for (int vector = 0; vector < VECTORS; ++vector) x[vector] = load(rows + vector * LANES);
+  unrolled_for (int column = 0; column < OUTER_COLUMNS; ++column) {
+    const F32 factor = repeated_word(columns + column * column_stride);
+    unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
+      totals[column][vector] = Format::add_products(totals[column][vector], x[vector], factor);
+    }
+  }
+}
+
+template <int VECTORS, class Finish>
+FERRUM_INLINE void finish_outer_tile(const F32 (&totals)[OUTER_COLUMNS][VECTORS], const Finish& finish) {
+  unrolled_for (int column = 0; column < OUTER_COLUMNS; ++column) {
+    unrolled_for (int vector = 0; vector < VECTORS; ++vector) finish(column, vector, totals[column][vector]);
+  }
+}
+
 // Sums rows[word][vector] * columns[column * column_stride + word * WORD_STRIDE] over `words` words, and hands each
 // sum to `finish(column, vector, sum)`. `each_line(word)` is the place for prefetches.
 template <class Format, int VECTORS, int COLUMN_STRIDE, int WORD_STRIDE, class Hook, class Finish>
@@ -95,34 +118,30 @@ FERRUM_INLINE void outer_tile(const float* rows, const float* columns, Int words
   for (Int word = 0; word < words;) {
     each_line(word);
     for (const Int end = std::min(word + LINE, words); word < end; ++word) {
-      F32 x[VECTORS];
-      unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
-        x[vector] = load(rows + (word * VECTORS + vector) * LANES);
-      }
-      unrolled_for (int column = 0; column < OUTER_COLUMNS; ++column) {
-        const F32 factor = F32(U32{} + read<std::uint32_t>(columns + column * column_stride + word * WORD_STRIDE));
-        unrolled_for (int vector = 0; vector < VECTORS; ++vector) {
-          totals[column][vector] = Format::add_products(totals[column][vector], x[vector], factor);
-        }
-      }
+      add_outer_product<Format>(totals, rows + word * VECTORS * LANES, columns + word * WORD_STRIDE, column_stride);
     }
   }
-  unrolled_for (int column = 0; column < OUTER_COLUMNS; ++column) {
-    unrolled_for (int vector = 0; vector < VECTORS; ++vector) finish(column, vector, totals[column][vector]);
-  }
+  finish_outer_tile(totals, finish);
 }
 
-// Lays out up to LANES / SPAN rows of `size` elements side by side: the vector at `to + i * stride` gets the i-th SPAN
-// words of each. `words(row, start, count)` gives a vector of a row's words.
-template <class Format, int SPAN = 1, class Words>
-FERRUM_INLINE void pack_rows(float* to, Int stride, Int rows, Int size, const Words& words) {
+// Lays out up to LANES / SPAN rows of `size` elements side by side, SPAN words of each in a vector. `words(row, start,
+// count)` gives a vector of a row's words, and `place(step, span)` the address for a span of that step's vectors.
+template <class Format, int SPAN = 1, class Words, class Place>
+FERRUM_INLINE void pack_rows(Int rows, Int size, const Words& words, const Place& place) {
   constexpr int ROWS = LANES / SPAN;
-  for (Int at = 0; at < size; at += Format::STEP, to += ROWS * stride) {
+  for (Int at = 0, step = 0; at < size; at += Format::STEP, ++step) {
     F32 block[ROWS];
     for (int row = 0; row < ROWS; ++row) block[row] = row < rows ? words(row, at, size - at) : F32{};
     transpose(block);
-    unrolled_for (int span = 0; span < ROWS; ++span) store(to + span * stride, block[span]);
+    unrolled_for (int span = 0; span < ROWS; ++span) store(place(step, span), block[span]);
   }
+}
+
+// The same, with the i-th word of each row in the vector at `to + i * stride`.
+template <class Format, class Words>
+FERRUM_INLINE void pack_rows(float* to, Int stride, Int rows, Int size, const Words& words) {
+  const auto place = [&](Int step, int word) FERRUM_LAMBDA { return to + (step * LANES + word) * stride; };
+  pack_rows<Format>(rows, size, words, place);
 }
 
 // The reverse, for results: transposes LANES vectors that are `stride` apart into LANES rows, `to_stride` apart.

@@ -4,15 +4,15 @@
 // of a few weight rows, each while the next one is prefetched.
 #pragma once
 
-#include "gemm/gemm.h"
+#include "gemm/few_rows.h"
 #include "runtime/amx.h"
 
 namespace ferrum::FERRUM_ISA {
 
 // Outer tiles in vector registers. See `Matrices` for the other kind.
-template <class Format>
+template <class Format, bool INVARIANT = false>
 struct Vectors {
-  static constexpr int COLUMNS = OUTER_COLUMNS, VECTORS = OUTER_VECTORS, PANEL_WORDS = 512;
+  static constexpr int COLUMNS = OUTER_COLUMNS, VECTORS = OUTER_VECTORS, PANEL_WORDS = VECTOR_PANEL_WORDS;
   struct Unit {};
 
   template <int COUNT, class Hook>
@@ -20,16 +20,30 @@ struct Vectors {
                              Int column_stride, Int words, const Hook& each_line) {
     const auto add = [&](int column, int vector, F32 sum) FERRUM_LAMBDA {
       float* to = sums + column * stride + vector * LANES;
-      store(to, is_first ? sum : load(to) + sum);
+      store(to, !is_first ? load(to) + sum : INVARIANT ? sum + 0.f : sum);  // as few_rows.h turns -0 into 0
     };
-    outer_tile<Format, COUNT, 0, 1>(rows, columns, words, each_line, add, column_stride);
+    if constexpr (INVARIANT) {
+      constexpr Int LINE = CACHE_LINE / sizeof(float), STEP = COUNT * LANES;
+      F32 totals[COLUMNS][COUNT];
+      Passes<1>::sum(totals, [&](int pass, int first) FERRUM_LAMBDA {
+        for (Int word = pass * LINE; word < words; word += LANES * LINE) each_line(word);
+        const float* x = rows + pass * ceil_div(words, LANES) * STEP;
+        for (Int word = first; word < words; word += LANES, x += STEP) {
+          add_outer_product<Format>(totals, x, columns + word, column_stride);
+        }
+      });
+      finish_outer_tile(totals, add);
+    } else {
+      outer_tile<Format, COUNT, 0, 1>(rows, columns, words, each_line, add, column_stride);
+    }
   }
 };
 
 template <class Format, class T, class Out = T, class Microkernel = Vectors<Format>>
 struct TiledGemm {
   static constexpr int COLUMNS = Microkernel::COLUMNS, VECTORS = Microkernel::VECTORS, ROWS = VECTORS * LANES;
-  static constexpr bool IN_VECTORS = std::is_same_v<Microkernel, Vectors<Format>>;
+  static constexpr bool IN_PASSES = std::is_same_v<Microkernel, Vectors<Format, true>>;
+  static constexpr bool IN_VECTORS = IN_PASSES || std::is_same_v<Microkernel, Vectors<Format>>;
   static constexpr Int PANEL_WORDS = Microkernel::PANEL_WORDS, PANEL_K = PANEL_WORDS * Format::PER_WORD;
   static constexpr Int PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / sizeof(float);
   static constexpr Int MAX_ROWS = 288, MAX_COLUMNS = 128, MIN_COLUMNS = std::max(16, COLUMNS);
@@ -67,13 +81,16 @@ struct TiledGemm {
     for (Int row = 0; row < height; ++row) values[row] = prologue.row(vector * LANES + row);
     float* to = static_cast<float*>(packed) + (start * words + vector - start) * LANES;
     const Int stride = (first_vector(tile + 1) - start) * LANES;
+    const auto place = [&](Int step, int lane) FERRUM_LAMBDA {
+      return (IN_PASSES ? Passes<1>::place(words / LANES, step, lane) : step * LANES + lane) * stride;
+    };
     const auto row_words = [&](int row, Int at, Int count) FERRUM_LAMBDA {
       constexpr Int AHEAD = 4;  // steps; the processor does not follow this many streams by itself
       prefetch(values[row].x + at, AHEAD * Format::STEP * sizeof(T));
-      prefetch(to, (at / Format::PER_WORD + AHEAD * LANES + row) * stride * sizeof(float));
+      prefetch(to, place(at / Format::STEP + AHEAD, row) * sizeof(float));
       return words_of<Format>(values[row], at, count);
     };
-    pack_rows<Format>(to, stride, height, K, row_words);
+    pack_rows<Format>(height, K, row_words, [&](Int step, int lane) FERRUM_LAMBDA { return to + place(step, lane); });
   }
 
   struct Panel {
@@ -210,6 +227,13 @@ void with_tiled_gemm(Method method, const Prologue<T>& prologue, Tensor<const T>
     }
   }
 #endif
+  if (method == Method::invariant) {
+    if (epilogue.out.shape[0] <= MAX_FEW_ROWS && weight.strides[1] == 1) {
+      return with_streamed_gemm<true>(prologue, weight, epilogue, threads, body);
+    }
+    return body(
+        TiledGemm<FormatFor<T>, T, Out, Vectors<FormatFor<T>, true>>{prologue, weight, epilogue, block_rows, threads});
+  }
   if (method == Method::tiles)
     return body(TiledGemm<FormatFor<T>, T, Out>{prologue, weight, epilogue, block_rows, threads});
   body(TiledGemm<Singles, T, Out>{prologue, weight, epilogue, block_rows, threads});
