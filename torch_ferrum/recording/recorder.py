@@ -29,8 +29,8 @@ Result = TypeVar("Result")
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
-_SHAPED_BY_SHAPES = {aten._to_copy, aten.amax, aten.cat, aten.floor_divide, aten.gather, aten.masked_fill_}
-_SHAPED_BY_SHAPES |= {aten.ones_like, aten.scatter_, aten.scatter_add_, aten.sort, aten.topk}
+_SHAPED_BY_SHAPES = {aten.amax, aten.cat, aten.floor_divide, aten.gather, aten.masked_fill_, aten.ones_like}
+_SHAPED_BY_SHAPES |= {aten.scatter_, aten.scatter_add_, aten.sort, aten.topk}
 """Cheap ops beside the pointwise ones, whose results have the same shapes whatever the values."""
 
 
