@@ -25,6 +25,7 @@ AHEAD = Pace(
     verified_tokens=32,
     token_cost=0.01,
     verify_cost=0.1,
+    reread_keys=2048,
 )
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0

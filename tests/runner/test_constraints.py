@@ -100,7 +100,9 @@ def test_drafts_save_steps_under_a_constraint(load, model, monkeypatch, wrong):
     texts = [prompt + new for prompt, new in zip(prompts, expected, strict=True)]
 
     def look_up(known, most):
-        ahead = enumerate(next(text for text in texts if text[: len(known)] == known)[len(known) :][:most], len(known))
+        ahead = enumerate(
+            next(text for text in texts if text[: len(known)] == list(map(ord, known)))[len(known) :][:most], len(known)
+        )
         return speculation.Forecast(16, [wrong if at % 11 == 0 else token for at, token in ahead])
 
     monkeypatch.setattr(speculation, "look_up", look_up)

@@ -82,7 +82,7 @@ def test_guesses_that_go_wrong_at_any_place(settings, load, llama, monkeypatch):
     texts = [prompt + new for prompt, new in zip(prompts, expected, strict=True)]
 
     def look_up(known, most):
-        text = next(text for text in texts if text[: len(known)] == known)
+        text = next(text for text in texts if text[: len(known)] == list(map(ord, known)))
         ahead = enumerate(text[len(known) :][: min(most, len(known) % 23)], len(known))
         return speculation.Forecast(16, [0 if at % 7 == 0 else token for at, token in ahead])
 

@@ -4,6 +4,7 @@ Each small kernel that the device spends on this counts, so the host lists each 
 only picks among them.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy
@@ -34,9 +35,13 @@ class DraftLayout(NamedTuple):
     state_slots: Tensor
     seq_lens: Tensor
     """As if the step before had accepted nothing, like `columns`."""
-    cu_seqlens: Tensor
     ahead: Tensor
     """`[2 + pools, (rows + 1) * REACH]`: forecasts, positions and slots. The extra row is for idle tokens."""
+    cu_seqlens: Tensor
+    cu_tokens: Tensor
+    """`cu_seqlens` if each token were a sequence."""
+    is_real: Tensor
+    """`[tokens]`: 1, or 0 if it is idle."""
     columns: Tensor
     """Each token's in `ahead`, and idle ones up to an aligned length."""
     owners: Tensor
@@ -61,29 +66,40 @@ class DraftLayout(NamedTuple):
         tables = self.block_tables, self.state_slots
         return forecasts, Batch(*tables, self.seq_lens + shifts, self.cu_seqlens, positions, picked[2:])
 
+    def by_token(self, batch: Batch) -> Batch:
+        """The same work with a sequence for each token, which attention takes as a batch that decodes."""
+        assert batch.positions is not None
+        tables = batch.block_tables.index_select(1, self.owners[: len(self.offsets)])
+        return batch._replace(block_tables=tables, seq_lens=batch.positions + self.is_real, cu_seqlens=self.cu_tokens)
+
 
 def prepare_layout(requests: list[Request], drafts: Drafts, tokens: int, rows: int, width: int) -> list[ndarray]:
     """The fields of a `DraftLayout`."""
-    tables, state_slots, *_ = metadata.prepare_decode(requests, rows, width, 1)
-    real = len(requests)
-    counts, cached, cu_seqlens = *numpy.zeros((2, rows), int32), numpy.zeros(rows + 1, int32)
-    counts[:real], cached[:real] = [count + 1 for count in drafts.counts], [each.cached for each in requests]
-    cu_seqlens[1:] = counts.cumsum()
-
+    tables, lengths = metadata.block_tables(requests, rows, width), numpy.zeros(rows, int32)
     ahead = numpy.zeros((2 + len(tables), rows + 1, REACH), int32)
-    for row, forecast in zip(ahead[0], drafts.forecasts, strict=False):
-        row[1 : 1 + len(forecast)] = forecast[: REACH - 1]
-    ahead[1, :real] = positions = cached[:real, None] + numpy.arange(REACH)
-    pages = tables[:, numpy.arange(real)[:, None], numpy.minimum(positions // PAGE_SIZE, width - 1)]
-    ahead[2:, :real], ahead[2:, real:] = pages * PAGE_SIZE + positions % PAGE_SIZE, -1
+    ahead[2:, len(requests) :] = -1
+    for row, (request, count) in enumerate(zip(requests, drafts.counts, strict=True)):
+        lengths[row] = request.cached + count + 1
+        ahead[1, row] = positions = numpy.arange(request.cached, request.cached + REACH)
+        pages, places = divmod(positions, PAGE_SIZE)
+        ahead[2:, row] = tables[:, row].take(pages, 1, mode="clip") * PAGE_SIZE + places
+    for known, forecast in zip(ahead[0], drafts.forecasts, strict=False):
+        known[1 : 1 + len(forecast)] = forecast[: REACH - 1]
+    sequences = [tables, metadata.state_slots(requests, rows), lengths, ahead.reshape(len(ahead), -1)]
+    return sequences + _arrangement(tuple(drafts.counts), tokens, rows)
 
-    steps, used = numpy.arange(ROW_TOKENS), cu_seqlens[-1]
+
+@functools.lru_cache(1024)
+def _arrangement(drafts: tuple[int, ...], tokens: int, rows: int) -> list[ndarray]:
+    """The fields from `cu_seqlens` on."""
+    counts = numpy.array([count + 1 for count in drafts] + [0] * (rows - len(drafts)), int32)
+    cu_seqlens, steps = numpy.cumsum([0, *counts], dtype=int32), numpy.arange(ROW_TOKENS)
+    cu_tokens = numpy.arange(tokens + 1, dtype=int32).clip(max=(used := cu_seqlens[-1]))
     owners, offsets = numpy.zeros((2, tokens + -tokens % (ALIGNMENT // 4)), numpy.int64)
     owners[:used], offsets[:used] = (steps < counts[:, None]).nonzero()
     columns = owners * REACH + offsets
     columns[used:] = rows * REACH
-    is_real, before = counts > 0, cu_seqlens[:-1].astype(numpy.int64) - 1
-    ordinals = ((steps + 1)[:, None] * is_real).astype(int32)
-    batch = [tables, state_slots, cached + counts, cu_seqlens, ahead.reshape(len(ahead), -1)]
-    by_token = [columns, owners, offsets[:tokens], offsets[:tokens] == 0]
-    return [*batch, *by_token, before + numpy.minimum(ordinals, counts), ordinals, counts, before * is_real]
+    has_tokens, before = counts > 0, cu_seqlens[:-1].astype(numpy.int64) - 1
+    ordinals = ((steps + 1)[:, None] * has_tokens).astype(int32)
+    by_token = [cu_tokens, numpy.diff(cu_tokens), columns, owners, offsets[:tokens], offsets[:tokens] == 0]
+    return [cu_seqlens, *by_token, before + numpy.minimum(ordinals, counts), ordinals, counts, before * has_tokens]

@@ -57,7 +57,7 @@ def prepare_decode(requests: list[Request], rows: int, width: int, decode_steps:
     lengths, growth = numpy.zeros((decode_steps, _aligned(rows)), int32), numpy.zeros(_aligned(rows), int32)
     lengths[:, : len(requests)] = numpy.add.outer(range(decode_steps), [request.length for request in requests])
     growth[: len(requests)] = 1
-    return [_block_tables(requests, rows, width), _state_slots(requests, rows), lengths, growth]
+    return [block_tables(requests, rows, width), state_slots(requests, rows), lengths, growth]
 
 
 def prepare_prefill(step: Step, tokens: int, rows: int, width: int) -> list[ndarray]:
@@ -66,7 +66,7 @@ def prepare_prefill(step: Step, tokens: int, rows: int, width: int) -> list[ndar
     The ids of a request that decodes are left for the device to fill in.
     """
     requests, counts = step
-    tables = _block_tables(requests, rows, width)
+    tables = block_tables(requests, rows, width)
     starts = numpy.array([request.cached for request in requests])
     cu_seqlens = numpy.cumsum([0, *counts] + [0] * (rows - len(counts)), dtype=int32)
     lengths = numpy.zeros(rows, int32)
@@ -84,7 +84,7 @@ def prepare_prefill(step: Step, tokens: int, rows: int, width: int) -> list[ndar
         positions[: len(owners)] += switch.first_long_row * (is_long & (places < switch.short_context))
     slots = numpy.full((len(tables), _aligned(tokens)), -1, int32)
     slots[:, : len(owners)] = tables[:, owners, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
-    return [ids, cu_seqlens[1:] - 1, tables, _state_slots(requests, rows), lengths, cu_seqlens, positions, slots]
+    return [ids, cu_seqlens[1:] - 1, tables, state_slots(requests, rows), lengths, cu_seqlens, positions, slots]
 
 
 def prepare_cascade(step: Step, groups: list[Group], pool: int, tokens: int, rows: int, width: int) -> list[ndarray]:
@@ -117,7 +117,7 @@ def _aligned(columns: int) -> int:
     return columns + -columns % (ALIGNMENT // 4)
 
 
-def _block_tables(requests: list[Request], rows: int, width: int) -> ndarray:
+def block_tables(requests: list[Request], rows: int, width: int) -> ndarray:
     tables = numpy.zeros((len(requests[0].tables), rows, width), int32)
     for row, request in enumerate(requests):
         for pool, table in enumerate(request.tables):
@@ -126,5 +126,5 @@ def _block_tables(requests: list[Request], rows: int, width: int) -> ndarray:
     return tables
 
 
-def _state_slots(requests: list[Request], rows: int) -> ndarray:
+def state_slots(requests: list[Request], rows: int) -> ndarray:
     return numpy.array([request.slot for request in requests] + [0] * (rows - len(requests)), int32)

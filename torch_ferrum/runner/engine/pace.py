@@ -8,6 +8,7 @@ from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.predictor import MultiTokenPredictor
 
 _GPU_LAYER_BYTES = 48 << 20  # a GPU reads about this much in the time that a layer's launches take
+_GPU_REREAD_BYTES = 32 << 20  # and this much from L2 while ragged attention starts
 
 _SMALL_MODEL_BYTES = 2**32
 """Below this, a model's steps are so short that the host's time counts."""
@@ -38,6 +39,8 @@ class Pace(NamedTuple):
     """What each token after the first adds to the time of a small pass, as a share of it."""
     verify_cost: float = 0
     """What a pass costs more, in the same terms, when it verifies drafts."""
+    reread_keys: int = 0
+    """While the tokens of such a pass see no more keys than this in all, each reads its own, as in decoding."""
 
     @classmethod
     def of(cls, model: Decoder) -> "Pace":
@@ -57,6 +60,7 @@ class Pace(NamedTuple):
             verified_tokens=64,
             token_cost=max(0.01, experts),
             verify_cost=0.03 + 0.6 * (1 - _read_bytes(model) / pass_cost(model)),  # it takes more launches
+            reread_keys=_GPU_REREAD_BYTES // _token_bytes(model),
         )
 
     def padded(self, size: int) -> int:
@@ -80,13 +84,16 @@ class Costs(NamedTuple):
 
     @classmethod
     def of(cls, model: Decoder, draft: Decoder | None) -> "Costs":
-        token_bytes = 2 * model.shape.kv_heads * model.shape.head_size * model.cache_dtype.itemsize
-        return cls(Pace.of(model), pass_cost(draft) / pass_cost(model) if draft else 0, token_bytes)
+        return cls(Pace.of(model), pass_cost(draft) / pass_cost(model) if draft else 0, _token_bytes(model))
 
 
 def pass_cost(model: Decoder) -> int:
     """The time of a pass over one token, as the bytes that the device could read meanwhile."""
     return _read_bytes(model) + len(model.layers) * _GPU_LAYER_BYTES * is_asynchronous(model.device)
+
+
+def _token_bytes(model: Decoder) -> int:
+    return 2 * model.shape.kv_heads * model.shape.head_size * model.cache_dtype.itemsize
 
 
 def _read_bytes(model: Decoder) -> int:

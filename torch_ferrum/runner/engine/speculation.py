@@ -1,5 +1,6 @@
 """Decides how many draft tokens are worth verifying, from how earlier drafts fared."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -34,16 +35,24 @@ class Forecast(NamedTuple):
     tokens: list[int]
 
 
-def look_up(tokens: list[int], count: int) -> Forecast:
-    """Prompt lookup: what followed the latest of the longest earlier matches of the end of `tokens`."""
-    text = "".join(map(chr, tokens))  # for the speed of a string's search
+def look_up(text: str, count: int) -> Forecast:
+    """Prompt lookup: what followed the latest of the longest earlier matches of the end of `text`.
+
+    It has a character for each token, for the speed of a string's search.
+    """
     match, follower = 0, len(text) - 1
     while match < len(_MATCH_CHANCES) and (start := text.rfind(text[-match - 1 :], 0, follower)) >= 0:
         match += 1
         follower = start + match
     # A match near the end means that the text repeats itself, and it will likely go on to.
-    following = itertools.cycle(tokens[follower : follower + count] if match else ())
+    following = itertools.cycle(map(ord, text[follower : follower + count]) if match else ())
     return Forecast(match, list(itertools.islice(following, count)))
+
+
+@functools.lru_cache(1024)
+def _cost(pace: Pace, rows: int, drafts: int) -> float:
+    """Of a step with this many draft tokens in all."""
+    return 1 + pace.token_cost * (pace.padded(rows + drafts) - 1) + pace.verify_cost * bool(drafts)
 
 
 class _Odds:
@@ -97,11 +106,6 @@ class Speculator:
     def _choose(self, requests: list[Request], pending: Sequence[int], rooms: list[int]) -> Drafts:
         raise NotImplementedError
 
-    def _cost(self, rows: int, drafts: int) -> float:
-        """Of a step with this many draft tokens in all."""
-        pace = self._pace
-        return 1 + pace.token_cost * (pace.padded(rows + drafts) - 1) + pace.verify_cost * bool(drafts)
-
 
 class PromptLookup(Speculator):
     """Scores every forecast against the text that follows, verified or not, so that learning wastes no step."""
@@ -111,21 +115,23 @@ class PromptLookup(Speculator):
 
     def forget(self) -> None:
         super().forget()
-        self._forecasts: dict[Request, tuple[int, Forecast]] = {}  # with the length at which each was made
+        self._forecasts: dict[Request, tuple[str, Forecast]] = {}  # with the text from which each was made
         self._credit = 0.0
 
     def note(self, drafted: int, accepted: int) -> None:
         self._credit = min(self._credit + accepted, _MOST_CREDIT)
 
     def _choose(self, requests: list[Request], pending: Sequence[int], rooms: list[int]) -> Drafts:
-        self._score_forecasts()
+        texts = self._score_forecasts()
         gains: list[tuple[float, int]] = []
         forecasts = []
         for row, (request, more, room) in enumerate(zip(requests, pending, rooms, strict=True)):
             # A forecast must also be right about the tokens that are on their way to the host.
             unseen = request.length - len(request.tokens)
-            match, tokens = forecast = look_up(request.tokens, unseen + REACH)
-            self._forecasts[request] = len(request.tokens), forecast
+            text = texts.get(request, "")
+            text += "".join(map(chr, request.tokens[len(text) :]))
+            match, tokens = forecast = look_up(text, unseen + REACH)
+            self._forecasts[request] = text, forecast
             if match >= _TELLING_MATCH:
                 self._watchful_steps = _WATCHFUL_STEPS
             forecasts.append(tokens[unseen:])
@@ -134,18 +140,20 @@ class PromptLookup(Speculator):
         rows = len(requests)
         gains = sorted(gains, reverse=True)[: self._pace.verified_tokens - rows]
         expected = itertools.accumulate((chance for chance, _ in gains), initial=float(rows))
-        speeds = [tokens / self._cost(rows, drafts) for drafts, tokens in enumerate(expected)]
+        speeds = [tokens / _cost(self._pace, rows, drafts) for drafts, tokens in enumerate(expected)]
         if self._pace.lead and not any(pending):
             speeds[0] *= _FALSE_START if self._credit >= 0 else _START_IN_DEBT
         chosen = [row for _, row in gains[: speeds.index(max(speeds))]]
-        self._credit += rows * (_ALLOWANCE + 1 - self._cost(rows, len(chosen)) / self._cost(rows, 0))
+        self._credit += rows * (_ALLOWANCE + 1 - _cost(self._pace, rows, len(chosen)) / _cost(self._pace, rows, 0))
         return Drafts([chosen.count(row) for row in range(rows)], forecasts)
 
-    def _score_forecasts(self) -> None:
-        for request, (length, (match, tokens)) in self._forecasts.items():
-            outcomes = list(map(operator.eq, tokens, request.tokens[length:]))
+    def _score_forecasts(self) -> dict[Request, str]:
+        """Returns their texts, which would take long to make anew."""
+        forecasts, self._forecasts = self._forecasts, {}
+        for request, (text, (match, tokens)) in forecasts.items():
+            outcomes = list(map(operator.eq, tokens, request.tokens[len(text) :]))
             self._odds.note(match, [*outcomes, False].index(False), not all(outcomes))
-        self._forecasts = {}
+        return {request: text for request, (text, _) in forecasts.items()}
 
 
 class DraftModel(Speculator):
@@ -160,8 +168,9 @@ class DraftModel(Speculator):
     def _choose(self, requests: list[Request], pending: Sequence[int], rooms: list[int]) -> Drafts:
         rows = len(requests)
         most = min(DRAFT_PASSES - 1, self._pace.verified_tokens // rows - 1, *rooms)
+        draft_pass = self._pass_cost * _cost(self._pace, rows, 0)
         speeds = [
-            tokens / (self._cost(rows, count * rows) + (count + 1) * self._pass_cost * self._cost(rows, 0))
+            tokens / (_cost(self._pace, rows, count * rows) + (count + 1) * draft_pass)
             for count, tokens in enumerate(itertools.accumulate(self._odds.of_reaching(1, most), initial=1.0))
         ]
         if not (count := speeds.index(max(speeds))):

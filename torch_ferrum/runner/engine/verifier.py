@@ -18,12 +18,12 @@ from numpy import ndarray
 from torch import Tensor
 
 from torch_ferrum.launch import bucket
-from torch_ferrum.nn.attention import StateUpdate
+from torch_ferrum.nn.attention import Advance, StateUpdate, take_every_token
 from torch_ferrum.runner.constraints import Constraint
 from torch_ferrum.runner.engine import metadata, penalties
 from torch_ferrum.runner.engine.draft_layout import REACH, DraftLayout, Drafts, prepare_layout
 from torch_ferrum.runner.engine.executor import Executor, Hidden, run_model
-from torch_ferrum.runner.engine.kv_cache import holds_states
+from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, holds_states
 from torch_ferrum.runner.engine.metadata import Batch
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
@@ -83,7 +83,7 @@ class Verifier:
             catch_up()
             masks.send(_constraints_of_tokens(step, *proposed.wait()))
             return replay(("check", key), lambda: self._check(ids, self._batch(layout), layout, masks))
-        replay(("check", key), lambda: hidden.copy_(run_model(self._executor.memory, ids, self._batch(layout))))
+        replay(("check", key), lambda: hidden.copy_(self._run_model(ids, self._batch(layout), layout)))
         catch_up()
         masks.send(_constraints_of_tokens(step, *proposed.wait()))
         return replay(("accept", key), lambda: self._accept(ids, hidden, layout, masks))
@@ -100,13 +100,18 @@ class Verifier:
             updates.append(update)
             return update(none)
 
-        hidden = run_model(self._executor.memory, ids, batch, advance=put_off)
+        hidden = self._run_model(ids, batch, layout, put_off)
         samples = self._accept(ids, hidden, layout, masks)
         for update in updates:
             update(accepted)
         if self._draft_has_states:
             self._executor.follow(ids, hidden, batch, lambda update: update(accepted))
         return samples
+
+    def _run_model(self, ids: Tensor, batch: Batch, layout: DraftLayout, advance: Advance = take_every_token) -> Tensor:
+        if not self._has_states and len(ids) * batch.block_tables.shape[2] * PAGE_SIZE <= self._pace.reread_keys:
+            batch = layout.by_token(batch)
+        return run_model(self._executor.memory, ids, batch, advance=advance)
 
     def _batch(self, layout: DraftLayout) -> Batch:
         return layout.shifted(self._accepted[: len(layout.counts)])[1]
