@@ -156,6 +156,20 @@ def test_a_plain_step_follows_drafts_without_a_wait(settings, load, llama, monke
     assert_no_page_taken(llm)
 
 
+def test_a_neighbours_drafts_make_no_table_wider_than_the_context(load, folder, monkeypatch):
+    """The memory for a step's metadata has no room for one."""
+
+    def choose(self, requests, pending, rooms):
+        wanted = [0 if any(pending) else 1 if each.prompt_length > 3 else 8 for each in requests]
+        return Drafts([*map(min, wanted, rooms)], [[0] * 8] * len(requests))
+
+    edit_config(folder, max_position_embeddings=256)
+    monkeypatch.setattr(speculation.PromptLookup, "_choose", choose)
+    prompts, steps = random_prompts(236, 3), count_calls(monkeypatch, metadata, "prepare_decode")
+    assert tokens(load(folder, speculate=True), prompts, 60) == tokens(load(folder), prompts, 60)
+    assert max(width for _, _, width, _ in steps) == metadata.table_width(256)
+
+
 def test_drafts_that_lost_time_need_a_better_match():
     speculator = speculation.PromptLookup(Pace(lead=1, verify_cost=0.5, token_cost=0.01))
 

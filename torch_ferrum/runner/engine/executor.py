@@ -177,7 +177,7 @@ class Executor:
         """Uploads only if the batch or its pages have changed. Returns the padded rows and the table's width."""
         requests = step.requests
         rows = self._pace.padded(len(requests))
-        width = metadata.table_width(max(request.cached for request in requests) + step.counts[0])
+        width = metadata.table_width(max(request.cached + count for request, count in zip(*step, strict=True)))
         batch = (requests, width, sum(len(table.pages) for request in requests for table in request.tables))
         if batch != self._decoding:
             arrays = metadata.prepare_decode(requests, rows, width, self._pace.decode_steps)

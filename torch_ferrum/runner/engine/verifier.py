@@ -90,7 +90,7 @@ class Verifier:
 
     def run_without_drafts(self, requests: list[Request], pending: list[int]) -> Hidden:
         """Queues a plain decode pass behind a step that may yet give each request up to `pending` tokens."""
-        return self._executor.run_shifted(Step(requests, [max(pending) + 1] * len(requests)), self._accepted)
+        return self._executor.run_shifted(Step(requests, [more + 1 for more in pending]), self._accepted)
 
     def _check(self, ids: Tensor, batch: Batch, layout: DraftLayout, masks: TokenMasks | None = None) -> Samples:
         updates: list[StateUpdate] = []
