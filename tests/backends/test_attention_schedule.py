@@ -23,23 +23,31 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TILE, WORKERS = 32, 132 / 8
 
 
-def scheduled(sequences, padding=0, window=UNLIMITED, lookahead=0, ordered=True):
+def scheduled(sequences, padding=0, window=UNLIMITED, lookahead=0, ordered=True, listed="all"):
     """The items and the merges for sequences of (queries, keys)."""
     starts = torch.tensor([0, *itertools.accumulate(queries for queries, _ in sequences)], device=DEVICE)
     lengths = torch.tensor([keys for _, keys in sequences], device=DEVICE)
     tokens = int(starts[-1]) + padding
-    tiles = tokens // TILE + len(sequences) + 1
+    height, tiles = (1, len(sequences)) if listed == "decodes" else (TILE, tokens // TILE + len(sequences) + 1)
     most_items, first, words = tiles + math.floor(schedule.MAX_WAVES.value * WORKERS) + 1, schedule.ITEMS.value, 16
     table = torch.full((first + most_items * words + tokens * 4,), -7, dtype=torch.int32, device=DEVICE)
     sizes = {"sequences": len(sequences), "tokens": tokens, "capacity": 2**20, "most_items": most_items}
     options = {"window": window, "lookahead": lookahead, "most_splits": 128, "workers": WORKERS}
     pointers = (*map(Spec.of, (table, starts, lengths)), None)
     kernel = Kernel(
-        schedule.write_schedule, tiles, *pointers, **sizes, **options, TOKENS=TILE, LANES=128, ORDERED=ordered
+        schedule.write_schedule,
+        tiles,
+        *pointers,
+        **sizes,
+        **options,
+        TOKENS=height,
+        LANES=128,
+        ORDERED=ordered,
+        LISTED=listed,
     )
     kernel(table, starts, lengths, None)
     item_count, claimed, merge_count = table[:3].tolist()
-    assert claimed == 0 < item_count <= most_items
+    assert claimed == 0 <= item_count <= most_items
     items = table[first:][: item_count * words].view(-1, words)[:, : len(schedule.Item._fields)].tolist()
     merges = table[first + most_items * words :].view(-1, 4)[:merge_count, :3].tolist()
     return [schedule.Item(*each) for each in items], [schedule.Merge(*each) for each in merges]
@@ -53,17 +61,16 @@ def random_batch(seed):
     return sequences, draw.choice([1, 40]), band
 
 
-@pytest.mark.parametrize(("seed", "ordered"), [*((seed, True) for seed in range(8)), (8, False)])
-def test_each_query_gets_each_of_its_keys_once(seed, ordered):
-    sequences, padding, band = random_batch(seed)
-    items, merges = scheduled(sequences, padding, **band, ordered=ordered)
-    owners = [
-        (s, keys - count + at, keys)
-        for s, (count, keys) in enumerate([*sequences, (padding, 0)])
-        for at in range(count)
-    ]
+def owners_of(sequences, padding):
+    """Each token's sequence, its position and the sequence's keys."""
+    numbered = enumerate([*sequences, (padding, 0)])
+    return dict(enumerate((s, keys - count + at, keys) for s, (count, keys) in numbered for at in range(count)))
+
+
+def assert_each_key_once(items, merges, owners, band):
+    assert {item.token + at for item in items for at in range(item.tokens)} == set(owners)
     slots = {}
-    for token, (sequence, position, keys) in enumerate(owners):
+    for token, (sequence, position, keys) in owners.items():
         own = sorted((item for item in items if 0 <= token - item.token < item.tokens), key=lambda item: item.slot)
         assert {(item.sequence, item.position + token - item.token, item.splits, item.sound) for item in own} == {
             (sequence, position, len(own), 1)
@@ -75,6 +82,22 @@ def test_each_query_gets_each_of_its_keys_once(seed, ordered):
             slots[token] = [item.slot + (token - item.token) * item.splits for item in own]
     assert {merge.token: list(range(merge.slot, merge.slot + merge.splits)) for merge in merges} == slots
     assert sorted(itertools.chain(*slots.values())) == list(range(sum(map(len, slots.values()))))
+
+
+@pytest.mark.parametrize(("seed", "ordered"), [*((seed, True) for seed in range(8)), (8, False)])
+def test_each_query_gets_each_of_its_keys_once(seed, ordered):
+    sequences, padding, band = random_batch(seed)
+    listed = scheduled(sequences, padding, **band, ordered=ordered)
+    assert_each_key_once(*listed, owners_of(sequences, padding), band)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_decodes_and_prefills_make_up_the_batch(seed):
+    sequences, padding, band = random_batch(seed)
+    owners, decoding = owners_of(sequences, padding), {s for s, (count, _) in enumerate(sequences) if count == 1}
+    for kind in ("decodes", "prefills"):
+        own = {token: owner for token, owner in owners.items() if (owner[0] in decoding) == (kind == "decodes")}
+        assert_each_key_once(*scheduled(sequences, padding, **band, listed=kind), own, band)
 
 
 @pytest.mark.parametrize(

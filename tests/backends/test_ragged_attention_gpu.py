@@ -44,7 +44,7 @@ def assert_right(result, arguments, op="paged_attention"):
 def test_random_mixes(heads, kv_heads, size, options):
     draw, options = random.Random(size), dict(options)
     is_int8 = options.pop("int8", False)
-    for count in (1, 3, 9, 60):
+    for count in (1, 3, 9, 60, 110):
         arguments = on("cuda", paged(Draw(torch.bfloat16), mix(draw, count), heads, kv_heads, size, 70, **options))
         if is_int8:
             arguments |= {name: pack_heads(arguments[name]) for name in ("k_cache", "v_cache")}
@@ -92,7 +92,7 @@ def test_a_captured_call_serves_any_batch_from_the_kernel_just_before():
         assert_right(captured.replay(), arguments)
 
 
-@pytest.mark.parametrize("name", ["mixed and long", "few queries after a long context"])
+@pytest.mark.parametrize("name", ["mixed and long", "few queries after a long context", "prompts among many decodes"])
 def test_every_candidate_passes_the_kit(name):
     case = dataclasses.replace(named("paged_attention", name), dtypes=(torch.bfloat16,))
     results = list(check_all([case], ["cuda"], candidates=True))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_ferrum.launch import Candidates, Launch, RopeOptions, Spec
 from torch_ferrum.triton.attention import choices, one_token, ragged, ragged_hopper, split_kv
 from torch_ferrum.triton.attention.choices import Config, Work
+from torch_ferrum.triton.attention.schedule import DECODES
 from torch_ferrum.triton.rope import rope_arguments
 from torch_ferrum.triton.runtime.launcher import Kernel, in_aligned_rows
 
@@ -54,7 +55,7 @@ def _one_token(
             *(work.out, work.lse, partial, schedule, *map(tensors.get, _ONE_TOKEN_TENSORS)),
             **work.arguments(config),
             **choices.cache_arguments(work, tensors["k_cache"], tensors["v_cache"], tensors["block_table"]),
-            **(parts | overrides),
+            **(parts | {"JOINS": False} | overrides),
             **rope_arguments(options),
             sequences=work.sequences,
             tokens=work.tokens,
@@ -78,7 +79,7 @@ def _by_tokens(work: Work, tensors: dict[str, Any], options: RopeOptions) -> Can
         attention = _one_token(work, tensors, options, config, precision)
         if config.splits == choices.SCHEDULED:
             per_sm = 2 if config.gluon else 1
-            run = split_kv.as_scheduled(work, work.tile_shape(config, precision), 1, attention, per_sm)
+            run = split_kv.as_scheduled(work, split_kv.Pass(attention, work.tile_shape(config, precision), 1, per_sm))
         else:
             run = split_kv.evenly(work, config.splits, attention)
         return (lambda out, *given: run(out, None, *given)) if "cos_sin" in tensors else run
@@ -91,7 +92,12 @@ def _ragged(work: Work, tensors: dict[str, Any]) -> Candidates:
     caches = ("k_cache", "v_cache", "block_table")
     inputs = operator.itemgetter(*_places(tensors, ("q", *caches, "sinks")))
     k_cache, v_cache, block_table = (tensors[name] for name in caches)
-    return ragged.plan(work, k_cache, v_cache, block_table, inputs)
+    decodes = None
+    if choices.may_decode_apart(work) and split_kv.can_order(work):
+        config = choices.SCHEDULED_WARPS
+        attention = _one_token(work, tensors, RopeOptions(), config, "ieee", JOINS=True)
+        decodes = split_kv.Pass(attention, work.tile_shape(config), 1, per_sm=2, listed=DECODES)
+    return ragged.plan(work, k_cache, v_cache, block_table, inputs, decodes)
 
 
 def _after_append(work: Work, tensors: dict[str, Any], options: RopeOptions) -> Candidates:

@@ -96,6 +96,7 @@ def _decoding(*lengths: int) -> list[tuple[int, int]]:
 
 _MIXED = [(1, 40), (19, 19), (0, 7), (5, 37), (1, 1)]
 _LONG = [(1, 2_100), (260, 260), (1, 3), (70, 600)]
+_CROWDED = [*_decoding(*range(0, 150, 3)), (40, 900), (0, 5), (1, 1_500), (2, 2)]
 _PAGED, _LSE, _DECODE = "paged_attention", "paged_attention.lse", "decode_attention"
 
 CASES = [
@@ -103,6 +104,7 @@ CASES = [
     builtin(_PAGED, "mixed", paged, _MIXED, 4, 2, 32),
     builtin(_PAGED, "mixed, padded, int64", paged, _MIXED, 4, 2, 32, padding=70, scale=0.3, index=torch.int64),
     builtin(_PAGED, "mixed and long", paged, _LONG, 8, 2, 128, order=HEAD_MAJOR),
+    *with_and_without_lse(_PAGED, "prompts among many decodes", with_sinks, paged, _CROWDED, 8, 4, 64, padding=1),
     builtin(_PAGED, "prefill", paged, [(515, 515)], 9, 3, 64),
     builtin(_PAGED, "decode", paged, _decoding(1, 16, 17, 33), 9, 3, 16),
     builtin(_PAGED, "decode, large batch", paged, _decoding(*range(1, 140, 2)), 4, 2, 64),

@@ -29,6 +29,8 @@ _WIDEST_BLOCK, _MOST_STAGES, _SPLITS_TO_BEAT_PIPELINE = 512, 4, 3
 _REGISTERS_FOR_BLOCKS = 160
 _LIGHT_ROW_BYTES = 256
 _LOPSIDED_SEQUENCES, _LOPSIDED_REACH, _LOPSIDED_KEYS = 4, 2048, 2**15
+_MANY_DECODES = 1.5
+"""Items for each SM, from which two more launches pay."""
 _FEW_LATENTS = 2**14
 """Keys, counted once for each tile of 16 heads."""
 _SHORT_PASS_KEYS, _SHORT_WAVE_KEYS = 64, 2048
@@ -45,6 +47,12 @@ class Config(NamedTuple):
     prefetch: int = 0
     """Keys that each program asks for while the kernel before it still runs."""
     gluon: bool = False
+    leaves_decodes: bool = False
+    """Whether a ragged batch's sequences of one query go to the kernel for decoding."""
+
+
+SCHEDULED_WARPS = Config(8, 64, 4, 1, SCHEDULED, gluon=True)
+"""Two programs share an SM, and each hides the other's start and end."""
 
 
 class Work(NamedTuple):
@@ -275,9 +283,7 @@ def for_decode(work: Work, is_regular: bool) -> list[Config]:
         splits = 1 if is_short else _even_splits(work, work.tokens * work.kv_heads / 2, config.keys)
         configs = [config._replace(splits=parts) for parts in _around(splits)]
     if work.boundaries:
-        scheduled = configs[0]._replace(splits=SCHEDULED, prefetch=0)
-        if scheduled.gluon:  # two programs then share an SM, and each hides the other's start and end
-            scheduled = scheduled._replace(keys=64, warps=4)
+        scheduled = SCHEDULED_WARPS if configs[0].gluon else configs[0]._replace(splits=SCHEDULED, prefetch=0)
         configs.insert(0 if _may_be_lopsided(work) else len(configs), scheduled)
     return [*configs, fallback]
 
@@ -288,6 +294,12 @@ def decodes_by_tokens(work: Work) -> bool:
         return True
     keys = work.tokens * work.reach * work.kv_heads * triton.cdiv(work.heads // work.kv_heads, 16)
     return keys <= _FEW_LATENTS and not is_batch_invariant()
+
+
+def may_decode_apart(work: Work) -> bool:
+    """In a ragged batch. The pipeline's tiles are too tall for one token, and it is slow to start so many items."""
+    is_plain = not (work.lookahead or is_batch_invariant())
+    return is_plain and _suits_warps(work) and work.sequences * work.kv_heads >= _MANY_DECODES * work.card.sm_count
 
 
 def decodes_in_pipeline(work: Work) -> bool:
@@ -327,7 +339,8 @@ def candidates(work: Work, configs: list[Config], launch: Callable[[Config, str]
     def plan(config: Config) -> Launch:
         return at_matmul_precision(work.out.dtype, functools.partial(launch, config))
 
-    names = ["tile-" + "-".join(str(int(field)) for field in config) for config in configs]
+    shapes = ("-".join(str(int(field)) for field in config[:-1]) for config in configs)
+    names = [f"tile-{shape}" + "-apart" * config.leaves_decodes for shape, config in zip(shapes, configs, strict=True)]
     sizes = f"{bucket(work.sequences)} sequences, {bucket(work.tokens)} tokens, {bucket(work.keys)} keys"
     heads = f"{work.heads}/{work.kv_heads} heads of {work.d}" + f" and {work.dv}" * (work.dv != work.d)
     heads += " in int8" * work.int8_cache

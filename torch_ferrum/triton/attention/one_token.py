@@ -36,6 +36,7 @@ from torch_ferrum.triton.common.language import (
     Pointer,
     Real,
     await_earlier_kernels,
+    join_last_kernel,
     let_next_kernel_start,
     prefetch_lines,
     prefetch_vector,
@@ -121,6 +122,7 @@ def _one_token(
     FIRST_STEP: Const,
     ATTEND: Const,
     PAGES: Const,
+    JOINS: Const,
     R: Const,
     INTERLEAVED: Const,
     KV_PARTS: Const,
@@ -133,7 +135,8 @@ def _one_token(
     In an invariant tile they are cached first, and take their place in its last block of keys. Without ATTEND,
     `out` then gets the rotated queries, for another kernel to attend with.
 
-    A program is a head tile, within an item of the schedule or, without one, within a split of a token.
+    A program is a head tile, within an item of the schedule or, without one, within a split of a token. With JOINS,
+    the kernel before serves the rest of the batch, and this one runs beside it.
     """
     ROTATES: Const = cos_sin is not None
     APPENDS: Const = ROTATES and KV_PARTS > 0
@@ -147,8 +150,11 @@ def _one_token(
         splits = 1 if partial is None else splits
         token, split, slot = index // splits, index % splits, index
     else:
-        await_earlier_kernels(PDL)
-        let_next_kernel_start(PDL)
+        if JOINS:
+            join_last_kernel(PDL)
+        else:
+            await_earlier_kernels(PDL)
+            let_next_kernel_start(PDL)
         count, item = tl.load(schedule + ITEM_COUNT), load_item(schedule, index)
         if (index >= count) | (item.tokens == 0):
             return

@@ -9,7 +9,7 @@ from torch_ferrum.launch import Candidates, Launch, Spec
 from torch_ferrum.triton.attention import choices, ragged_hopper, split_kv, tiles
 from torch_ferrum.triton.attention.choices import Config, Work
 from torch_ferrum.triton.attention.rows import Output, kv_head_of, load_queries, rows_of, store_partial, store_result
-from torch_ferrum.triton.attention.schedule import ITEM_COUNT, Item, load_item
+from torch_ferrum.triton.attention.schedule import ITEM_COUNT, PREFILLS, Item, load_item
 from torch_ferrum.triton.attention.softmax import Band, Scoring, empty_state, poisoned_unless
 from torch_ferrum.triton.attention.tiles import Sight, Source
 from torch_ferrum.triton.common.language import (
@@ -93,8 +93,18 @@ def _ragged_attention(
         _attend_item(output, partial, q, q_strides, source, item, head_tile, band, scoring, TILE, TILE.rows)
 
 
-def plan(work: Work, k: Spec, v: Spec, block_table: Spec | None, inputs: Callable[[tuple], tuple]) -> Candidates:
-    """`k` and `v` are shaped as caches. `inputs` picks q, k, v, the table and the sinks from the op's tensors."""
+def plan(
+    work: Work,
+    k: Spec,
+    v: Spec,
+    block_table: Spec | None,
+    inputs: Callable[[tuple], tuple],
+    decodes: split_kv.Pass | None = None,
+) -> Candidates:
+    """`k` and `v` are shaped as caches. `inputs` picks q, k, v, the table and the sinks from the op's tensors.
+
+    `decodes` can take the sequences that have one query.
+    """
 
     def launch(config: Config, precision: str) -> Launch:
         tile = work.tile_shape(config, precision)
@@ -111,9 +121,14 @@ def plan(work: Work, k: Spec, v: Spec, block_table: Spec | None, inputs: Callabl
                 out, lse, workspace, items, *inputs((*given, None))
             )
 
-        return split_kv.as_scheduled(work, tile, tile.tokens, attention)
+        own = split_kv.Pass(attention, tile, tile.tokens)
+        if decodes and config.leaves_decodes:
+            return split_kv.as_scheduled(work, own._replace(listed=PREFILLS), decodes)
+        return split_kv.as_scheduled(work, own)
 
-    return choices.candidates(work, choices.for_ragged(work, ragged_hopper.takes(work, k, v)), launch)
+    configs = choices.for_ragged(work, ragged_hopper.takes(work, k, v))
+    apart = [config._replace(leaves_decodes=True) for config in configs if config.gluon and decodes]
+    return choices.candidates(work, [*apart, *configs], launch)
 
 
 def varlen_attention(

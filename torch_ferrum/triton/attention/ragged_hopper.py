@@ -25,7 +25,7 @@ from torch_ferrum.triton.attention.pipeline import (
     stage_of,
 )
 from torch_ferrum.triton.attention.rows import Output, finish, kv_head_of, rows_of, store_partial, store_values
-from torch_ferrum.triton.attention.schedule import CLAIMED_COUNT, ITEM_COUNT, NAN_ROW, Item, load_item
+from torch_ferrum.triton.attention.schedule import CLAIMED_COUNT, ITEM_COUNT, NAN_ROW, WORKER_COUNT, Item, load_item
 from torch_ferrum.triton.attention.softmax import Band, Scoring, State, poisoned_unless
 from torch_ferrum.triton.attention.tiles import Source
 from torch_ferrum.triton.common.hopper import barriers
@@ -99,14 +99,26 @@ def _store_layout(columns: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _next_claim(queue: _Queue, lap: Block, claims: Block, CLAIMS: Const) -> Block:
+def _working_programs(queue: _Queue, TILE: Const) -> Block:
+    return gl.minimum(gl.load(queue.schedule + WORKER_COUNT) * TILE.head_tiles, gl.num_programs(0))
+
+
+@gluon.jit
+def _claim_count(queue: _Queue, TILE: Const) -> Block:
+    """0 in a program that leaves its SM to the next kernel."""
+    claims = gl.load(queue.schedule + ITEM_COUNT) * TILE.head_tiles
+    return gl.where(gl.program_id(0) < _working_programs(queue, TILE), claims, 0)
+
+
+@gluon.jit
+def _next_claim(queue: _Queue, lap: Block, claims: Block, CLAIMS: Const, TILE: Const) -> Block:
     """After the first, which is the program's number. The last to ask leaves the schedule ready for another launch."""
     LAYOUT: Const = _everywhere(gl.num_warps())
     if CLAIMS:
         stage = acquire(queue.claims, lap)
         earlier = gl.atomic_add(queue.schedule + CLAIMED_COUNT, 1, sem="relaxed")
         gl.store(queue.schedule + CLAIMED_COUNT, 0, earlier == claims - 1)
-        claim = gl.num_programs(0) + earlier
+        claim = _working_programs(queue, TILE) + earlier
         queue.claims.buffers.index(stage).store(gl.full((1,), claim, gl.int32, LAYOUT))
         sync_warps()
         mbarrier.arrive(queue.claims.full.index(stage))
@@ -146,7 +158,7 @@ def _produce(
     """One warp could not start the TMA's copies fast enough, so two serve the keys and two the values."""
     _, k, v, _, k_strides, v_strides, table_stride, blocks = inputs
     claim, lap, count = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
-    claims = gl.load(queue.schedule + ITEM_COUNT) * TILE.head_tiles
+    claims = _claim_count(queue, TILE)
     item = load_item(queue.schedule, claim // TILE.head_tiles)
     while claim < claims:
         head = kv_head_of(claim % TILE.head_tiles, TILE)
@@ -165,7 +177,7 @@ def _produce(
             count = gather.stream_runs(
                 pipeline.v, count, source, v, v_strides, descriptor, span, PRODUCER - 2, 2, TILE.dv, TILE
             )
-        claim, lap = _next_claim(queue, lap, claims, PRODUCER == 0), lap + 1
+        claim, lap = _next_claim(queue, lap, claims, PRODUCER == 0, TILE), lap + 1
         item = load_item(queue.schedule, gl.minimum(claim, claims - 1) // TILE.head_tiles)
     gather.await_copies()
 
@@ -208,7 +220,7 @@ def _consume(
     PARTS: Const = TILE.rows // ROWS
     pass_turn(CONSUMER, CONSUMER == 1)
     claim, lap, count = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
-    while claim < gl.load(queue.schedule + ITEM_COUNT) * TILE.head_tiles:
+    while claim < _claim_count(queue, TILE):
         item, q_count = load_item(queue.schedule, claim // TILE.head_tiles), lap * PARTS + CONSUMER % PARTS
         paired = (item.tokens * TILE.packed_heads > ROWS) | (PARTS == 1)
         first = item.start // TILE.alignment * TILE.alignment
@@ -221,7 +233,7 @@ def _consume(
             _store(Output(out, lse, sinks), partial, state, item, claim % TILE.head_tiles, TILE, CONSUMER)
         else:
             count = sit_out(pipeline, q_count, count, task, TILE)
-        claim, lap = _next_claim(queue, lap, None, False), lap + 1
+        claim, lap = _next_claim(queue, lap, None, False, TILE), lap + 1
 
 
 @gluon.jit

@@ -24,7 +24,7 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.common.sequences import find_sequence, first_tile
 
 # The schedule is an array of int32: these counts, a row of NaN, the items, and the tokens to merge.
-ITEM_COUNT, CLAIMED_COUNT, MERGE_COUNT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+ITEM_COUNT, CLAIMED_COUNT, MERGE_COUNT, WORKER_COUNT = (tl.constexpr(at) for at in range(4))
 NAN_ROW = tl.constexpr(32)
 """What a kernel may read in place of a block that does not exist. It is NaN in each dtype."""
 ITEMS, ITEM_WORDS, MERGE_WORDS = tl.constexpr(NAN_ROW.value + 512), tl.constexpr(16), tl.constexpr(4)
@@ -34,6 +34,10 @@ MAX_WAVES = tl.constexpr(4)
 """Split items number at most this many times the workers."""
 SPLIT_UNIT = tl.constexpr(128)
 """Keys. Splits are multiples of it, and costs are counted in it."""
+ALL, DECODES, PREFILLS = (tl.constexpr(kind) for kind in ("all", "decodes", "prefills"))
+"""The sequences that a schedule lists. Decodes have one query, and prefills are the rest, with the padding."""
+_HEAD_START = tl.constexpr(1.5)
+"""Prefills get this many times their share of the SMs, as only decodes can fill the SMs that the others leave."""
 _ITEM_COST, _PARTIAL_COST, _MERGE_COST = tl.constexpr(1.0), tl.constexpr(0.75), tl.constexpr(1.5)
 
 
@@ -114,6 +118,8 @@ class _Place(NamedTuple):
     slot: Block
     item_count: Block
     merge_count: Block
+    worker_count: Block
+    """How many should take the items."""
 
 
 @triton.jit
@@ -188,6 +194,7 @@ def _best_fineness(
 @triton.jit
 def _place_in_order(
     bounds: _Bounds,
+    sequences: Count,
     tokens: Count,
     capacity: Count,
     window: Count,
@@ -195,24 +202,33 @@ def _place_in_order(
     most_splits: Count,
     workers: Real,
     TOKENS: Const,
+    LISTED: Const,
 ) -> tuple[Block, Block, _Sequences, _Place]:
     """This program's sequence, its tile within that, and their facts. The tile is -1 if it has none."""
     s = tl.arange(0, bounds.token.shape[0])
     faults = (bounds.token > bounds.token_end) | ((s == 0) & (bounds.token != 0))
     each = _checked(bounds, s, tl.max(faults.to(tl.int32)) == 0, tokens, capacity)
+    is_decode = (each.tokens == 1) & (s < sequences)
+    if LISTED == DECODES:
+        each = _Sequences(each.token, is_decode.to(tl.int32), each.key, each.length, each.possible)
     tiles, height = tl.cdiv(each.tokens, TOKENS), tl.minimum(each.tokens, TOKENS)
     start, end = _keys_of(each.length, each.length - each.tokens, height, window, lookahead)
     last_start, last_end = _keys_of(each.length, each.length - height, height, window, lookahead)
     fewest, most = end - start, tl.maximum(end - start, last_end - last_start)
     heaviest = tl.cdiv(most, SPLIT_UNIT)
     cost = tl.maximum((tl.cdiv(fewest, SPLIT_UNIT) + heaviest) * 0.5, 1.0)
-    share = tl.sum(tiles * cost) / workers
+    share = tl.maximum(tl.sum(tiles * cost), 1.0) / workers
     splits = _splits(cost, _best_fineness(tiles, cost, heaviest, share, workers, most_splits), most_splits)
+    if LISTED == PREFILLS:
+        # They need arithmetic and the decodes memory, so each kind gets its share of the SMs, and both run at once.
+        work = tiles * (cost + _ITEM_COST)
+        workers *= tl.minimum(_HEAD_START * tl.sum(tl.where(is_decode, 0.0, work)) / tl.maximum(tl.sum(work), 1.0), 1.0)
+        tiles, splits = tl.where(is_decode, 0, tiles), tl.where(is_decode, 1, splits)
 
     # Items are graded by their keys, taking each tile to have TOKENS more than the one before. Those that differ by
     # little of a share stay in their sequences' order, so that they meet their keys in L2.
     grain = tl.minimum(tl.maximum(share / 32, 1.0), 2.0**16).to(tl.int32) * SPLIT_UNIT
-    tile = tl.program_id(0) - first_tile(each.token, s, TOKENS)
+    tile = tl.program_id(0) - (s if LISTED == DECODES else first_tile(each.token, s, TOKENS))
     own = ((tile >= 0) & (tile < tiles)).to(tl.int32)
     grades = tl.cdiv(tl.minimum(fewest + tile * own * TOKENS, most), grain) // splits
     sequence, tile, grade, own_splits = _four_sums(own * s, own * (tile + 1), own * grades, own * splits)
@@ -226,7 +242,7 @@ def _place_in_order(
     )
     token, count, key, length = _four_sums(own * each.token, own * each.tokens, own * each.key, own * each.length)
     possible, merge_count = tl.split(tl.sum(tl.join(own * each.possible.to(tl.int32), merges), 0))
-    place = _Place(own_splits, item, merge, slot, item_count, merge_count)
+    place = _Place(own_splits, item, merge, slot, item_count, merge_count, tl.ceil(workers).to(tl.int32))
     return sequence, tile - 1, _Sequences(token, count, key, length, possible > 0), place
 
 
@@ -247,11 +263,13 @@ def write_schedule(
     TOKENS: Const,
     LANES: Const,
     ORDERED: Const,
+    LISTED: Const,
     PDL: Const,
 ) -> None:
     """Programs are tiles, as `first_tile` numbers them. `workers` is how many items the card runs at once.
 
     To be ORDERED, the sequences must be fewer than LANES. Otherwise each program lists one item, which may be empty.
+    Only an ordered schedule can list part of the batch. For DECODES, a program is a sequence.
     """
     let_next_kernel_start(PDL)
     lane, program = tl.arange(0, LANES), tl.program_id(0)
@@ -259,11 +277,11 @@ def write_schedule(
     if ORDERED:
         # The bounds rarely change in the kernel just before, so the work is done early, and again only if they did.
         bounds, is_stale = _read(cu_seqlens_q, seq_lens, cu_seqlens_k, lane, sequences, tokens), zero == 0
-        sequence, tile, place = zero, zero, _Place(zero, zero, zero, zero, zero, zero)
+        sequence, tile, place = zero, zero, _Place(zero, zero, zero, zero, zero, zero, zero)
         own = _Sequences(zero, zero, zero, zero, is_stale)
         while is_stale:
             sequence, tile, own, place = _place_in_order(
-                bounds, tokens, capacity, window, lookahead, most_splits, workers, TOKENS
+                bounds, sequences, tokens, capacity, window, lookahead, most_splits, workers, TOKENS, LISTED
             )
             await_earlier_kernels(PDL)
             is_stale = zero != 0
@@ -282,9 +300,10 @@ def write_schedule(
         own = _checked(
             _read(cu_seqlens_q, seq_lens, cu_seqlens_k, sequence, sequences, tokens), zero, sound, tokens, capacity
         )
-        place = _Place(zero + 1, tl.num_programs(0) - 1 - program, zero, zero, tl.num_programs(0), zero)
+        items = tl.num_programs(0)
+        place = _Place(zero + 1, items - 1 - program, zero, zero, items, zero, items)
     if program == 0:
-        _store_records(schedule, (place.item_count, zero, place.merge_count), True)
+        _store_records(schedule, (place.item_count, zero, place.merge_count, place.worker_count), True)
         tl.store(schedule + NAN_ROW + tl.arange(0, ITEMS - NAN_ROW), 0x7FFF7FFF)
     if place.splits > 0:
         source = sequence if cu_seqlens_k is None else own.key

@@ -6,6 +6,7 @@ The number of splits is either the same for every token, or is each sequence's o
 import math
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import triton
@@ -132,16 +133,40 @@ def evenly(work: Work, splits: int, plan: Attention) -> Launch:
     return run
 
 
-def as_scheduled(work: Work, tile: TileShape, tile_tokens: int, plan: Attention, per_sm: int = 1) -> Launch:
-    """With the splits that each sequence needs. An SM runs `per_sm` programs at once."""
-    tiles = work.tokens if tile_tokens == 1 else work.tokens // tile_tokens + work.sequences + 1
+class Pass(NamedTuple):
+    """A kernel that takes its work from a schedule. An SM runs `per_sm` of its programs at once."""
+
+    plan: Attention
+    tile: TileShape
+    tile_tokens: int
+    per_sm: int = 1
+    listed: Const = scheduling.ALL
+
+
+class _Scheduled(NamedTuple):
+    write: Callable[..., Tensor]
+    """Takes the batch's bounds, and gives the schedule."""
+    new_workspace: Callable[[], Tensor]
+    attention: Launch
+    merge: Launch
+
+
+def can_order(work: Work) -> bool:
+    return work.sequences < _ORDERED_SEQUENCES[-1]
+
+
+def _scheduled(
+    work: Work, plan: Attention, tile: TileShape, tile_tokens: int, per_sm: int, listed: Const
+) -> _Scheduled:
+    tokens = work.sequences if listed is scheduling.DECODES else work.tokens
+    tiles = tokens if tile_tokens == 1 else tokens // tile_tokens + work.sequences + 1
     workers = per_sm * work.card.sm_count / tile.head_tiles
     most_splits = min(triton.cdiv(work.reach, scheduling.SPLIT_UNIT.value), scheduling.MAX_SPLITS.value)
     if tile.invariant or (work.sequences == 1 and tiles > 2 * workers):  # one sequence's tiles then fill the card
         most_splits = 1
     split_items = math.floor(scheduling.MAX_WAVES.value * workers) + 1 if most_splits > 1 else 0
-    slots = min(split_items * tile_tokens, work.tokens * most_splits)
-    most_items, most_merges = tiles + split_items, min(work.tokens, slots // 2)
+    slots = min(split_items * tile_tokens, tokens * most_splits)
+    most_items, most_merges = tiles + split_items, min(tokens, slots // 2)
     schedule = Spec.dense((scheduling.words(most_items, most_merges),), torch.int32, work.out.device)
     partial = _workspace(work, max(slots, 1))  # even if unused, or the pass would be compiled once more
 
@@ -159,7 +184,8 @@ def as_scheduled(work: Work, tile: TileShape, tile_tokens: int, plan: Attention,
         workers=workers,
         TOKENS=tile_tokens,
         LANES=lanes,
-        ORDERED=work.sequences < lanes,
+        ORDERED=can_order(work),
+        LISTED=listed.value,
         num_warps=max(lanes // 128, 4),
     )
     # Few tokens get many splits each. A merge is one chain of instructions, so it takes them all at once.
@@ -168,17 +194,26 @@ def as_scheduled(work: Work, tile: TileShape, tile_tokens: int, plan: Attention,
     merge = (
         _merge(work, partial, schedule, most_merges, block, splits=0, most_items=most_items) if most_merges else skip
     )
-    attention, boundaries = plan(partial, schedule, most_items), operator.itemgetter(*work.boundaries_at)
-    new_schedule, new_workspace = schedule.allocator(), partial.allocator()
+    new_schedule = schedule.allocator()
 
     def written(*bounds: Tensor | None) -> Tensor:
         write(items := new_schedule(), *bounds)
         return items
 
+    return _Scheduled(written, partial.allocator(), plan(partial, schedule, most_items), merge)
+
+
+def as_scheduled(work: Work, *passes: Pass) -> Launch:
+    """With the splits that each sequence needs. The passes list each sequence once between them."""
+    planned, boundaries = [_scheduled(work, *each) for each in passes], operator.itemgetter(*work.boundaries_at)
+
     def run(out: Tensor, lse: Tensor | None, *tensors: Tensor | None) -> None:
         stream = None if (index := work.out.device.index) is None else current_raw_stream(index)
-        items, workspace = once_per_batch(written, boundaries((*tensors, None)), stream), new_workspace()
-        attention(out, lse, workspace, items, *tensors)
-        merge(out, lse, workspace, items, tensors[-1])
+        bounds = boundaries((*tensors, None))
+        ready = [(each, each.new_workspace(), once_per_batch(each.write, bounds, stream)) for each in planned]
+        for each, workspace, items in ready:
+            each.attention(out, lse, workspace, items, *tensors)
+        for each, workspace, items in ready:
+            each.merge(out, lse, workspace, items, tensors[-1])
 
     return run

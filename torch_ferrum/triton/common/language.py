@@ -44,6 +44,19 @@ def begin(PDL: Const) -> None:
 
 
 @triton.jit
+def join_last_kernel(PDL: Const) -> None:
+    """Opens a kernel that needs nothing from the one before, which must let it start only after its own wait.
+
+    The last program still waits, so that this kernel's end stands for both. The fence drops what L1 holds from before.
+    """
+    let_next_kernel_start(PDL)
+    if PDL:
+        tl.inline_asm_elementwise("fence.acquire.gpu;", "=r", [], tl.int32, False, 1)
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            gdc_wait()
+
+
+@triton.jit
 def prefetch(starts: Pointer, wanted: Block, length: Block) -> None:
     """Asks for runs of `length` elements in L2. Every write passes through L2, so this is safe before the wait.
 
