@@ -12,6 +12,7 @@ from fixed_tiles import in_tile
 from torch_ferrum.testing.case import builtin
 from torch_ferrum.testing.cases import gemm, quantized
 from torch_ferrum.triton.gemm.cooperative import Cooperative
+from torch_ferrum.triton.gemm.swapped import Swapped
 from torch_ferrum.triton.quantized.cooperative import PackedCooperative
 
 SIZES = range(64, 257, 32)
@@ -24,6 +25,15 @@ LAYER = {"activation": "silu", "gated": True, "constant_weight": True}
 def test_floats(width, gated):
     with in_tile(Cooperative(width, cluster=1 + (width // 32 + gated) % 2)):
         for rows, n, k in SHAPES:
+            case = builtin("gemm", "", gemm.product, rows, n, k - 24, "bias", "residual", **LAYER if gated else {})
+            prove(case, "cuda", torch.bfloat16 if gated else torch.float16)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("height", SIZES[1:])
+def test_swapped_floats(height, gated):
+    with in_tile(Swapped(height, cluster=1 + bool(height % 96), split_k=1 + 2 * (height // 32 % 3 == gated))):
+        for rows, n, k in [(77, 544, 256), (500, 18_016, 768)]:
             case = builtin("gemm", "", gemm.product, rows, n, k - 24, "bias", "residual", **LAYER if gated else {})
             prove(case, "cuda", torch.bfloat16 if gated else torch.float16)
 

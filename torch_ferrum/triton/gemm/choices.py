@@ -7,8 +7,8 @@ import torch
 from triton import cdiv
 
 from torch_ferrum.launch import bucket
-from torch_ferrum.triton.gemm import fitted
-from torch_ferrum.triton.gemm.fitted import Fitted
+from torch_ferrum.triton.gemm import fitted, swapped
+from torch_ferrum.triton.gemm.fitted import Fitted, SwappedFitted
 from torch_ferrum.triton.gemm.hopper import Hopper
 from torch_ferrum.triton.gemm.narrow import Narrow
 from torch_ferrum.triton.gemm.problem import Problem
@@ -18,7 +18,7 @@ from torch_ferrum.triton.gemm.vendor import Cublas
 from torch_ferrum.triton.runtime.device import Hardware, hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
-Config = Vector | Narrow | Tiled | Hopper | Fitted | Cublas
+Config = Vector | Narrow | Tiled | Hopper | Fitted | SwappedFitted | Cublas
 
 FEW_ROWS = 64
 """Up to here, the time is that of reading the weight."""
@@ -45,6 +45,9 @@ _LATER_WAVES_SLOWNESS = 1.2
 _REDUCTION_LAUNCH_COST, _REDUCTION_ELEMENT_COST = 1 << 23, 24
 """Of summing splits, in multiplications of one SM."""
 
+_SWAPPED_ROWS = {*range(65, 97), *range(129, 193)}
+_MAX_SWAPPED_SPLITS = 4
+
 _MIN_EFFICIENCY = 0.85
 """What our tiles need to beat cuBLAS where there is nothing to fuse."""
 _WASTEFUL_ROWS = range(129, 161)
@@ -64,6 +67,9 @@ def configs(problem: Problem) -> list[Config]:
         ours = [*memory_bound(gpu, rows, problem)]
     elif gpu.capability == 90 and has_fast_path:
         ours = [*compute_bound(gpu, rows, problem)]
+        if rows <= swapped.MOST_ROWS.value and problem.n_out % swapped.RUN == 0:
+            fitting = SwappedFitted(1 + gpu.has_clusters, min(max(k // MIN_SPLIT_K, 1), _MAX_SWAPPED_SPLITS))
+            ours.insert(0 if _swapped_wins(problem) else len(ours), fitting)
     else:
         ours = [*tiled(gpu, rows, n, k, itemsize)]
     if gpu.runs_gluon and has_fast_path and rows <= MAX_NARROW_ROWS and k <= _MAX_NARROW_K[rows]:
@@ -210,6 +216,14 @@ def compute_bound(gpu: Hardware, rows: int, problem: Problem) -> list[Hopper | F
     return [*fixed, *fitting] if has_few_tiles else [*fitting, *fixed]
 
 
+def _swapped_wins(problem: Problem) -> bool:
+    """Where tiles of 128 rows would be far from full, and the product is long enough to hide a slower epilogue."""
+    is_wasteful = problem.rows in _SWAPPED_ROWS
+    return is_wasteful and (
+        problem.weight.numel > _LARGE_WEIGHT or (problem.gated and problem.weight.numel > 2 * SMALL_WEIGHT)
+    )
+
+
 def tiled(gpu: Hardware, rows: int, n: int, k: int, itemsize: int) -> list[Tiled]:
     def cut(block_m: int, block_n: int, k_bytes: int, warps: int, split_k: int = 1) -> Tiled:
         stages = gpu.stages((block_m + block_n) * k_bytes, most=4)
@@ -229,7 +243,7 @@ def _cublas_wins(problem: Problem, best: Config) -> bool:
     """
     if problem.x.dtype == torch.float32 and problem.rows > 1 and problem.rows * problem.weight.numel > SMALL_WEIGHT:
         return True
-    if problem.rows <= FEW_ROWS:
+    if problem.rows <= FEW_ROWS or isinstance(best, SwappedFitted):
         return False
     if isinstance(best, Fitted):
         if problem.rows in _WASTEFUL_ROWS and problem.weight.numel > 2 * SMALL_WEIGHT:

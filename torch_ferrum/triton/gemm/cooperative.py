@@ -33,8 +33,9 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.common.warps import as_pairs
 from torch_ferrum.triton.gemm.edges import first_row, row_in_block
 from torch_ferrum.triton.gemm.epilogue import finish, pieces_of
+from torch_ferrum.triton.gemm.output import product_layout
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.gemm.tiled import locate
+from torch_ferrum.triton.gemm.tiled import Job, locate
 from torch_ferrum.triton.runtime import multicast
 from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.eviction import MAX_READ_ONCE_ROWS, begin_read_once, end_read_once
@@ -102,14 +103,6 @@ class _Stages(NamedTuple):
     releases: Block
 
 
-class _Job(NamedTuple):
-    rows: Count
-    N_out: Extent
-    works: Count
-    steps: Count
-    """In each piece of work."""
-
-
 class _Shape(NamedTuple):
     block_n: int
     buffer_rows: int
@@ -118,7 +111,7 @@ class _Shape(NamedTuple):
 
 
 @gluon.jit
-def _corner(work: Block, job: _Job, SHAPE: Const) -> tuple[Block, Block]:
+def _corner(work: Block, job: Job, SHAPE: Const) -> tuple[Block, Block]:
     """Of this program's tile in the output."""
     COLUMNS: Const = SHAPE.block_n // 2 if SHAPE.gated else SHAPE.block_n
     down, across, _ = locate(work, job.rows, job.N_out, BLOCK_M, SHAPE.block_n * SHAPE.cluster, SHAPE.gated)
@@ -128,7 +121,7 @@ def _corner(work: Block, job: _Job, SHAPE: Const) -> tuple[Block, Block]:
 
 @gluon.jit
 def _copy_weights(
-    weight: Extents, stages: _Stages, stage: Block, column: Block, step: Block, job: _Job, SHAPE: Const, ONCE: Const
+    weight: Extents, stages: _Stages, stage: Block, column: Block, step: Block, job: Job, SHAPE: Const, ONCE: Const
 ) -> None:
     full, gap = stages.full.index(stage), job.N_out.to(gl.int32) if SHAPE.gated else None
     mbarrier.expect(full, 2 * (BLOCK_M + SHAPE.block_n) * BLOCK_K)
@@ -139,7 +132,7 @@ def _copy_weights(
 
 @gluon.jit
 def _fill(
-    x: Pointer, weight: Extents, stages: _Stages, job: _Job, SHAPE: Const, CONSTANT: Const, ONCE: Const, PDL: Const
+    x: Pointer, weight: Extents, stages: _Stages, job: Job, SHAPE: Const, CONSTANT: Const, ONCE: Const, PDL: Const
 ) -> None:
     """A constant weight fills the stages while the kernels before still run."""
     STAGES: Const = stages.full.shape[0]
@@ -167,11 +160,6 @@ def _fill(
 
 
 @gluon.constexpr_function
-def _product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
-@gluon.constexpr_function
 def _gate_and_value(run: int, width: int, block_n: int) -> tuple[int, int]:
     """Which runs of `width` columns of a gated product make this run of the output."""
     runs, done = block_n // width, 0
@@ -185,7 +173,7 @@ def _product(stages: _Stages, stage: Block, phase: Block, steps: Count, OWN: Con
     """A warpgroup's rows of one tile, and the stage and phase after it."""
     COLUMNS: Const = stages.weights.shape[1]
     STAGES: Const = stages.full.shape[0]
-    product = hopper.warpgroup_mma_init(gl.zeros((_ROWS, COLUMNS), gl.float32, _product_layout(COLUMNS)))
+    product = hopper.warpgroup_mma_init(gl.zeros((_ROWS, COLUMNS), gl.float32, product_layout(COLUMNS)))
     gl.assume(steps > 0)
     for step in range(steps):
         mbarrier.wait(stages.full.index(stage), phase)
@@ -202,7 +190,7 @@ def _product(stages: _Stages, stage: Block, phase: Block, steps: Count, OWN: Con
 @gluon.jit
 def _load_pairs(rows: Pointer, COLUMNS: Const, WIDTH: Const) -> tuple[Block, ...]:
     """Runs of WIDTH columns, two to a register, which nothing awaits until they are unpacked."""
-    LAYOUT: Const = _product_layout(WIDTH)
+    LAYOUT: Const = product_layout(WIDTH)
     places = rows + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
     firsts = as_pairs(places.reshape(_ROWS, WIDTH // 2, 2).split()[0])
     runs = ()
@@ -214,7 +202,7 @@ def _load_pairs(rows: Pointer, COLUMNS: Const, WIDTH: Const) -> tuple[Block, ...
 @gluon.jit
 def _parked_run(parked: Pointer, at: Const, WIDTH: Const, BLOCK_N: Const, OWN: Const) -> Pointer:
     """Registers have no room for a second sum. A thread reads back only what it has written."""
-    LAYOUT: Const = _product_layout(WIDTH)
+    LAYOUT: Const = product_layout(WIDTH)
     row = gl.program_id(0) * BLOCK_M + OWN * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     return parked + (row * BLOCK_N + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]) + at * WIDTH
 
@@ -225,7 +213,7 @@ def _plus_parked(product: Block, parked: Pointer, wanted: Block, WIDTH: Const, B
     runs, sums = pieces_of(product, WIDTH), ()
     for at in gl.static_range(BLOCK_N // WIDTH):
         earlier = gl.load(_parked_run(parked, at, WIDTH, BLOCK_N, OWN), wanted, 0.0)
-        terms = [earlier, gl.convert_layout(runs[at], _product_layout(WIDTH), True)]
+        terms = [earlier, gl.convert_layout(runs[at], product_layout(WIDTH), True)]
         sums += (gl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=r,r,r", terms, gl.float32, False, 1),)
     return sums
 
@@ -238,7 +226,7 @@ def _multiply(
     parked: Pointer,
     residual_stride: Extent,
     stages: _Stages,
-    job: _Job,
+    job: Job,
     OWN: Const,
     SHAPE: Const,
     SPLITS: Const,
@@ -248,7 +236,7 @@ def _multiply(
 ) -> None:
     WIDTH: Const = out.block_shape[1]
     COLUMNS: Const = SHAPE.block_n // 2 if SHAPE.gated else SHAPE.block_n
-    LAYOUT: Const = _product_layout(WIDTH)
+    LAYOUT: Const = product_layout(WIDTH)
     leaving = gl.allocate_shared_memory(out.dtype, [BUFFERS, _ROWS, WIDTH], out.layout)
     multicast.meet_cluster(SHAPE.cluster)
     await_earlier_kernels(PDL)
@@ -320,7 +308,7 @@ def _cooperative_gemm(
         multicast.allocate_releases(STAGES, 8, CLUSTER),
     )
     hopper.fence_async_shared()
-    job = _Job(rows, N_out, works, steps)
+    job = Job(rows, N_out, works, steps)
     gl.warp_specialize(
         [
             (

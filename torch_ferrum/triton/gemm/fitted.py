@@ -1,11 +1,15 @@
-"""Fits the `cooperative` kernel's tile to a product's rows, so that its last wave leaves few SMs idle."""
+"""Fits the `cooperative` and `swapped` kernels' tiles to a product's rows, so that few rows and few SMs are idle."""
 
 import itertools
 from typing import NamedTuple
 
+from triton import cdiv
+
 from torch_ferrum.launch import Launch
+from torch_ferrum.triton.gemm import swapped
 from torch_ferrum.triton.gemm.cooperative import BLOCK_M, Cooperative
 from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.swapped import Swapped
 from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
@@ -42,6 +46,22 @@ class Fitted(NamedTuple):
     def efficiency(self, problem: Problem) -> float:
         """The share of the time in which the tensor cores do useful work."""
         return problem.rows * problem.n / hardware(problem.x.device).sm_count / _time(self.tile(problem), problem)
+
+
+class SwappedFitted(NamedTuple):
+    """As `Fitted`, in as few blocks of rows as can be, and with the splits that fill one wave."""
+
+    cluster: int
+    most_splits: int
+
+    def plan(self, problem: Problem) -> Launch:
+        return self.tile(problem).plan(problem)
+
+    def tile(self, problem: Problem) -> Swapped:
+        height, unit = cdiv(problem.rows, cdiv(problem.rows, swapped.MOST_ROWS.value)), swapped.ROW_UNIT.value
+        whole = Swapped(height + -height % unit, self.cluster, split_k=1)
+        fitting = hardware(problem.x.device).sm_count // self.cluster // whole.works(problem.rows, problem.n)
+        return whole._replace(split_k=max(min(fitting, self.most_splits), 1))
 
 
 def _time(tile: Cooperative, problem: Problem) -> float:

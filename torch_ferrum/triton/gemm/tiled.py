@@ -62,6 +62,14 @@ class Tiled(NamedTuple):
         )
 
 
+class Job(NamedTuple):
+    rows: Count
+    N_out: Extent
+    works: Count
+    steps: Count
+    """In each piece of work."""
+
+
 @triton.jit
 def locate(
     work: Block, rows: Count, N_out: Extent, BLOCK_M: Const, BLOCK_N: Const, GATED: Const

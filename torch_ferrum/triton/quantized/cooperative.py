@@ -26,14 +26,13 @@ from torch_ferrum.triton.common.language import (
     await_earlier_kernels,
     let_next_kernel_start,
 )
-from torch_ferrum.triton.gemm.edges import first_row
 from torch_ferrum.triton.gemm.epilogue import pieces_of, with_split_k
+from torch_ferrum.triton.gemm.output import ROWS, Output, paired, prefetch_residual, store, swapped_place
 from torch_ferrum.triton.gemm.problem import Problem
-from torch_ferrum.triton.gemm.tiled import locate
+from torch_ferrum.triton.gemm.tiled import Job
 from torch_ferrum.triton.quantized import staging
 from torch_ferrum.triton.quantized.decode import BLOCK, SHRINKAGE, tile_of
 from torch_ferrum.triton.quantized.hopper import add_stage, empty_product, in_order
-from torch_ferrum.triton.quantized.output import ROWS, Output, paired, prefetch_residual, store
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.runtime import multicast
 from torch_ferrum.triton.runtime.device import hardware
@@ -108,27 +107,11 @@ class _Stages(NamedTuple):
     releases: Block
 
 
-class _Job(NamedTuple):
-    rows: Count
-    N_out: Extent
-    works: Count
-    steps: Count
-    """In each piece of work."""
-
-
 class _Weight(NamedTuple):
     words: Pointer
     tiles: Count
     blocks: Count
     tile_words: Extent
-
-
-@gluon.jit
-def _place(work: Block, job: _Job, SHAPE: Const) -> tuple[Block, Block, Block]:
-    """The first row of x, the first warpgroup's block of the weight, and the split."""
-    down, across, split = locate(work, job.rows, job.N_out, SHAPE.block_m, BLOCK_N * SHAPE.cluster, SHAPE.gated)
-    block = 2 * (across * SHAPE.cluster + gl.program_id(0) % SHAPE.cluster)
-    return first_row(down, job.rows, SHAPE.block_m), block, split
 
 
 @gluon.jit
@@ -148,20 +131,20 @@ def _copy_weights(sources: Extents, weight: _Weight, stages: _Stages, stage: Blo
 
 @gluon.jit
 def _fill(
-    x: Extents, weight: _Weight, stages: _Stages, job: _Job, SHAPE: Const, LAYOUT: Const, CONSTANT: Const, PDL: Const
+    x: Extents, weight: _Weight, stages: _Stages, job: Job, SHAPE: Const, LAYOUT: Const, CONSTANT: Const, PDL: Const
 ) -> None:
     """A constant weight fills the stages while the kernels before still run."""
     STAGES: Const = stages.full.shape[0]
     multicast.meet_cluster(SHAPE.cluster)
     first, early = gl.program_id(0) // SHAPE.cluster, gl.minimum(job.steps, STAGES if CONSTANT else 0)
-    _, first_block, first_split = _place(first, job, SHAPE)
+    _, first_block, first_split = swapped_place(first, job, SHAPE.block_m, SHAPE.gated, SHAPE.cluster)
     for ahead in range(early):
         first_sources = _sources(weight, first_block, SHAPE.gated)
         _copy_weights(first_sources, weight, stages, ahead, first_split * job.steps + ahead, LAYOUT)
     await_earlier_kernels(PDL)
     stage, phase = 0, 1
     for work in range(first, job.works, gl.num_programs(0) // SHAPE.cluster):
-        row, block, split = _place(work, job, SHAPE)
+        row, block, split = swapped_place(work, job, SHAPE.block_m, SHAPE.gated, SHAPE.cluster)
         sources = _sources(weight, block, SHAPE.gated)
         for step in range(split * job.steps, (split + 1) * job.steps):
             if early <= 0:
@@ -181,7 +164,7 @@ def _fill(
 def _multiply(
     output: Output,
     stages: _Stages,
-    job: _Job,
+    job: Job,
     OWN: Const,
     SHAPE: Const,
     LAYOUT: Const,
@@ -197,7 +180,7 @@ def _multiply(
     buffers, stage, phase = staging.Buffers(stages.words, stages.terms), 0, 0
     gl.assume(job.steps > 0)
     for work in range(gl.program_id(0) // SHAPE.cluster, job.works, gl.num_programs(0) // SHAPE.cluster):
-        row, block, split = _place(work, job, SHAPE)
+        row, block, split = swapped_place(work, job, SHAPE.block_m, SHAPE.gated, SHAPE.cluster)
         prefetch_residual(output, job, row, block + OWN, SHAPE.buffer_rows, SHAPE.gated)
         result = hopper.warpgroup_mma_wait(0, deps=(empty_product(SHAPE.buffer_rows),))
         for _ in range(0, job.steps, TOGETHER):
@@ -249,7 +232,7 @@ def _cooperative_quantized_gemm(
     full = barriers(STAGES, _COPIERS + 1)
     stages = _Stages(x, buffers.words, buffers.terms, full, multicast.allocate_releases(STAGES, 8, CLUSTER))
     hopper.fence_async_shared()
-    output, job = Output(out, None, bias, residual, out_stride, residual_stride), _Job(rows, N_out, works, steps)
+    output, job = Output(out, None, bias, residual, out_stride, residual_stride), Job(rows, N_out, works, steps)
     weight = _Weight(words, tiles, blocks, tile_words)
     gl.warp_specialize(
         [

@@ -8,9 +8,9 @@ from triton import cdiv
 from torch_ferrum.launch import bucket
 from torch_ferrum.quant.layout import Layout
 from torch_ferrum.triton.gemm.choices import MIN_SPLIT_K
+from torch_ferrum.triton.gemm.output import ROWS
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.quantized.eight_bit.product import PIECE_ROWS, EightBit
-from torch_ferrum.triton.quantized.output import ROWS
 from torch_ferrum.triton.runtime.device import hardware
 
 _MIN_ROWS = {("fp8", "fp8"): 16, ("int8", "int8"): 16, ("int4", "fp8"): 128, ("int4", "int8"): 128}

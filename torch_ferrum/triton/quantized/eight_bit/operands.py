@@ -14,8 +14,8 @@ from triton.experimental.gluon import language as gl
 from torch_ferrum.launch import Spec
 from torch_ferrum.triton.common.language import Block, Const, Pointer
 from torch_ferrum.triton.common.warps import along
+from torch_ferrum.triton.gemm.output import ROWS, paired
 from torch_ferrum.triton.quantized.decode import TILE
-from torch_ferrum.triton.quantized.output import ROWS, paired
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.runtime.launcher import TmaDescriptor
 

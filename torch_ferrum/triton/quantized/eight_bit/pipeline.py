@@ -10,10 +10,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from torch_ferrum.triton.common.hopper import advance, barriers, buffers_for, tma_load
-from torch_ferrum.triton.common.language import Block, Const, Count, Extent, Pointer, await_earlier_kernels
-from torch_ferrum.triton.gemm.tiled import locate
+from torch_ferrum.triton.common.language import Block, Const, Pointer, await_earlier_kernels
+from torch_ferrum.triton.gemm.output import ROWS
+from torch_ferrum.triton.gemm.tiled import Job, locate
 from torch_ferrum.triton.quantized.eight_bit.operands import LINE_BYTES
-from torch_ferrum.triton.quantized.output import ROWS
 from torch_ferrum.triton.runtime import multicast
 from torch_ferrum.triton.runtime.eviction import begin_read_once, end_read_once
 from torch_ferrum.triton.runtime.internals import reinterpreted
@@ -35,14 +35,6 @@ class Stages(NamedTuple):
     scales: Pointer
     full: Pointer
     releases: Block
-
-
-class Job(NamedTuple):
-    rows: Count
-    N_out: Extent
-    works: Count
-    steps: Count
-    """In each piece of work."""
 
 
 @gluon.jit

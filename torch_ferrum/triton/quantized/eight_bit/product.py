@@ -29,11 +29,12 @@ from torch_ferrum.triton.common.language import (
     let_next_kernel_start,
 )
 from torch_ferrum.triton.gemm.epilogue import with_split_k
+from torch_ferrum.triton.gemm.output import ROWS, Output, fetch_scales, prefetch_residual, store
 from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.tiled import Job
 from torch_ferrum.triton.quantized.eight_bit.activations import Rounded, round_rows
 from torch_ferrum.triton.quantized.eight_bit.operands import LINE_BYTES, descriptors, read_levels, read_scales
-from torch_ferrum.triton.quantized.eight_bit.pipeline import Job, Sources, Stages, allocate, fill, place_of
-from torch_ferrum.triton.quantized.output import ROWS, Output, fetch_scales, prefetch_residual, store
+from torch_ferrum.triton.quantized.eight_bit.pipeline import Sources, Stages, allocate, fill, place_of
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.runtime import multicast
 from torch_ferrum.triton.runtime.device import hardware

@@ -9,7 +9,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from torch_ferrum.triton.common.hopper import sync_warps
 from torch_ferrum.triton.common.language import Block, Const, Extent, Extents, Pointer, prefetch_lines
 from torch_ferrum.triton.common.warps import threads
+from torch_ferrum.triton.gemm.edges import first_row
 from torch_ferrum.triton.gemm.epilogue import finish
+from torch_ferrum.triton.gemm.tiled import Job, locate
 from torch_ferrum.triton.runtime.internals import cp_async
 
 ROWS = gl.constexpr(64)
@@ -24,6 +26,13 @@ class Output(NamedTuple):
     residual: Pointer
     out_stride: Extent
     residual_stride: Extent
+
+
+@gluon.jit
+def swapped_place(work: Block, job: Job, BLOCK_M: Const, GATED: Const, CLUSTER: Const) -> tuple[Block, Block, Block]:
+    """In a program of two warpgroups: the first row of x, the first one's block of the weight, and the split."""
+    down, across, split = locate(work, job.rows, job.N_out, BLOCK_M, 2 * ROWS * CLUSTER, GATED)
+    return first_row(down, job.rows, BLOCK_M), 2 * (across * CLUSTER + gl.program_id(0) % CLUSTER), split
 
 
 @gluon.jit
@@ -52,7 +61,7 @@ def fetch_scales(output: Output, job: Extents, x_scales: Pointer, first: Block) 
 
 
 @gluon.constexpr_function
-def _product_layout(columns: int) -> gl.NVMMADistributedLayout:
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
@@ -92,7 +101,7 @@ def store(
         if x_scales is not None:
             value *= x_scales.slice(at * PIECE, PIECE).load(gl.SliceLayout(0, value.type.layout))[None, :]
         if GATED:
-            value = gl.convert_layout(value, _product_layout(PIECE))  # in which a thread has a gate and its value
+            value = gl.convert_layout(value, product_layout(PIECE))  # in which a thread has a gate and its value
             value, up = value.reshape(4, 2, 8, PIECE).permute(3, 0, 2, 1).reshape(PIECE, COLUMNS, 2).split()
         else:
             value = value.permute(1, 0)
