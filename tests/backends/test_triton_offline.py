@@ -14,9 +14,10 @@ ANY_CARD = {
     "triton attention.schedule",
 }
 ANY_CARD |= {"gluon quantized.vector", "gluon quantized.narrow", "triton quantized.tiled", "triton quantized.lookup"}
-ANY_CARD |= {"gluon experts.by_pair", "triton experts.grouped", "triton recurrent.chunks", "triton recurrent.delta"}
+ANY_CARD |= {"gluon experts.by_pair", "triton experts.grouped", "triton recurrent.chunks", "triton recurrent.tokens"}
 ANY_CARD |= {"gluon experts.narrow", "triton experts.tiled"}
 HOPPER = {
+    "gluon recurrent.scan_hopper",
     "gluon gemm.hopper",
     "gluon quantized.hopper",
     "gluon quantized.cooperative",

@@ -115,6 +115,17 @@ def test_nan_in_one_sequence_changes_no_bit_of_the_others(op, sequences, length,
     assert_same_bits(actual, expected)
 
 
+def test_a_last_chunk_takes_nothing_from_the_next_prompt(device):
+    """At the sizes of real models, which have a kernel of their own on Hopper."""
+    case = builtin("gated_delta_rule", "two prompts", delta, [(37, 40), (40, 40)], 1, 1, 128, 64)
+    clean, spoiled = (case.arguments(torch.bfloat16) for _ in range(2))
+    for name in spoiled.keys() & PER_TOKEN:
+        spoiled[name][37:] = math.nan
+    expected, actual = (run(case, on(device, each)) for each in (clean, spoiled))
+    for name, own in (("output 0", slice(37)), ("state", clean["slots"][0].item())):
+        assert torch.equal(actual[name][own], expected[name][own])
+
+
 @each_backend
 @each_layer
 @pytest.mark.parametrize("sequences", [0, 2])

@@ -68,7 +68,9 @@ def compile_each_kernel(capability):
     for function, alike in kernels.items():
         for compiled in {variant.compile() for variant in (alike[0], alike[len(alike) // 2])}:
             assert compiled.metadata.shared <= CARDS[capability].shared_bytes
-            assert "recurrent" not in function.fn.__module__ or "wgmma" not in compiled.asm["ptx"]  # see delta.py
+            assert (
+                "recurrent.chunks" not in function.fn.__module__ or "wgmma" not in compiled.asm["ptx"]
+            )  # see delta.py
             assert not re.search(r"cp\.async\.c[ag]\S*cache_hint", compiled.asm["ptx"]), function  # see eviction.py
             assert function.is_gluon() or not _leaves_registers_in_use(compiled.asm["ttgir"]), function
         print("gluon" if function.is_gluon() else "triton", function.fn.__module__.removeprefix("torch_ferrum.triton."))

@@ -68,9 +68,9 @@ def _with_drafts(draw: Draw, accepted: Sequence[int], build: Any, *sizes: Any, *
     return arguments | {"accepted": torch.tensor(accepted, dtype=arguments["slots"].dtype)}
 
 
-def _alike_keys(draw: Draw) -> Arguments:
+def _alike_keys(draw: Draw, key_size: int, value_size: int) -> Arguments:
     """As after a long run of one token. A chunk's triangular system is then full of ones."""
-    arguments = delta(draw, [(150, 150)], 1, 2, 64, 32)
+    arguments = delta(draw, [(150, 150)], 1, 2, key_size, value_size)
     arguments["k"].copy_(arguments["k"][:1] + arguments["k"] / 16)
     arguments["b"] += 6
     return arguments | {"a_log": torch.full((2,), -9.0)}
@@ -112,7 +112,9 @@ CASES = [
     builtin(_DELTA, "decode, some accepted", _with_drafts, [0, 1, 1, 1, 0], delta, _DECODE, 1, 2, 128, 128),
     builtin(_DELTA, "head size 256", delta, [(70, 100)], 1, 1, 256, 48),
     builtin(_DELTA, "long", delta, [(1100, 1100)], 1, 3, 32, 16),
-    builtin(_DELTA, "keys that are alike", _alike_keys),
+    builtin(_DELTA, "keys that are alike", _alike_keys, 64, 32),
+    builtin(_DELTA, "keys that are alike, head size 128", _alike_keys, 128, 64),
+    builtin(_DELTA, "many prompts", delta, [(2 + at % 5 * 9, 20 + 2 * at) for at in range(19)], 1, 1, 128, 64),
     builtin(_DELTA, "extreme values", _extremes, [(100, 130), (30, 30)]),
     builtin(_DELTA, "extreme values, decode", _extremes, [(1, 9)] * 12),
 ]

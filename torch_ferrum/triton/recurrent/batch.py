@@ -60,3 +60,27 @@ def accepted_end(accepted: Pointer, sequence: Block, start: Block, end: Block, r
     if accepted is not None:
         end = start + tl.maximum(tl.minimum(tl.load(accepted + sequence, runs, 0).to(tl.int64), end - start), 0)
     return end
+
+
+@triton.jit
+def list_prompts(prompts: Pointer, cu_seqlens: Pointer, sequences: Count, sound: Block) -> None:
+    """Writes how many sequences have several tokens, and then which. Unsound boundaries give a count of -1."""
+    count = 0
+    for first in range(0, sequences, 128):
+        sequence = first + tl.arange(0, 128)
+        bounds, exists = cu_seqlens + sequence, sequence < sequences
+        is_prompt = tl.load(bounds + 1, exists, 0) - tl.load(bounds, exists, 0) > 1
+        tl.store(prompts + count + tl.cumsum(is_prompt.to(tl.int32)), sequence, is_prompt)
+        count += tl.sum(is_prompt.to(tl.int32))
+    tl.store(prompts, tl.where(sound, count, -1))
+
+
+@triton.jit
+def find_prompt(
+    prompts: Pointer, index: Block, slots: Pointer, seq_lens: Pointer, cu_seqlens: Pointer, counts: Counts
+) -> tuple[Block, ...]:
+    """A listed sequence's start, end and slot, whether it runs, and whether its state is to be read."""
+    sequence = tl.load(prompts + 1 + index)
+    start, end = tl.load(cu_seqlens + sequence).to(tl.int64), tl.load(cu_seqlens + sequence + 1).to(tl.int64)
+    slot, runs, has_past, _ = find_state(slots, seq_lens, sequence, end - start, sequence >= 0, counts)
+    return start, end, slot, runs, has_past

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from torch_ferrum.launch import Launch, Spec, bucket
+from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.triton.activation import activate
 from torch_ferrum.triton.common.language import (
     Block,
@@ -19,6 +19,9 @@ from torch_ferrum.triton.common.language import (
 )
 from torch_ferrum.triton.recurrent.batch import Counts, accepted_end, count_tiles, find_state, find_tile, likely_slot
 from torch_ferrum.triton.runtime.launcher import Kernel
+
+_TILE = 16, 512
+"""Tokens and channels. A thread takes some channels down the tokens, so that it loads each input once."""
 
 
 @triton.jit
@@ -47,14 +50,13 @@ def _causal_conv1d(
     state_strides: Extents,
     ACTIVATION: Const,
     TAPS: Const,
-    KEPT: Const,
     TOKENS: Const,
     COLUMNS: Const,
     PDL: Const,
 ) -> None:
     let_next_kernel_start(PDL)
     across, counts = tl.cast(tl.cdiv(channels, COLUMNS), tl.int32), Counts(tokens, sequences, slot_count)
-    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     if PDL and cu_seqlens is None:
         early = state + likely_slot(slots, tl.program_id(0) // across, slot_count) * state_strides[0] + column
         starts_line = (column % 8 == 0) & (column < channels) & (slot_count > 0)
@@ -64,23 +66,34 @@ def _causal_conv1d(
     await_earlier_kernels(PDL)
     sequence, first, start, end, sound = find_tile(cu_seqlens, tl.program_id(0) // across, counts, TOKENS)
     slot, runs, has_past, filler = find_state(slots, seq_lens, sequence, end - start, sound, counts)
-    token = first + tl.arange(0, TOKENS)[:, None]
-    inside, state = (token < end) & (column < channels), state + slot * state_strides[0] + column
-    sources = (x + column, x_stride, state, state_strides[1])
+    if first >= end:
+        return
+    inside, state = column < channels, state + slot * state_strides[0] + column
+    sources, stop = (x + column, x_stride, state, state_strides[1]), accepted_end(accepted, sequence, start, end, runs)
+    rows = ()
+    for row in tl.static_range(TAPS - 1):
+        rows += (_inputs(sources, first + (row + 1 - TAPS), start, inside & runs, has_past, TAPS),)
+    for row in tl.static_range(TOKENS):
+        rows += (tl.load(x + (first + row) * x_stride + column, inside & runs & (first + row < end), 0.0),)
+    taps = ()
+    for at in tl.static_range(TAPS):
+        taps += (load_float(weight + column * TAPS + at, inside),)
 
-    total = tl.zeros((TOKENS, COLUMNS), tl.float32)
-    for tap in tl.static_range(TAPS):
-        value = _inputs(sources, token + (tap + 1 - TAPS), start, inside & runs, has_past, TAPS)
-        total += value.to(tl.float32) * load_float(weight + column * TAPS + tap, column < channels)
-    tl.store(out + token * channels + column, tl.where(runs, activate(total, ACTIVATION), filler), inside)
+    for row in tl.static_range(TOKENS):
+        if first + row < end:  # most tiles of a mixed batch hold one token
+            total = tl.zeros((COLUMNS,), tl.float32)
+            for at in tl.static_range(TAPS):
+                total += rows[row + at].to(tl.float32) * taps[at]
+            result = tl.where(runs, activate(total, ACTIVATION), filler)
+            tl.store(out + (first + row) * channels + column, result, inside)
 
-    stop = accepted_end(accepted, sequence, start, end, runs)
     if runs & (first == start) & (stop > start):
-        kept = tl.arange(0, KEPT)[:, None]
-        wanted = (kept < TAPS - 1) & (column < channels)
-        latest = _inputs(sources, stop + (1 - TAPS) + kept, start, wanted, has_past, TAPS)
+        latest = ()
+        for row in tl.static_range(TAPS - 1):
+            latest += (_inputs(sources, stop + (row + 1 - TAPS), start, inside, has_past, TAPS),)
         tl.debug_barrier()
-        tl.store(state + kept * state_strides[1], latest, wanted)
+        for row in tl.static_range(TAPS - 1):
+            tl.store(state + row * state_strides[1], latest[row], inside)
 
 
 def causal_conv1d(
@@ -95,7 +108,7 @@ def causal_conv1d(
     accepted: Spec | None,
 ) -> Launch:
     (tokens, channels), taps = x.shape, weight.shape[1]
-    height, columns = (32, 128) if cu_seqlens else (1, 256)
+    height, columns = _TILE if cu_seqlens else (1, 256)
     return Kernel(
         _causal_conv1d,
         (count_tiles(tokens, slots, height) if cu_seqlens else tokens) * triton.cdiv(channels, columns),
@@ -108,7 +121,6 @@ def causal_conv1d(
         state_strides=state.strides[:2],
         ACTIVATION=activation,
         TAPS=taps,
-        KEPT=bucket(taps - 1),
         TOKENS=height,
         COLUMNS=columns,
     )
