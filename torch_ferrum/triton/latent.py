@@ -1,10 +1,16 @@
 """The steps around attention in MLA."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
+from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.common.language import (
+    Block,
     Const,
     Count,
     Extent,
@@ -17,13 +23,72 @@ from torch_ferrum.triton.common.language import (
     prefetch_lines,
     prefetch_vector,
     program,
+    start_loads,
+    widened,
 )
 from torch_ferrum.triton.common.sums import block_sum
+from torch_ferrum.triton.common.warps import threads
 from torch_ferrum.triton.rope import load_pairs, load_turn, rotated
+from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import Kernel, at_matmul_precision
 
 _FEW_TOKENS = 64
+_VECTOR_TOKENS, _VECTOR_K, _VECTOR_WARPS = 4, 512, 2
 _APPENDED_HEADS = 4
+
+
+@gluon.constexpr_function
+def _sums_within_warps(by_rows: bool, warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 8] if by_rows else [8, 4], [2, 16], [warps, 1], [1, 0] if by_rows else [0, 1])
+
+
+@gluon.jit
+def _head_gemv(
+    out: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    tokens: Count,
+    x_strides: Extents,
+    weight_strides: Extents,
+    H: Const,
+    N: Const,
+    K: Const,
+    BLOCK_N: Const,
+    BLOCK_K: Const,
+    BY_ROWS: Const,
+    PDL: Const,
+) -> None:
+    """Holds its weights in registers. With tiles in shared memory, it could not join the GEMV before it on an SM."""
+    let_next_kernel_start(PDL)
+    ACROSS: Const = (N + BLOCK_N - 1) // BLOCK_N
+    LAYOUT: Const = _sums_within_warps(BY_ROWS, gl.num_warps())
+    first_n, head = program() % ACROSS * BLOCK_N, program() // ACROSS
+    n = first_n + gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT))
+    k, weight = gl.arange(0, BLOCK_K, gl.SliceLayout(0, LAYOUT))[None, :], weight + head * weight_strides[0]
+    if PDL:
+        _prefetch_weight(weight, weight_strides, first_n, threads(512), N, K, BLOCK_N, BY_ROWS)
+    await_earlier_kernels(PDL)
+    tile = gl.load(weight + n[:, None] * weight_strides[1] + k * weight_strides[2], (n < N)[:, None] & (k < K), 0.0)
+    x += head * x_strides[1] + k
+    row = gl.load(x, k < K, 0.0)
+    start_loads(tokens)
+    for token in range(tokens):
+        total = gl.sum(widened(tile) * widened(row), 1)
+        row = gl.load(x + (token + 1) * x_strides[0], (token + 1 < tokens) & (k < K), 0.0)
+        gl.store(out + (token * H + head) * N + n, total, n < N)
+
+
+@triton.jit
+def _prefetch_weight(
+    weight: Pointer, strides: Extents, first_n: Block, run: Block, N: Const, K: Const, BLOCK_N: Const, BY_ROWS: Const
+) -> None:
+    """`run` numbers runs of 32 neighbouring elements."""
+    if BY_ROWS:
+        row, column = first_n + run % BLOCK_N, run // BLOCK_N * 32
+    else:
+        RUNS: Const = (BLOCK_N + 31) // 32
+        row, column = first_n + run % RUNS * 32, run // RUNS
+    prefetch_lines(weight + row * strides[1] + column * strides[2], (row < N) & (column < K))
 
 
 @triton.jit
@@ -40,6 +105,7 @@ def _head_gemm(
     BLOCK_M: Const,
     BLOCK_N: Const,
     BLOCK_K: Const,
+    BY_ROWS: Const,
     PREFETCHES: Const,
     PRECISION: Const,
     PDL: Const,
@@ -49,11 +115,8 @@ def _head_gemm(
     first_n, head, k = program() % ACROSS * BLOCK_N, program() // ACROSS % H, tl.arange(0, BLOCK_K)
     token = program() // (ACROSS * H) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     n, weight = first_n + tl.arange(0, BLOCK_N)[None, :], weight + head * weight_strides[0]
-    if PDL and PREFETCHES != "none":
-        run = tl.arange(0, 512)  # each of 32 neighbouring elements
-        row = first_n + (run % BLOCK_N if PREFETCHES == "rows" else run * 0)
-        column = run // BLOCK_N * 32 if PREFETCHES == "rows" else run
-        prefetch_lines(weight + row * weight_strides[1] + column * weight_strides[2], (row < N) & (column < K))
+    if PDL and PREFETCHES:
+        _prefetch_weight(weight, weight_strides, first_n, tl.arange(0, 512), N, K, BLOCK_N, BY_ROWS)
     await_earlier_kernels(PDL)
     weight += n * weight_strides[1] + k[:, None] * weight_strides[2]
     x += token * x_strides[0] + head * x_strides[1] + k[None, :]
@@ -122,26 +185,27 @@ def _latent_append(
 
 def head_gemm(out: Spec, x: Spec, weight: Spec) -> Launch:
     (tokens, heads, n), k, is_narrow = out.shape, x.shape[2], x.dtype.itemsize == 2
+    sizes: dict[str, Any] = {"tokens": tokens, "x_strides": x.strides[:2], "weight_strides": weight.strides}
+    sizes |= {"H": heads, "N": n, "K": k, "BY_ROWS": weight.strides[2] == 1}
+    is_vector = tokens <= _VECTOR_TOKENS and 0 < k <= _VECTOR_K and is_narrow
+    if is_vector and hardware(x.device).runs_gluon and not is_batch_invariant():
+        block_n = _VECTOR_WARPS * (4 if sizes["BY_ROWS"] else 16)
+        tile = {"BLOCK_N": block_n, "BLOCK_K": max(bucket(k), 128), "num_warps": _VECTOR_WARPS}
+        return Kernel(_head_gemv, heads * triton.cdiv(n, block_n), out, x, weight, **sizes, **tile)
     # With few tokens, many small programs each ask for their part of the weight while the kernel before runs.
     has_few = tokens <= _FEW_TOKENS or not is_narrow
     block_m, block_n, most_k, stages = (16, 32, 512 // x.dtype.itemsize, 3) if has_few else (64, 128, 64, 3)
-    order = "rows" if weight.strides[2] == 1 else "columns"
 
     def plan(precision: str) -> Launch:
         return Kernel(
             _head_gemm,
             triton.cdiv(tokens, block_m) * heads * triton.cdiv(n, block_n),
             *(out, x, weight),
-            tokens=tokens,
-            x_strides=x.strides[:2],
-            weight_strides=weight.strides,
-            H=heads,
-            N=n,
-            K=k,
+            **sizes,
             BLOCK_M=block_m,
             BLOCK_N=block_n,
             BLOCK_K=min(max(bucket(k), 16), most_k),
-            PREFETCHES=order if has_few else "none",
+            PREFETCHES=has_few,
             PRECISION=precision,
             num_stages=stages,
         )
