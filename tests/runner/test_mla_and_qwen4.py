@@ -23,8 +23,8 @@ from tiny_models import (
     tokens,
 )
 
-from torch_ferrum import LLM
-from torch_ferrum.runner.engine import cascade
+from torch_ferrum import LLM, nn
+from torch_ferrum.runner.engine import cascade, expansion
 from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.models.families import architecture_of
 
@@ -52,6 +52,24 @@ def test_cached_and_shared_prefixes(saved, load, monkeypatch):
     steps = count_calls(monkeypatch, Executor, "_run_prefill")
     assert_greedy(model, first + more, tokens(llm, [first + more], 5, ignore_eos=True)[0])
     assert sum(sum(step.counts) for _, step in steps) < 32
+
+
+@pytest.mark.parametrize(("family", "room"), [(GLM, 2**29), (DEEPSEEK, 2**15)])
+def test_long_prompts_get_keys_and_values_beside_decoding(family, room, tmp_path, monkeypatch):
+    monkeypatch.setattr(expansion, "WORTHWHILE_PAIRS", 1)
+    monkeypatch.setattr(nn.latent, "MAX_EXPANDED_BYTES", room)
+    folder, prompts = save(tmp_path, family, kv_lora_rank=64), random_prompts(5, 330, 101, 90, 2)
+    llm, model = LLM(folder, "cpu", **LIMITS | {"chunk_tokens": 160}), oracle(folder)
+    calls = count_calls(monkeypatch, nn.LatentAttention, "_expanded")
+    for prompt, new_tokens in zip(prompts, tokens(llm, prompts, 9, ignore_eos=True), strict=True):
+        assert_greedy(model, prompt, new_tokens)
+    expanded = [batch.expanded for *_, batch, _ in calls]
+    assert any(each.first_token and len(each.slots) > each.cu_seqlens_q[-1] for each in expanded)
+    assert any(len(each.cu_seqlens_q) > 2 for each in expanded)
+
+    calls.clear()
+    tokens(LLM(folder, "cpu", batch_invariant=True, **LIMITS | {"chunk_tokens": 160}), prompts[1:2], 1)
+    assert not calls
 
 
 def test_rejected_drafts_leave_no_trace(saved, load, tmp_path, outcomes):

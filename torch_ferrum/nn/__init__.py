@@ -1,6 +1,6 @@
 """`torch.nn` modules over the ops."""
 
-from torch_ferrum.nn.attention import KVCache, PagedAttention, PagedBatch, Queries, SharedPrefixes
+from torch_ferrum.nn.attention import ExpandedPrompts, KVCache, PagedAttention, PagedBatch, Queries, SharedPrefixes
 from torch_ferrum.nn.embedding import Embedding
 from torch_ferrum.nn.experts import Experts, MixtureOfExperts, SigmoidMixtureOfExperts
 from torch_ferrum.nn.latent import LatentAttention, LatentCache
@@ -11,6 +11,7 @@ from torch_ferrum.nn.recurrent import GatedDeltaNet, RecurrentState
 
 __all__ = [
     "Embedding",
+    "ExpandedPrompts",
     "Experts",
     "GatedDeltaNet",
     "GatedMLP",

@@ -43,6 +43,18 @@ class SharedPrefixes(NamedTuple):
     own_lengths: Tensor
 
 
+class ExpandedPrompts(NamedTuple):
+    """The last sequences of a batch without padding, for which `LatentAttention` makes keys and values."""
+
+    first_sequence: int
+    first_token: int
+    cu_seqlens_q: Tensor
+    """As in `varlen_attention`, from `first_token` on."""
+    cu_seqlens_k: Tensor
+    slots: Tensor
+    """Of all their cached tokens and the new ones, sequence after sequence."""
+
+
 StateUpdate = Callable[[Tensor | None], Tensor]
 """A call of a recurrent op, given its `accepted`."""
 Advance = Callable[[StateUpdate], Tensor]
@@ -65,6 +77,8 @@ class PagedBatch(NamedTuple):
     """Needs `queries`. Layers with a window leave it aside."""
     advance: Advance = take_every_token
     """Runs each update of a recurrent state. To take back draft tokens, it may run one again after the pass."""
+    expanded: ExpandedPrompts | None = None
+    """Needs `queries`, and no `shared_prefixes`."""
 
     @property
     def sequences(self) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -1,14 +1,19 @@
 """Multi-head latent attention (MLA), which caches one short vector for each token."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ferrum import ops
-from torch_ferrum.nn.attention import KVCache, PagedBatch, attend
+from torch_ferrum.nn.attention import KVCache, PagedBatch, Queries, attend
 from torch_ferrum.nn.linear import Linear
 from torch_ferrum.nn.norm import Norm, RMSNorm, inner_eps
+
+MAX_EXPANDED_BYTES = 2**29
+"""Of the keys and values that exist at once. Beyond that, the heads take turns."""
 
 
 class LatentCache(NamedTuple):
@@ -20,9 +25,9 @@ class LatentCache(NamedTuple):
 class LatentAttention(torch.nn.Module):
     """DeepSeek's attention, called like `PagedAttention`. A key has `key_size` elements, and R more that turn.
 
-    Keys and values are never made. `kv_b_proj`, which must stay in floats, is absorbed into the queries and the result,
-    so that all heads attend to the latents themselves. With a `q_rank`, `qkv_a_proj` stacks `q_a_proj` on
-    `kv_a_proj_with_mqa`.
+    `kv_b_proj`, which must stay in floats, is absorbed into the queries and the result, so that all heads attend to the
+    latents themselves. Only a batch's `expanded` prompts get keys and values, which take less arithmetic for many
+    queries. With a `q_rank`, `qkv_a_proj` stacks `q_a_proj` on `kv_a_proj_with_mqa`.
     """
 
     def __init__(
@@ -84,15 +89,55 @@ class LatentAttention(torch.nn.Module):
             q = self.q_b_proj(low, self.q_a_layernorm)
         else:
             q, latents = self.q_proj(x, norm), self.kv_a_proj_with_mqa(x, norm)
-        q, q_rope = q.unflatten(1, (self.heads, -1)).tensor_split([self.key_size], 2)
-        to_keys, to_values = self.kv_b_proj.weight.unflatten(0, (self.heads, -1)).tensor_split([self.key_size], 1)
-        queries = batch.located(cache.latents.shape[1])
-        q = ops.latent_append(
-            *(ops.head_gemm(q, to_keys.mT), q_rope, latents, queries.positions, batch.cos_sin),
-            *(self.kv_a_layernorm.weight, cache.latents, queries.slots),
+        q, batch = q.unflatten(1, (self.heads, -1)), batch._replace(queries=batch.located(cache.latents.shape[1]))
+        if batch.expanded is None:
+            return self.o_proj(self._absorbed(q, latents, batch, cache).flatten(1), residual=residual)
+        attended, (sequences, tokens, *_) = self._expanded(q, latents, batch, cache), batch.expanded
+        if tokens:
+            absorbed = self._absorbed(q[:tokens], latents[:tokens], _first(batch, sequences, tokens), cache)
+            attended = torch.cat([absorbed, attended])
+        return self.o_proj(attended.flatten(1), residual=residual)
+
+    def _append(self, q: Tensor, q_rope: Tensor, latents: Tensor, batch: PagedBatch, cache: LatentCache) -> Tensor:
+        assert batch.queries
+        return ops.latent_append(
+            *(q, q_rope, latents, batch.queries.positions, batch.cos_sin),
+            *(self.kv_a_layernorm.weight, cache.latents, batch.queries.slots),
             eps=inner_eps("kv_a_layernorm", self.kv_a_layernorm),
             interleaved=self.interleaved,
         )
-        keys = cache.latents[:, :, None]
-        attended = attend(q, KVCache(keys, keys[..., : self.kv_rank]), batch._replace(queries=queries), self.scale)
-        return self.o_proj(ops.head_gemm(attended, to_values).flatten(1), residual=residual)
+
+    def _absorbed(self, q: Tensor, latents: Tensor, batch: PagedBatch, cache: LatentCache) -> Tensor:
+        q, q_rope = q.tensor_split([self.key_size], 2)
+        to_keys, to_values = self.kv_b_proj.weight.unflatten(0, (self.heads, -1)).tensor_split([self.key_size], 1)
+        q, keys = self._append(ops.head_gemm(q, to_keys.mT), q_rope, latents, batch, cache), cache.latents[:, :, None]
+        return ops.head_gemm(attend(q, KVCache(keys, keys[..., : self.kv_rank]), batch, self.scale), to_values)
+
+    def _expanded(self, q: Tensor, latents: Tensor, batch: PagedBatch, cache: LatentCache) -> Tensor:
+        """Here a head starts with the part that turns."""
+        assert batch.queries and batch.expanded
+        _, first, cu_seqlens_q, cu_seqlens_k, slots = batch.expanded
+        q, q_rope = q.tensor_split([self.key_size], 2)
+        self._append(latents[:, None, : self.kv_rank], q_rope[:, :1], latents, batch, cache)  # its queries go unused
+        turn = (batch.queries.positions, batch.cos_sin)
+        q_rope = ops.qk_norm_rope(q_rope, *turn, 1, interleaved=self.interleaved, parts="q")[0]
+        q, cached = torch.cat([q_rope[first:], q[first:]], 2), ops.embedding_lookup(cache.latents.flatten(0, 1), slots)
+        # An identity lets the product hand each head the part that turns, and spares a pass over all keys.
+        weight = F.pad(self.kv_b_proj.weight.unflatten(0, (self.heads, -1)), (0, self.rope_size, self.rope_size, 0))
+        weight[:, :, self.kv_rank :].diagonal(0, 1, 2).fill_(1)
+
+        def attend_heads(q: Tensor, weight: Tensor) -> Tensor:
+            both = ops.gemm(cached, weight.flatten(0, 1)).unflatten(1, weight.shape[:2])
+            keys, values = both.tensor_split([q.shape[2]], 2)
+            return ops.varlen_attention(q, keys, values, cu_seqlens_q, cu_seqlens_k, causal=True, scale=self.scale)
+
+        turns = min(math.ceil(len(slots) * weight[..., 0].nbytes / MAX_EXPANDED_BYTES), self.heads)
+        parts = [*map(attend_heads, q.tensor_split(turns, 1), weight.tensor_split(turns))]
+        return torch.cat(parts, 1) if turns > 1 else parts[0]
+
+
+def _first(batch: PagedBatch, sequences: int, tokens: int) -> PagedBatch:
+    assert batch.queries
+    cu_seqlens, positions, slots = batch.queries
+    queries = Queries(cu_seqlens[: sequences + 1], positions[:tokens], slots[:tokens])
+    return PagedBatch(batch.cos_sin, batch.block_table[:sequences], batch.seq_lens[:sequences], queries)

@@ -14,6 +14,7 @@ from torch_ferrum.nn.attention import Advance, take_every_token
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import metadata
 from torch_ferrum.runner.engine.cascade import Group
+from torch_ferrum.runner.engine.expansion import expanded_prompts
 from torch_ferrum.runner.engine.kv_cache import PagedMemory, Window
 from torch_ferrum.runner.engine.metadata import Batch
 from torch_ferrum.runner.engine.pace import Pace
@@ -194,18 +195,20 @@ class Executor:
     def _run_prefill(self, step: Step, keeps_all: bool = False) -> Hidden:
         tokens, rows = sum(step.counts), len(step.requests)
         width = metadata.table_width(max(request.cached + count for request, count in zip(*step, strict=True)))
-        is_captured = tokens <= self._pace.captured_tokens
+        expanded = None if self.only_captures else expanded_prompts(step, self.memory)
+        is_captured = tokens <= self._pace.captured_tokens and not expanded
         if is_captured:
             tokens, rows, width = self._captured_shape(tokens, rows, width)
         drawn = rows if keeps_all else min(rows, self._pace.padded(len(step.requests)))
-        ids, last, *batch = self.upload(step.requests, drawn, metadata.prepare_prefill(step, tokens, rows, width))
+        ids, last, *fields = self.upload(step.requests, drawn, metadata.prepare_prefill(step, tokens, rows, width))
+        batch = Batch(*fields)._replace(expanded=expanded)
         if decoding := sum(request.row is not None for request in step.requests):
             ids[:decoding] = self.latest[:decoding]
         if keeps_all:  # its head stays uncaptured, as another replay could overwrite the states
-            forward = functools.partial(self._forward, ids, Batch(*batch))
+            forward = functools.partial(self._forward, ids, batch)
             states = self.replay(("scoring", tokens, rows, width), forward) if is_captured else forward()
             return Hidden(states[last], False, states)
-        hidden = self._run_ragged(ids, Batch(*batch), last, ("prefill", tokens, rows, width) if is_captured else None)
+        hidden = self._run_ragged(ids, batch, last, ("prefill", tokens, rows, width) if is_captured else None)
         return hidden._replace(states=hidden.states[:drawn])
 
     def _run_cascade(self, step: Step, groups: list[Group]) -> Hidden:

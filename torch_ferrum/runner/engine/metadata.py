@@ -1,6 +1,6 @@
 """Describes a step in the integer arrays that the kernels read, padded to a shape that can be captured."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 from numpy import int32, ndarray
@@ -33,9 +33,11 @@ class Batch(NamedTuple):
     prefix_lens: Tensor | None = None
     own_block_table: Tensor | None = None
     own_lens: Tensor | None = None
+    expanded: Any = None
+    """`nn.ExpandedPrompts` or None. Unlike the other fields, it does not come through the mailbox."""
 
     def for_layers(self, memory: PagedMemory, advance: Advance = take_every_token) -> list[nn.PagedBatch]:
-        by_kind, shared = {}, self[-len(nn.SharedPrefixes._fields) :]
+        by_kind, shared = {}, (self.group_cu_seqlens, self.prefix_lens, self.own_block_table, self.own_lens)
         prefixes = None if self.own_lens is None else nn.SharedPrefixes._make(shared)
         for pool, window in enumerate(memory.pages):
             queries = None
@@ -43,7 +45,7 @@ class Batch(NamedTuple):
                 queries = nn.Queries(self.cu_seqlens, self.positions, self.slots[pool, : len(self.positions)])
             sequences = (self.block_tables[pool], self.seq_lens, queries, self.state_slots, prefixes, advance)
             for rope, cos_sin in enumerate(memory.cos_sin):
-                by_kind[window, rope] = nn.PagedBatch(cos_sin, *sequences)
+                by_kind[window, rope] = nn.PagedBatch(cos_sin, *sequences, self.expanded)
         return [by_kind[layer.cache_spec.window, layer.rope] for layer in memory.model.blocks]
 
 
@@ -88,7 +90,7 @@ def prepare_prefill(step: Step, tokens: int, rows: int, width: int) -> list[ndar
 
 
 def prepare_cascade(step: Step, groups: list[Group], pool: int, tokens: int, rows: int, width: int) -> list[ndarray]:
-    """As `prepare_prefill`, with each group's members next to each other, and with every field of a `Batch`.
+    """As `prepare_prefill`, with each group's members next to each other, and with the fields for shared prefixes.
 
     The last rows stay in the step's order, so only the forward pass sees another.
     """

@@ -1,7 +1,7 @@
 """The sizes and options of a decoder, in the terms that all families share."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from torch_ferrum.runner.models.rope import Rope, RopeSwitch
@@ -97,6 +97,11 @@ class Architecture:
     def rows_per_head(self) -> dict[str, int]:
         """Of the checkpoint's modules in attention that ranks cut by query head."""
         return dict.fromkeys(("q_proj", "q_gate_proj"), self.head_size)
+
+    @property
+    def saving_by_expansion(self) -> Callable[[int, int], float] | None:
+        """With latent attention: the pairs of a query and a latent that it saves, by a prompt's new and all tokens."""
+        return None
 
     @property
     def stored_constants(self) -> dict[str, tuple[int, ...]]:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -51,6 +51,18 @@ class LatentArchitecture(Architecture):
             "q_b_proj": key_size + rope_size,
             "kv_b_proj": key_size + self.head_size,
         }
+
+    @property
+    def saving_by_expansion(self) -> Callable[[int, int], float]:
+        _, rank, key_size, rope_size = self.latent
+        absorbed, expanded = 2 * rank + rope_size, key_size + rope_size + self.head_size  # multiplications for a pair
+
+        def saving(count: int, length: int) -> float:
+            attention = count * (length - count / 2) * (absorbed - expanded)
+            products = count * rank * (key_size + self.head_size) - length * (rank + rope_size) * expanded
+            return (attention + products) / absorbed
+
+        return saving
 
 
 class LatentLayer(Layer):
