@@ -72,6 +72,12 @@ def test_long_prompts_get_keys_and_values_beside_decoding(family, room, tmp_path
     assert not calls
 
 
+def test_values_wider_than_keys_take_long_prompts(tmp_path, monkeypatch):
+    monkeypatch.setattr(expansion, "WORTHWHILE_PAIRS", 1)
+    folder, (prompt,) = save(tmp_path, GLM, kv_lora_rank=64, qk_nope_head_dim=8), random_prompts(300)
+    assert_greedy(oracle(folder), prompt, *tokens(LLM(folder, "cpu"), [prompt], 3, ignore_eos=True))
+
+
 def test_rejected_drafts_leave_no_trace(saved, load, tmp_path, outcomes):
     draft = save(tmp_path, oracle(saved).config.model_type)
     head = load_file(draft / "model.safetensors")["lm_head.weight"]

@@ -53,8 +53,10 @@ class LatentArchitecture(Architecture):
         }
 
     @property
-    def saving_by_expansion(self) -> Callable[[int, int], float]:
+    def saving_by_expansion(self) -> Callable[[int, int], float] | None:
         _, rank, key_size, rope_size = self.latent
+        if self.head_size > min(key_size + rope_size, MAX_HEAD_SIZE) or key_size + rope_size > MAX_KEY_SIZE:
+            return None  # attention takes no such heads
         absorbed, expanded = 2 * rank + rope_size, key_size + rope_size + self.head_size  # multiplications for a pair
 
         def saving(count: int, length: int) -> float:
