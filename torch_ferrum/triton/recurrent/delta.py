@@ -65,7 +65,8 @@ def gated_delta_rule(
     def by_token(spans: int, prompts: Spec | None) -> Launch:
         programs = spans * heads * triton.cdiv(value_size, _TOKEN_COLUMNS)
         pointers = (out, prompts, q, k, v, a, b, a_log, dt_bias, state, *batch, accepted)
-        return Kernel(delta_by_token, programs, *pointers, VALUES=_TOKEN_COLUMNS, num_warps=_TOKEN_WARPS, **settings)
+        tile = {"VALUES": _TOKEN_COLUMNS, "num_warps": _TOKEN_WARPS, "same_bits_in_variants": True}
+        return Kernel(delta_by_token, programs, *pointers, **tile, **settings)
 
     if cu_seqlens is None or is_stepwise:
         step = by_token(slots.numel + (cu_seqlens is not None), None)

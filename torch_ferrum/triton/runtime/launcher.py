@@ -73,7 +73,8 @@ class Kernel:
     """A launch of `programs` programs. The function takes its pointers first; `values` are the rest, by name.
 
     A second number of programs, which must stay below 65,536, is the grid's second axis. A function that takes
-    `PDL` or `INVARIANT` is told whether launches overlap, or whether it runs under `batch_invariant`.
+    `PDL` or `INVARIANT` is told whether launches overlap, or whether it runs under `batch_invariant`. With
+    `same_bits_in_variants`, it is always compiled as in that mode.
     """
 
     def __init__(
@@ -96,7 +97,8 @@ class Kernel:
         self._values = tuple(values[name] for name in [*self._parameters][len(pointers) :])
         self._cluster = values.get("CLUSTER", 1)
         self._options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": values["PDL"]}
-        if values["INVARIANT"]:  # which products the compiler fuses with a sum would differ from kernel to kernel
+        # Which products the compiler fuses with a sum would differ from kernel to kernel.
+        if values["INVARIANT"] or values.get("same_bits_in_variants"):
             self._options["enable_fp_fusion"] = False
         if max_registers:
             self._options["maxnreg"] = max_registers
