@@ -10,8 +10,8 @@ from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, PagedMemory
 from torch_ferrum.runner.engine.scheduler import Step
 from torch_ferrum.runner.engine.transfer import upload
 
-WORTHWHILE_PAIRS = 2**19
-"""Of a query and a latent. The step must save as much as these cost, since its shapes are too many to capture."""
+WORTHWHILE_PAIRS = 2**21
+"""Of a query and a latent. The step must save as much as these cost, as the host must launch it without a capture."""
 
 
 def expanded_prompts(step: Step, memory: PagedMemory) -> nn.ExpandedPrompts | None:
