@@ -60,13 +60,20 @@ class TmaDescriptor:
         self.device = spec.device
         self.type = internals.descriptor_type(name, block, layout)
         self._describe = lambda tensor: TensorDescriptor(tensor, shape, strides, block, layout)
+        self._kind = TensorDescriptor
+        self._fields: dict[str, Any] = {}
 
     def describe(self, tensor: Tensor) -> Any:
         if not hasattr(self._thread, "has_context"):
             # The driver encodes descriptors only in a thread that has a current context.
             torch.cuda.set_device(self.device)
             self._thread.has_context = True
-        return self._describe(tensor)
+        # Triton takes longer to check a descriptor than to launch, so the later ones are copies of the first.
+        if not self._fields:
+            self._fields = vars(self._describe(tensor)) | {"base": None}
+        descriptor = object.__new__(self._kind)
+        vars(descriptor).update(self._fields, base=tensor)
+        return descriptor
 
 
 class Kernel:
