@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import timing
@@ -22,6 +23,20 @@ from benchmarks.shapes import SHAPES
 INDUCTOR = "inductor"
 CALLS = {"cuda": 20, "cpu": 1, "mps": 20}
 PROMPT, CACHED = 128, 256
+
+_SMALL: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
+    "product": (lambda x, w: F.gelu(x @ w), [(10, 10), (10, 10)]),
+    "thin-product": (lambda x, w: F.linear(x, w).sigmoid(), [(2048, 768), (1, 768)]),
+    "transposed-product": (lambda x, w: F.gelu(x @ w), [(16, 768), (768, 768)]),
+    "normed-product": (lambda x, g, w: F.linear(F.rms_norm(x, g.shape, g, 1e-6), w), [(1, 64), (64,), (64, 64)]),
+    "attention": (F.scaled_dot_product_attention, [(1, 2, 4, 16)] * 3),
+    "tiny-conv": (lambda *each: F.conv2d(*each).relu(), [(1, 3, 8, 8), (4, 3, 3, 3), (4,)]),
+    "conv-of-one": (lambda *each: F.conv2d(*each).relu(), [(1, 3, 25, 25), (6, 3, 5, 5), (6,)]),
+    "conv-of-ten": (lambda *each: F.conv2d(*each).relu(), [(10, 3, 25, 25), (6, 3, 5, 5), (6,)]),
+    "conv-to-one-channel": (F.conv2d, [(1, 64, 64, 64), (1, 64, 3, 3)]),
+    "wide-conv": (F.conv2d, [(1, 32, 28, 28), (32, 32, 3, 3)]),
+}
+"""Functions and their arguments' shapes, where the rules count launches or our tiles fit badly."""
 
 
 def _ids(batch: int, length: int) -> Tensor:
@@ -55,6 +70,8 @@ def jobs(options: Options, dtype: torch.dtype, batch: int) -> Iterator[Job]:
     for name in ("gpt2", "bert", "vit", "resnet-18", "whisper-tiny", "smollm2-135m"):
         for mode in ("default", "reduce-overhead")[: 1 + on_gpu]:
             yield Job(f"{name}/{mode}", functools.partial(_forward, name, mode, dtype, batch, options))
+    for name in _SMALL:
+        yield Job(f"small/{name}", functools.partial(_small, name, dtype, options))
     if on_gpu:
         yield Job("llama-1b-step/reduce-overhead", functools.partial(_decode_step, dtype, options))
 
@@ -117,6 +134,15 @@ def _forward(name: str, mode: str, dtype: torch.dtype, batch: int, options: Opti
         for _ in range(3):  # the third call replays a CUDA graph
             check_close(who, call(), eager, exact)
     race(calls, CALLS[options.device.type], 1 / 1.03, options, row)
+
+
+def _small(name: str, dtype: torch.dtype, options: Options, row: Row) -> None:
+    function, shapes = _SMALL[name]
+    tensors = [torch.randn(shape, dtype=dtype, device=options.device) / 4 for shape in shapes]
+    calls = compile_both(lambda: function(*tensors), "default")
+    for who, call in calls.items():
+        check_close(who, call(), function(*tensors), function(*(each.float() for each in tensors)))
+    race(calls, 50, 0.5, options, row)
 
 
 def _language_model(name: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Tensor, Tensor]:

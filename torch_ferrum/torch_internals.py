@@ -58,6 +58,7 @@ is_transformed = find("torch:_C._are_functorch_transforms_active", lambda: False
 """Whether the caller runs under `vmap`, `grad` or another of `torch.func`."""
 hold_cuda_stream = find("torch.cuda:_sleep", lambda cycles: None)
 has_amx = find("torch.cpu:_is_amx_tile_supported", lambda: False)
+has_bf16_products = find("torch.cpu:_is_avx512_bf16_supported", lambda: False)
 enable_amx = find("torch.cpu:_init_amx", lambda: False)
 
 
@@ -139,6 +140,23 @@ convolution = find("torch:_convolution", _convolution)
 """`torch.convolution`, then cuDNN's switches: benchmark, deterministic, enabled and allow_tf32."""
 
 _dispatch_modes = find("torch:_C._len_torch_dispatch_stack", lambda: 1)
+has_function_mode = find("torch:_C._is_torch_function_mode_enabled", lambda: True)
+without_function_modes = find("torch:_C.DisableTorchFunction")
+_function_mode_stack = find("torch.overrides:_get_current_function_mode_stack", lambda: [None])
+_DefaultDevice = find("torch.utils._device:DeviceContext")
+_is_profiled = find("torch:_C._autograd._profiler_enabled", lambda: True)
+
+
+def function_modes_are_harmless(*others: type) -> bool:
+    """Whether each is one of these, or that of `torch.set_default_device` and of `with torch.device(...)`."""
+    return all(type(mode) in (_DefaultDevice, *others) for mode in _function_mode_stack())
+
+
+def is_watched() -> bool:
+    """Whether a mode or the profiler would see this thread's calls to the dispatcher."""
+    return bool(_dispatch_modes() or has_function_mode() or _is_profiled())
+
+
 current_cuda_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # only in CUDA builds
 current_raw_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream

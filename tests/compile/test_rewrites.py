@@ -191,6 +191,20 @@ def test_a_rewrite_that_would_be_slower_is_left_out(device):
     assert "ferrum" not in {kernel.origin for kernel in schedule.kernels}
 
 
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (F.conv2d, [(1, 64, 32, 32), (1, 64, 3, 3)]),
+        (F.conv2d, [(1, 512, 1, 1), (512, 512, 1, 1)]),
+        (lambda x, weight: (x @ weight).relu(), [(20000, 2), (2, 2)]),
+        (lambda x, weight: F.linear(x, weight).relu(), [(2048, 256), (1, 256)]),
+    ],
+    ids=["one channel", "one pixel", "short K", "one column"],
+)
+def test_a_problem_too_thin_for_our_vectors_is_left_out(function, shapes):
+    assert rewritten(function, *draw(shapes), options={})[0] == []
+
+
 def test_a_norm_that_inductor_would_fuse_with_its_neighbours_is_left_out():
     x, weight = draw([(64, 1024), (1024,)], dtype=torch.bfloat16)
     assert rewritten(gpt_fast_norm, x, weight, options={})[0] == ["rms_norm"]

@@ -42,7 +42,7 @@ def padded_constant(like):
 
 
 IDS, SQUARES, THREES = range(100), [(None, 10), (10, 10)], [(None, 3)]
-CHAIN, FILTERS = [(None, 20), (20, 30), (30, 40)], [(None, 3, 25, 25), (6, 3, 5, 5), (6,)]
+CHAIN, FILTERS = [(None, 20), (20, 30), (30, 40)], [(None, 3, 9, 9), (6, 3, 5, 5), (6,)]
 CONVOLUTIONS = {"plain": convolution(lambda x: x), "relu": convolution(F.relu), "gelu": convolution(F.gelu)}
 GRAPHS = {
     "product": Graph(torch.matmul, CHAIN[:2], 10, 1, buffers=3),

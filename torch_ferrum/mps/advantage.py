@@ -11,3 +11,4 @@ def _unmeasured(*tensors: Spec, **facts: object) -> bool:
 
 
 gemm = norm_in_gemm = norm = attention = conv = _unmeasured
+eager_gemm = eager_layer_norm = eager_gelu = eager_attention = eager_key_ranges = _unmeasured

@@ -1,4 +1,4 @@
-"""Where our kernels beat what Inductor would run. The compile back end rewrites nothing else.
+"""Where our kernels beat what Inductor would run, and for the `eager_` rules, torch's own ops.
 
 `captured` says whether a CUDA graph spares the host's time per call, which is higher for our ops than for torch's.
 """
@@ -6,7 +6,7 @@
 import torch
 
 from torch_ferrum.launch import Spec
-from torch_ferrum.triton.gemm.choices import FEW_ROWS, MAX_FUSED_NORM_ROWS, SMALL_WEIGHT
+from torch_ferrum.triton.gemm.choices import FEW_ROWS, MAX_FUSED_NORM_ROWS, SHORT_K, SMALL_WEIGHT
 from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
@@ -25,6 +25,8 @@ _DECODE_QUERIES, _MAX_HEAD_SIZE = 4, 128
 """Up to this many queries, attention only reads its keys. With more, we gain only on heads up to this size."""
 _MAX_MASKED_ATTENTION = 2**28
 """cuDNN's masked kernel is faster than ours, so we gain only by the launches around it: up to these multiplications."""
+_MASKED_IS_BOUND_BY_THE_HOST, _ROWS_OUTLAST_THE_HOST = 2**31, 2**22
+"""In an eager model: multiplications of attention, and elements of a norm or an activation."""
 _MAX_CONV_K, _MAX_CONV = 256, 2**23
 """Beyond this K, or this many multiplications, cuDNN's kernels make up for their extra launches."""
 
@@ -41,7 +43,8 @@ def gemm(x: Spec, weight: Spec, *, fuses: bool, captured: bool) -> bool:
     if rows == 1 and in_aligned_rows(weight):
         return captured or fuses or weight.numel >= _READ_OUTLASTS_THE_HOST
     hides_the_host = captured or max(rows, _ROWS_PER_READ) * weight.numel >= _OUTLASTS_THE_HOST
-    gains = rows <= FEW_ROWS or (fuses and rows * weight.numel >= _OUTLASTS_THE_HOST)
+    # Our epilogue does not overlap the next tile, so after a short K it costs as much as a kernel of its own.
+    gains = rows <= FEW_ROWS or (fuses and rows * weight.numel >= _OUTLASTS_THE_HOST and weight.shape[1] > SHORT_K)
     return _has_fast_path(x, weight) and hides_the_host and gains
 
 
@@ -71,3 +74,30 @@ def attention(q: Spec, k: Spec, *, masked: bool, written_out: bool, repeated: bo
 def conv(out: Spec, weight: Spec, *, groups: int, captured: bool) -> bool:
     k = weight.numel // weight.shape[0]
     return k <= _MAX_CONV_K and out.numel * k * groups <= _MAX_CONV
+
+
+def eager_gemm(x: Spec, weight: Spec, *, fuses: bool) -> bool:
+    """Where the host sets the pace, our launch costs it less than cuBLAS's if it has no TMA descriptors."""
+    x = Spec.dense(x.shape, x.dtype, x.device).matrix()
+    if x.shape[0] <= FEW_ROWS and _has_fast_path(x, weight):
+        return fuses or x.shape[0] == 1
+    return gemm(x, weight, fuses=fuses, captured=False)
+
+
+def eager_layer_norm(x: Spec) -> bool:
+    return x.numel >= _ROWS_OUTLAST_THE_HOST
+
+
+eager_gelu = eager_layer_norm
+
+
+def eager_attention(q: Spec, k: Spec, *, masked: bool, causal: bool) -> bool:
+    """Preparing a mask for cuDNN takes the host long. A causal one may hide all keys, and that result is torch's."""
+    if masked and not causal and 2 * q.numel * k.shape[-2] <= _MASKED_IS_BOUND_BY_THE_HOST and _has_fast_path(q, k):
+        return q.shape[-1] <= _MAX_HEAD_SIZE
+    return attention(q, k, masked=masked, written_out=False, repeated=q.shape[1] != k.shape[1], captured=False)
+
+
+def eager_key_ranges(mask: Spec) -> bool:
+    """The layer must take the device longer than the host needs to read the mask."""
+    return mask.numel >= _READ_OUTLASTS_THE_HOST
