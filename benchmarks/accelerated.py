@@ -28,6 +28,7 @@ class Work(NamedTuple):
     length: int = 0
     generates: bool = False
     target: float = 1 / 1.03
+    skips_padding: bool = False
 
 
 def _works(on_gpu: bool) -> dict[str, Work]:
@@ -38,6 +39,7 @@ def _works(on_gpu: bool) -> dict[str, Work]:
         "prefill": Work(language, 1, 4096 if on_gpu else 512, target=1.5 if on_gpu else 1),
         "embed-1": Work("bert", 1, 32),
         "embed-many": Work("bert", many, 512, target=1.5 if on_gpu else 1),
+        "embed-many-skipping": Work("bert", many, 512, target=1.5 if on_gpu else 1, skips_padding=True),
         "rerank": Work("reranker", many // 4, 256),
         "t5": Work("t5", 1, 128, generates=True),
         "whisper": Work("whisper", 1, generates=True),
@@ -92,9 +94,9 @@ def call_of(model: Any, work: Work, inputs: dict[str, Tensor]) -> Callable[[], o
 def _measure(work: Work, options: Options, row: Row) -> None:
     with options.device:
         plain, inputs = build(work.model), inputs_of(work)
-    exact = _last_states(copy.deepcopy(plain).float(), work, inputs)
-    torch_ferrum.accelerate(fast := copy.deepcopy(plain))
-    check_close(OURS, _last_states(fast, work, inputs), _last_states(plain, work, inputs), exact)
+    torch_ferrum.accelerate(fast := copy.deepcopy(plain), skip_padding=work.skips_padding)
+    kept = inputs["attention_mask"].bool() if work.skips_padding else ...
+    check_close(OURS, *(_last_states(each, work, inputs)[kept] for each in (fast, plain, copy.deepcopy(plain).float())))
     calls = {OURS: call_of(fast, work, inputs), EAGER: call_of(plain, work, inputs)}
     for call in calls.values():
         call()

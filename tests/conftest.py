@@ -69,3 +69,9 @@ def _no_saved_tuning(tmp_path_factory):
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
+
+
+@pytest.fixture
+def without_derivatives():
+    with torch.no_grad():
+        yield

@@ -7,7 +7,7 @@ import torch
 
 import torch_ferrum as ferrum
 from torch_ferrum.cli import main
-from torch_ferrum.nn.acceleration import stand_ins
+from torch_ferrum.nn.acceleration import calls
 from torch_ferrum.ops import backends
 from torch_ferrum.testing.backend import BACKENDS
 
@@ -59,10 +59,12 @@ def test_an_op_on_its_tensor_is_an_error(monkeypatch):
 
 
 def test_an_accelerated_module_runs_its_own_code_there(reason):
-    on_gpu = type("OnGpu", (), {"is_cpu": False, "device": torch.device("cuda", 5), "dtype": torch.float16})
+    on_gpu = type(
+        "OnGpu", (), {"is_cpu": False, "is_cuda": True, "device": torch.device("cuda", 5), "dtype": torch.float16}
+    )
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(stand_ins, "_PLAIN", (on_gpu,))
-        assert not stand_ins.can_run(on_gpu(), ())
+        patch.setattr(calls, "PLAIN", (on_gpu,))
+        assert not calls.can_run(on_gpu(), ())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -70,7 +72,7 @@ def test_an_accelerated_model_works_on_it(monkeypatch):
     model, x = torch.nn.Linear(1237, 5, device="cuda").requires_grad_(False), torch.ones(3, 1237, device="cuda")
     expected = model(x)
     install(monkeypatch, T4)
-    monkeypatch.setattr(stand_ins, "_objection", backends.objection)
+    monkeypatch.setattr(calls, "_objection", backends.objection)
     assert ferrum.accelerate(model).replaced and torch.equal(model(x), expected)
 
 

@@ -3,8 +3,7 @@ import copy
 import pytest
 import torch
 import transformers
-from accelerated_models import FAMILIES, GATED, SIZES, assert_same_logits, build, padded_batch, reload
-from torch.utils._python_dispatch import TorchDispatchMode
+from accelerated_models import FAMILIES, GATED, SIZES, Ops, assert_same_logits, build, padded_batch, reload
 
 import torch_ferrum as ferrum
 from torch_ferrum.ops.registry import triton_on_cpu
@@ -14,16 +13,6 @@ def storage_bytes(model):
     return sum(
         {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in model.parameters()}.values()
     )
-
-
-class Ops(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.names.append(str(op.overloadpacket))
-        return op(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -72,8 +61,9 @@ def test_a_gpu_keeps_torchs_single_ops():
     pytest.importorskip("triton")
     encoder = transformers.BertModel(transformers.BertConfig(**SIZES, intermediate_size=96)).eval()
     with triton_on_cpu():
-        assert not ferrum.accelerate(encoder).replaced
-        assert set(ferrum.accelerate(build("llama")).replaced.values()) == {"Norm", "MLP", "attention implementation"}
+        assert set(ferrum.accelerate(encoder).replaced.values()) == {"Layer"}
+        kinds = set(ferrum.accelerate(build("llama")).replaced.values())
+        assert kinds == {"Layer", "Norm", "MLP", "attention implementation"}
         assert "Projection" in ferrum.accelerate(encoder, always=True).replaced.values()
 
 

@@ -16,7 +16,9 @@ from proving import named
 import torch_ferrum as ferrum
 from benchmarks.shapes import SHAPES
 from torch_ferrum import tuning
+from torch_ferrum.ops.norm import LAYER_NORM_OF_SUM
 from torch_ferrum.ops.registry import triton_on_cpu
+from torch_ferrum.ops.rope import ROTATE_HALVES
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine import transfer, warm_up
 from torch_ferrum.runner.engine.pace import Pace
@@ -62,6 +64,8 @@ def compile_each_kernel(capability):
                 for pick in (lambda op, offer: offer.default, lambda op, offer: offer.fallback):
                     with tuning.forced(pick):
                         case.function(**arguments)
+        ROTATE_HALVES.run(*torch.empty(4, 2, 1, 3, 64, dtype=torch.bfloat16))  # neither is an op of the kit
+        LAYER_NORM_OF_SUM.run(*torch.empty(2, 3, 64), *torch.empty(2, 64), 1e-5)
     kernels = defaultdict(list)
     for variant in variants:
         kernels[variant.function].append(variant)

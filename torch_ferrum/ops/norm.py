@@ -1,11 +1,14 @@
 """Normalizations over the last dimension."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ferrum.ops import checks, layout
 from torch_ferrum.ops.activation import ACTIVATIONS
+from torch_ferrum.ops.op import Op
 from torch_ferrum.ops.registry import define
 
 
@@ -95,6 +98,11 @@ def _check_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps
     return x.new_empty(x.shape)
 
 
+def _check_layer_norm_of_sum(x: Tensor, residual: Tensor, *others: Any) -> Tensor:
+    checks.tensor("residual", residual, x.shape, x.dtype)
+    return _check_layer_norm(x, *others)
+
+
 def _check_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     normed = _check_layer_norm(x, None, None, eps)
     checks.norm_weight("weight", weight, x)
@@ -164,3 +172,12 @@ _logsumexp = define(
     "logsumexp(Tensor x) -> Tensor", _check_logsumexp, _logsumexp_reference, _LAYOUTS, differentiable=True
 )
 _softmax = define("softmax(Tensor x) -> Tensor", _check_softmax, lambda x: x.softmax(-1), _LAYOUTS, differentiable=True)
+
+LAYER_NORM_OF_SUM = Op(
+    "layer_norm_of_sum(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps) -> Tensor",
+    _check_layer_norm_of_sum,
+    lambda x, residual, *others: _layer_norm_reference(x + residual, *others),
+    _LAYOUTS,
+    handles_overlap=False,
+)
+"""It only saves time, so a back end need not have it."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -104,20 +105,8 @@ class Op:
         if out is not None:
             args = (out, *args)
         tensor_places, written_places, unkeyed_places, absent = self._given[len(args)]
-        key, tensors = [*args, is_batch_invariant()], [*self._absent_outputs]
-        for at in tensor_places:
-            tensors.append(tensor := args[at])
-            if tensor is not None:
-                key[at] = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT)
-        for at in unkeyed_places:
-            if not args[at] or args[at].__class__ is list:
-                key[at] = repr(args[at])  # A list has no hash. 0.0 and -0.0 are equal as keys, but not as factors.
-        plan = self._plans.get(tuple(key))
-        if plan is None:
-            if len(self._plans) >= PLAN_LIMIT:
-                self._plans.clear()
-            plan = self._plans[tuple(key)] = self._plan(self.bind(args))
-        allocators, launch, hazards = plan
+        tensors = [*self._absent_outputs]
+        allocators, launch, hazards = self._find_plan(args, tensor_places, unkeyed_places, tensors)
         if written_places:
             for written, other, low, high in hazards:
                 distance = args[other].data_ptr() - args[written].data_ptr()
@@ -131,6 +120,39 @@ class Op:
         outputs = [allocate() for allocate in allocators]
         launch(*outputs, *tensors)
         return tuple(outputs) or None
+
+    def planned(self, *args: Any) -> Callable[..., Any]:
+        """`run`, for calls that are known to have the key of this one. The op must not write to an argument."""
+        places, _, unkeyed_places, absent = self._given[len(args)]
+        allocators, launch, _ = self._find_plan(args, places, unkeyed_places, [])
+        pick, before = operator.itemgetter(*places) if len(places) > 1 else lambda args: args[:1], self._absent_outputs
+
+        def run(*args: Any) -> Any:
+            launch(output := allocators[0](), *before, *pick(args), *absent)
+            return output
+
+        def run_with_several_outputs(*args: Any) -> Any:
+            launch(*(outputs := [allocate() for allocate in allocators]), *before, *pick(args), *absent)
+            return tuple(outputs)
+
+        return run if len(allocators) == 1 else run_with_several_outputs
+
+    def _find_plan(self, args: tuple, tensor_places: list[int], unkeyed_places: list[int], tensors: list[Any]) -> Plan:
+        """Also adds the tensor arguments to `tensors`."""
+        key = [*args, is_batch_invariant()]
+        for at in tensor_places:
+            tensors.append(tensor := args[at])
+            if tensor is not None:
+                key[at] = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT)
+        for at in unkeyed_places:
+            if not args[at] or args[at].__class__ is list:
+                key[at] = repr(args[at])  # A list has no hash. 0.0 and -0.0 are equal as keys, but not as factors.
+        plan = self._plans.get(tuple(key))
+        if plan is None:
+            if len(self._plans) >= PLAN_LIMIT:
+                self._plans.clear()
+            plan = self._plans[tuple(key)] = self._plan(self.bind(args))
+        return plan
 
     def _plan(self, args: tuple) -> Plan:
         if is_batch_invariant() and self.name not in INVARIANT_OPS:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_ferrum.launch import RopeOptions
 from torch_ferrum.ops import checks, layout
 from torch_ferrum.ops.norm import rms_norm_reference
+from torch_ferrum.ops.op import Op
 from torch_ferrum.ops.registry import define
 
 MAX_HEAD_SIZE = 512
@@ -135,3 +136,32 @@ _qk_norm_rope = define(
     {"qkv": layout.vectors},
     differentiable=True,
 )
+
+
+def rotate_halves_reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def turned(x: Tensor) -> Tensor:
+        half = x.shape[-1] // 2
+        return x * cos + torch.cat([-x[..., half:], x[..., :half]], dim=-1) * sin
+
+    return turned(q), turned(k)
+
+
+def _check_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    checks.tensor("q", q, ("B", "H", "T", "D"), *checks.FLOATS)
+    check_head_size("q", q)
+    batch, _, tokens, size = q.shape
+    checks.require(size % 2 == 0 and q.numel() > 0, "q", "have elements, in heads of an even size", q.shape)
+    checks.tensor("k", k, (batch, "KV heads", tokens, size), q.dtype)
+    checks.tensor("cos", cos, (1 if cos.shape[:1] == (1,) else batch, 1, tokens, size), q.dtype)
+    checks.tensor("sin", sin, cos.shape, q.dtype)
+    return tuple(x.new_empty((batch, tokens, x.shape[1], size)).transpose(1, 2) for x in (q, k))
+
+
+ROTATE_HALVES = Op(
+    "rotate_halves(Tensor q, Tensor k, Tensor cos, Tensor sin) -> (Tensor, Tensor)",
+    _check_halves,
+    rotate_halves_reference,
+    dict.fromkeys(("q", "k", "cos", "sin"), layout.vectors),
+    handles_overlap=False,
+)
+"""RoPE with an angle for each element, as transformers has it. It only saves time, so a back end need not have it."""

@@ -79,12 +79,14 @@ def _norm(
     inside, end = live & (column < width), width if WIDE else COLUMNS
     x, out = x + row * x_stride, out + row * width
     if residual is not None:
-        residual, total = residual + row * residual_stride, total + row * width
+        residual += row * residual_stride
+    if total is not None:
+        total += row * width
 
     # Loaded after the sum, the weight would cost a second trip to memory.
     gain = tl.load(weight + column, column < width) if weight is not None else None
     held = _load_sum(x, residual, column, inside)
-    if residual is not None:
+    if total is not None:
         tl.store(total + column, held, inside)
     mean = tl.zeros((ROWS, 1), tl.float32)
     if CENTERED:
@@ -104,7 +106,7 @@ def _norm(
     for start in range(COLUMNS, end, COLUMNS):
         more = live & (start + column < width)
         value = _load_sum(x, residual, start + column, more)
-        if residual is not None:
+        if total is not None:
             tl.store(total + start + column, value, more)
         rest = tl.load(weight + start + column, start + column < width) if weight is not None else None
         _store_affine(out, (value - mean) * scale, rest, bias, start + column, width, live)
@@ -260,7 +262,7 @@ def _plan_norm(
 ) -> Launch:
     programs, cut = _by_rows(x)
     stride = residual.matrix().strides[0] if residual else 0
-    pointers = (out, residual and out, x, residual, weight, bias)
+    pointers = (out, None if centered else residual and out, x, residual, weight, bias)
     return Kernel(_norm, programs, *pointers, residual_stride=stride, eps=eps, CENTERED=centered, **cut)
 
 
@@ -290,6 +292,11 @@ def gated_rms_norm(out: Spec, x: Spec, gate: Spec, weight: Spec, eps: float, act
 def layer_norm(out: Spec, x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:
     norm = _plan_norm(out, x, None, weight, bias, eps, centered=True)
     return lambda out, x, weight, bias: norm(out, None, x, None, weight, bias)
+
+
+def layer_norm_of_sum(out: Spec, x: Spec, residual: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Launch:
+    norm = _plan_norm(out, x, residual, weight, bias, eps, centered=True)
+    return lambda out, *others: norm(out, None, *others)
 
 
 def logsumexp(out: Spec, x: Spec) -> Launch:

@@ -6,7 +6,18 @@ import triton
 import triton.language as tl
 
 from torch_ferrum.launch import Launch, RopeOptions, Spec, bucket
-from torch_ferrum.triton.common.language import Block, Const, Count, Extents, Pointer, Real, begin, program
+from torch_ferrum.triton.common.language import (
+    Block,
+    Const,
+    Count,
+    Extent,
+    Extents,
+    Pointer,
+    Real,
+    begin,
+    load_float,
+    program,
+)
 from torch_ferrum.triton.common.sums import row_sums
 from torch_ferrum.triton.runtime.launcher import Kernel
 
@@ -148,4 +159,69 @@ def qk_norm_rope(
         R=cos_sin.shape[1],
         BLOCK_H=block,
         BLOCK_D=bucket(size),
+    )
+
+
+@triton.jit
+def _rotate_heads(
+    out: Pointer, x: Pointer, stride: Extent, angles: Extents, HEADS: Const, HALF: Const, BLOCK_H: Const, BLOCK_D: Const
+) -> None:
+    """Those of one token."""
+    cos_first, cos_second, sin_first, sin_second = angles
+    d = tl.arange(0, BLOCK_D)[None, :]
+    for start in tl.static_range(0, HEADS, BLOCK_H):
+        head = start + tl.arange(0, BLOCK_H)[:, None]
+        live, source = (head < HEADS) & (d < HALF), x + head.to(tl.int64) * stride + d
+        first, second = load_float(source, live), load_float(source + HALF, live)
+        tl.store(out + head * 2 * HALF + d, first * cos_first - second * sin_first, live)
+        tl.store(out + head * 2 * HALF + HALF + d, second * cos_second + first * sin_second, live)
+
+
+@triton.jit
+def _rotate_halves(
+    q_out: Pointer,
+    k_out: Pointer,
+    q: Pointer,
+    k: Pointer,
+    cos: Pointer,
+    sin: Pointer,
+    q_strides: Extents,
+    k_strides: Extents,
+    cos_strides: Extents,
+    sin_strides: Extents,
+    tokens: Count,
+    HEADS: Const,
+    KV_HEADS: Const,
+    HALF: Const,
+    BLOCK_H: Const,
+    BLOCK_D: Const,
+    PDL: Const,
+) -> None:
+    begin(PDL)
+    sequence, token, d = program() // tokens, program() % tokens, tl.arange(0, BLOCK_D)[None, :]
+    cos += sequence * cos_strides[0] + token * cos_strides[2] + d
+    sin += sequence * sin_strides[0] + token * sin_strides[2] + d
+    live = d < HALF
+    angles = load_float(cos, live), load_float(cos + HALF, live), load_float(sin, live), load_float(sin + HALF, live)
+    q += sequence * q_strides[0] + token * q_strides[2]
+    k += sequence * k_strides[0] + token * k_strides[2]
+    _rotate_heads(q_out + program() * HEADS * 2 * HALF, q, q_strides[1], angles, HEADS, HALF, BLOCK_H, BLOCK_D)
+    _rotate_heads(k_out + program() * KV_HEADS * 2 * HALF, k, k_strides[1], angles, KV_HEADS, HALF, BLOCK_H, BLOCK_D)
+
+
+def rotate_halves(q_out: Spec, k_out: Spec, q: Spec, k: Spec, cos: Spec, sin: Spec) -> Launch:
+    (batch, heads, tokens, size), given = q.shape, {"q": q, "k": k, "cos": cos, "sin": sin}
+    strides: dict[str, Any] = {f"{name}_strides": x.broadcast_to(x.shape).strides[:3] for name, x in given.items()}
+    block_d = bucket(size // 2)
+    return Kernel(
+        _rotate_halves,
+        batch * tokens,
+        *(q_out, k_out, *given.values()),
+        **strides,
+        tokens=tokens,
+        HEADS=heads,
+        KV_HEADS=k.shape[1],
+        HALF=size // 2,
+        BLOCK_H=min(1024 // block_d, bucket(heads)),
+        BLOCK_D=block_d,
     )

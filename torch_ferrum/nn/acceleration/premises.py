@@ -1,6 +1,7 @@
 """What a proof read, in a form that is quick to check at each call."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ class Premises:
     lengths: list[tuple[dict[Any, Any], int]] = field(default_factory=list)
     orders: list[tuple[dict[str, Any], list[str]]] = field(default_factory=list)
     shapes: list[tuple[dict[str, Any], str, Size]] = field(default_factory=list)
+    lookups: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
 
     def hold(self, module: Module) -> bool:
         if type(module) is not self.own_class:
@@ -42,6 +44,9 @@ class Premises:
                 return False
         for table, names in self.orders:
             if [*table] != names:
+                return False
+        for look_up, value in self.lookups:
+            if look_up() is not value:
                 return False
         for table, name, shape in self.shapes:  # noqa: SIM110, since a generator takes longer
             if getattr(table.get(name), "shape", None) != shape:

@@ -1,5 +1,6 @@
 """Proves from a module's code that it is a projection, a norm or an MLP. Its class and names do not matter."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from torch.nn import Module
 from torch_ferrum.nn.acceleration import terms
 from torch_ferrum.nn.acceleration.kernels import MLP, Norm, Projection, Replacement
 from torch_ferrum.nn.acceleration.premises import ABSENT, Premises
+from torch_ferrum.nn.acceleration.routes import Weights
 from torch_ferrum.nn.acceleration.symbols import Setting, require
 from torch_ferrum.nn.acceleration.terms import INPUT, Affine, Term, Weight
 from torch_ferrum.nn.acceleration.tracing import Tracer
@@ -30,11 +32,12 @@ class Proof:
     """While the premises hold, `matches[dtype]` computes what the module does, if input and weights have that dtype."""
 
     premises: Premises = field(default_factory=Premises)
-    places: tuple[list[dict[str, Any]], list[str]] = ([], [])
-    """The table and the name of each weight that the code read."""
+    weights: Weights = field(default_factory=Weights)
     matches: dict[torch.dtype, Any] = field(default_factory=dict)
     rank: int | None = None
     """That of the input, if it matters."""
+    steps: dict[torch.dtype, list[Any]] = field(default_factory=dict)
+    """What runs for each match."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module has other parts, so it starts with premises that never hold."""
@@ -45,19 +48,21 @@ def prove(module: Module, own_class: type[Module], assume_eval: bool = False) ->
     """Matches the forward of `own_class` with a kernel."""
     tracer = Tracer(module, assume_eval)
 
-    def match(dtype: torch.dtype) -> Replacement | None:
-        # Code may ask for its input's width. If it is a match, that is one of the sizes of a weight.
-        for width in dict.fromkeys(size for each in module.parameters() for size in each.shape):
-            setting = Setting(dtype, width)
-            term = tracer.trace(lambda: tracer.attribute(own_class, "forward").__get__(module), setting)
-            kernel = (
-                None if term is None else _projection(term) or _norm(term) or _mlp(term, [*tracer.weights.values()])
-            )
-            if not setting.uses_widths or (kernel and kernel.width == width):
-                return kernel
-        return None
+    def forward() -> Any:
+        return tracer.attribute(own_class, "forward").__get__(module)
 
-    return _for_each_dtype(tracer, match)
+    return _for_each_dtype(tracer, functools.partial(match, tracer, forward, module))
+
+
+def match(tracer: Tracer, function: Callable[[], Any], module: Module, dtype: torch.dtype) -> Replacement | None:
+    """`function` looks up what to call."""
+    # Code may ask for its input's width. If it is a match, that is one of the sizes of a weight.
+    for width in dict.fromkeys(size for each in module.parameters() for size in each.shape):
+        term = tracer.trace(function, setting := Setting(dtype, width))
+        kernel = None if term is None else _projection(term) or _norm(term) or _mlp(term, [*tracer.weights.values()])
+        if not setting.uses_widths or (kernel and kernel.width == width):
+            return kernel
+    return None
 
 
 def prove_gate(experts: Any) -> Proof:
@@ -72,19 +77,18 @@ def prove_gate(experts: Any) -> Proof:
             require(tracer.attribute(experts, name) in (usual, ABSENT))
         return tracer.attribute(experts, "_apply_gate")
 
-    def match(dtype: torch.dtype) -> str | None:
+    def activation(dtype: torch.dtype) -> str | None:
         term = tracer.trace(gate, Setting(dtype, experts.gate_up_proj.shape[1]))
         return None if term is None else terms.activation_of(term, terms.half(INPUT, 0), terms.half(INPUT, 1))
 
     is_plain = {name for name, _ in experts.named_parameters()} == {"gate_up_proj", "down_proj"}
-    return _for_each_dtype(tracer, match) if is_plain else Proof(tracer.premises)
+    return _for_each_dtype(tracer, activation) if is_plain else Proof(tracer.premises)
 
 
-def _for_each_dtype(tracer: Tracer, match: Callable[[torch.dtype], Any]) -> Proof:
-    matches = {dtype: found for dtype in checks.FLOATS if (found := match(dtype))}
-    weights = tracer.weights.values()
-    places = [each.table for each in weights], [each.name for each in weights]
-    return Proof(tracer.premises, places, matches, tracer.rank)
+def _for_each_dtype(tracer: Tracer, find: Callable[[torch.dtype], Any]) -> Proof:
+    matches = {dtype: found for dtype in checks.FLOATS if (found := find(dtype))}
+    tracer.note_shapes()
+    return Proof(tracer.premises, Weights(*tracer.places()), matches, tracer.rank)
 
 
 def _is_vector(weight: Weight | None) -> bool:
@@ -121,11 +125,11 @@ def _mlp(term: Term, weights: list[Weight]) -> MLP | None:
     products = {each for each in terms.walk(hidden) if _projection(each)}
     for first in products:
         if activation := terms.activation_of(hidden, first):
-            return MLP(_kernel_of(first), None, activation, False, last)
+            return MLP((_kernel_of(first),), activation, False, last)
         if activation := terms.activation_of(hidden, terms.half(first, 0), terms.half(first, 1)):
-            return MLP(_kernel_of(first), None, activation, True, last)
+            return MLP((_kernel_of(first),), activation, True, last)
     stackable = [each for each in products if each.bias is None and not each.transposed]
     for gate, up in itertools.permutations(sorted(stackable, key=lambda each: weights.index(each.weight)), 2):
-        if activation := terms.activation_of(hidden, gate, up):
-            return MLP(_kernel_of(gate), up.weight, activation, True, last)
+        if gate.weight.get().shape == up.weight.get().shape and (activation := terms.activation_of(hidden, gate, up)):
+            return MLP((_kernel_of(gate), _kernel_of(up)), activation, True, last)
     return None

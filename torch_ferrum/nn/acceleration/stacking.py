@@ -1,7 +1,9 @@
-"""Keeps a gate and an up weight in one allocation, so that one product does for both."""
+"""Keeps the weights of Q, K and V, or of a gate and an up projection, in one allocation, so that one product does."""
 
 import collections
+import itertools
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,16 +22,14 @@ def _is_dense(weight: Tensor) -> bool:
     return type(weight) is torch.nn.Parameter and weight.layout is torch.strided and not weight.is_nested
 
 
-def stacked(gate: Tensor, up: Tensor) -> Tensor | None:
-    """Both as one matrix, if one still lies right after the other: moving or casting the model parts them."""
-    if not (_is_dense(gate) and _is_dense(up)):
-        return None
-    shape = gate.shape
-    if gate.untyped_storage() is not up.untyped_storage() or up.data_ptr() != gate.data_ptr() + gate.nbytes:
-        return None
-    if len(shape) != 2 or up.shape != shape or not (gate.is_contiguous() and up.is_contiguous()):
-        return None
-    return gate.as_strided((2 * shape[0], shape[1]), (shape[1], 1))
+def is_stacked(parts: Sequence[Tensor]) -> bool:
+    """Whether each still lies right after the one before, as more rows: moving or casting the model parts them."""
+    return all(_is_dense(each) and each.ndim in (1, 2) and each.is_contiguous() for each in parts) and all(
+        one.untyped_storage() is other.untyped_storage()
+        and one.data_ptr() + one.nbytes == other.data_ptr()
+        and one.shape[1:] == other.shape[1:]
+        for one, other in itertools.pairwise(parts)
+    )
 
 
 def addresses(model: Module) -> collections.Counter[int]:
@@ -38,29 +38,30 @@ def addresses(model: Module) -> collections.Counter[int]:
     return collections.Counter(each.data_ptr() for each in (*filter(_is_dense, model.parameters()), *buffers))
 
 
-def stack(mlp: Module, gate: Tensor, up: Tensor, users: collections.Counter[int]) -> bool:
-    """Moves the two weights together, unless another tensor or another process shares the memory of one."""
-    if stacked(gate, up) is not None:
+def stack(module: Module, parts: Sequence[Tensor], users: collections.Counter[int]) -> bool:
+    """Moves the weights together, unless another tensor or another process shares the memory of one."""
+    if is_stacked(parts):
         return True
-    if gate is up or not (_is_dense(gate) and _is_dense(up)):
+    if len({*map(id, parts)}) < len(parts) or not all(map(_is_dense, parts)):
         return False
-    if (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
+    if len({(each.shape[1:], each.dtype, each.device) for each in parts}) > 1:
         return False
-    if not gate.is_meta and any(users[each.data_ptr()] > 1 for each in (gate, up)):
+    if not parts[0].is_meta and any(users[each.data_ptr()] > 1 for each in parts):
         return False
-    if any(each.is_cpu and each.is_shared() for each in (gate, up)):
+    if any(each.is_cpu and each.is_shared() for each in parts):
         return False
-    users.subtract([gate.data_ptr(), up.data_ptr()])
-    with interrupts.inference_mode(gate.is_inference()), interrupts.no_grad():
-        gate.data, up.data = torch.cat([gate, up]).chunk(2)
-    for owner in mlp.modules():
-        if any(each is gate or each is up for each in owner.parameters(recurse=False)):
+    users.subtract(each.data_ptr() for each in parts)
+    with interrupts.inference_mode(parts[0].is_inference()), interrupts.no_grad():
+        for each, moved in zip(parts, torch.cat([*parts]).split([*map(len, parts)]), strict=True):
+            each.data = moved
+    for owner in module.modules():
+        if any(each is part for each in owner.parameters(recurse=False) for part in parts):
             owner.register_state_dict_post_hook(_split_storage)
     return True
 
 
 def _split_storage(module: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Gives each half a storage of its own over the same memory, if a saver that needs that has asked for the state.
+    """Gives each part a storage of its own over the same memory, if a saver that needs that has asked for the state.
 
     Nobody else may get one: it cannot be sent to another process, and `share_memory_` would free its memory.
     """
@@ -68,7 +69,7 @@ def _split_storage(module: Module, state: dict[str, Any], prefix: str, metadata:
     if not any(caller.startswith(_WHOLE_STORAGE_SAVERS) for caller in callers):
         return
     for name, _ in module.named_parameters(recurse=False):
-        half = state.get(prefix + name)
-        if type(half) is Tensor and not half.is_meta and half.untyped_storage().nbytes() == 2 * half.nbytes:
-            alias = dlpack.from_dlpack(dlpack.to_dlpack(half))
-            state[prefix + name] = alias if alias.data_ptr() == half.data_ptr() else half
+        part = state.get(prefix + name)
+        if type(part) is Tensor and not part.is_meta and part.untyped_storage().nbytes() > part.nbytes:
+            alias = dlpack.from_dlpack(dlpack.to_dlpack(part))
+            state[prefix + name] = alias if alias.data_ptr() == part.data_ptr() else part

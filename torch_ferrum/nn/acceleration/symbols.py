@@ -15,6 +15,8 @@ import torch
 from torch_ferrum.nn.acceleration import terms
 from torch_ferrum.nn.acceleration.terms import Affine, Node, Term, Weight
 
+CONSTANTS = (types.NoneType, bool, int, float, str, torch.dtype)
+
 
 class UnprovenError(Exception):
     """The code does something that a proof cannot follow."""
@@ -318,6 +320,11 @@ _OPERATORS["ipow"], _OPERATORS["imatmul"] = _in_place(_pow), refuse
 for _name, _function in _OPERATORS.items():
     setattr(Symbol, f"__{_name}__", _function)
 
+PASSING_THROUGH: dict[str | None, Callable[..., Any]] = {
+    "torch.nn.functional.dropout": _dropout,
+    "transformers.pytorch_utils.apply_chunking_to_forward": _transformers_chunking,
+}
+"""The rules that never look at their tensor."""
 FUNCTIONS: dict[str | None, Callable[..., Any]] = {
     **{f"torch.{name}": function for name, function in _IN_TORCH.items()},
     "torch.gelu": _gelu,
@@ -325,10 +332,9 @@ FUNCTIONS: dict[str | None, Callable[..., Any]] = {
     "torch.addmm": lambda bias, x, weight: _linear(x, _transpose(weight), bias),
     "torch.functional.split": _split,
     **{f"torch.nn.functional.{name}": _activation(name) for name in ("relu", "sigmoid", "silu")},
-    "torch.nn.functional.dropout": _dropout,
     "torch.nn.functional.layer_norm": _layer_norm,
     "torch.nn.functional.rms_norm": _rms_norm,
-    "transformers.pytorch_utils.apply_chunking_to_forward": _transformers_chunking,
+    **PASSING_THROUGH,
 }
 """What each function does to symbols, by its `true_name`."""
 

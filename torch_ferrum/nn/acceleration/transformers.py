@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import ops
-from torch_ferrum.nn.acceleration import recognition
-from torch_ferrum.nn.acceleration.stand_ins import PROOF, beats_one_op, can_run, is_refusal
-from torch_ferrum.ops.rope import MAX_HEAD_SIZE
+from torch_ferrum.nn.acceleration import attention, recognition
+from torch_ferrum.nn.acceleration.calls import beats_one_op, can_run, unless_refused
+from torch_ferrum.nn.acceleration.stand_ins import PROOF
 
 IMPLEMENTATION = "ferrum"
 
@@ -27,15 +27,6 @@ class _Registration:
 
 def _users_of_config(model: Any, name: str = "") -> dict[str, Any]:
     return {path: each for path, each in model.named_modules(prefix=name) if vars(each).get("config") is model.config}
-
-
-def _unless_refused(function: Callable[..., Tensor | None], *args: Any) -> Tensor | None:
-    try:
-        return function(*args)
-    except Exception as error:
-        if not is_refusal(error):
-            raise
-    return None
 
 
 def switch_experts(model: Any, name: str) -> list[str]:
@@ -68,7 +59,7 @@ def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     if activation and not (torch.is_grad_enabled() and top_k_weights.requires_grad):
         stacks = (module.gate_up_proj, module.down_proj)
         if can_run(hidden_states, stacks):
-            result = _unless_refused(ops.mixture_of_experts, *routed, *stacks, activation)
+            result = unless_refused(ops.mixture_of_experts, *routed, *stacks, activation)
             if result is not None:
                 return result
     return _implementation(module, getattr(module, "_ferrum_fallback", "eager"))(module, *routed)
@@ -102,7 +93,7 @@ def switch_attention(model: Any, always: bool) -> bool:
     if not (always or model.can_generate() or beats_one_op(model.device)) or not _register_attention():
         return False
     for each in _users_of_config(model).values():
-        each._ferrum_attention = _Registration(_register_attention)
+        vars(each).update({attention.MARK: _Registration(_register_attention), attention.ALWAYS: always})
     return True
 
 
@@ -116,38 +107,5 @@ def _register_attention() -> bool:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward:
-        AttentionInterface.register("sdpa", _attention)
-    return ALL_ATTENTION_FUNCTIONS["sdpa"] is _attention
-
-
-def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, *more: Any, **options: Any
-) -> tuple[Tensor, None]:
-    if not more and getattr(module, "_ferrum_attention", None) is not None and can_run(query, (key, value)):
-        attended = _unless_refused(_attend, module, query, key, value, attention_mask, options)
-        if attended is not None:
-            return attended, None
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    return sdpa_attention_forward(module, query, key, value, attention_mask, *more, **options)
-
-
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
-) -> Tensor | None:
-    queries, is_causal = query.shape[2], options.get("is_causal")
-    causal = bool(
-        queries > 1 and mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    )
-    is_plain = options.get("position_bias") is None and options.get("softcap") is None
-    is_plain = is_plain and options.get("cache") is None and not options.get("dropout")
-    fits = key.shape == value.shape and len(key) == len(query) and key.shape[3] <= MAX_HEAD_SIZE
-    fits = fits and (not causal or queries <= key.shape[2])
-    if mask is not None:
-        fits = fits and mask.dim() == 4 and mask.dtype in (torch.bool, query.dtype) and mask.shape[3] == key.shape[2]
-        fits = fits and not (mask.requires_grad and torch.is_grad_enabled())
-    if not (is_plain and fits):
-        return None
-    if causal:  # SDPA aligns the first query with the first key; the keys after are a static cache's unused ones
-        key, value = key[:, :, :queries], value[:, :, :queries]
-    return ops.flash_attention(query, key, value, causal, options.get("scaling"), None, mask).transpose(1, 2)
+        AttentionInterface.register("sdpa", attention.registered)
+    return ALL_ATTENTION_FUNCTIONS["sdpa"] is attention.registered
