@@ -6,7 +6,7 @@
 import torch
 
 from torch_ferrum.launch import Spec
-from torch_ferrum.triton.gemm.choices import FEW_ROWS, MAX_FUSED_NORM_ROWS, SHORT_K, SMALL_WEIGHT
+from torch_ferrum.triton.gemm.choices import FEW_ROWS, MAX_FUSED_NORM_ROWS, SMALL_WEIGHT
 from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
@@ -43,8 +43,7 @@ def gemm(x: Spec, weight: Spec, *, fuses: bool, captured: bool) -> bool:
     if rows == 1 and in_aligned_rows(weight):
         return captured or fuses or weight.numel >= _READ_OUTLASTS_THE_HOST
     hides_the_host = captured or max(rows, _ROWS_PER_READ) * weight.numel >= _OUTLASTS_THE_HOST
-    # Our epilogue does not overlap the next tile, so after a short K it costs as much as a kernel of its own.
-    gains = rows <= FEW_ROWS or (fuses and rows * weight.numel >= _OUTLASTS_THE_HOST and weight.shape[1] > SHORT_K)
+    gains = rows <= FEW_ROWS or (fuses and rows * weight.numel >= _OUTLASTS_THE_HOST)
     return _has_fast_path(x, weight) and hides_the_host and gains
 
 
@@ -77,7 +76,7 @@ def conv(out: Spec, weight: Spec, *, groups: int, captured: bool) -> bool:
 
 
 def eager_gemm(x: Spec, weight: Spec, *, fuses: bool) -> bool:
-    """Where the host sets the pace, our launch costs it less than cuBLAS's if it has no TMA descriptors."""
+    """Our launch costs the host as much as cuBLAS's, and half as much for one row."""
     x = Spec.dense(x.shape, x.dtype, x.device).matrix()
     if x.shape[0] <= FEW_ROWS and _has_fast_path(x, weight):
         return fuses or x.shape[0] == 1
