@@ -73,6 +73,7 @@ class MixtureCall(NamedTuple):
     up_layout: str | None
     up_bias: Any
     up_order: Any
+    activations: str
 
     @property
     def gate(self) -> str | ClampedSwiGLU:

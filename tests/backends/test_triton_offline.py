@@ -23,6 +23,7 @@ HOPPER = {
     "gluon quantized.cooperative",
     "gluon quantized.eight_bit.product",
     "triton quantized.eight_bit.activations",
+    "gluon experts.eight_bit",
     "gluon experts.hopper",
     "gluon experts.persistent",
     "triton experts.sorted_rows",

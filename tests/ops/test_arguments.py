@@ -97,6 +97,7 @@ BAD_VALUES = [
     ("top_k_sigmoid", {"top_k": 9}, "top_k", "9"),
     ("top_k_sigmoid", {"scale": math.inf}, "scale", "inf"),
     *(("mixture_of_experts", {name: 0.0}, name, "0.0") for name in ("alpha", "limit")),
+    ("mixture_of_experts", {"activations": "fp4"}, "activations", "'fp4'"),
     ("mixture_of_experts", {"up": None}, "up", "None"),
     ("mixture_of_experts", {"ids": one_fewer}, "ids", "[2, 2]"),
     ("mixture_of_experts", {"ids": lambda ids: ids[:, :0]}, "ids", "[3, 0]"),

@@ -142,6 +142,42 @@ def test_each_candidate_with_both_stacks_packed(tokens):
     ids=["mxfp4", "mxfp4, tall", "act-order", "factors", "8 bits, up apart"],
 )
 def test_sorted_rows(layouts, tokens, dtype, forms):
+    with tuning.forced(lambda op, offer: next(name for name in offer.options if "sortedrows" in name)):
+        assert worst_row_error(uneven_groups(layouts, tokens, dtype, forms)) <= 0.03
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="only Hopper rounds the rows")
+@pytest.mark.parametrize(
+    ("layouts", "activations", "tokens", "dtype", "forms"),
+    [
+        (["int8-g128-f16"] * 2, "int8", 700, torch.bfloat16, [with_biases]),
+        (
+            ["int8-g128-f16", "int8-g256-f32", "int8-g128-f16"],
+            "int8",
+            100,
+            torch.float16,
+            [in_act_order, with_up_apart],
+        ),
+        (["fp8-g256-f32"] * 2, "fp8", 200, torch.bfloat16, []),
+        (["int4-g128-f16"] * 2, "fp8", 300, torch.bfloat16, []),
+    ],
+    ids=["biases", "act-order, up apart", "fp8", "int4"],
+)
+def test_rounded_rows(layouts, activations, tokens, dtype, forms):
+    """Each of the three products that FP8 rounds for is off by about 3%."""
+    arguments = uneven_groups(layouts, tokens, dtype, forms) | {"activations": activations}
+    (offer,) = tuning.offered(lambda: ferrum.mixture_of_experts(**on(torch.device("cuda"), arguments)))
+    assert "eightbit" in offer.default
+    assert worst_row_error(arguments) <= (0.1 if activations == "fp8" else 0.03)
+
+
+def worst_row_error(arguments):
+    expected = SAMPLES[MIX].reference(**arguments).float()
+    actual = ferrum.mixture_of_experts(**on(torch.device("cuda"), arguments)).cpu()
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).max()
+
+
+def uneven_groups(layouts, tokens, dtype, forms):
     """Groups range from empty to overflowing, and some ids name no expert. Where it can, K ends within a step."""
     draw, experts = Draw(dtype), 8
     width, inner = (max(Layout.parse(name).group, 64) * count for name, count in zip(layouts, (9, 5), strict=False))
@@ -152,10 +188,7 @@ def test_sorted_rows(layouts, tokens, dtype, forms):
     for name, layout in zip(("gate_up", "down", "up"), layouts, strict=False):
         stack = quantized.packed(draw, layout, *arguments[name].flatten(0, 1).shape).unflatten(0, (experts, -1))
         arguments |= {name: stack, f"{name}_layout": layout}
-    expected = SAMPLES[MIX].reference(**arguments).float()
-    run = functools.partial(ferrum.mixture_of_experts, **on(torch.device("cuda"), arguments))
-    with tuning.forced(lambda op, offer: next(name for name in offer.options if "sortedrows" in name)):
-        assert ((run().cpu() - expected).norm(dim=1) <= 0.03 * expected.norm(dim=1)).all()
+    return arguments
 
 
 @pytest.mark.parametrize("tokens", [1, 23])

@@ -9,6 +9,7 @@ from test_quantized_checkpoints import FORMATS, convert
 from tiny_models import (
     LIMITS,
     assert_same_logits,
+    count_calls,
     edit_config,
     edit_weights,
     every_expert,
@@ -17,7 +18,7 @@ from tiny_models import (
     save,
 )
 
-from torch_ferrum import LLM
+from torch_ferrum import LLM, ops
 
 (PROMPT,) = random_prompts(50)
 
@@ -77,6 +78,13 @@ def test_quantized_checkpoints(name, tmp_path):
     assert any(".experts." in each for each in weights)
     model = oracle_with(save(tmp_path / "float", "qwen3_moe", **sizes), weights)
     assert_close_to(LLM(tmp_path, "cpu", **LIMITS), model)
+
+
+def test_experts_may_round_as_the_checkpoint_declares(tmp_path, monkeypatch):
+    convert(save(tmp_path, "qwen3_moe", hidden_size=128, moe_intermediate_size=128, intermediate_size=128), "fp8-block")
+    calls = count_calls(monkeypatch, ops, "mixture_of_experts")
+    LLM(tmp_path, "cpu", **LIMITS).logits([5])
+    assert {call[-1] for call in calls} == {"fp8"}
 
 
 def test_a_packed_router_keeps_its_selection_bias(tmp_path):

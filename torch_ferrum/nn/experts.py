@@ -49,8 +49,9 @@ class Experts(torch.nn.Module):
         gate_up, gate_up_layout, gate_up_bias, order = self._stack(self.gate_proj if is_apart else self.gate_up_proj)
         down, down_layout, down_bias, _ = self._stack(self.down_proj)
         steps = (self.activation, residual, *weight_and_eps(norm), gate_up_layout, down_layout, gate_up_bias, down_bias)
-        up = self._stack(self.up_proj) if is_apart else ()
-        return ops.mixture_of_experts(x, ids, weights, gate_up, down, *steps, self.alpha, self.limit, order, *up)
+        up = self._stack(self.up_proj) if is_apart else (None,) * 4
+        rest: tuple[Any, ...] = (self.alpha, self.limit, order, *up, getattr(self.down_proj, "activations", "float"))
+        return ops.mixture_of_experts(x, ids, weights, gate_up, down, *steps, *rest)
 
     def _stack(self, projection: Any) -> tuple[Any, ...]:
         """The matrices by expert, their layout, their biases and their orders of columns."""

@@ -14,6 +14,7 @@ from torch_ferrum.ops.norm import rms_norm_reference
 from torch_ferrum.ops.registry import define
 from torch_ferrum.quant.layout import TILE, Layout
 from torch_ferrum.quant.packing import unpack
+from torch_ferrum.quant.rounding import ACTIVATION_FORMATS
 
 MAX_EXPERTS = 4096
 MAX_GROUPS = 32
@@ -68,6 +69,7 @@ def mixture_of_experts(
     up_layout: str | None = None,
     up_bias: Tensor | None = None,
     up_order: Tensor | None = None,
+    activations: str = "float",
 ) -> Tensor:
     """Sends each row of `x [tokens, width]` through the gated MLPs `ids [tokens, top_k]`, and sums with `weights`.
 
@@ -78,10 +80,11 @@ def mixture_of_experts(
     A bias is `[experts, rows]`. The activation "clamped_swiglu" is `gate * sigmoid(alpha * gate) * (up + 1)`, with the
     gate at most `limit`, and up between `-limit` and `limit`. With an int32 order `[experts, width]`, column i of an
     expert's matrix meets column `order[expert, i]` of x. If the up projections are packed or ordered unlike the gates,
-    `up` takes them, and `gate_up` only the gates.
+    `up` takes them, and `gate_up` only the gates. `activations` is as in `quantized_gemm`, for each product.
     """
     common = (x, ids, weights, gate_up, down, activation, residual, norm_weight, eps, gate_up_layout, down_layout)
-    return _mixture(*common, gate_up_bias, down_bias, alpha, limit, gate_up_order, up, up_layout, up_bias, up_order)
+    apart = (up, up_layout, up_bias, up_order)
+    return _mixture(*common, gate_up_bias, down_bias, alpha, limit, gate_up_order, *apart, activations)
 
 
 def _best(values: Tensor, count: int) -> Tensor:
@@ -210,6 +213,7 @@ def _check_mixture(*arguments: Any) -> Tensor:
     checks.tensor("residual", call.residual, x.shape, x.dtype)
     checks.norm_weight("norm_weight", call.norm_weight, x)
     checks.epsilon(call.eps)
+    checks.one_of("activations", call.activations, ACTIVATION_FORMATS)
     return x.new_empty(x.shape)
 
 
@@ -234,8 +238,8 @@ _mixture = define(
     'mixture_of_experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, str activation="silu", '
     "Tensor? residual=None, Tensor? norm_weight=None, float eps=1e-6, str? gate_up_layout=None, "
     "str? down_layout=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, float alpha=1.702, float limit=7.0, "
-    "Tensor? gate_up_order=None, Tensor? up=None, str? up_layout=None, Tensor? up_bias=None, Tensor? up_order=None) "
-    "-> Tensor",
+    "Tensor? gate_up_order=None, Tensor? up=None, str? up_layout=None, Tensor? up_bias=None, Tensor? up_order=None, "
+    'str activations="float") -> Tensor',
     _check_mixture,
     _mixture_reference,
     {"x": layout.rows, "residual": layout.rows, "gate_up": _stack, "down": _stack, "up": _stack},

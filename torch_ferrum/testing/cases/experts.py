@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torch_ferrum.quant import rounding
-from torch_ferrum.quant.layout import BLOCK, TILE
+from torch_ferrum.quant.layout import BLOCK, TILE, Layout
 from torch_ferrum.testing.case import Arguments, Draw, builtin
 from torch_ferrum.testing.cases import quantized
 from torch_ferrum.testing.cases.norm import float32_norms
@@ -147,10 +147,25 @@ def packed_down(draw: Draw, layout: str, tokens: int, spare_columns: int = 16) -
 
 def _both_packed(draw: Draw, layout: str, tokens: int) -> Arguments:
     """Powers of two are exact in int4."""
-    arguments, exact = packed_down(draw, layout, tokens, 2 * BLOCK), rounding.layout_for("int4", BLOCK)
+    arguments = packed_down(draw, layout, tokens, 2 * BLOCK)
     arguments["x"][:, -2 * BLOCK : -1] = 0
-    stack = torch.stack([rounding.round_to(exact, matrix).pack() for matrix in arguments["gate_up"]])
-    return arguments | {"gate_up": stack, "gate_up_layout": str(exact)}
+    return _with_gate_up_in(rounding.layout_for("int4", BLOCK), arguments)
+
+
+def _with_gate_up_in(layout: Layout, arguments: Arguments) -> Arguments:
+    stack = torch.stack([rounding.round_to(layout, matrix).pack() for matrix in arguments["gate_up"]])
+    return arguments | {"gate_up": stack, "gate_up_layout": str(layout)}
+
+
+def eight_bit(draw: Draw, layout: str, activations: str, tokens: int) -> Arguments:
+    """Rounding changes neither x nor what the experts hand on. They get unequal shares, and some ids name none."""
+    arguments = packed_down(draw, layout, tokens, 4 * BLOCK)
+    levels = quantized.eight_bit(draw, layout, activations, tokens, 16, 256)["x"]
+    gates = 2 ** levels.abs().amax(1, keepdim=True).log2().floor() / 4
+    arguments["x"] = torch.cat([levels, levels.new_zeros(tokens, 4 * BLOCK - 1), gates], 1)
+    arguments["ids"] = (draw.uniform(tokens, 2) ** 2 * 6).int()
+    arguments["down_bias"] = draw.normal(len(arguments["down"]), arguments["x"].shape[1], std=0.5)
+    return _with_gate_up_in(Layout.parse(layout), arguments) | {"activations": activations}
 
 
 def _packed_down_with_bias(draw: Draw, tokens: int) -> Arguments:
@@ -218,6 +233,8 @@ CASES = [
     builtin(_MIX, "gate_up in MXFP4, 1 token", packed_gate_up, "mxfp4-g64-s32", 1),
     builtin(_MIX, "down in NVFP4, 9 tokens", packed_down, "nvfp4-g256-f32-s16", 9),
     builtin(_MIX, "both packed", _both_packed, "mxfp4-g64-s32", 23),
+    builtin(_MIX, "fp8 by fp8, 60 tokens", eight_bit, "fp8-g128-f32", "fp8", 60),
+    builtin(_MIX, "int4 by int8, many rows for each expert", eight_bit, "int4-g128-f16", "int8", 500),
     builtin(_MIX, "packed gates and float ups", _packed_unlike, 23, _LAYOUTS[0], None),
     builtin(_MIX, "packed down, many rows for each expert", packed_down, _LAYOUTS[0], 1500),
     *(builtin(_MIX, f"packed, normed, {n} tokens", packed_gate_up, _LAYOUTS[0], n, "norm_weight") for n in (1, 300)),

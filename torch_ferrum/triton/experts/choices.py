@@ -6,8 +6,10 @@ import torch
 
 from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import bucket
-from torch_ferrum.quant.layout import BLOCK
+from torch_ferrum.quant.layout import BLOCK, Layout
+from torch_ferrum.triton.experts import eight_bit
 from torch_ferrum.triton.experts.by_pair import AnyVector, ByPair
+from torch_ferrum.triton.experts.eight_bit import ExpertEightBit
 from torch_ferrum.triton.experts.grouped import AnyTile, Grouped
 from torch_ferrum.triton.experts.hopper import ExpertHopper
 from torch_ferrum.triton.experts.narrow import ExpertNarrow
@@ -19,6 +21,8 @@ from torch_ferrum.triton.experts.tiled import ExpertTile
 from torch_ferrum.triton.gemm import vector
 from torch_ferrum.triton.quantized import staging
 from torch_ferrum.triton.quantized import vector as quantized
+from torch_ferrum.triton.quantized.eight_bit.choices import can_round
+from torch_ferrum.triton.quantized.eight_bit.product import EightBit
 from torch_ferrum.triton.quantized.narrow import RUN
 from torch_ferrum.triton.quantized.packed import Packed
 from torch_ferrum.triton.runtime.device import Hardware, hardware
@@ -32,6 +36,8 @@ _PAIRS_PER_EXPERT = {"float32": 2, "packed": 1 / 2, "16 bits": 1 / 8}
 is rare. Without tensor cores, a group's idle rows cost time too."""
 _MOST_LOOKED_UP_BYTES = 128 << 20
 """`ByPair` decodes a codebook more slowly than `SortedRows`, which beyond these has made up for its sort."""
+_LEAST_ROUNDED_SHARE = {8: 64, 4: 128}
+"""By the weights' bits: the pairs for each expert from which the 8-bit tensor cores make up for the rounding."""
 
 
 def configs(products: Sequence[ExpertGemm]) -> list[Config]:
@@ -48,6 +54,24 @@ def configs(products: Sequence[ExpertGemm]) -> list[Config]:
         wins = tokens == 1 or (pairs <= _PAIRS_PER_EXPERT[kind] * first.experts and not is_slow)
         offered = [*by_pair, *offered] if wins else [*offered, *by_pair]
     return [*offered, Grouped(16, *[ExpertTile(64, 32, warps=4, stages=2)] * len(products))]
+
+
+def rounding_config(products: Sequence[ExpertGemm], activations: str) -> SortedRows | None:
+    """For the 8-bit tensor cores, if every product may use them and that is faster. Few rows are never rounded."""
+    first, (tokens, top_k) = products[0], products[0].ids.shape
+    layouts = [each.packed.layout for each in products if each.packed]
+    if is_batch_invariant() or sum(can_round(each, first.x, activations) for each in layouts) < len(products):
+        return None
+    share = bucket(tokens) * top_k // first.experts
+    if share < max(_LEAST_ROUNDED_SHARE[each.bits] for each in layouts):
+        return None
+    rows = min(bucket(2 * share), 256)
+    return SortedRows(rows, *(_eight_bit(hardware(first.x.device), each, activations, rows) for each in layouts))
+
+
+def _eight_bit(gpu: Hardware, layout: Layout, activations: str, rows: int) -> ExpertEightBit:
+    sizes = EightBit(rows, eight_bit.BLOCK_K.value, eight_bit.WARPGROUPS.value, stages=1)
+    return ExpertEightBit(activations, rows // 4, gpu.stages(sizes.stage_bytes(layout), 12, sizes.epilogue_bytes))
 
 
 def _looked_up_bytes(products: Sequence[ExpertGemm]) -> int:

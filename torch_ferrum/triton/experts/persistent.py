@@ -7,7 +7,7 @@ theirs. A group that is far from full takes a shorter product, and fewer rows of
 from typing import NamedTuple
 
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -36,6 +36,7 @@ from torch_ferrum.triton.gemm.epilogue import finish
 from torch_ferrum.triton.quantized.decode import SHRINKAGE, TILE
 from torch_ferrum.triton.runtime.device import Hardware, hardware
 from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor
+from torch_ferrum.triton.runtime.narrowing import use_columns
 
 _HEIGHTS, _LEAST_HEIGHT = 3, 8
 _MOST_ROWS_IN_WARPS = gl.constexpr(16)
@@ -107,6 +108,7 @@ def _add_stage(
     before: Block,
     COLUMNS: Const,
     HEIGHT: Const,
+    USED: Const,
     LAYOUT: Const,
     SHRUNK: Const,
 ) -> Block:
@@ -127,6 +129,7 @@ def _add_stage(
         if IN_WARPS:
             product = mma_v2(decoded, values, product)
         else:
+            use_columns(USED)
             product = hopper.warpgroup_mma(decoded, values, product, is_async=True)
             product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
             if at == 0 and before is not None:
@@ -137,8 +140,10 @@ def _add_stage(
 
 
 @gluon.jit
-def _product(stages: Stages, turn: Extents, K: Const, HEIGHT: Const, LAYOUT: Const, SHRUNK: Const) -> tuple:
-    """`[HEIGHT, rows of the weight]`, and the next stage and phase."""
+def _product(
+    stages: Stages, turn: Extents, K: Const, HEIGHT: Const, USED: Const, LAYOUT: Const, SHRUNK: Const
+) -> tuple:
+    """`[HEIGHT, rows of the weight]`, of which only the first USED count, and the next stage and phase."""
     STAGES: Const = stages.full.shape[0]
     BLOCK_K: Const = stages.x.shape[2]
     IN_WARPS: Const = stages.x.shape[1] <= _MOST_ROWS_IN_WARPS
@@ -146,16 +151,25 @@ def _product(stages: Stages, turn: Extents, K: Const, HEIGHT: Const, LAYOUT: Con
         (gl.num_warps() * TILE, HEIGHT), gl.float32, _product_layout(gl.num_warps(), stages.x.shape[1], HEIGHT)
     )
     product = zeros if IN_WARPS else hopper.warpgroup_mma_init(zeros)
-    product = _add_stage(product, stages, turn, None, pipeline.first_columns(K, BLOCK_K), HEIGHT, LAYOUT, SHRUNK)
+    product = _add_stage(product, stages, turn, None, pipeline.first_columns(K, BLOCK_K), HEIGHT, USED, LAYOUT, SHRUNK)
     stage, phase = turn
     for _ in range((K - 1) // BLOCK_K):
         before = stage
         stage, phase = advance(stage, phase, STAGES)
-        product = _add_stage(product, stages, (stage, phase), before, BLOCK_K, HEIGHT, LAYOUT, SHRUNK)
+        product = _add_stage(product, stages, (stage, phase), before, BLOCK_K, HEIGHT, USED, LAYOUT, SHRUNK)
     total = product if IN_WARPS else hopper.warpgroup_mma_wait(0, deps=(product,))
     if not IN_WARPS:
+        use_columns(USED)  # again, so that LLVM cannot merge the ends of products of different sizes
         pipeline.release(stages, stage)
     return total.permute(1, 0) * (SHRINKAGE if SHRUNK else 1.0), advance(stage, phase, STAGES)
+
+
+@gluon.constexpr_function
+def _sizes(rows: int, heights: int) -> tuple[int, ...]:
+    """The rows that a product may use, from the most down to 0: each height, and halfway between two for `wgmma`."""
+    whole = [rows >> at for at in range(heights)]
+    between = [3 * height // 4 for height in whole[:-1] if height > _MOST_ROWS_IN_WARPS.value]
+    return (*sorted(whole + between, reverse=True), 0)
 
 
 @gluon.constexpr_function
@@ -174,7 +188,7 @@ def _work(
     turn: Extents,
     N_out: Const,
     K: Const,
-    HEIGHT: Const,
+    USED: Const,
     LAYOUT: Const,
     ACTIVATION: Const,
     SHRUNK: Const,
@@ -182,6 +196,7 @@ def _work(
 ) -> Extents:
     """Multiplies and stores one piece of work. Returns the next stage and phase."""
     WARPS: Const = gl.num_warps()
+    HEIGHT: Const = next_power_of_2(USED)
     GATED: Const = stages.weights[0].shape[1] == 2
     COLUMNS: Const = WARPS * TILE // (2 if GATED else 1)
     PIECE: Const = min(HEIGHT, WARPS * _STORED_PER_WARP // COLUMNS)
@@ -196,7 +211,7 @@ def _work(
             row = gl.load(job.routes + job.pairs + row, line < count - at * PIECE, 0, volatile=True)
         rows += (row,)
 
-    value, turn = _product(stages, turn, K, HEIGHT, LAYOUT, SHRUNK)
+    value, turn = _product(stages, turn, K, HEIGHT, USED, LAYOUT, SHRUNK)
     up = None
     own_bias = bias + bias_start(expert, N_out, GATED) if bias is not None else None
     if GATED:
@@ -233,7 +248,7 @@ def _multiply(
     IS_DOWN: Const,
     PDL: Const,
 ) -> None:
-    ROWS: Const = stages.x.shape[1]
+    SIZES: Const = _sizes(stages.x.shape[1], HEIGHTS)
     works, following = pipeline.group_count(job) * BLOCKS, pipeline.group_at(job, gl.program_id(0) // BLOCKS)
     await_earlier_kernels(PDL)
     stage, phase = 0, 0
@@ -241,11 +256,11 @@ def _multiply(
         expert, first_row, count = following
         work = (expert, first_row, count, index % BLOCKS)
         following = pipeline.group_at(job, (index + gl.num_programs(0)) // BLOCKS)
-        for at in gl.static_range(HEIGHTS):
-            if pipeline.takes_height(count, ROWS, at, HEIGHTS):
+        for at in gl.static_range(len(SIZES) - 1):
+            if (count <= SIZES[at]) & (count > SIZES[at + 1]):
                 turn = (stage, phase)
                 stage, phase = _work(
-                    out, bias, stages, job, work, turn, N_out, K, ROWS >> at, LAYOUT, ACTIVATION, SHRUNK, IS_DOWN
+                    out, bias, stages, job, work, turn, N_out, K, SIZES[at], LAYOUT, ACTIVATION, SHRUNK, IS_DOWN
                 )
 
 

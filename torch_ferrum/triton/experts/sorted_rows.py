@@ -4,7 +4,7 @@ The first products write their rows in that order too, and the last one returns 
 
 The *routes* are int32: each pair's row, each row's pair, the number of groups, and for each group its expert, its first
 row and how many rows it has. The sort and the gather let the next kernel start only once all earlier ones have ended.
-So every product may read the routes and its weights while it waits.
+So a product of unrounded rows may read the routes and its weights while it waits.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,6 +29,7 @@ from torch_ferrum.triton.common.language import (
     program,
 )
 from torch_ferrum.triton.experts.counting import count_pairs, most_groups, sorter
+from torch_ferrum.triton.experts.eight_bit import ExpertEightBit
 from torch_ferrum.triton.experts.operands import arranged
 from torch_ferrum.triton.experts.persistent import ExpertPersistent
 from torch_ferrum.triton.experts.pipeline import GROUP_FIELDS
@@ -38,12 +39,14 @@ from torch_ferrum.triton.runtime.launcher import Kernel
 MAX_WIDTH = 16384
 """One program holds a row of x."""
 
+SortedTile = ExpertPersistent | ExpertEightBit
+
 
 class SortedRows(NamedTuple):
     rows: int
-    first: ExpertPersistent
-    second: ExpertPersistent
-    up: ExpertPersistent | None = None
+    first: SortedTile
+    second: SortedTile
+    up: SortedTile | None = None
 
     def routes(self, product: ExpertGemm) -> Spec:
         size = 2 * product.ids.numel + 1 + GROUP_FIELDS.value * most_groups(product, self.rows)
@@ -55,9 +58,9 @@ class SortedRows(NamedTuple):
     def plan(self, products: Sequence[ExpertGemm]) -> list[Launch]:
         return list(map(self._plan, filter(None, (self.first, self.second, self.up)), products))
 
-    def _plan(self, tile: ExpertPersistent, product: ExpertGemm) -> Launch:
+    def _plan(self, tile: SortedTile, product: ExpertGemm) -> Launch:
         routes, x, pairs = self.routes(product), product.x, product.ids.numel
-        if product.is_down:
+        if product.is_down or isinstance(tile, ExpertEightBit):
             return tile.plan(product, routes, self.rows)
         rows, width = Spec.dense((pairs, x.shape[1]), x.dtype, x.device), bucket(x.shape[1])
         multiply, new_rows = tile.plan(product._replace(x=rows), routes, self.rows), rows.allocator()

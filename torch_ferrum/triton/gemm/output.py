@@ -74,9 +74,16 @@ def _through(buffer: Pointer, block: Block, LAYOUT: Const) -> Block:
 
 @gluon.jit
 def store(
-    output: Output, job: Extents, x_scales: Pointer, pieces: Extents, place: Extents, GATED: Const, ACTIVATION: Const
+    output: Output,
+    job: Extents,
+    x_scales: Pointer,
+    pieces: Extents,
+    place: Extents,
+    GATED: Const,
+    ACTIVATION: Const,
+    targets: Pointer = None,
 ) -> None:
-    """Each piece is `[ROWS, a run of the output's rows]`, and `paired` when gated."""
+    """Each piece is `[ROWS, a run of the output's rows]`, and `paired` when gated. `targets` renumbers the rows."""
     first, block, split = place
     PIECE: Const = pieces[0].shape[1]
     COLUMNS: Const = ROWS // 2 if GATED else ROWS
@@ -91,6 +98,10 @@ def store(
     if output.residual is not None:
         residual = output.residual + row.to(gl.int64) * output.residual_stride + column
         added = (gl.load(residual, rows_left > 0),)
+    if targets is not None:
+        moved = ()
+        for at in gl.static_range(len(pieces)):
+            moved += (gl.load(targets + row + at * PIECE, row + at * PIECE < job.rows, 0),)
     if x_scales is not None:
         async_copy.wait_group(0)
         sync_warps()
@@ -108,4 +119,8 @@ def store(
         own = block * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, value.type.layout))[None, :]
         more = _through(buffer, added[at], gl.constexpr(value.type.layout)) if output.residual is not None else None
         value = finish(value, up, output.bias, more, own, job.N_out, ACTIVATION).to(DTYPE)
-        gl.store(out + at * PIECE * output.out_stride, _through(buffer, value, LINES), rows_left > at * PIECE)
+        if targets is None:
+            lines = out + at * PIECE * output.out_stride
+        else:
+            lines = output.out + moved[at].to(gl.int64) * output.out_stride + column
+        gl.store(lines, _through(buffer, value, LINES), rows_left > at * PIECE)

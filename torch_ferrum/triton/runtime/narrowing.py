@@ -21,13 +21,16 @@ def _mark(columns: int) -> str:
 
 @gluon.jit
 def use_columns(COLUMNS: Const) -> None:
-    """Holds for every product of the kernel. Their other columns may be anything."""
+    """Holds for the products up to the next such mark in the code. Their other columns may be anything."""
     gl.inline_asm_elementwise(_mark(COLUMNS), "=r", [], gl.int32, False, 1)
 
 
 def with_narrow_products(ptx: str) -> str:
+    unmarked, *marked = re.split(f"(?={_MARK})", ptx)
+    return "".join([unmarked, *map(_narrowed, marked)])
+
+
+def _narrowed(code: str) -> str:
     """A thread's accumulators are listed by columns, one for every two."""
-    if not (marked := re.search(rf"{_MARK} (\d+)", ptx)):
-        return ptx
-    columns = int(marked[1])
-    return _WGMMA.sub(lambda old: f"{old[1]}{columns}{old[2]} {{{','.join(old[3].split(',')[: columns // 2])}}}", ptx)
+    columns = int(code.removeprefix(_MARK).split(maxsplit=1)[0])
+    return _WGMMA.sub(lambda old: f"{old[1]}{columns}{old[2]} {{{','.join(old[3].split(',')[: columns // 2])}}}", code)

@@ -11,7 +11,9 @@ from torch_ferrum.quant.rounding import LEAST_MAGNITUDE
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
+    Count,
     Extent,
+    Extents,
     Pointer,
     Real,
     await_earlier_kernels,
@@ -23,6 +25,8 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.runtime.launcher import Kernel
 
 _MAX_COLUMNS = 16384
+_MOST_PROGRAMS = 4096
+"""A card starts about one in a nanosecond, which is longer than a short row takes."""
 _LEAST_MAGNITUDE = tl.constexpr(LEAST_MAGNITUDE)
 
 
@@ -41,12 +45,18 @@ class Rounded(NamedTuple):
         )
 
 
-def round_rows(rounded: Rounded, x: Spec, norm_weight: Spec | None, eps: float) -> Launch:
-    """The launch takes the codes, the scales, x and the norm's weight."""
+def round_rows(rounded: Rounded, x: Spec, norm_weight: Spec | None, eps: float, places: Spec | None = None) -> Launch:
+    """The launch takes the codes, the scales, x, the norm's weight and the places.
+
+    With `places`, each row of x has as many of those as there are scales for it. It goes to each that is not -1.
+    """
     rows, k = x.shape
     columns = min(bucket(k), _MAX_COLUMNS)
     sizes = {"K": k, "x_stride": x.strides[0], "WIDE": k > columns, "COLUMNS": columns}
-    return Kernel(_round_rows, rows, *rounded, x, norm_weight, eps=eps, num_warps=max(columns // 1024, 1), **sizes)
+    sizes |= {"COPIES": rounded.scales.numel // rows, "num_warps": max(columns // 1024, 1)}
+    return Kernel(
+        _round_rows, min(rows, _MOST_PROGRAMS), *rounded, x, norm_weight, places, count=rows, eps=eps, **sizes
+    )
 
 
 @triton.jit
@@ -64,11 +74,13 @@ def _load(x: Pointer, norm_weight: Pointer, column: Block, K: Extent) -> tuple[B
 
 
 @triton.jit
-def _store(codes: Pointer, levels: Block, column: Block, K: Extent) -> None:
+def _store(codes: Pointer, rows: Extents, levels: Block, column: Block, K: Extent) -> None:
     if codes.dtype.element_ty == tl.int8:
         # Beside 1.5 * 2 ** 23, a float's last bits are the nearest integer.
         levels = (levels + 12582912.0).to(tl.int32, bitcast=True)
-    tl.store(codes + column, _operand_order(levels.to(codes.dtype.element_ty)), column < K)
+    ordered = _operand_order(levels.to(codes.dtype.element_ty))
+    for at in tl.static_range(len(rows)):
+        tl.store(codes + rows[at] * K + column, ordered, (column < K) & (rows[at] >= 0))
 
 
 @triton.jit
@@ -77,21 +89,42 @@ def _round_rows(
     scales: Pointer,
     x: Pointer,
     norm_weight: Pointer,
+    places: Pointer,
+    count: Count,
     K: Extent,
     x_stride: Extent,
     eps: Real,
     WIDE: Const,
     COLUMNS: Const,
+    COPIES: Const,
     PDL: Const,
 ) -> None:
-    """The norm's factor is the same for a whole row, so it changes only the scale."""
-    TOP: Const = 127.0 if codes.dtype.element_ty == tl.int8 else 448.0
     let_next_kernel_start(PDL)
     if PDL and tl.program_id(0) == 0:
         prefetch_vector(norm_weight, K, tl.arange(0, 256))
     await_earlier_kernels(PDL)
+    for row in range(program(), count, tl.num_programs(0)):
+        targets = ()
+        for at in tl.static_range(COPIES):
+            targets += (row if places is None else tl.load(places + row * COPIES + at),)
+        _round_row(codes, scales, x + row * x_stride, norm_weight, targets, K, eps, WIDE, COLUMNS)
+
+
+@triton.jit
+def _round_row(
+    codes: Pointer,
+    scales: Pointer,
+    x: Pointer,
+    norm_weight: Pointer,
+    rows: Extents,
+    K: Extent,
+    eps: Real,
+    WIDE: Const,
+    COLUMNS: Const,
+) -> None:
+    """The norm's factor is the same for a whole row, so it changes only the scale."""
+    TOP: Const = 127.0 if codes.dtype.element_ty == tl.int8 else 448.0
     K = K // 32 * 32  # tells Triton that whole vectors of codes are inside
-    x, codes = x + program() * x_stride, codes + program() * K
     column, end = tl.arange(0, COLUMNS), K if WIDE else COLUMNS
 
     raw, held = _load(x, norm_weight, column, K)
@@ -104,10 +137,11 @@ def _round_rows(
     if norm_weight is not None:
         scale *= tl.rsqrt(tl.sum(squares) / tl.cast(K, tl.float32) + eps)
 
-    tl.store(scales + program(), scale)
-    _store(codes, held * inverse, column, K)
+    for at in tl.static_range(len(rows)):
+        tl.store(scales + rows[at], scale, rows[at] >= 0)
+    _store(codes, rows, held * inverse, column, K)
     for start in range(COLUMNS, end, COLUMNS):
-        _store(codes, _load(x, norm_weight, start + column, K)[1] * inverse, start + column, K)
+        _store(codes, rows, _load(x, norm_weight, start + column, K)[1] * inverse, start + column, K)
 
 
 @triton.jit

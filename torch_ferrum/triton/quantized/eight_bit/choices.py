@@ -5,7 +5,7 @@ Times are counted in the bytes that an SM can copy from L2 meanwhile, which fits
 
 from triton import cdiv
 
-from torch_ferrum.launch import bucket
+from torch_ferrum.launch import Spec, bucket
 from torch_ferrum.quant.layout import Layout
 from torch_ferrum.triton.gemm.choices import MIN_SPLIT_K
 from torch_ferrum.triton.gemm.output import ROWS
@@ -31,11 +31,13 @@ _EPILOGUE_K = 512
 _REDUCTION_LAUNCH_TIME, _REDUCTION_ELEMENT_TIME = 330_000, 0.3
 
 
+def can_round(layout: Layout, x: Spec, activations: str) -> bool:
+    is_able = hardware(x.device).capability == 90 and x.dtype.itemsize == 2
+    return is_able and (layout.codes, activations) in _MIN_ROWS and layout.group >= _MIN_GROUP and not layout.subgroup
+
+
 def is_faster(layout: Layout, problem: Problem, activations: str) -> bool:
-    is_able = hardware(problem.x.device).capability == 90 and problem.x.dtype.itemsize == 2
-    min_rows = _MIN_ROWS.get((layout.codes, activations))
-    is_worth = min_rows is not None and bucket(problem.rows) >= min_rows
-    return is_able and is_worth and layout.group >= _MIN_GROUP and not layout.subgroup
+    return can_round(layout, problem.x, activations) and bucket(problem.rows) >= _MIN_ROWS[layout.codes, activations]
 
 
 def configs(layout: Layout, problem: Problem) -> list[EightBit]:

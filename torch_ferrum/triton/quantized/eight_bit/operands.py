@@ -22,13 +22,17 @@ from torch_ferrum.triton.runtime.launcher import TmaDescriptor
 LINE_BYTES = gl.constexpr(128)
 
 
-def descriptors(weight: Packed, block_k: int, gated: bool) -> tuple[TmaDescriptor, TmaDescriptor]:
-    """Of the codes, `[part, tile, group, line, word]`, and of the scales, `[part, tile, group, place in a record]`."""
+def descriptors(weight: Packed, block_k: int, gated: bool, matrices: int = 1) -> tuple[TmaDescriptor, TmaDescriptor]:
+    """Of the codes, `[part, tile, group, line, word]`, and of the scales, `[part, tile, group, place in a record]`.
+
+    With several `matrices` like `weight` in one stack, their parts follow each other.
+    """
     (tiles, groups, record_bytes), layout, parts = weight.records.shape, weight.layout, 2 if gated else 1
 
     def described(dtype: torch.dtype, record: tuple[int, ...], block: list[int]) -> TmaDescriptor:
         inner = Spec.dense(record, dtype, weight.records.device)
-        outer = Spec.dense((parts, tiles // parts, groups, record_bytes // dtype.itemsize), dtype, inner.device)
+        shape = (matrices * parts, tiles // parts, groups, record_bytes // dtype.itemsize)
+        outer = Spec.dense(shape, dtype, inner.device)
         spec = outer._replace(shape=(*outer.shape[:3], *record), strides=(*outer.strides[:3], *inner.strides))
         return TmaDescriptor(spec, [parts, ROWS.value // TILE.value // parts, 1, *block])
 

@@ -61,21 +61,28 @@ def place_of(work: Block, job: Job, stages: Stages, CLUSTER: Const) -> tuple[Blo
 
 
 @gluon.jit
-def _copy_weights(
-    sources: Sources, stages: Stages, stage: Block, block: Block, step: Block, LAYOUT: Const, ONCE: Const
+def expect(sources: Sources, stages: Stages, stage: Block, PIECES: Const, wanted: Block = True) -> None:
+    """Announces a stage's weights and that many pieces of x."""
+    WARPGROUPS: Const = stages.codes.shape[0] // stages.full.shape[0]
+    WEIGHTS: Const = WARPGROUPS * (sources.codes.block_type.nbytes + sources.scales.block_type.nbytes)
+    mbarrier.expect(stages.full.index(stage), PIECES * stages.x.numel // stages.x.shape[0] + WEIGHTS, pred=wanted)
+
+
+@gluon.jit
+def copy_weights(
+    sources: Sources, stages: Stages, stage: Block, matrix: Block, block: Block, step: Block, LAYOUT: Const, ONCE: Const
 ) -> None:
     _, codes, scales = sources
     WARPGROUPS: Const = stages.codes.shape[0] // stages.full.shape[0]
     GROUP_STEPS: Const = LAYOUT.scales_start // LINE_BYTES // codes.block_shape[3]
     FIRST_SCALE: Const = LAYOUT.scales_start * 8 // LAYOUT.scale_bits
     full, group, line = stages.full.index(stage), step // GROUP_STEPS, step % GROUP_STEPS * codes.block_shape[3]
-    X_BYTES: Const = stages.x.numel // stages.full.shape[0]
-    mbarrier.expect(full, X_BYTES + WARPGROUPS * (codes.block_type.nbytes + scales.block_type.nbytes))
+    part = matrix * codes.block_shape[0]
     begin_read_once(ONCE)
     for at in gl.static_range(WARPGROUPS):
         tile, buffer = (block + at) * codes.block_shape[1], stage * WARPGROUPS + at
-        tma_load(codes, [0, tile, group, line, 0], full, stages.codes.index(buffer))
-        tma_load(scales, [0, tile, group, FIRST_SCALE], full, stages.scales.index(buffer))
+        tma_load(codes, [part, tile, group, line, 0], full, stages.codes.index(buffer))
+        tma_load(scales, [part, tile, group, FIRST_SCALE], full, stages.scales.index(buffer))
     end_read_once(ONCE)
 
 
@@ -93,7 +100,8 @@ def fill(sources: Sources, stages: Stages, job: Job, LAYOUT: Const, CONSTANT: Co
     early = gl.minimum(job.steps, STAGES if CONSTANT else 0)
     _, first_block, first_split = place_of(first, job, stages, CLUSTER)
     for ahead in range(early):
-        _copy_weights(sources, stages, ahead, first_block, first_split * job.steps + ahead, LAYOUT, ONCE)
+        expect(sources, stages, ahead, PIECES)
+        copy_weights(sources, stages, ahead, 0, first_block, first_split * job.steps + ahead, LAYOUT, ONCE)
     await_earlier_kernels(PDL)
     stage, phase = 0, 1
     for work in range(first, job.works, gl.num_programs(0) // CLUSTER):
@@ -103,7 +111,8 @@ def fill(sources: Sources, stages: Stages, job: Job, LAYOUT: Const, CONSTANT: Co
                 early -= 1
             else:
                 multicast.await_release(stages.releases, stage, phase)
-                _copy_weights(sources, stages, stage, block, step, LAYOUT, ONCE)
+                expect(sources, stages, stage, PIECES)
+                copy_weights(sources, stages, stage, 0, block, step, LAYOUT, ONCE)
             for at in gl.static_range(PIECES * PANELS):
                 corner = [row + (at // PANELS * CLUSTER + rank) * SHARE[0], (step * PANELS + at % PANELS) * SHARE[1]]
                 buffer = shares.index((stage * PIECES * PANELS + at) * CLUSTER + rank)

@@ -42,7 +42,7 @@ from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor
 
 PIECE_ROWS = 64
 """The most rows of x in one `wgmma`. The next runs while one's product is added."""
-_COPIER_REGISTERS = gl.constexpr(24)
+COPIER_REGISTERS = gl.constexpr(24)
 _OTHER_REGISTERS, _MAX_REGISTERS, _BARRIER_BYTES = 48, 240, 1536
 
 
@@ -72,7 +72,7 @@ class EightBit(NamedTuple):
 
         def run(out: Tensor, x: Tensor, records: Tensor, bias: Tensor, residual: Tensor, norm_weight: Tensor) -> None:
             workspaces = rounded.codes.empty(), rounded.scales.empty()
-            round_x(*workspaces, x, norm_weight)
+            round_x(*workspaces, x, norm_weight, None)
             product(out, workspaces, records, bias, residual)
 
         return run
@@ -88,7 +88,7 @@ class EightBit(NamedTuple):
             cdiv(problem.rows, self.block_m) * across * self.split_k,
             min(self.block_m, PIECE_ROWS) // self.cluster,
         )
-        all_registers = self.warpgroups * self._registers() + _COPIER_REGISTERS.value
+        all_registers = self.warpgroups * self._registers() + COPIER_REGISTERS.value
         kernel = Kernel(
             _eight_bit_gemm,
             cdiv(works, cdiv(works, hardware(problem.out.device).sm_count // self.cluster)) * self.cluster,
@@ -147,22 +147,70 @@ def _give_turn(WARPGROUP: Const, IN_TURNS: Const) -> None:
         gl.inline_asm_elementwise(_on_turn("arrive", WARPGROUP), "=r", [], gl.int32, False, 1)
 
 
+@gluon.constexpr_function
+def _takes_turns(warpgroups: int, pieces: int) -> bool:
+    """In turns, one warpgroup reads its next weights while the other has the tensor cores. Short steps lose by that."""
+    return warpgroups == 2 and pieces > 2
+
+
+@gluon.jit
+def open_turns(stages: Stages, OWN: Const) -> Pointer:
+    """Each warpgroup calls this once. Returns its room for the scales of x."""
+    PIECES: Const = stages.x.shape[0] // stages.full.shape[0]
+    _give_turn(0, _takes_turns(stages.codes.shape[0] // stages.full.shape[0], PIECES) and OWN == 1)
+    ROOM: Const = next_power_of_2(PIECES * stages.x.shape[1])
+    return gl.allocate_shared_memory(gl.float32, [ROOM], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def sum_steps(
+    stages: Stages,
+    stage: Block,
+    phase: Block,
+    steps: Block,
+    never: Block,
+    OWN: Const,
+    PIECES: Const,
+    LAYOUT: Const,
+    CLUSTER: Const,
+) -> tuple:
+    """The totals for the first PIECES of each stage's pieces of x, and the next stage and phase."""
+    WARPGROUPS: Const = stages.codes.shape[0] // stages.full.shape[0]
+    PIECE: Const = stages.x.shape[1]
+    STRIDE: Const = stages.x.shape[0] // stages.full.shape[0]
+    PRODUCT: Const = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PIECE, 32])
+    IN_TURNS: Const = _takes_turns(WARPGROUPS, PIECES)
+    product = gl.zeros((ROWS, PIECE), gl.int32 if stages.x.dtype.is_int() else gl.float32, PRODUCT)
+    totals, spare = (product.to(gl.float32),) * PIECES, product
+    for _ in range(steps):
+        mbarrier.wait(stages.full.index(stage), phase)
+        buffer = stage * WARPGROUPS + OWN
+        levels = read_levels(stages.codes.index(buffer), LAYOUT, stages.x.dtype, PRODUCT)
+        scale = read_scales(stages.scales.index(buffer), LAYOUT, stages.x.dtype, PRODUCT)
+        _await_turn(OWN, IN_TURNS)
+        if PIECES % 2:  # so that each product keeps its registers from step to step
+            product, spare = spare, product
+        running = _start(levels, stages.x.index(stage * STRIDE), spare, never)
+        for at in gl.static_range(1, PIECES):
+            following = _start(levels, stages.x.index(stage * STRIDE + at), product, never)
+            _give_turn(1 - OWN, IN_TURNS and at == PIECES - 1)
+            product, running = hopper.warpgroup_mma_wait(1, deps=(running,)), following
+            totals, spare = _add(totals, at - 1, product, scale), product
+        product = hopper.warpgroup_mma_wait(0, deps=(running,))
+        multicast.release(stages.releases, stage, True, CLUSTER)
+        totals = _add(totals, PIECES - 1, product, scale)
+        stage, phase = advance(stage, phase, stages.full.shape[0])
+    return totals, stage, phase
+
+
 @gluon.jit
 def _multiply(
     output: Output, stages: Stages, job: Job, OWN: Const, LAYOUT: Const, ACTIVATION: Const, CLUSTER: Const, PDL: Const
 ) -> None:
-    WARPGROUPS: Const = stages.codes.shape[0] // stages.full.shape[0]
-    PIECE: Const = stages.x.shape[1]
     PIECES: Const = stages.x.shape[0] // stages.full.shape[0]
     GATED: Const = stages.codes.shape[1] == 2
-    PRODUCT: Const = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PIECE, 32])
-    # In turns, one warpgroup reads its next weights while the other has the tensor cores. Short steps lose by that.
-    IN_TURNS: Const = WARPGROUPS == 2 and PIECES > 2
-    x_scales = gl.allocate_shared_memory(
-        gl.float32, [next_power_of_2(PIECES * PIECE)], gl.SwizzledSharedLayout(1, 1, 1, [0])
-    )
     multicast.meet_cluster(CLUSTER)
-    _give_turn(0, IN_TURNS and OWN == 1)
+    x_scales = open_turns(stages, OWN)
     await_earlier_kernels(PDL)
     stage, phase, never = 0, 0, job.rows < 0
     gl.assume(job.steps > 0)
@@ -170,26 +218,7 @@ def _multiply(
         row, block, split = place_of(work, job, stages, CLUSTER)
         fetch_scales(output, job, x_scales, row)
         prefetch_residual(output, job, row, block + OWN, x_scales.shape[0], GATED)
-        product = gl.zeros((ROWS, PIECE), gl.int32 if stages.x.dtype.is_int() else gl.float32, PRODUCT)
-        totals, spare = (product.to(gl.float32),) * PIECES, product
-        for _ in range(job.steps):
-            mbarrier.wait(stages.full.index(stage), phase)
-            buffer = stage * WARPGROUPS + OWN
-            levels = read_levels(stages.codes.index(buffer), LAYOUT, stages.x.dtype, PRODUCT)
-            scale = read_scales(stages.scales.index(buffer), LAYOUT, stages.x.dtype, PRODUCT)
-            _await_turn(OWN, IN_TURNS)
-            if PIECES % 2:  # so that each product keeps its registers from step to step
-                product, spare = spare, product
-            running = _start(levels, stages.x.index(stage * PIECES), spare, never)
-            for at in gl.static_range(1, PIECES):
-                following = _start(levels, stages.x.index(stage * PIECES + at), product, never)
-                _give_turn(1 - OWN, IN_TURNS and at == PIECES - 1)
-                product, running = hopper.warpgroup_mma_wait(1, deps=(running,)), following
-                totals, spare = _add(totals, at - 1, product, scale), product
-            product = hopper.warpgroup_mma_wait(0, deps=(running,))
-            multicast.release(stages.releases, stage, True, CLUSTER)
-            totals = _add(totals, PIECES - 1, product, scale)
-            stage, phase = advance(stage, phase, stages.full.shape[0])
+        totals, stage, phase = sum_steps(stages, stage, phase, job.steps, never, OWN, PIECES, LAYOUT, CLUSTER)
         store(output, job, x_scales, totals, (row, block + OWN, split), GATED, ACTIVATION)
 
 
@@ -215,7 +244,7 @@ def _share_out(
                 (fill, (sources, stages, job, LAYOUT, CONSTANT, ONCE, PDL)),
             ],
             [1],
-            [_COPIER_REGISTERS],
+            [COPIER_REGISTERS],
         )
     else:
         gl.warp_specialize(
@@ -227,7 +256,7 @@ def _share_out(
                 (multicast.meet_cluster, (CLUSTER,)),
             ],
             [4, 1, 1, 2],
-            [REGISTERS, _COPIER_REGISTERS, _COPIER_REGISTERS, _COPIER_REGISTERS],
+            [REGISTERS, COPIER_REGISTERS, COPIER_REGISTERS, COPIER_REGISTERS],
         )
 
 
