@@ -184,8 +184,9 @@ def test_drafts_that_lost_time_need_a_better_match():
     speculator.note(8, 0)
     assert not drafts_after(2)
     assert drafts_after(16)
-    assert speculator.expects_drafts
+    assert not speculator.expects_drafts
     speculator.note(15, 15)
+    assert speculator.expects_drafts
     assert drafts_after(2)
 
 

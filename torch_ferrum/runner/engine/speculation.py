@@ -27,6 +27,8 @@ _ALLOWANCE, _MOST_CREDIT = 0.01, 8
 """In tokens: what drafts may lose for each step, and how much of an old gain makes up for new losses."""
 _TELLING_MATCH, _WATCHFUL_STEPS = 4, 12
 """For so many steps after a match of that length, the text may well be copying, and just have changed a word."""
+_WATCHING_COST = 0.2
+"""Of each such step that would have been part of a multi-step decode, since the host may not keep up."""
 
 
 class Forecast(NamedTuple):
@@ -118,6 +120,10 @@ class PromptLookup(Speculator):
         self._forecasts: dict[Request, tuple[str, Forecast]] = {}  # with the text from which each was made
         self._credit = 0.0
 
+    @property
+    def expects_drafts(self) -> bool:
+        return super().expects_drafts and self._credit >= 0
+
     def note(self, drafted: int, accepted: int) -> None:
         self._credit = min(self._credit + accepted, _MOST_CREDIT)
 
@@ -145,6 +151,8 @@ class PromptLookup(Speculator):
             speeds[0] *= _FALSE_START if self._credit >= 0 else _START_IN_DEBT
         chosen = [row for _, row in gains[: speeds.index(max(speeds))]]
         self._credit += rows * (_ALLOWANCE + 1 - _cost(self._pace, rows, len(chosen)) / _cost(self._pace, rows, 0))
+        if self.expects_drafts and self._pace.decode_steps > 1 and not chosen:
+            self._credit -= rows * _WATCHING_COST
         return Drafts([chosen.count(row) for row in range(rows)], forecasts)
 
     def _score_forecasts(self) -> dict[Request, str]:
