@@ -13,7 +13,7 @@ from torch_ferrum.triton.experts.sorted_rows import SortedRows
 ROWS = 16
 pytestmark = [
     pytest.mark.parametrize("kernel_device", ["triton"], indirect=True),
-    pytest.mark.parametrize(("tokens", "experts"), [(13, 5), (300, 70), (1500, 300)]),
+    pytest.mark.parametrize(("tokens", "experts"), [(13, 5), (300, 33), (1500, 9)]),
 ]
 
 

@@ -154,7 +154,7 @@ def test_sorted_rows(layouts, tokens, dtype, forms):
         (
             ["int8-g128-f16", "int8-g256-f32", "int8-g128-f16"],
             "int8",
-            100,
+            200,
             torch.float16,
             [in_act_order, with_up_apart],
         ),
