@@ -40,9 +40,9 @@ def encode(
             _check_unicode(name, str(message["content"]))
         ids = _not_empty(name, chat.token_ids(name, messages, tokenizer(), **chat_options))
         return ids + harmony.answer_header(ids, tokenizer()) if answers_now else ids
-    # Looking at each type once keeps this quick for long prompts.
     if set(map(type, items)) == {int}:
         return list(items)
+    # Looking at each type once keeps this quick for long prompts.
     for item in dict(zip(map(type, items), items, strict=True)).values():
         if not is_integer(item):
             raise TypeError(f"{name} must hold integer token ids or chat messages, got {item!r}")

@@ -11,7 +11,6 @@ import numpy
 from numpy import int32, ndarray
 from torch import Tensor
 
-from torch_ferrum.launch import ALIGNMENT
 from torch_ferrum.runner.engine import metadata
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE
 from torch_ferrum.runner.engine.metadata import Batch
@@ -95,7 +94,7 @@ def _arrangement(drafts: tuple[int, ...], tokens: int, rows: int) -> list[ndarra
     counts = numpy.array([count + 1 for count in drafts] + [0] * (rows - len(drafts)), int32)
     cu_seqlens, steps = numpy.cumsum([0, *counts], dtype=int32), numpy.arange(ROW_TOKENS)
     cu_tokens = numpy.arange(tokens + 1, dtype=int32).clip(max=(used := cu_seqlens[-1]))
-    owners, offsets = numpy.zeros((2, tokens + -tokens % (ALIGNMENT // 4)), numpy.int64)
+    owners, offsets = numpy.zeros((2, metadata.aligned(tokens)), numpy.int64)
     owners[:used], offsets[:used] = (steps < counts[:, None]).nonzero()
     columns = owners * REACH + offsets
     columns[used:] = rows * REACH

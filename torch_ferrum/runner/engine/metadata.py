@@ -56,7 +56,7 @@ def table_width(longest: int) -> int:
 
 def prepare_decode(requests: list[Request], rows: int, width: int, decode_steps: int) -> list[ndarray]:
     """The block tables, the state slots, the lengths in each of the next `decode_steps`, and their growth per step."""
-    lengths, growth = numpy.zeros((decode_steps, _aligned(rows)), int32), numpy.zeros(_aligned(rows), int32)
+    lengths, growth = numpy.zeros((decode_steps, aligned(rows)), int32), numpy.zeros(aligned(rows), int32)
     lengths[:, : len(requests)] = numpy.add.outer(range(decode_steps), [request.length for request in requests])
     growth[: len(requests)] = 1
     return [block_tables(requests, rows, width), state_slots(requests, rows), lengths, growth]
@@ -84,7 +84,7 @@ def prepare_prefill(step: Step, tokens: int, rows: int, width: int) -> list[ndar
     if switch := requests[0].rope_switch:
         is_long = numpy.array([request.is_long for request in requests])[owners]
         positions[: len(owners)] += switch.first_long_row * (is_long & (places < switch.short_context))
-    slots = numpy.full((len(tables), _aligned(tokens)), -1, int32)
+    slots = numpy.full((len(tables), aligned(tokens)), -1, int32)
     slots[:, : len(owners)] = tables[:, owners, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
     return [ids, cu_seqlens[1:] - 1, tables, state_slots(requests, rows), lengths, cu_seqlens, positions, slots]
 
@@ -114,7 +114,7 @@ def prepare_cascade(step: Step, groups: list[Group], pool: int, tokens: int, row
     return [*arrays, group_starts, prefix_lengths, numpy.take_along_axis(tables[pool], columns, 1), own_lengths]
 
 
-def _aligned(columns: int) -> int:
+def aligned(columns: int) -> int:
     """Keeps every row of an int32 matrix aligned."""
     return columns + -columns % (ALIGNMENT // 4)
 

@@ -30,7 +30,7 @@ _REGISTERS_FOR_BLOCKS = 160
 _LIGHT_ROW_BYTES = 256
 _LOPSIDED_SEQUENCES, _LOPSIDED_REACH, _LOPSIDED_KEYS = 4, 2048, 2**15
 _MANY_DECODES = 1.5
-"""Items for each SM, from which two more launches pay."""
+"""Items for each SM, from which two more launches should pay. This is an estimate."""
 _FEW_LATENTS = 2**14
 """Keys, counted once for each tile of 16 heads."""
 _SHORT_PASS_KEYS, _SHORT_WAVE_KEYS = 64, 2048

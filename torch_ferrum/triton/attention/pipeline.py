@@ -22,6 +22,7 @@ from torch_ferrum.triton.attention.softmax import (
     softmax_step,
     visible_keys,
 )
+from torch_ferrum.triton.common.hopper import accumulator
 from torch_ferrum.triton.common.language import INF, Block, Const, Extents, Pointer
 from torch_ferrum.triton.runtime.internals import sync_warps
 
@@ -52,11 +53,6 @@ class Task(NamedTuple):
     band: Band
     paired: Block
     """Whether the other consumer works on this tile too."""
-
-
-@gluon.constexpr_function
-def accumulator(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit

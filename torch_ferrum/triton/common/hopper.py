@@ -9,6 +9,12 @@ from torch_ferrum.triton.runtime.internals import sync_warps, tma_async_store
 from torch_ferrum.triton.runtime.internals import tma_load as tma_load
 
 
+@gluon.constexpr_function
+def accumulator(columns: int) -> gl.NVMMADistributedLayout:
+    """The layout of one warpgroup's product of 16-bit floats."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
 @gluon.jit
 def barriers(COUNT: Const, ARRIVALS: Const) -> Pointer:
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.common import pieces
-from torch_ferrum.triton.common.hopper import advance, barriers, previous, tma_load, tma_store
+from torch_ferrum.triton.common.hopper import accumulator, advance, barriers, previous, tma_load, tma_store
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
@@ -33,7 +33,6 @@ from torch_ferrum.triton.common.language import (
 from torch_ferrum.triton.common.warps import as_pairs
 from torch_ferrum.triton.gemm.edges import first_row, row_in_block
 from torch_ferrum.triton.gemm.epilogue import finish, pieces_of
-from torch_ferrum.triton.gemm.output import product_layout
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import Job, locate
 from torch_ferrum.triton.runtime import multicast
@@ -173,7 +172,7 @@ def _product(stages: _Stages, stage: Block, phase: Block, steps: Count, OWN: Con
     """A warpgroup's rows of one tile, and the stage and phase after it."""
     COLUMNS: Const = stages.weights.shape[1]
     STAGES: Const = stages.full.shape[0]
-    product = hopper.warpgroup_mma_init(gl.zeros((_ROWS, COLUMNS), gl.float32, product_layout(COLUMNS)))
+    product = hopper.warpgroup_mma_init(gl.zeros((_ROWS, COLUMNS), gl.float32, accumulator(COLUMNS)))
     gl.assume(steps > 0)
     for step in range(steps):
         mbarrier.wait(stages.full.index(stage), phase)
@@ -190,7 +189,7 @@ def _product(stages: _Stages, stage: Block, phase: Block, steps: Count, OWN: Con
 @gluon.jit
 def _load_pairs(rows: Pointer, COLUMNS: Const, WIDTH: Const) -> tuple[Block, ...]:
     """Runs of WIDTH columns, two to a register, which nothing awaits until they are unpacked."""
-    LAYOUT: Const = product_layout(WIDTH)
+    LAYOUT: Const = accumulator(WIDTH)
     places = rows + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
     firsts = as_pairs(places.reshape(_ROWS, WIDTH // 2, 2).split()[0])
     runs = ()
@@ -202,7 +201,7 @@ def _load_pairs(rows: Pointer, COLUMNS: Const, WIDTH: Const) -> tuple[Block, ...
 @gluon.jit
 def _parked_run(parked: Pointer, at: Const, WIDTH: Const, BLOCK_N: Const, OWN: Const) -> Pointer:
     """Registers have no room for a second sum. A thread reads back only what it has written."""
-    LAYOUT: Const = product_layout(WIDTH)
+    LAYOUT: Const = accumulator(WIDTH)
     row = gl.program_id(0) * BLOCK_M + OWN * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     return parked + (row * BLOCK_N + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]) + at * WIDTH
 
@@ -213,7 +212,7 @@ def _plus_parked(product: Block, parked: Pointer, wanted: Block, WIDTH: Const, B
     runs, sums = pieces_of(product, WIDTH), ()
     for at in gl.static_range(BLOCK_N // WIDTH):
         earlier = gl.load(_parked_run(parked, at, WIDTH, BLOCK_N, OWN), wanted, 0.0)
-        terms = [earlier, gl.convert_layout(runs[at], product_layout(WIDTH), True)]
+        terms = [earlier, gl.convert_layout(runs[at], accumulator(WIDTH), True)]
         sums += (gl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=r,r,r", terms, gl.float32, False, 1),)
     return sums
 
@@ -236,7 +235,7 @@ def _multiply(
 ) -> None:
     WIDTH: Const = out.block_shape[1]
     COLUMNS: Const = SHAPE.block_n // 2 if SHAPE.gated else SHAPE.block_n
-    LAYOUT: Const = product_layout(WIDTH)
+    LAYOUT: Const = accumulator(WIDTH)
     leaving = gl.allocate_shared_memory(out.dtype, [BUFFERS, _ROWS, WIDTH], out.layout)
     multicast.meet_cluster(SHAPE.cluster)
     await_earlier_kernels(PDL)

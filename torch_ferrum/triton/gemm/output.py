@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from torch_ferrum.triton.common.hopper import sync_warps
+from torch_ferrum.triton.common.hopper import accumulator, sync_warps
 from torch_ferrum.triton.common.language import Block, Const, Extent, Extents, Pointer, prefetch_lines
 from torch_ferrum.triton.common.warps import threads
 from torch_ferrum.triton.gemm.edges import first_row
@@ -60,11 +60,6 @@ def fetch_scales(output: Output, job: Extents, x_scales: Pointer, first: Block) 
     async_copy.commit_group()
 
 
-@gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
 @gluon.jit
 def _through(buffer: Pointer, block: Block, LAYOUT: Const) -> Block:
     """Changes the layout in one pass, where `convert_layout` would take several."""
@@ -112,7 +107,7 @@ def store(
         if x_scales is not None:
             value *= x_scales.slice(at * PIECE, PIECE).load(gl.SliceLayout(0, value.type.layout))[None, :]
         if GATED:
-            value = gl.convert_layout(value, product_layout(PIECE))  # in which a thread has a gate and its value
+            value = gl.convert_layout(value, accumulator(PIECE))  # in which a thread has a gate and its value
             value, up = value.reshape(4, 2, 8, PIECE).permute(3, 0, 2, 1).reshape(PIECE, COLUMNS, 2).split()
         else:
             value = value.permute(1, 0)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from torch_ferrum.launch import Launch
 from torch_ferrum.triton.common import pieces
-from torch_ferrum.triton.common.hopper import advance, barriers, previous, tma_load
+from torch_ferrum.triton.common.hopper import accumulator, advance, barriers, previous, tma_load
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
@@ -27,7 +27,7 @@ from torch_ferrum.triton.common.language import (
     let_next_kernel_start,
 )
 from torch_ferrum.triton.gemm.epilogue import pieces_of, with_split_k
-from torch_ferrum.triton.gemm.output import ROWS, Output, prefetch_residual, product_layout, store, swapped_place
+from torch_ferrum.triton.gemm.output import ROWS, Output, prefetch_residual, store, swapped_place
 from torch_ferrum.triton.gemm.problem import Problem
 from torch_ferrum.triton.gemm.tiled import Job
 from torch_ferrum.triton.runtime import multicast
@@ -148,7 +148,7 @@ def _fill(
 
 @gluon.jit
 def _empty_product(COLUMNS: Const) -> Block:
-    return hopper.warpgroup_mma_init(gl.zeros((ROWS, COLUMNS), gl.float32, product_layout(COLUMNS)))
+    return hopper.warpgroup_mma_init(gl.zeros((ROWS, COLUMNS), gl.float32, accumulator(COLUMNS)))
 
 
 @gluon.jit

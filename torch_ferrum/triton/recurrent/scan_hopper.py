@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from torch_ferrum.triton.attention.pipeline import accumulator
+from torch_ferrum.triton.common.hopper import accumulator
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
