@@ -94,6 +94,18 @@ def streaming(device: torch.device, rows: int, width: int, dtype: torch.dtype = 
         reference("qk_norm_rope", kv_heads=kv_heads, q_norm=None, k_norm=None, eps=1e-6, interleaved=False),
         functools.partial(torch_ferrum.qk_norm_rope, kv_heads=kv_heads),
     )
+    kv_cache = (pages, PAGE, kv_heads, size)
+
+    def to_append() -> Inputs:
+        qkv, *caches = inputs(heads, kv_cache, kv_cache)()
+        return qkv, shuffled(rows), random(device, torch.float32, rows, size), *caches, shuffled(pages * PAGE)
+
+    def in_steps(qkv: Tensor, positions: Tensor, cos_sin: Tensor, *caches_and_slots: Tensor) -> Tensor:
+        q, k, v = OPS["qk_norm_rope"].reference(qkv, positions, cos_sin, kv_heads, None, None, 1e-6, False)
+        _append(k, v, *caches_and_slots)
+        return q
+
+    yield case("qkv_append", to_append, 2, in_steps)
 
 
 def cases(device: torch.device) -> Iterator[Case]:

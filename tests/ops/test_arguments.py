@@ -133,6 +133,7 @@ FIXED_WIDTHS = {
     "quantized_gemm.out": "out",
     "quantized_embedding_lookup": "table",
     "qk_norm_rope": "positions cos_sin q_norm k_norm",
+    "qkv_append": "qkv positions cos_sin v_cache slots q_norm k_norm",
     "kv_cache_append": "v k_cache slots",
     "flash_attention": "k",
     "varlen_attention": "k cu_seqlens_k",
@@ -183,7 +184,7 @@ def test_a_written_argument_must_not_repeat_elements(op, name, device):
     assert_refused(op, {name: lambda tensor: tensor[:1].expand_as(tensor)}, ValueError, name, "strides [0", device)
 
 
-@pytest.mark.parametrize("op", ["kv_cache_append", "decode_attention"])
+@pytest.mark.parametrize("op", ["kv_cache_append", "qkv_append", "decode_attention"])
 def test_the_caches_must_not_overlap(op, device):
     arguments = inputs(SAMPLES[op], device)
     SAMPLES[op].function(**arguments)  # The refusal must not depend on the plan being new.

@@ -43,7 +43,7 @@ from torch_ferrum.testing.cases import (
 
 NORMS = ("rms_norm", "fused_add_rms_norm", "rms_norm_add", "layer_norm", "softmax")
 HEAD_OPS = ("qk_norm_rope", "kv_cache_append", "flash_attention", "paged_attention", "decode_attention")
-HEAD_OPS += ("varlen_attention.lse", "merge_attention")
+HEAD_OPS += ("qkv_append", "varlen_attention.lse", "merge_attention")
 ROUTED = [builtin("mixture_of_experts", f"{n} tokens", experts.mixture, n, 3, 6, 32, 16, "residual") for n in (2, 9)]
 RECURRENT = [
     builtin(op, name, build, sequences, *sizes)
@@ -172,6 +172,7 @@ EMPTY = [
     builtin("gemm", "no columns", gemm.product, 3, 0, 8, "bias"),
     builtin("gemm.out", "", gemm.product, 0, 8, 8, "out"),
     builtin("qk_norm_rope", "", rope.rotated, 0, 2, 1, 8),
+    builtin("qkv_append", "", rope.rotated_and_appended, 0, 2, 1, 8),
     builtin("kv_cache_append", "", kv_cache.appended, 0, 4, 1, 8),
     builtin("flash_attention", "no batch", attention.attended, 0, 2, 1, 3, 3, 8),
     builtin("flash_attention", "no queries", attention.attended, 1, 2, 1, 0, 3, 8),

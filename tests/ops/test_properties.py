@@ -121,6 +121,9 @@ def random_case(op, pick):
             return builtin(op, "", quantized.lookup, *table, *shape()[:-1], index=one_of(*INDICES), exact=True)
         case "qk_norm_rope":
             return builtin(op, "", rope.rotated, number(1, 9), *heads(), size, *some_of(*rope.NORMS), **turn(size))
+        case "qkv_append":
+            sizes = number(1, 9), *heads(), size
+            return builtin(op, "", rope.rotated_and_appended, *sizes, *some_of(*rope.NORMS), **turn(size))
         case "kv_cache_append":
             return builtin(op, "", kv_cache.appended, number(1, 30), number(1, 20), number(1, 3), size, exact=True)
         case "flash_attention" | "flash_attention.lse":

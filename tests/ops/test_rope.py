@@ -19,7 +19,7 @@ from torch_ferrum.testing import builtin
 from torch_ferrum.testing.cases.rope import rotated
 
 
-@each_case("qk_norm_rope")
+@each_case("qk_norm_rope", "qkv_append")
 def test_case(case, backend, dtype):
     prove(case, backend, dtype)
 

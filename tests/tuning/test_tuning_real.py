@@ -55,7 +55,7 @@ def test_the_command_tunes_a_model_once(device, monkeypatch, capsys, caplog):
 @pytest.mark.parametrize("op", OPS)
 def test_on_every_op_a_right_kernel_passes_and_an_idle_one_does_not(device, monkeypatch, op):
     family, name = backends.module(device, OPS[op].family), OPS[op].name
-    planner, problems = getattr(family, name), itertools.count()
+    planner, problems = getattr(family, name, OPS[op].composite), itertools.count()
 
     def offering(*specs):
         plan = planner(*specs)
@@ -63,7 +63,7 @@ def test_on_every_op_a_right_kernel_passes_and_an_idle_one_does_not(device, monk
         options = {"trusted": lambda: launch, "same": lambda: launch, "idle": lambda: skip}
         return Candidates(str(next(problems)), options, "trusted", "trusted")
 
-    monkeypatch.setattr(family, name, offering)
+    monkeypatch.setattr(family, name, offering, raising=False)
     monkeypatch.setattr("torch_ferrum.tuning.search.MAX_ROUNDS", 1)
     with tuning.enabled() as results:
         for case in CASES:

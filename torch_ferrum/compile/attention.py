@@ -33,7 +33,7 @@ from torch_ferrum.compile.graph import (
 from torch_ferrum.compile.judge import Judge, can_take, spec
 from torch_ferrum.inductor_internals import FUSED_ATTENTION
 from torch_ferrum.ops import layout
-from torch_ferrum.ops.rope import MAX_HEAD_SIZE
+from torch_ferrum.ops.attention import MAX_HEAD_SIZE
 
 
 class AttentionMatch(NamedTuple):

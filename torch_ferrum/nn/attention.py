@@ -21,7 +21,7 @@ class KVCache(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """Where the new tokens of a batch belong. See `paged_attention`, `qk_norm_rope` and `kv_cache_append`."""
+    """Where the new tokens of a batch belong. See `paged_attention` and `qkv_append`."""
 
     cu_seqlens: Tensor
     positions: Tensor
@@ -186,9 +186,7 @@ class PagedAttention(torch.nn.Module):
         if queries is None:
             attended = ops.decode_attention(qkv, cos_sin, cache.keys, cache.values, table, lengths, **scoring | options)
         else:
-            q, k, v = ops.qk_norm_rope(qkv, queries.positions, cos_sin, self.kv_heads, **options)
-            if self.parts != "q":
-                ops.kv_cache_append(k, v, *cache, queries.slots)
+            q = ops.qkv_append(qkv, queries.positions, cos_sin, cache.keys, cache.values, queries.slots, **options)
             attended = attend(q, cache, batch, **scoring)
         if gates is not None:
             attended = ops.gated_activation(gates.flatten(1), "sigmoid", attended.flatten(1))

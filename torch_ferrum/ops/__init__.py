@@ -24,7 +24,7 @@ from torch_ferrum.ops.norm import (
 from torch_ferrum.ops.paged import decode_attention, paged_attention
 from torch_ferrum.ops.quantized import quantized_embedding_lookup, quantized_gemm
 from torch_ferrum.ops.recurrent import causal_conv1d, gated_delta_rule
-from torch_ferrum.ops.rope import qk_norm_rope
+from torch_ferrum.ops.rope import qk_norm_rope, qkv_append
 from torch_ferrum.ops.sampling import argmax, sample
 
 __all__ = [
@@ -57,6 +57,7 @@ __all__ = [
     "mixture_of_experts",
     "paged_attention",
     "qk_norm_rope",
+    "qkv_append",
     "quantized_embedding_lookup",
     "quantized_gemm",
     "rms_norm",

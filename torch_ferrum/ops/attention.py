@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torch_ferrum.ops import checks, layout
 from torch_ferrum.ops.registry import define
-from torch_ferrum.ops.rope import MAX_HEAD_SIZE
 
+MAX_HEAD_SIZE = 512
 MAX_KEY_SIZE = 576
 """MLA's latent of 512 and its 64 rotated elements."""
 

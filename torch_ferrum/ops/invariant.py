@@ -27,6 +27,7 @@ INVARIANT_OPS = {
     "mixture_of_experts",
     "paged_attention",
     "qk_norm_rope",
+    "qkv_append",
     "quantized_embedding_lookup",
     "quantized_gemm",
     "rms_norm",

@@ -63,13 +63,14 @@ class Op:
         handles_overlap: bool,
         other_layouts: Callable[..., Launch] | None = None,
         absent_outputs: int = 0,
+        composite: Callable[..., Launch] | None = None,
     ) -> None:
         parsed = torch.parse_schema(schema)
         arguments = sorted(parsed.arguments, key=lambda argument: not argument.kwarg_only)
         self.name: str = parsed.name
         self.overload: str = parsed.overload_name or "default"
         self.family = check.__module__.rpartition(".")[2]
-        self.reference = reference
+        self.reference, self.composite = reference, composite
         self.names = [argument.name for argument in arguments]
         self.tensors = [at for at, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
         self.written = [at for at, argument in enumerate(arguments) if argument.is_write]
@@ -168,7 +169,8 @@ class Op:
 
         device = tensors[0].device
         copied = {at: spec for at, spec in specs.items() if not self._layouts[at](spec)}
-        planner = getattr(backends.module(device, self.family), self.name)
+        family = backends.module(device, self.family)
+        planner = getattr(family, self.name, self.composite) if self.composite else getattr(family, self.name)
         if copied and self._other_layouts:
             planner, copied = self._other_layouts, {}
         specs.update({at: Spec.dense(spec.shape, spec.dtype, device) for at, spec in copied.items()})

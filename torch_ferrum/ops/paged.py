@@ -8,9 +8,9 @@ from torch import Tensor
 from torch_ferrum.launch import RopeOptions
 from torch_ferrum.ops import checks, layout
 from torch_ferrum.ops.attention import check_heads, check_key_size, check_options, define_with_lse, packed_reference
-from torch_ferrum.ops.kv_cache import CACHE_LAYOUTS, check_caches, head_size, kv_cache_append_reference
+from torch_ferrum.ops.kv_cache import CACHE_LAYOUTS, check_caches, head_size
 from torch_ferrum.ops.registry import define
-from torch_ferrum.ops.rope import HEAD_OPTIONS, check_qkv, qk_norm_rope_reference
+from torch_ferrum.ops.rope import HEAD_OPTIONS, check_qkv, check_qkv_caches, qkv_append_reference
 from torch_ferrum.quant.heads import unpack_heads
 
 
@@ -112,12 +112,11 @@ def _decode_reference(
     softcap: float | None,
     *head_options: Any,
 ) -> Tensor:
-    _, block_size, kv_heads, _ = k_cache.shape
+    block_size = k_cache.shape[1]
     positions = (seq_lens.long() - 1).clamp(min=0)
-    q, k, v = qk_norm_rope_reference(qkv, positions, cos_sin, kv_heads, q_norm, k_norm, eps, interleaved, *head_options)
     slots = block_table.gather(1, positions[:, None] // block_size)[:, 0] * block_size + positions % block_size
-    if k.shape[1]:
-        kv_cache_append_reference(k, v, k_cache, v_cache, slots.where(seq_lens > 0, -1))
+    options = q_norm, k_norm, eps, interleaved, *head_options
+    q = qkv_append_reference(qkv, positions, cos_sin, k_cache, v_cache, slots.where(seq_lens > 0, -1), *options)
     starts = torch.arange(len(q) + 1)
     return _paged_reference(q, k_cache, v_cache, block_table, starts, seq_lens, scale, window, sinks, softcap)[0]
 
@@ -163,18 +162,13 @@ def _check_decode(
     softcap: float | None,
     *head_options: Any,
 ) -> Tensor:
-    checks.tensor("k_cache", k_cache, ("blocks", "block_size", "kv_heads", "D"), *checks.FLOATS, torch.int8)
-    kv_heads, size = k_cache.shape[2], head_size(k_cache)
-    dtypes = checks.FLOATS if k_cache.dtype == torch.int8 else (k_cache.dtype,)
-    checks.tensor("qkv", qkv, ("sequences", "heads + 2 * kv_heads", size), *dtypes)
-    check_caches(k_cache, v_cache, kv_heads, size, qkv.dtype)
-    checks.tensor("v_cache", v_cache, k_cache.shape, k_cache.dtype)
+    kv_heads = check_qkv_caches(qkv, k_cache, v_cache)
     heads = check_qkv(qkv, cos_sin, kv_heads, q_norm, k_norm, RopeOptions(eps, interleaved, *head_options))
     check_heads("k_cache", heads, kv_heads, sinks, qkv.dtype)
     check_options(scale, window, softcap)
     checks.tensor("block_table", block_table, (qkv.shape[0], "max blocks"), *checks.INDICES)
     checks.tensor("seq_lens", seq_lens, qkv.shape[:1], *checks.INDICES)
-    return qkv.new_empty((qkv.shape[0], heads, size))
+    return qkv.new_empty((qkv.shape[0], heads, qkv.shape[2]))
 
 
 _LAYOUTS = {"q": layout.vectors, "qkv": layout.vectors, "block_table": layout.vectors, **CACHE_LAYOUTS}

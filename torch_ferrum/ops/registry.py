@@ -31,6 +31,7 @@ def define(
     handles_overlap: bool = False,
     other_layouts: Callable[..., Launch] | None = None,
     absent_outputs: int = 0,
+    composite: Callable[..., Launch] | None = None,
 ) -> Callable[..., Any]:
     """Defines `torch.ops.ferrum.<name>` and returns the overload.
 
@@ -38,9 +39,10 @@ def define(
     dtype. `layouts` names the arguments that kernels take in a layout other than dense. With `handles_overlap`, the
     kernels themselves cope with a written argument that overlaps another. `other_layouts` is a planner for all
     devices, which takes the place of copying the arguments to dense ones. The planner and its launch get None for
-    each of the `absent_outputs`, which only another overload returns.
+    each of the `absent_outputs`, which only another overload returns. An op that only saves time has a `composite`:
+    a planner made of other ops' planners, for the back ends that have none of their own.
     """
-    op = Op(schema, check, reference, layouts, handles_overlap, other_layouts, absent_outputs)
+    op = Op(schema, check, reference, layouts, handles_overlap, other_layouts, absent_outputs, composite)
     name = schema.partition("(")[0]
     OPS[name] = op
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ferrum.launch import RopeOptions
-from torch_ferrum.ops import checks, layout
+from torch_ferrum.launch import Launch, RopeOptions, Spec
+from torch_ferrum.ops import backends, checks, layout
+from torch_ferrum.ops.attention import MAX_HEAD_SIZE
+from torch_ferrum.ops.kv_cache import CACHE_LAYOUTS, check_caches, head_size, kv_cache_append_reference
 from torch_ferrum.ops.norm import rms_norm_reference
 from torch_ferrum.ops.op import Op
 from torch_ferrum.ops.registry import define
 
-MAX_HEAD_SIZE = 512
 PARTS = ("qkv", "qk", "q")
 HEAD_OPTIONS = 'str parts="qkv", bool v_norm=False, float q_growth=0.0, SymInt q_growth_step=1'
 
@@ -135,6 +136,83 @@ _qk_norm_rope = define(
     qk_norm_rope_reference,
     {"qkv": layout.vectors},
     differentiable=True,
+)
+
+
+def qkv_append(
+    qkv: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+    parts: str = "qkv",
+    v_norm: bool = False,
+    q_growth: float = 0.0,
+    q_growth_step: int = 1,
+) -> Tensor:
+    """`qk_norm_rope` and `kv_cache_append` at once. Returns q. With `parts="q"`, nothing is appended."""
+    scalars = eps, interleaved, parts, v_norm, q_growth, q_growth_step
+    return _qkv_append(qkv, positions, cos_sin, k_cache, v_cache, slots, q_norm, k_norm, *scalars)
+
+
+def qkv_append_reference(
+    qkv: Tensor, positions: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *options: Any
+) -> Tensor:
+    q, k, v = qk_norm_rope_reference(qkv, positions, cos_sin, k_cache.shape[2], *options)
+    if k.shape[1]:
+        kv_cache_append_reference(k, v, k_cache, v_cache, slots)
+    return q
+
+
+def check_qkv_caches(qkv: Tensor, k_cache: Tensor, v_cache: Tensor) -> int:
+    """Returns the number of KV heads."""
+    checks.tensor("k_cache", k_cache, ("blocks", "block_size", "kv_heads", "D"), *checks.FLOATS, torch.int8)
+    kv_heads, size = k_cache.shape[2], head_size(k_cache)
+    dtypes = checks.FLOATS if k_cache.dtype == torch.int8 else (k_cache.dtype,)
+    checks.tensor("qkv", qkv, ("tokens", "heads + 2 * kv_heads", size), *dtypes)
+    check_caches(k_cache, v_cache, kv_heads, size, qkv.dtype)
+    checks.tensor("v_cache", v_cache, k_cache.shape, k_cache.dtype)
+    return kv_heads
+
+
+def _check_append(
+    qkv: Tensor, positions: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *options: Any
+) -> Tensor:
+    kv_heads = check_qkv_caches(qkv, k_cache, v_cache)
+    checks.tensor("slots", slots, qkv.shape[:1], *checks.INDICES)
+    return _check(qkv, positions, cos_sin, kv_heads, *options)[0]
+
+
+def _in_two_launches(
+    q: Spec, qkv: Spec, positions: Spec, cos_sin: Spec, k_cache: Spec, v_cache: Spec, slots: Spec, *options: Any
+) -> Launch:
+    kv_heads, appends = k_cache.shape[2], qkv.shape[1] > q.shape[1]
+    new = Spec.dense((q.shape[0], kv_heads * appends, q.shape[2]), q.dtype, q.device)
+    rotate = backends.module(q.device, "rope").qk_norm_rope(q, new, new, qkv, positions, cos_sin, kv_heads, *options)
+    append = appends and backends.module(q.device, "kv_cache").kv_cache_append(new, new, k_cache, v_cache, slots)
+    allocate = new.allocator()
+
+    def run(q: Tensor, qkv: Tensor, positions: Tensor, cos_sin: Tensor, *rest: Tensor | None) -> None:
+        k_cache, v_cache, slots, *norms = rest
+        rotate(q, k := allocate(), v := allocate(), qkv, positions, cos_sin, *norms)
+        if append:
+            append(k, v, k_cache, v_cache, slots)
+
+    return run
+
+
+_qkv_append = define(
+    "qkv_append(Tensor qkv, Tensor positions, Tensor cos_sin, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "
+    f"Tensor? q_norm=None, Tensor? k_norm=None, float eps=1e-6, bool interleaved=False, {HEAD_OPTIONS}) -> Tensor",
+    _check_append,
+    qkv_append_reference,
+    {"qkv": layout.vectors, **CACHE_LAYOUTS},
+    composite=_in_two_launches,
 )
 
 

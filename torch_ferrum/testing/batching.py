@@ -143,10 +143,8 @@ def _prefilled(
     """`decode_attention` from the ops of a step with prompts, for which padding stands in."""
     turning = {name: options.pop(name) for name in _TURNING if name in options}
     positions, page = (seq_lens.long() - 1).clamp(min=0), k_cache.shape[1]
-    q, k, v = ops.qk_norm_rope(qkv, positions, cos_sin, k_cache.shape[2], **turning)
     slots = block_table.gather(1, positions[:, None] // page)[:, 0] * page + positions % page
-    if k.numel():
-        ops.kv_cache_append(k, v, k_cache, v_cache, slots.where(seq_lens > 0, -1))
+    q = ops.qkv_append(qkv, positions, cos_sin, k_cache, v_cache, slots.where(seq_lens > 0, -1), **turning)
     bounds = torch.arange(len(q) + 1, dtype=seq_lens.dtype, device=q.device)
     return ops.paged_attention(torch.cat([q, q]), k_cache, v_cache, block_table, bounds, seq_lens, **options)[: len(q)]
 
@@ -213,6 +211,7 @@ BATCHINGS: dict[str, Batching] = {
     "mixture_of_experts": by_rows("x", "ids", "weights", "residual"),
     "paged_attention": _attention(_paged_keys),
     "qk_norm_rope": by_rows("qkv", "positions"),
+    "qkv_append": by_rows("qkv", "positions", "slots"),
     "quantized_gemm": _PRODUCT,
     "rms_norm_add": by_rows("x", "residual"),
     "sample": by_rows("logits", *_SAMPLING),

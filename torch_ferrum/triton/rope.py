@@ -17,9 +17,13 @@ from torch_ferrum.triton.common.language import (
     begin,
     load_float,
     program,
+    start_loads,
 )
 from torch_ferrum.triton.common.sums import row_sums
+from torch_ferrum.triton.kv_cache import cache_entry, store_heads
 from torch_ferrum.triton.runtime.launcher import Kernel
+
+_BLOCK_ELEMENTS, _MOST_Q_BLOCKS, _WARPS = 1024, 4, 4
 
 
 @triton.jit
@@ -75,16 +79,20 @@ def normed_values(v: Block, eps: Real, D: Const, V_NORM: Const, INVARIANT: Const
 
 
 @triton.jit
-def _qk_norm_rope(
+def _qkv_append(
     q: Pointer,
-    k: Pointer,
-    v: Pointer,
     qkv: Pointer,
     positions: Pointer,
     cos_sin: Pointer,
+    k_cache: Pointer,
+    v_cache: Pointer,
+    slots: Pointer,
     q_norm: Pointer,
     k_norm: Pointer,
     strides: Extents,
+    k_strides: Extents,
+    v_strides: Extents,
+    blocks: Count,
     table_rows: Count,
     eps: Real,
     q_growth: Real,
@@ -96,34 +104,41 @@ def _qk_norm_rope(
     D: Const,
     R: Const,
     INTERLEAVED: Const,
+    BLOCK_SIZE: Const,
+    SHARES: Const,
+    Q_BLOCKS: Const,
     BLOCK_H: Const,
     BLOCK_D: Const,
     INVARIANT: Const,
     PDL: Const,
 ) -> None:
+    """A program takes a block of one token's KV heads and Q_BLOCKS of its queries. `slots` may be None."""
     begin(PDL)
-    q_blocks: Const = (HEADS + BLOCK_H - 1) // BLOCK_H
-    blocks: Const = q_blocks + (KV_HEADS + BLOCK_H - 1) // BLOCK_H
-    token, block = program() // blocks, program() % blocks
-    head, d = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    position = tl.load(positions + token)
-    turn = load_turn(cos_sin, position, table_rows, d, R, INTERLEAVED)
-    qkv += token * strides[0]
-    if block < q_blocks:
-        q_head = block * BLOCK_H + head
-        source, live = qkv + q_head * strides[1], q_head < HEADS
-        queries = load_pairs(source, live, d, q_norm, D, R, INTERLEAVED)
-        turned = rotated(queries, turn, d, eps, D, R, INTERLEAVED, INVARIANT)
-        tl.store(q + (token * HEADS + q_head) * D + d, grown(turned, position, q_growth, q_growth_step), live & (d < D))
-    else:
-        kv_head = (block - q_blocks) * BLOCK_H + head
-        source, live = qkv + (HEADS + kv_head) * strides[1], kv_head < KV_HEADS
-        keys = load_pairs(source, live, d, k_norm, D, R, INTERLEAVED)
-        turned = rotated(keys, turn, d, eps, D, R, INTERLEAVED, INVARIANT)
-        values = tl.load(source + (KV_PARTS - 1) * KV_HEADS * strides[1] + d, live & (d < D), 0.0)
-        target = (token * KV_HEADS + kv_head) * D + d
-        tl.store(k + target, turned, live & (d < D))
-        tl.store(v + target, normed_values(values, eps, D, V_NORM, INVARIANT), live & (d < D))
+    token, share = (tl.program_id(0) // SHARES).to(tl.int64), tl.program_id(0) % SHARES
+    head, d = share * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    position, source, queries = tl.load(positions + token), qkv + token * strides[0] + head * strides[1], ()
+    for first in tl.static_range(0, Q_BLOCKS * SHARES * BLOCK_H, SHARES * BLOCK_H):
+        queries += (load_pairs(source + first * strides[1], first + head < HEADS, d, q_norm, D, R, INTERLEAVED),)
+    if KV_PARTS:
+        slot, live = token if slots is None else tl.load(slots + token).to(tl.int64), head < KV_HEADS
+        keys = load_pairs(source + HEADS * strides[1], live, d, k_norm, D, R, INTERLEAVED)
+        values = tl.load(source + (HEADS + (KV_PARTS - 1) * KV_HEADS) * strides[1] + d, live & (d < D), 0.0)
+    # In the heads' shape, the angles get their layout, and nothing passes through shared memory.
+    turn = load_turn(cos_sin + head * 0, position, table_rows, d, R, INTERLEAVED)
+    start_loads(table_rows)
+
+    if KV_PARTS:
+        block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
+        live &= (slot >= 0) & (block < blocks)
+        values = normed_values(values, eps, D, V_NORM, INVARIANT)
+        store_heads(cache_entry(v_cache, v_strides, block, offset, head, 0), v_strides[3], values, live, d, D)
+        new_keys = rotated(keys, turn, d, eps, D, R, INTERLEAVED, INVARIANT).to(values.dtype)
+        store_heads(cache_entry(k_cache, k_strides, block, offset, head, 0), k_strides[3], new_keys, live, d, D)
+    for at in tl.static_range(Q_BLOCKS):
+        q_head = at * SHARES * BLOCK_H + head
+        turned = rotated(queries[at], turn, d, eps, D, R, INTERLEAVED, INVARIANT)
+        turned = grown(turned, position, q_growth, q_growth_step)
+        tl.store(q + (token * HEADS + q_head) * D + d, turned, (q_head < HEADS) & (d < D))
 
 
 def rope_arguments(options: RopeOptions) -> dict[str, Any]:
@@ -132,34 +147,51 @@ def rope_arguments(options: RopeOptions) -> dict[str, Any]:
     return {"eps": options.eps, **growth, **constants}
 
 
-def qk_norm_rope(
+def qkv_append(
     q: Spec,
-    k: Spec,
-    v: Spec,
     qkv: Spec,
     positions: Spec,
     cos_sin: Spec,
-    kv_heads: int,
+    k_cache: Spec,
+    v_cache: Spec,
+    slots: Spec | None,
     q_norm: Spec | None,
     k_norm: Spec | None,
     *scalars: Any,
 ) -> Launch:
-    (tokens, heads, size), kv_heads = q.shape, k.shape[1]
-    block = 1024 // bucket(size)
+    (tokens, heads, size), (blocks, block_size, kv_heads, _) = q.shape, k_cache.shape
+    block = _BLOCK_ELEMENTS // bucket(size)
+    shares = max(triton.cdiv(kv_heads, block), triton.cdiv(heads, _MOST_Q_BLOCKS * block))
     return Kernel(
-        _qk_norm_rope,
-        tokens * (triton.cdiv(heads, block) + triton.cdiv(kv_heads, block)),
-        *(q, k, v, qkv, positions, cos_sin, q_norm, k_norm),
+        _qkv_append,
+        tokens * shares,
+        *(q, qkv, positions, cos_sin, k_cache, v_cache, slots, q_norm, k_norm),
         strides=qkv.strides[:2],
+        k_strides=k_cache.strides,
+        v_strides=v_cache.strides,
+        blocks=blocks,
         table_rows=cos_sin.shape[0],
         **rope_arguments(RopeOptions(*scalars)),
         HEADS=heads,
         KV_HEADS=kv_heads,
         D=size,
         R=cos_sin.shape[1],
+        BLOCK_SIZE=block_size,
+        SHARES=shares,
+        Q_BLOCKS=triton.cdiv(heads, shares * block),
         BLOCK_H=block,
         BLOCK_D=bucket(size),
+        num_warps=_WARPS,
     )
+
+
+def qk_norm_rope(
+    q: Spec, k: Spec, v: Spec, qkv: Spec, positions: Spec, cos_sin: Spec, kv_heads: int, *options: Any
+) -> Launch:
+    """k and v are caches with a block for each token."""
+    cache = Spec.dense((k.shape[0], 1, *k.shape[1:]), k.dtype, k.device)
+    append = qkv_append(q, qkv, positions, cos_sin, cache, cache, None, *options)
+    return lambda q, k, v, qkv, positions, cos_sin, *norms: append(q, qkv, positions, cos_sin, k, v, None, *norms)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch_ferrum.nn.acceleration.calls import attempt, can_run, wins
 from torch_ferrum.nn.acceleration.padding import KeyRanges, Sequences
 from torch_ferrum.nn.acceleration.symbols import UnprovenError, true_name
-from torch_ferrum.ops.rope import MAX_HEAD_SIZE
+from torch_ferrum.ops.attention import MAX_HEAD_SIZE
 
 MARK, ALWAYS = "_ferrum_attention", "_ferrum_always"
 _SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"

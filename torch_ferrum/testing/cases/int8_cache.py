@@ -11,6 +11,7 @@ from torch_ferrum.testing.case import Arguments, Case, Draw, builtin
 from torch_ferrum.testing.cases.attention import with_sinks
 from torch_ferrum.testing.cases.kv_cache import HEAD_MAJOR, TOKENS_LAST, appended
 from torch_ferrum.testing.cases.paged import decoded, paged
+from torch_ferrum.testing.cases.rope import rotated_and_appended
 
 
 def in_int8(draw: Draw, build: Callable[..., Arguments], *sizes: Any, **options: Any) -> Arguments:
@@ -57,6 +58,7 @@ CASES = [
     _case(_APPEND, "tokens last", appended, 13, 8, 2, 24, TOKENS_LAST, exact=True),
     _case(_APPEND, "extreme heads", _extreme_heads, exact=True),
     _case(_APPEND, "keys of 576, values of 20", appended, 5, 4, 2, 576, value_size=20, exact=True),
+    _case("qkv_append", "head size 44", rotated_and_appended, 13, 6, 3, 44, block_size=5),
     _case(_PAGED, "mixed, block size 5", paged, _MIXED, 4, 2, 44, block_size=5, padding=3),
     _case(_PAGED, "mixed and long", paged, [(1, 2_100), (260, 260), (70, 600)], 8, 2, 128, order=HEAD_MAJOR),
     _case(_PAGED, "window, head size 512", paged, [(40, 110), (1, 90), (1, 0)], 2, 1, 512, window=37),

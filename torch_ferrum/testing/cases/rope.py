@@ -3,7 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ferrum.testing.case import Arguments, Draw, builtin
+from torch_ferrum.testing.case import Arguments, Case, Draw, builtin
+from torch_ferrum.testing.cases.kv_cache import HEAD_MAJOR, TOKEN_MAJOR, TOKENS_LAST, appended
 from torch_ferrum.testing.cases.norm import float32_norms
 
 
@@ -42,6 +43,27 @@ def rotated(
     }
 
 
+def rotated_and_appended(
+    draw: Draw,
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    *norms: str,
+    block_size: int = 4,
+    order: tuple[int, ...] = TOKEN_MAJOR,
+    index: torch.dtype = torch.int64,
+    **options: Any,
+) -> Arguments:
+    arguments = rotated(draw, tokens, heads, kv_heads, size, *norms, index=index, **options)
+    arguments |= appended(draw, tokens, block_size, kv_heads, size, order, index)
+    return {name: value for name, value in arguments.items() if name not in ("kv_heads", "k", "v")}
+
+
+def _append_case(name: str, *args: Any, **options: Any) -> Case:
+    return builtin("qkv_append", name, rotated_and_appended, *args, **options)
+
+
 def _head_major(draw: Draw) -> Arguments:
     return rotated(draw, 5, 4, 2, 32) | {"qkv": draw.normal(8, 5, 40)[..., 3:35].transpose(0, 1)}
 
@@ -67,4 +89,9 @@ CASES = [
     builtin("qk_norm_rope", "squares beyond float16", rotated, 5, 4, 2, 32, *NORMS, std=5000),
     builtin("qk_norm_rope", "head-major and padded", _head_major),
     *(builtin("qk_norm_rope", name, rotated, 5, 4, 2, 46, *NORMS, **each) for name, each in HEAD_OPTIONS.items()),
+    _append_case("norms and padding", 5, 4, 2, 32, *NORMS, eps=0.5),
+    _append_case("32 heads over 8", 40, 32, 8, 128, block_size=16, order=HEAD_MAJOR, index=torch.int32),
+    _append_case("many wide heads", 3, 21, 7, 512, *NORMS, block_size=5),
+    _append_case("partial and interleaved, tokens last", 7, 3, 1, 47, turned=22, interleaved=True, order=TOKENS_LAST),
+    *(_append_case(name, 5, 4, 2, 46, *NORMS, **each) for name, each in HEAD_OPTIONS.items()),
 ]

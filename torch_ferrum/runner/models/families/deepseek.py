@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_ferrum import nn
-from torch_ferrum.ops.attention import MAX_KEY_SIZE
-from torch_ferrum.ops.rope import MAX_HEAD_SIZE
+from torch_ferrum.ops.attention import MAX_HEAD_SIZE, MAX_KEY_SIZE
 from torch_ferrum.runner.models.architecture import Architecture, SigmoidRouting
 from torch_ferrum.runner.models.decoder import Decoder
 from torch_ferrum.runner.models.families.common import decoder, sizes
