@@ -7,7 +7,7 @@ from torch_ferrum.csrc.runtime import native
 from torch_ferrum.launch import Launch, Spec
 
 
-def head_gemm(out: Spec, x: Spec, weight: Spec) -> Launch:
+def head_gemm(out: Spec, x: Spec, weight: Spec, constant_weight: bool) -> Launch:
     method, block_rows, few_rows = best_tiling(x.dtype)
     if x.shape[0] <= few_rows and 1 in weight.strides[1:]:
         method = Method.STREAMED if weight.strides[2] == 1 else Method.TRANSPOSED

@@ -8,7 +8,7 @@ _TOKENS_PER_THREAD = 4
 """As in latent.metal."""
 
 
-def head_gemm(out: Spec, x: Spec, weight: Spec) -> Launch:
+def head_gemm(out: Spec, x: Spec, weight: Spec, constant_weight: bool) -> Launch:
     tokens, heads, columns = out.shape
     return Shader(
         "latent.multiply_heads",

@@ -67,6 +67,8 @@ class LatentAttention(torch.nn.Module):
         self.kv_a_layernorm = RMSNorm(kv_rank, eps, device=device, dtype=dtype)
         self.kv_b_proj = torch.nn.Linear(kv_rank, heads * (key_size + value_size), False, device, dtype)
         self.o_proj = Linear(heads * value_size, width, bias, device, dtype)
+        self.constant_weight = False
+        """As in `Linear`, for `kv_b_proj`."""
 
     def stored_parts(self, child: str) -> dict[str, int] | None:
         """The checkpoint's modules that a child stacks, and the rows of each."""
@@ -110,8 +112,10 @@ class LatentAttention(torch.nn.Module):
     def _absorbed(self, q: Tensor, latents: Tensor, batch: PagedBatch, cache: LatentCache) -> Tensor:
         q, q_rope = q.tensor_split([self.key_size], 2)
         to_keys, to_values = self.kv_b_proj.weight.unflatten(0, (self.heads, -1)).tensor_split([self.key_size], 1)
-        q, keys = self._append(ops.head_gemm(q, to_keys.mT), q_rope, latents, batch, cache), cache.latents[:, :, None]
-        return ops.head_gemm(attend(q, KVCache(keys, keys[..., : self.kv_rank]), batch, self.scale), to_values)
+        q = self._append(ops.head_gemm(q, to_keys.mT, self.constant_weight), q_rope, latents, batch, cache)
+        keys = cache.latents[:, :, None]
+        attended = attend(q, KVCache(keys, keys[..., : self.kv_rank]), batch, self.scale)
+        return ops.head_gemm(attended, to_values, self.constant_weight)
 
     def _expanded(self, q: Tensor, latents: Tensor, batch: PagedBatch, cache: LatentCache) -> Tensor:
         """Here a head starts with the part that turns."""

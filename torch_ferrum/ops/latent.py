@@ -9,9 +9,12 @@ from torch_ferrum.ops.registry import define
 from torch_ferrum.ops.rope import check_head_size, rotate
 
 
-def head_gemm(x: Tensor, weight: Tensor) -> Tensor:
-    """Multiplies each head of `x [tokens, H, K]` by the transpose of its own matrix in `weight [H, N, K]`."""
-    return _head_gemm(x, weight)
+def head_gemm(x: Tensor, weight: Tensor, constant_weight: bool = False) -> Tensor:
+    """Multiplies each head of `x [tokens, H, K]` by the transpose of its own matrix in `weight [H, N, K]`.
+
+    `constant_weight` is as in `gemm`.
+    """
+    return _head_gemm(x, weight, constant_weight)
 
 
 def latent_append(
@@ -53,7 +56,7 @@ def _append_reference(
     return torch.cat([q, rotate(q_rope, angles, interleaved)], 2)
 
 
-def _check_head_gemm(x: Tensor, weight: Tensor) -> Tensor:
+def _check_head_gemm(x: Tensor, weight: Tensor, constant_weight: bool) -> Tensor:
     checks.tensor("x", x, ("tokens", "H", "K"), *checks.FLOATS)
     checks.tensor("weight", weight, (x.shape[1], "N", x.shape[2]), x.dtype)
     return x.new_empty((*x.shape[:2], weight.shape[1]))
@@ -91,9 +94,9 @@ def _check_append(
 
 
 _head_gemm = define(
-    "head_gemm(Tensor x, Tensor weight) -> Tensor",
+    "head_gemm(Tensor x, Tensor weight, bool constant_weight=False) -> Tensor",
     _check_head_gemm,
-    lambda x, weight: torch.einsum("thk,hnk->thn", x, weight),
+    lambda x, weight, constant_weight=False: torch.einsum("thk,hnk->thn", x, weight),
     {"x": layout.vectors, "weight": layout.strided},
     differentiable=True,
 )

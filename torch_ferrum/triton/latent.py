@@ -56,6 +56,7 @@ def _head_gemv(
     BLOCK_N: Const,
     BLOCK_K: Const,
     BY_ROWS: Const,
+    CONSTANT: Const,
     PDL: Const,
 ) -> None:
     """Holds its weights in registers. With tiles in shared memory, it could not join the GEMV before it on an SM."""
@@ -65,10 +66,11 @@ def _head_gemv(
     first_n, head = program() % ACROSS * BLOCK_N, program() // ACROSS
     n = first_n + gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT))
     k, weight = gl.arange(0, BLOCK_K, gl.SliceLayout(0, LAYOUT))[None, :], weight + head * weight_strides[0]
-    if PDL:
+    if PDL and not CONSTANT:
         _prefetch_weight(weight, weight_strides, first_n, threads(512), N, K, BLOCK_N, BY_ROWS)
-    await_earlier_kernels(PDL)
+    await_earlier_kernels(PDL and not CONSTANT)
     tile = gl.load(weight + n[:, None] * weight_strides[1] + k * weight_strides[2], (n < N)[:, None] & (k < K), 0.0)
+    await_earlier_kernels(PDL and CONSTANT)
     x += head * x_strides[1] + k
     row = gl.load(x, k < K, 0.0)
     start_loads(tokens)
@@ -183,7 +185,7 @@ def _latent_append(
         tl.store(out + row * (L + R) + L + d, rotated(pairs, turn, d, eps, R, R, INTERLEAVED), live & (d < R))
 
 
-def head_gemm(out: Spec, x: Spec, weight: Spec) -> Launch:
+def head_gemm(out: Spec, x: Spec, weight: Spec, constant_weight: bool) -> Launch:
     (tokens, heads, n), k, is_narrow = out.shape, x.shape[2], x.dtype.itemsize == 2
     sizes: dict[str, Any] = {"tokens": tokens, "x_strides": x.strides[:2], "weight_strides": weight.strides}
     sizes |= {"H": heads, "N": n, "K": k, "BY_ROWS": weight.strides[2] == 1}
@@ -191,7 +193,9 @@ def head_gemm(out: Spec, x: Spec, weight: Spec) -> Launch:
     if is_vector and hardware(x.device).runs_gluon and not is_batch_invariant():
         block_n = _VECTOR_WARPS * (4 if sizes["BY_ROWS"] else 16)
         tile = {"BLOCK_N": block_n, "BLOCK_K": max(bucket(k), 128), "num_warps": _VECTOR_WARPS}
-        return Kernel(_head_gemv, heads * triton.cdiv(n, block_n), out, x, weight, **sizes, **tile)
+        return Kernel(
+            _head_gemv, heads * triton.cdiv(n, block_n), out, x, weight, **sizes, **tile, CONSTANT=constant_weight
+        )
     # With few tokens, many small programs each ask for their part of the weight while the kernel before runs.
     has_few = tokens <= _FEW_TOKENS or not is_narrow
     block_m, block_n, most_k, stages = (16, 32, 512 // x.dtype.itemsize, 3) if has_few else (64, 128, 64, 3)

@@ -22,7 +22,7 @@ class Decoder(torch.nn.Module):
         with interrupts.under(torch.device("meta")):
             self._add_modules(shape)
         for module in self.modules():
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear | nn.LatentAttention):
                 module.constant_weight = True
         self.tie_weights()
 

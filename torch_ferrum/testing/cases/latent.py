@@ -8,10 +8,10 @@ from torch_ferrum.testing.cases.norm import float32_norms
 from torch_ferrum.testing.cases.rope import cos_sin
 
 
-def by_head(draw: Draw, tokens: int, heads: int, n: int, k: int, transposed: bool = False) -> Arguments:
+def by_head(draw: Draw, tokens: int, heads: int, n: int, k: int, transposed: bool = False, **options: Any) -> Arguments:
     """As in MLA, each head of x and each matrix is a part of a larger one."""
     weight = draw.normal(heads, k + 8, n)[:, 8:].mT if transposed else draw.normal(heads, n + 8, k)[:, 8:]
-    return {"x": draw.normal(tokens, heads, k + 8, std=max(k, 1) ** -0.5)[..., :k], "weight": weight}
+    return {"x": draw.normal(tokens, heads, k + 8, std=max(k, 1) ** -0.5)[..., :k], "weight": weight, **options}
 
 
 def appended(
@@ -38,6 +38,7 @@ CASES = [
     builtin("head_gemm", "odd sizes, transposed", by_head, 70, 2, 37, 19, transposed=True),
     builtin("head_gemm", "into the latent", by_head, 1, 5, 512, 192, transposed=True),
     builtin("head_gemm", "out of the latent", by_head, 3, 5, 256, 512),
+    builtin("head_gemm", "constant weight", by_head, 2, 5, 70, 192, transposed=True, constant_weight=True),
     builtin("head_gemm", "many tokens", by_head, 130, 2, 128, 136),
     builtin("head_gemm", "K is 0", by_head, 3, 2, 8, 0),
     builtin("latent_append", "odd sizes, eps matters", appended, 6, 5, 37, 6, eps=3.0),
