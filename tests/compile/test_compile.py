@@ -46,7 +46,7 @@ SIZED = {
     "gemm": lambda draw, n: gemm.product(draw, n, 2 * n + 8, n + 20, "bias", "residual", "norm_weight", gated=True),
     "layer_norm": lambda draw, n: norm.rows(draw, "layer_norm", n, n + 20),
     "qk_norm_rope": lambda draw, n: rope.rotated(draw, n, 4, 2, 32, *rope.NORMS),
-    "qkv_append": lambda draw, n: rope.rotated_and_appended(draw, n, 4, 2, 32),
+    "qkv_append": lambda draw, n: rope.rotated_and_appended(draw, n, 4, 2, 32, block_size=5),
     "kv_cache_append": lambda draw, n: kv_cache.appended(draw, n, 5, 2, 32),
     "flash_attention": lambda draw, n: attention.attended(draw, 3, 4, 2, n, n + 9, 32, causal=True, window=n + 1),
     "varlen_attention": lambda draw, n: attention.packed(draw, [(3, 5)] * n, 4, 2, 32, causal=True, lookahead=n + 2),
