@@ -93,12 +93,14 @@ def _write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard, size = dict[str, Tensor](), 0
+    shard, size, addresses = dict[str, Tensor](), 0, set[int]()
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > _SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
-        shard[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            shard, size, addresses = {}, 0, set()
+        on_host = tensor.detach().cpu().contiguous()
+        shard[name] = on_host.clone() if on_host.data_ptr() in addresses else on_host  # safetensors refuses aliases
+        addresses.add(on_host.data_ptr())
         size += tensor.nbytes
     yield shard
 
