@@ -51,7 +51,7 @@ def with_rows(op):
 
 
 def test_each_op_that_takes_the_mode_is_checked():
-    assert BATCHINGS.keys() | ONLY_MOVE_VALUES == INVARIANT_OPS
+    assert BATCHINGS.keys() | ONLY_MOVE_VALUES | {"penalize"} == INVARIANT_OPS  # elementwise, and no op of the kit
 
 
 @pytest.mark.parametrize("op", CHECKED)

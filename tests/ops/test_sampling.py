@@ -13,7 +13,7 @@ from proving import (
 )
 
 import torch_ferrum as ferrum
-from torch_ferrum.ops.sampling import SEED_STEP
+from torch_ferrum.ops.sampling import SEED_STEP, penalize
 from torch_ferrum.testing import Draw, builtin
 from torch_ferrum.testing.cases.sampling import ALL, logits, sampled
 
@@ -117,3 +117,19 @@ def test_senseless_settings_still_draw_an_allowed_token(value, backend):
     with backend.active():
         tokens = ferrum.sample(**on(backend.device, arguments)).cpu()
     assert arguments["mask"].gather(1, tokens[:, None]).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("repeats", [False, True])
+def test_the_repetition_penalty_scales_before_the_others_subtract(dtype, repeats, device):
+    scores = torch.randn(3, 40_010).to(device, dtype)[:, 1:-2]
+    scores[:, :3] = torch.tensor([math.nan, math.inf, -math.inf])
+    counts = torch.randint(-6, 4, (3, 50_000)).relu().float().to(device)[:, : scores.shape[1]]
+    frequency, presence, factor = torch.tensor([[0.25, 0, -2], [0.7, 0, -1], [1.3, 1, 0.5]], device=device)
+    seen = torch.rand(scores.shape, device=device) < 0.1 * repeats
+    expected = scores.float()
+    expected = torch.where(seen & (expected > 0), expected / factor[:, None], expected)
+    expected = torch.where(seen & (expected < 0), expected * factor[:, None], expected)
+    expected = expected - counts * frequency[:, None] - (counts > 0) * presence[:, None]
+    actual = penalize(scores, counts, frequency, presence, *((factor, seen) if repeats else (None, None)))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)

@@ -173,6 +173,29 @@ std::uint64_t next_key(std::uint64_t& seed) {
   return key ^ key >> 31;
 }
 
+FERRUM_INLINE F32 repeated(F32 score, I32 is_seen, float penalty) {
+  if (!any(is_seen)) return score;  // as nearly always, which saves the division
+  return is_seen ? (score > 0 ? score / penalty : score * penalty) : score;
+}
+
+template <class T>
+void penalize(Tensor<float> out, Tensor<const T> logits, Tensor<const float> counts, Tensor<const float> frequency,
+              Tensor<const float> presence, Tensor<const float> repetition, Tensor<const bool> seen) {
+  parallel_pieces(logits.shape[0], logits.shape[1], [&](Int row, Int start, Int length) {
+    const T* source = logits.at(row, start);
+    const float* drawn = counts.at(row, start);
+    const bool* marks = repetition && seen ? seen.at(row, start) : nullptr;
+    const float each = *frequency.at(row), once = *presence.at(row), factor = marks ? *repetition.at(row) : 1;
+    float* scores = out.at(row, start);
+    each_vector(length, [&](Int at, Int count) FERRUM_LAMBDA {
+      const F32 times = load(drawn + at, count);
+      F32 score = load(source + at, count);
+      if (marks) score = repeated(score, load(marks + at, count), factor);
+      store(scores + at, fused(times, splat(-each), score) - (times > 0 ? splat(once) : F32{}), count);
+    });
+  });
+}
+
 // Returns whether a token that is not masked was NaN.
 template <class T>
 bool write_scores(float* scores, float* maxima, const T* logits, Int size, const bool* penalized, float penalty,
@@ -184,7 +207,7 @@ bool write_scores(float* scores, float* maxima, const T* logits, Int size, const
     each_vector(std::min(GROUP, size - start), [&](Int offset, Int count) FERRUM_LAMBDA {
       const Int at = start + offset;
       F32 score = load(logits + at, count);
-      if (penalized) score = load(penalized + at, count) ? (score > 0 ? score / penalty : score * penalty) : score;
+      if (penalized) score = repeated(score, load(penalized + at, count), penalty);
       if (mask) score = load(mask + at, count) ? score : splat(-INF);
       score = first(score, count, -INF);
       has_nan |= score != score;
@@ -233,6 +256,7 @@ void sample(Tensor<Int> out, Tensor<const T> logits, Tensor<std::uint64_t> seeds
 }  // namespace
 
 FERRUM_KERNEL(argmax)
+FERRUM_KERNEL(penalize)
 FERRUM_KERNEL(sample)
 
 }  // namespace ferrum::FERRUM_ISA

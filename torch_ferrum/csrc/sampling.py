@@ -24,3 +24,9 @@ def sample(
     per_row = map(native.flat, (seeds, temperature, top_k, top_p, min_p, repetition_penalty))
     marks = map(native.matrix, (seen, mask))
     return native.launch("sample", native.flat(out), logits.matrix(), *per_row, *marks, reject_nan, dtype=logits.dtype)
+
+
+def penalize(
+    out: Spec, logits: Spec, counts: Spec, frequency: Spec, presence: Spec, repetition: Spec | None, seen: Spec | None
+) -> Launch:
+    return native.launch("penalize", out, logits, counts, frequency, presence, repetition, seen, dtype=logits.dtype)

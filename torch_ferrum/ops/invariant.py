@@ -1,4 +1,4 @@
-"""The ops that may run under `batch_invariant`. The kit's `check_invariance` proves each, and the others refuse."""
+"""The ops that may run under `batch_invariant`. The kit's `check_invariance` proves the public ones; others refuse."""
 
 INVARIANT_OPS = {
     "add_inplace",
@@ -26,6 +26,7 @@ INVARIANT_OPS = {
     "mix_streams",
     "mixture_of_experts",
     "paged_attention",
+    "penalize",
     "qk_norm_rope",
     "qkv_append",
     "quantized_embedding_lookup",

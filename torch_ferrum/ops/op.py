@@ -101,6 +101,10 @@ class Op:
                     raise ValueError(f"{self.names[at]} must be on {need}, got {args[at].device}")
             return self._check(*args)
 
+    def has_kernel(self, device: torch.device) -> bool:
+        """Only an op that is not in the dispatcher may lack one."""
+        return hasattr(backends.module(device, self.family), self.name)
+
     def run(self, *args: Any, out: Tensor | None = None) -> Any:
         """The kernel for every real device."""
         if out is not None:

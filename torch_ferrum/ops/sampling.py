@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum.ops import checks, layout
+from torch_ferrum.ops.op import Op
 from torch_ferrum.ops.registry import define
 
 SEED_STEP = 0x9E3779B97F4A7C15 - 2**64
@@ -52,6 +53,14 @@ def sample(
     if seeds is None:
         seeds = torch.randint(2**63 - 1, logits.shape[:-1], device=logits.device)
     return _sample(logits, seeds, temperature, top_k, top_p, min_p, repetition_penalty, seen, mask, reject_nan)
+
+
+def penalize(
+    logits: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor, repetition: Tensor | None, seen: Tensor | None
+) -> Tensor:
+    """Float32 scores for the runner. The repetition penalty scales, so it comes before the two that subtract."""
+    run = _PENALIZE.run if _PENALIZE.has_kernel(logits.device) else _penalize_reference
+    return run(logits, counts, frequency, presence, repetition, seen)
 
 
 def _argmax_reference(logits: Tensor, reject_nan: bool) -> Tensor:
@@ -97,6 +106,20 @@ def _kept(scores: Tensor, top_k: Tensor | None, top_p: Tensor | None, min_p: Ten
     return keep.scatter(-1, order, keep | (rank == 0))
 
 
+def _repeated(scores: Tensor, penalty: Tensor | None, seen: Tensor | None) -> Tensor:
+    if penalty is None or seen is None:
+        return scores
+    factor = penalty[..., None]
+    return torch.where(seen, torch.where(scores > 0, scores / factor, scores * factor), scores)
+
+
+def _penalize_reference(
+    logits: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor, repetition: Tensor | None, seen: Tensor | None
+) -> Tensor:
+    scores = torch.addcmul(_repeated(logits, repetition, seen), counts, frequency[:, None], value=-1)
+    return scores.addcmul_(counts.sign(), presence[:, None], value=-1)
+
+
 def _sample_reference(
     logits: Tensor,
     seeds: Tensor,
@@ -109,10 +132,7 @@ def _sample_reference(
     mask: Tensor | None,
     reject_nan: bool,
 ) -> Tensor:
-    scores = logits.double()
-    if repetition_penalty is not None and seen is not None:
-        penalty = repetition_penalty[..., None]
-        scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+    scores = _repeated(logits.double(), repetition_penalty, seen)
     scores = scores if mask is None else scores.masked_fill(~mask, -math.inf)
     allowed = (scores > -math.inf) & ~(scores.isnan().any(-1, keepdim=True) & reject_nan)
     scores = scores.masked_fill(~allowed, -math.inf)
@@ -157,7 +177,18 @@ def _check_sample(
     return tokens
 
 
-_LAYOUTS = dict.fromkeys(("logits", "seen", "mask"), layout.rows)
+def _check_penalize(
+    logits: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor, repetition: Tensor | None, seen: Tensor | None
+) -> Tensor:
+    checks.tensor("logits", logits, ("rows", "V"), *checks.FLOATS)
+    checks.tensor("counts", counts, logits.shape, torch.float32)
+    checks.tensor("seen", seen, logits.shape, torch.bool)
+    for name, setting in {"frequency": frequency, "presence": presence, "repetition": repetition}.items():
+        checks.tensor(name, setting, logits.shape[:1], torch.float32)
+    return counts.new_empty(counts.shape)
+
+
+_LAYOUTS = dict.fromkeys(("logits", "counts", "seen", "mask"), layout.rows)
 _argmax = define("argmax(Tensor logits, bool reject_nan=False) -> Tensor", _check_argmax, _argmax_reference, _LAYOUTS)
 _sample = define(
     "sample(Tensor logits, Tensor(a!) seeds, Tensor? temperature=None, Tensor? top_k=None, Tensor? top_p=None, "
@@ -166,4 +197,12 @@ _sample = define(
     _check_sample,
     _sample_reference,
     _LAYOUTS,
+)
+_PENALIZE = Op(
+    "penalize(Tensor logits, Tensor counts, Tensor frequency, Tensor presence, Tensor? repetition, Tensor? seen) "
+    "-> Tensor",
+    _check_penalize,
+    _penalize_reference,
+    _LAYOUTS,
+    handles_overlap=False,
 )

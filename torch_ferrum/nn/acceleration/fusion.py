@@ -13,7 +13,6 @@ from torch_ferrum.nn.acceleration import padding
 from torch_ferrum.nn.acceleration.attention import Attention
 from torch_ferrum.nn.acceleration.kernels import Activation, Normalization, Product, Rotation, is_stacked
 from torch_ferrum.nn.acceleration.program import Program, Step
-from torch_ferrum.nn.acceleration.routes import has_kernel
 from torch_ferrum.nn.acceleration.values import shape_of
 from torch_ferrum.ops.norm import LAYER_NORM_OF_SUM
 from torch_ferrum.ops.rope import ROTATE_HALVES
@@ -24,10 +23,10 @@ def fuse(program: Program, device: torch.device, boolean_masks: set[Step]) -> No
     for siblings in mergeable(program):
         if is_stacked([part for step in siblings for part in _product(step).parts]):
             _merge(program, siblings)
-    if has_kernel(ROTATE_HALVES, device):
+    if ROTATE_HALVES.has_kernel(device):
         _fuse_rope(program)
     # A sum costs nothing in a norm, which waits for memory, and holds up a product.
-    sums = [_fuse_sum] * has_kernel(LAYER_NORM_OF_SUM, device)
+    sums = [_fuse_sum] * LAYER_NORM_OF_SUM.has_kernel(device)
     for rewrite in (_take_shape_before_norm, _fuse_norm, _fuse_activation, *sums, _fuse_residual):
         program.prune()
         users = program.users()

@@ -13,7 +13,6 @@ from torch_ferrum import tuning
 from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.launch import ALIGNMENT
 from torch_ferrum.nn.acceleration.calls import PLAIN, are_ordinary, attempt, can_run, unless_refused
-from torch_ferrum.ops import backends
 from torch_ferrum.ops.op import Op
 from torch_ferrum.ops.registry import OPS
 from torch_ferrum.torch_internals import is_watched
@@ -54,17 +53,13 @@ class Routes(dict[Any, Any]):
         return route(*tensors, *others)
 
 
-def has_kernel(op: Op, device: torch.device) -> bool:
-    return hasattr(backends.module(device, op.family), op.name)
-
-
 def route_to(op: Op, *args: Any) -> Callable[..., Any]:
     """`attempt`, for these scalars and for tensors that are laid out like these."""
     is_direct = are_ordinary(args) and not is_watched()
     if op.name in OPS and not is_direct:
         return functools.partial(attempt, op.name)
     # Those who watch the dispatcher would miss a kernel that it does not know.
-    return (is_direct and has_kernel(op, args[0].device) and unless_refused(op.planned, *args)) or declined
+    return (is_direct and op.has_kernel(args[0].device) and unless_refused(op.planned, *args)) or declined
 
 
 @dataclass(eq=False)

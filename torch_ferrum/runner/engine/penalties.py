@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_ferrum.ops.sampling import penalize
 from torch_ferrum.runner.engine.logprobs import as_indices
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.transfer import upload
@@ -75,14 +76,8 @@ def apply(logits: Tensor, settings: Settings) -> tuple[Tensor, dict[str, Any]]:
         is_early = rest.pop("stops") & (rest.pop("tokens_owed") > 0)[:, None]
         logits = _new_scores(logits).copy_(logits).masked_fill_(is_early, -_NEVER)
     if "counts" in rest:
-        if "repetition_penalty" in rest:  # it scales, so it must come before what subtracts
-            penalty = rest.pop("repetition_penalty")[:, None]
-            logits = torch.where(rest["seen"], torch.where(logits > 0, logits / penalty, logits * penalty), logits)
-        counts = rest.pop("counts")
-        logits = torch.addcmul(
-            logits, counts, rest.pop("frequency_penalty")[:, None], value=-1, out=_new_scores(logits)
-        )
-        logits.addcmul_(torch.sign(counts, out=_new_scores(logits)), rest.pop("presence_penalty")[:, None], value=-1)
+        counts, frequency, presence = map(rest.pop, ("counts", "frequency_penalty", "presence_penalty"))
+        logits = penalize(logits, counts, frequency, presence, rest.pop("repetition_penalty", None), rest.get("seen"))
     return logits, rest
 
 
