@@ -14,8 +14,11 @@ from torch_ferrum.triton.common.language import (
     Extents,
     Pointer,
     Real,
+    await_earlier_kernels,
     begin,
+    let_next_kernel_start,
     load_float,
+    prefetch_vector,
     program,
     start_loads,
 )
@@ -23,7 +26,7 @@ from torch_ferrum.triton.common.sums import row_sums
 from torch_ferrum.triton.kv_cache import cache_entry, store_heads
 from torch_ferrum.triton.runtime.launcher import Kernel
 
-_BLOCK_ELEMENTS, _MOST_Q_BLOCKS, _WARPS = 1024, 4, 4
+_BLOCK_ELEMENTS, _MOST_Q_BLOCKS = 1024, 4
 
 
 @triton.jit
@@ -113,8 +116,14 @@ def _qkv_append(
     PDL: Const,
 ) -> None:
     """A program takes a block of one token's KV heads and Q_BLOCKS of its queries. `slots` may be None."""
-    begin(PDL)
+    let_next_kernel_start(PDL)
     token, share = (tl.program_id(0) // SHARES).to(tl.int64), tl.program_id(0) % SHARES
+    if PDL:  # the position and its angles would be two trips to memory. It may yet change, and is read again
+        likely, lane = tl.load(positions + token, volatile=True).to(tl.int64), tl.arange(0, 128)
+        prefetch_vector(cos_sin + likely * R, tl.where((likely >= 0) & (likely < table_rows), R, 0), lane)
+        if slots is not None:
+            prefetch_vector(slots + token, 1, lane)
+    await_earlier_kernels(PDL)
     head, d = share * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
     position, source, queries = tl.load(positions + token), qkv + token * strides[0] + head * strides[1], ()
     for first in tl.static_range(0, Q_BLOCKS * SHARES * BLOCK_H, SHARES * BLOCK_H):
@@ -181,7 +190,6 @@ def qkv_append(
         Q_BLOCKS=triton.cdiv(heads, shares * block),
         BLOCK_H=block,
         BLOCK_D=bucket(size),
-        num_warps=_WARPS,
     )
 
 
