@@ -21,6 +21,24 @@ def host_buffer(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_asynchronous(device))
 
 
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+def _arrived(staged: Tensor, device: torch.device) -> Tensor:
+    """On a GPU, it crosses the bus while earlier steps run. In their stream, each copy would leave the device idle."""
+    if not is_asynchronous(device):
+        return staged.to(device)
+    current, side = torch.accelerator.current_stream(device), _upload_stream(device)
+    # A stream object holds the one that it replaces, so threads must not enter the same.
+    with torch.Stream(side.stream_id, side.device_index, side.device_type):
+        tensor = staged.to(device, non_blocking=True)
+    current.wait_stream(side)
+    tensor.record_stream(current)
+    return tensor
+
+
 class Mailbox:
     """Device memory at a fixed address, through which captured steps get their inputs."""
 
@@ -35,7 +53,7 @@ class Mailbox:
         data = staged.numpy()
         for start, array in zip(starts, arrays, strict=True):
             data[start : start + array.nbytes] = array.reshape(-1).view(numpy.uint8)
-        whole.copy_(staged, non_blocking=is_asynchronous(whole.device))
+        whole.copy_(_arrived(staged, whole.device))
         return views
 
 
@@ -50,7 +68,7 @@ def _views(memory: Tensor, *forms: tuple[tuple[int, ...], numpy.dtype]) -> tuple
 def upload(indices: list[int], device: torch.device) -> Tensor:
     staged = host_buffer(8 * len(indices), device).view(torch.int64)
     staged.numpy()[:] = indices
-    return staged.to(device, non_blocking=is_asynchronous(device))
+    return _arrived(staged, device)
 
 
 class Download:
