@@ -155,8 +155,10 @@ def test_a_modules_tables_and_hooks():
     everywhere = torch.nn.modules.module.register_module_forward_hook
     for register in (module.register_forward_hook, module.register_forward_pre_hook, everywhere):
         with register(print):
-            assert torch_internals.has_forward_hooks(module)
-        assert not torch_internals.has_forward_hooks(module)
+            assert torch_internals.is_intercepted(module)
+        assert not torch_internals.is_intercepted(module)
+    module.forward = print
+    assert torch_internals.is_intercepted(module)
 
 
 def test_versions(internals):

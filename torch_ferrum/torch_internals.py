@@ -78,8 +78,10 @@ HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 GLOBAL_HOOKS = tuple(find(f"torch.nn.modules.module:_global{name}", {"unknown": None}) for name in HOOK_TABLES)
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1])
+def is_intercepted(module: torch.nn.Module) -> bool:
+    """Whether a call runs other code than its class's `forward`."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1]
+    return bool(hooks) or "forward" in module.__dict__
 
 
 def hidden_from_dynamo(mode: Any) -> Any:

@@ -118,6 +118,10 @@ def attend(
     return ops.merge_attention(*prefix, *own)[0]
 
 
+def _rows(x: Tensor, rows: Tensor) -> Tensor:
+    return ops.embedding_lookup(x.flatten(1), rows).unflatten(1, x.shape[1:])
+
+
 class PagedAttention(torch.nn.Module):
     """Grouped-query attention with RoPE, from the QKV projection to the output projection. Decode is three launches.
 
@@ -175,9 +179,18 @@ class PagedAttention(torch.nn.Module):
         return KVCache(*(each[..., :size].transpose(1, 2) for each in heads))
 
     def forward(
-        self, x: Tensor, batch: PagedBatch, cache: KVCache, norm: Norm | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        batch: PagedBatch,
+        cache: KVCache,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        last: Tensor | None = None,
     ) -> Tensor:
-        """Appends the keys and values of `x [tokens, width]` to the cache, and attends."""
+        """Appends the keys and values of `x [tokens, width]` to the cache, and attends.
+
+        `last` holds the row of each sequence's last token, if only those need a result. The batch must have `queries`.
+        """
         qkv = self._project(x, norm).view(-1, self._qkv_heads + self.gated * self.heads, self.head_size)
         qkv, gates = qkv.split(self._qkv_heads, 1) if self.gated else (qkv, None)
         cos_sin, table, lengths, queries = batch.cos_sin, batch.block_table, batch.seq_lens, batch.queries
@@ -187,7 +200,12 @@ class PagedAttention(torch.nn.Module):
             attended = ops.decode_attention(qkv, cos_sin, cache.keys, cache.values, table, lengths, **scoring | options)
         else:
             q = ops.qkv_append(qkv, queries.positions, cos_sin, cache.keys, cache.values, queries.slots, **options)
-            attended = attend(q, cache, batch, **scoring)
+            if last is None:
+                attended = attend(q, cache, batch, **scoring)
+            else:
+                q, each = _rows(q, last), torch.arange(len(last) + 1, dtype=lengths.dtype, device=last.device)
+                gates, residual = (None if part is None else _rows(part, last) for part in (gates, residual))
+                attended = ops.paged_attention(q, cache.keys, cache.values, table, each, lengths, **scoring)
         if gates is not None:
             attended = ops.gated_activation(gates.flatten(1), "sigmoid", attended.flatten(1))
         return self.o_proj(attended.flatten(1), residual=residual)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_ferrum import ops
-from torch_ferrum.torch_internals import has_forward_hooks
+from torch_ferrum.torch_internals import is_intercepted
 
 Norm = Callable[[Tensor], Tensor]
 
@@ -28,8 +28,7 @@ def apply_unless_fusable(x: Tensor, norm: Any) -> tuple[Tensor, RMSNorm | None]:
     """A product's input, and the norm that is left for it to fuse. It can fuse only a plain, weighted RMSNorm."""
     if norm is None:
         return x, None
-    is_fusable = _is_rms(norm) and "forward" not in norm.__dict__ and not has_forward_hooks(norm)
-    return (x, norm) if is_fusable else (norm(x), None)
+    return (x, norm) if _is_rms(norm) and not is_intercepted(norm) else (norm(x), None)
 
 
 def _is_rms(norm: Any) -> bool:

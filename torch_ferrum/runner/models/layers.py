@@ -8,6 +8,10 @@ from torch import Tensor
 from torch_ferrum import nn, ops
 from torch_ferrum.nn.norm import apply_unless_fusable
 from torch_ferrum.runner.models.architecture import Architecture, Recurrence
+from torch_ferrum.torch_internals import is_intercepted
+
+_SKIP_TOKENS, _SKIP_TOKENS_PER_ROW = 128, 4
+"""With fewer tokens in a step, picking the last ones and planning their attention costs more than it saves."""
 
 
 class NoCache(NamedTuple):
@@ -81,8 +85,17 @@ class Layer(torch.nn.Module):
         return self.linear_attn.empty_state(count)
 
     def forward(self, x: Tensor, batch: nn.PagedBatch, cache: Cache, rows: Tensor | None) -> Tensor:
-        x = only(rows, self.mixer(x, batch, cache, self.input_layernorm, residual=x))
+        if rows is not None and self._attends_only(rows, x, batch):
+            x = self.self_attn(x, batch, cache, self.input_layernorm, residual=x, last=rows)
+        else:
+            x = only(rows, self.mixer(x, batch, cache, self.input_layernorm, residual=x))
         return self.mlp(x, self.post_attention_layernorm, residual=x)
+
+    def _attends_only(self, rows: Tensor, x: Tensor, batch: nn.PagedBatch) -> bool:
+        """Whether the other tokens just leave their keys and values. Shared prefixes put `rows` out of order."""
+        is_plain = type(self.mixer) is nn.PagedAttention and not any(map(is_intercepted, self.mixer.modules()))
+        pays = len(x) >= _SKIP_TOKENS + _SKIP_TOKENS_PER_ROW * len(rows)
+        return pays and is_plain and batch.shared_prefixes is None
 
     def _attention(self, shape: Architecture) -> nn.PagedAttention:
         attention = self.Attention(
