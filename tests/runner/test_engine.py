@@ -1,9 +1,12 @@
 """The engine's verbs: add, step and abort."""
 
+import pytest
 import torch
-from tiny_models import assert_no_page_taken, random_prompts, tokens
+from tiny_models import KINDS, assert_greedy, assert_no_page_taken, count_calls, oracle, random_prompts, save, tokens
 
+from torch_ferrum import ops
 from torch_ferrum.runner.config import EngineConfig, SamplingParams
+from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.pace import Pace
 from torch_ferrum.runner.engine.request import Request
 from torch_ferrum.runner.engine.scheduler import Scheduler
@@ -76,8 +79,8 @@ def test_steps_end_at_a_whole_tile_only_while_prompts_wait_for_room():
     assert counts == [[100, 156], [44, 300]]
 
 
-def steps_of(prompts, new_tokens, pages):
-    plan, sizes = Scheduler(EngineConfig(), {None: pages}, Pace(tile_rows=128, spread_steps=6)), []
+def steps_of(prompts, new_tokens, pages, **limits):
+    plan, sizes = Scheduler(EngineConfig(**limits), {None: pages}, Pace(tile_rows=128, spread_steps=6)), []
     plan.waiting.add(
         Request([7] * length, length + count, SamplingParams())
         for length, count in zip(prompts, new_tokens, strict=True)
@@ -97,3 +100,46 @@ def test_prompts_are_spread_over_the_steps_only_while_others_wait_for_room():
     assert [tokens for tokens, rows in cramped if tokens > rows][1:4] == [103, 256, 256]
     assert max(tokens for tokens, _ in cramped[1:]) == 1501  # nothing waits behind the last
     assert sum(tokens for tokens, _ in cramped) == sum(prompts) + sum(new_tokens) - len(prompts)
+
+
+def test_spread_steps_take_a_power_of_two():
+    steps = steps_of([10, 4000, 4000, 4000, 4000], [200, 20, 20, 20, 20], pages=520)
+    assert [tokens for tokens, _ in steps[1:5]] == [1024, 1024, 1024, 512]
+
+
+def test_only_a_prompt_that_delays_nobody_takes_long_chunks():
+    def sizes(*prompts):
+        return [tokens for tokens, _ in steps_of(prompts, [5] * len(prompts), 9999, long_chunk_tokens=8192)]
+
+    assert sizes(23_000, 100)[:6] == [8192, 8192, 4096, 2048, 572, 2]
+    assert max(sizes(4095, 4095)) == 2048
+    assert sizes(10, 15_000)[:6] == [2048] * 5 + [4096]  # once the first has stopped decoding
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_long_chunks_give_the_models_tokens(family, load, tmp_path, monkeypatch):
+    folder, prompts = save(tmp_path, family), random_prompts(230, 5, 40)
+    llm, model = load(folder, long_chunk_tokens=128), oracle(folder)
+    steps = count_calls(monkeypatch, Executor, "_run_prefill")
+    for prompt, answer in zip(prompts, tokens(llm, prompts, 6), strict=True):
+        assert_greedy(model, prompt, answer)
+    has_windows = any(llm._engine.executor.memory.pages)  # whose pages are taken a chunk at a time
+    assert has_windows or steps[0][1].counts == [128]
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_the_last_layer_may_attend_for_last_tokens_alone(family, load, tmp_path):
+    folder, prompts = save(tmp_path, family), random_prompts(3, 200, 1, 150, 170)
+    llm, model = load(folder, chunk_tokens=256), oracle(folder)
+    for prompt, answer in zip(prompts, tokens(llm, prompts, 6), strict=True):
+        assert_greedy(model, prompt, answer)
+
+
+def test_the_last_layer_attends_for_all_tokens_only_if_they_are_watched(llama, load, monkeypatch):
+    llm, prompts = load(llama, chunk_tokens=256, reuse_prefixes=False), random_prompts(200)
+    calls = count_calls(monkeypatch, ops, "paged_attention")
+    expected = tokens(llm, prompts, 1)
+    assert len(calls[-1][0]) == 1
+    with llm.model.layers[-1].self_attn.o_proj.register_forward_hook(lambda *_: None):
+        assert tokens(llm, prompts, 1) == expected
+    assert len(calls[-1][0]) >= 200

@@ -176,6 +176,8 @@ class EngineConfig:
     """Sequences in one step."""
     chunk_tokens: int = 2048
     """Tokens in one step. Longer prompts take several."""
+    long_chunk_tokens: int | None = None
+    """The same while a single prompt fills the step and nothing decodes. By default, `chunk_tokens`."""
     kv_cache_tokens: int | None = None
     """How far the KV cache may grow. By default, to 80% of the memory that is free after loading."""
     kv_cache_dtype: str | None = None
@@ -192,6 +194,8 @@ class EngineConfig:
     def __post_init__(self) -> None:
         _check_integer("max_batch", self.max_batch, 1)
         _check_integer("chunk_tokens", self.chunk_tokens, 1)
+        if self.long_chunk_tokens is not None:
+            _check_integer("long_chunk_tokens", self.long_chunk_tokens, self.chunk_tokens)
         if self.kv_cache_tokens is not None:
             _check_integer("kv_cache_tokens", self.kv_cache_tokens, 1)
         if self.state_snapshots is not None:
@@ -199,6 +203,10 @@ class EngineConfig:
         require(self.kv_cache_dtype in (None, "int8"), "kv_cache_dtype", "be None or int8", self.kv_cache_dtype)
         for name in ("reuse_prefixes", "speculate", "batch_invariant"):
             require(isinstance(getattr(self, name), bool), name, "be True or False", getattr(self, name))
+
+    @property
+    def max_tokens(self) -> int:
+        return self.long_chunk_tokens or self.chunk_tokens
 
     @property
     def max_rows(self) -> int:

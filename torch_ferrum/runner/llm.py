@@ -21,6 +21,7 @@ from torch_ferrum.runner.config import EngineConfig, SamplingParams, from_option
 from torch_ferrum.runner.engine.kv_cache import PAGE_SIZE, cache_bytes, page_limits
 from torch_ferrum.runner.engine.loop import Engine
 from torch_ferrum.runner.engine.pace import Costs
+from torch_ferrum.runner.engine.transfer import is_asynchronous
 from torch_ferrum.runner.intake import Intake
 from torch_ferrum.runner.loader import saving, updates
 from torch_ferrum.runner.loader.loading import DType, LoadPlan, random_decoder, random_predictor
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
 
 _KV_SHARE = 0.8  # of the free memory; the rest is for activations and other programs
 _SNAPSHOT_PARTS = 10  # snapshots of states get one of so many parts of that
+_GPU_LONG_CHUNK = 8192
+_LONG_CHUNK_BYTES = 2 << 20  # of the KV share, for each token: the rest then has a quarter of that for its activations
 
 Device = torch.device | str | None
 
@@ -74,7 +77,7 @@ class LLM:
         if activations is not None:
             checks.one_of("activations", activations, ACTIVATION_FORMATS)
         checks.require(isinstance(tensor_parallel, bool), "tensor_parallel", "be True or False", tensor_parallel)
-        bounds, device = from_options(EngineConfig, **limits), _device(device, of_rank=tensor_parallel)
+        bounds = _limits(device := _device(device, of_rank=tensor_parallel), limits)
         if tensor_parallel and bounds.batch_invariant:
             raise ValueError("batch_invariant does not work with tensor_parallel: an all-reduce sums in varying orders")
         if tensor_parallel:
@@ -99,8 +102,8 @@ class LLM:
         cls, config: Any, device: Device = None, dtype: DType = None, *, tokenizer: Any = None, **limits: Any
     ) -> "LLM":
         """A model with random weights, from a transformers config. Without a `tokenizer`, it has only token ids."""
-        bounds, llm = from_options(EngineConfig, **limits), cls.__new__(cls)
-        model = random_decoder(config, _device(device), dtype, bounds)
+        bounds, llm = _limits(device := _device(device), limits), cls.__new__(cls)
+        model = random_decoder(config, device, dtype, bounds)
         draft = random_predictor(config, model, bounds) if bounds.speculate else None
         llm._updater, llm.generation_config = updates.WeightUpdater(model, {}), {}
         llm._start(config, model, bounds, as_set(config.eos_token_id), lambda: tokenizer or _no_tokenizer(), draft)
@@ -124,6 +127,9 @@ class LLM:
             rows, snapshots = min(limits.max_batch, max(self._affordable(2 * slot), 1)), limits.state_snapshots
             snapshots = self._affordable(_SNAPSHOT_PARTS * slot) if snapshots is None else snapshots
             limits = dataclasses.replace(limits, max_batch=rows, state_snapshots=snapshots)
+        if limits.long_chunk_tokens:
+            tokens = min(limits.long_chunk_tokens, max(self._affordable(_LONG_CHUNK_BYTES), limits.chunk_tokens))
+            limits = dataclasses.replace(limits, long_chunk_tokens=tokens)
         states = (limits.max_rows + (limits.state_snapshots or 0)) * slot
         pages = page_limits(models, limits, lambda size, taken: self._affordable(size, taken + states))
         contexts = {"model's context": model.shape.context, "KV cache": next(iter(pages.values())) * PAGE_SIZE}
@@ -245,6 +251,12 @@ def _device(name: Device, of_rank: bool = False) -> torch.device:
         return torch.empty(0, device=device).device  # with its index
     except (RuntimeError, AssertionError, ImportError) as error:  # torch asserts when it was built without the device
         raise ValueError(f"device {name} is not available: {error}") from None
+
+
+def _limits(device: torch.device, given: dict[str, Any]) -> EngineConfig:
+    """A `chunk_tokens` that the user gives bounds every step."""
+    has_long_chunks = is_asynchronous(device) and "chunk_tokens" not in given
+    return from_options(EngineConfig, **{"long_chunk_tokens": _GPU_LONG_CHUNK if has_long_chunks else None} | given)
 
 
 def _check_draft_vocabulary(model: LoadPlan, draft: LoadPlan) -> None:

@@ -76,7 +76,7 @@ class Executor:
         """The draft model's memory has the same pools and page numbers as the model's."""
         self.memory, self.draft_memory, model, windows = memory, draft_memory, memory.model, memory.pages
         self._model, self._pace, self.captures = model, pace, captures
-        rows, tokens = bucket(config.max_rows), bucket(max(config.chunk_tokens, pace.verified_tokens))
+        rows, tokens = bucket(config.max_rows), bucket(max(config.max_tokens, pace.verified_tokens))
         per_row = (len(windows) + 1) * metadata.table_width(model.shape.context) + _INTEGERS_PER_ROW
         self._mailbox = Mailbox(4 * ((4 + len(windows)) * (tokens + ALIGNMENT) + (rows + 1) * per_row), model.device)
         self.sampler = Sampler(rows, model.shape.vocabulary, model.device)

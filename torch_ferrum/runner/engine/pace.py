@@ -56,7 +56,7 @@ class Pace(NamedTuple):
             padding_unit=32,
             tile_rows=256 if is_small else 128,
             snapshot_tokens=256,
-            spread_steps=6,
+            spread_steps=10,
             verified_tokens=64,
             token_cost=max(0.01, experts),
             verify_cost=0.03 + 0.6 * (1 - _read_bytes(model) / pass_cost(model)),  # it takes more launches

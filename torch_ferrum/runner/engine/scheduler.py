@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from torch_ferrum.launch import bucket
 from torch_ferrum.runner.config import EngineConfig
 from torch_ferrum.runner.engine.block_manager import BlockManager
 from torch_ferrum.runner.engine.kv_cache import Window
@@ -53,6 +54,8 @@ class Scheduler:
         budget = size = self._step_tokens()
         while budget and (len(counts) < len(self.running) or self._admit()):
             request = self.running[len(counts)]
+            if not counts and (long_chunk := self._long_chunk(request)):
+                budget = size = long_chunk
             count = min(request.length - request.cached, budget)
             is_last = budget - count <= self._config.chunk_tokens // 2 or not self.waiting
             counts.append(self.blocks.until_snapshot(request, count, is_cheap=is_last))
@@ -136,7 +139,8 @@ class Scheduler:
     def _step_tokens(self) -> int:
         """While prompts wait for room, those that have some are in no hurry, and are spread over the next steps.
 
-        A step that only decodes waits for the weights, and a prompt's tokens make use of that time.
+        A step that only decodes waits for the weights, and a prompt's tokens make use of that time. The size is
+        a power of two, at which the products' tiles fill the device best.
         """
         most, spread = self._config.chunk_tokens, self._pace.spread_steps
         decoding = sum(request.row is not None for request in self.running)
@@ -149,10 +153,18 @@ class Scheduler:
                 break
             rows, room = rows - 1, room - request.length
             if rows < 0 or room < 0:
-                tokens = decoding + max(ready // spread, self._pace.tile_rows // 2)
-                return min(tokens + -tokens % self._pace.tile_rows, most)
+                return min(bucket(decoding + max(ready // spread, self._pace.tile_rows // 2)), most)
             ready += request.length
         return most
+
+    def _long_chunk(self, oldest: Request) -> int:
+        """A doubling of `chunk_tokens` that its prompt fills, or 0. Longer steps are faster, and these delay no token.
+
+        The oldest request is on its prompt only while none decodes, and later prompts would wait for it anyway.
+        """
+        chunk = self._config.chunk_tokens
+        chunks = min(min(oldest.length, oldest.capacity) - oldest.cached, self._config.max_tokens) // chunk
+        return chunk << chunks.bit_length() - 1 if chunks > 1 else 0
 
     def _overhang(self, tokens: int) -> int:
         """While prompts wait for room, the tokens that would start a new tile of rows ride better in the next step."""

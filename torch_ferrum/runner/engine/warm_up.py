@@ -1,6 +1,7 @@
 """Dummy steps of every shape that the engine uses, to compile or tune their kernels."""
 
 import copy
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -95,7 +96,7 @@ def _steps(config: EngineConfig, contexts: list[int], max_cached: int, pages: It
         for rows in _sizes(config.max_rows):
             if rows * length <= max_cached:
                 yield _step(rows, 1, length, pages, decodes=True)
-        for tokens in _sizes(config.chunk_tokens):
+        for tokens in _sizes(config.max_tokens):
             # A step that is longer than the context holds several prompts.
             rows = min(-(-tokens // contexts[-1]), config.max_rows)
             count = min(tokens // rows, contexts[-1])
@@ -109,6 +110,7 @@ def compile_steps(model: Decoder, config: EngineConfig) -> None:
     """Compiles the kernels of every step, and runs none. The weights need not be there yet."""
     if not is_asynchronous(model.device):
         return  # the host's kernels come compiled
+    config = dataclasses.replace(config, long_chunk_tokens=None)  # the device may turn out to have no room for those
     context = model.shape.context
     executor = _executor(model, config, Pace.of(model), 16)
     contexts, pages = sorted({min(NARROWEST_CONTEXT, context), context}), itertools.repeat(0)
@@ -143,7 +145,7 @@ def run_steps(model: Decoder, config: EngineConfig) -> None:
     """Runs every batch size and prefill size at a few context lengths, uncaptured and on a cache of its own."""
     contexts = sorted({min(length, model.shape.context) for length in _CONTEXTS})
     max_cached = max(min(_MAX_CACHED_TOKENS, config.max_rows * contexts[-1]), config.max_rows * contexts[0])
-    pages = pages_for(max(max_cached, config.chunk_tokens)) + config.max_rows
+    pages = pages_for(max(max_cached, config.max_tokens)) + config.max_rows
     executor = _executor(model, config, Pace.of(model), pages)
     generator = torch.Generator(model.device).manual_seed(0)
     memories = filter(None, (executor.memory, executor.draft_memory))
