@@ -25,10 +25,10 @@ from torch_ferrum.triton.runtime.launcher import Kernel, tiling
 
 @triton.jit
 def _normal_cdf(x: Block) -> Block:
-    """Abramowitz and Stegun 26.2.17: within 1e-7, at half the cost of `erf`."""
-    t = 1 / (1 + 0.2316419 * tl.abs(x))
-    series = t * (0.127414796 + t * (-0.142248368 + t * (0.710706871 + t * (-0.726576013 + t * 0.530702714))))
-    tail = series * tl.exp2(-0.7213475204444817 * x * x)
+    """Within 2e-7, without a division: a minimax fit to the tail's logarithm, which keeps falling beyond the fit."""
+    t = tl.abs(x)
+    high = -4.98382179e-4 + t * (-3.7466851e-5 + t * (9.21596401e-6 + t * -4.69742113e-7))
+    tail = tl.exp2(-1 + t * (-1.15111297 + t * (-0.459123552 + t * (-0.0527903579 + t * (7.52157788e-3 + t * high)))))
     return tl.where(x < 0, tail, 1 - tail)
 
 
