@@ -1,5 +1,7 @@
 """An accelerated encoder skips padding only as far as it may."""
 
+import weakref
+
 import pytest
 import torch
 from accelerated_models import assert_close, is_fused, padded_batch, pair
@@ -67,9 +69,23 @@ def test_padding_stays_where_the_places_of_tokens_matter(feed_forward, ragged_ca
     assert is_fused(fast, **padded_batch())
 
 
-def test_a_mask_may_change_in_place(ragged_calls):
-    fast, plain = (model.encoder.layer[0] for model in pair("bert", intermediate_size=96))
-    x, mask = torch.randn(2, 8, 64), torch.ones(2, 1, 8, 8, dtype=torch.bool)
+@pytest.mark.parametrize("skip_padding", [False, True])
+@pytest.mark.parametrize("hidden", [slice(5, None), slice(2, 3)], ids=["padding", "a hole"])
+def test_a_mask_may_change_in_place(hidden, skip_padding, device, ragged_calls):
+    models = pair("bert", device, skip_padding=skip_padding, intermediate_size=96)
+    fast, plain = (model.encoder.layer[0] for model in models)
+    x, mask = torch.randn(2, 8, 64, device=device), torch.ones(2, 1, 8, 8, dtype=torch.bool, device=device)
     fast(x, mask)
-    mask.numpy()[1, ..., 5:] = False
-    assert_close(fast(x, mask), plain(x, mask))
+    mask.data[1, ..., hidden] = False  # which leaves its version as it was
+    kept = mask[:, 0, 0, :, None] if skip_padding and hidden.stop is None else 1
+    for _ in range(2):
+        assert_close(fast(x, mask), plain(x, mask) * kept)
+
+
+def test_the_layers_share_one_reading_of_the_mask_which_ends_with_it(ragged_calls, monkeypatch):
+    fast, _ = pair("bert", skip_padding=True, intermediate_size=96)
+    readings, read = [], padding._Runs
+    monkeypatch.setattr(padding, "_Runs", lambda mask: readings.append(weakref.ref(runs := read(mask))) or runs)
+    fast(**padded_batch())
+    assert len(ragged_calls) > 1
+    assert [reading() for reading in readings] == [None]

@@ -62,13 +62,16 @@ class WithoutPadding:
     def __call__(self, routes: Any, layer: Any, *given: Any) -> Any:
         inputs, x, mask = [*given], given[0], given[self.mask_at]
         ranges = padding.key_ranges(mask) if mask.shape[::2] == x.shape[:2] else None
-        if isinstance(ranges, padding.KeyRanges) and ranges.is_regular():
-            tokens, inputs[self.mask_at] = ranges.packed()
+        # The program has no effects, so it may start on a guess. To wait first would leave the device idle.
+        if isinstance(ranges, padding.KeyRanges) and (ranges.is_expected or ranges.is_regular()):
+            tokens, inputs[self.mask_at] = ranges.runs.packed
             inputs[0] = x.flatten(0, 1).index_select(0, tokens)[None]
             try:
                 result = self.function(routes, layer, *inputs)
             except UnprovenError:
                 return self.function(routes, layer, *given)
+            if not ranges.is_regular():
+                return self(routes, layer, *given)
             if type(result) is Tensor:
                 return _unpacked(result, tokens, x)
             return tuple(None if each is None else _unpacked(each, tokens, x) for each in result)

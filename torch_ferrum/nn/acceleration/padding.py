@@ -1,10 +1,12 @@
 """Attention that skips the keys of padding. Every query, of padding too, gets the result that the mask would give."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_ferrum.invariance import is_batch_invariant
 from torch_ferrum.nn.acceleration.calls import attempt, wins
@@ -34,6 +36,35 @@ def key_ranges(mask: Any) -> "KeyRanges | Sequences | None":
     return None if backends.module(mask.device, "runtime.device").is_capturing() else KeyRanges(mask)
 
 
+class _Runs:
+    """For each sequence, the run of keys that its first query sees, if it is one run."""
+
+    def __init__(self, mask: Tensor) -> None:
+        first_row = mask[:, 0, 0]
+        self._starts = first_row.max(dim=1, keepdim=True).indices
+        self._counts = first_row.sum(dim=1, keepdim=True).clamp(min=1)  # a query without keys is left to torch
+        offsets = torch.arange(mask.shape[3], device=mask.device) - self._starts
+        self.seen = (offsets >= 0) & (offsets < self._counts)
+
+    @functools.cached_property
+    def padded(self) -> Sequences:
+        """Each run of padding is a sequence of its own, without queries."""
+        batch, length = self.seen.shape
+        queries = torch.arange(2 * batch + 1, device=self.seen.device) // 2 * length
+        starts = self._starts + queries[1::2, None]
+        return Sequences(queries, F.pad(torch.cat([starts, starts + self._counts], dim=1).flatten(), (1, 0)))
+
+    @functools.cached_property
+    def packed(self) -> tuple[Tensor, Sequences]:
+        """The places of the tokens that are not padding, and their sequences once they are gathered."""
+        bounds = F.pad(self._counts.flatten().cumsum(0), (1, 0))
+        return self.seen.flatten().nonzero().flatten(), Sequences(bounds, bounds)
+
+
+_earlier_runs = WeakIdKeyDictionary()
+"""Of each mask that has proved regular, with the stream that they were made on. The next layer gets the same mask."""
+
+
 class KeyRanges:
     """Finds out whether all queries of a sequence see the same run of keys.
 
@@ -41,35 +72,30 @@ class KeyRanges:
     """
 
     def __init__(self, mask: Tensor) -> None:
-        first_row = mask[:, 0, 0]
-        self._starts = first_row.max(dim=1, keepdim=True).indices
-        self._counts = first_row.sum(dim=1, keepdim=True).clamp(min=1)  # a query without keys is left to torch
-        offsets = torch.arange(mask.shape[3], device=mask.device) - self._starts
-        self._seen = (offsets >= 0) & (offsets < self._counts)
-        is_irregular = (in_words(mask) != in_words(self._seen[:, None, None])).any()
+        self._mask, self._stream = mask, None if mask.is_cpu else torch.accelerator.current_stream(mask.device)
+        runs, stream = _earlier_runs.get(mask, (None, None))
+        self.is_expected = runs is not None and stream == self._stream and runs.seen.shape == mask.shape[::3]
+        """Whether the runs are an earlier call's. The mask may have changed since, so they are checked all the same."""
+        self.runs: _Runs = runs if self.is_expected else _Runs(mask)
+        is_irregular = (in_words(mask) != in_words(self.runs.seen[:, None, None])).any()
         self._is_irregular = is_irregular.to("cpu", non_blocking=True)
-        self._is_known = None if mask.is_cpu else torch.accelerator.current_stream(mask.device).record_event()
+        self._is_known = None if self._stream is None else self._stream.record_event()
 
     def is_regular(self) -> bool:
         if self._is_known is not None:
             self._is_known.synchronize()
-        return not self._is_irregular
+        if self._is_irregular:
+            _earlier_runs.pop(self._mask, None)
+            return False
+        _earlier_runs[self._mask] = self.runs, self._stream
+        return True
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
         """None if the mask is of another kind."""
-        batch, length = self._seen.shape
-        if not query.shape[::2] == key.shape[::2] == (batch, length):
+        if not query.shape[::2] == key.shape[::2] == self.runs.seen.shape:
             return None
-        # Each run of padding is a sequence of its own, without queries.
-        queries = torch.arange(2 * batch + 1, device=query.device) // 2 * length
-        starts = self._starts + queries[1::2, None]
-        keys = F.pad(torch.cat([starts, starts + self._counts], dim=1).flatten(), (1, 0))
-        return Sequences(queries, keys).attend(query, key, value, scale) if self.is_regular() else None
-
-    def packed(self) -> tuple[Tensor, Sequences]:
-        """The places of the tokens that are not padding, and their sequences once they are gathered."""
-        bounds = F.pad(self._counts.flatten().cumsum(0), (1, 0))
-        return self._seen.flatten().nonzero().flatten(), Sequences(bounds, bounds)
+        sequences = self.runs.padded
+        return sequences.attend(query, key, value, scale) if self.is_regular() else None
 
 
 def in_words(x: Tensor) -> Tensor:
