@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import pkgutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,17 @@ def test_a_feature_that_needs_a_missing_name_says_which():
         bare.EagerDispatchMode()
     with pytest.raises(RuntimeError, match=r"needs torch\.utils\._pytree\.tree_leaves"):
         bare.tree_leaves([])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_layout_guard_sees_every_change_but_the_address(count, internals):
+    x = torch.ones(2, 2)
+    is_alike, freed = internals.layout_guard([x] * count), weakref.ref(x)
+    assert is_alike(*[x] * count) and is_alike(*(torch.zeros(2, 2) for _ in range(count)))
+    others = [x.T, x[:1], x.half(), x.to("meta"), x.to_sparse(), torch._neg_view(x), torch.nn.Parameter(x, False), None]
+    assert not any(is_alike(*[x] * (count - 1), other) for other in others)
+    del x, others
+    assert freed() is None
 
 
 class Noting(torch_internals.EagerDispatchMode):

@@ -181,6 +181,28 @@ def allocator(
     return lambda: dispatched() if modes() or current() != index else direct(shape, strides, dtype)
 
 
+_TensorGuards = find("torch:_C._dynamo.guards.TensorGuards", False)
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells whether its arguments are of the same kinds as these strided tensors, and laid out alike. It holds none.
+
+    It may also say no under another mode of torch's.
+    """
+    if _TensorGuards:
+        sizes, strides = [[*each.shape] for each in tensors], [[*each.stride()] for each in tensors]
+        check = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        if check(*tensors):  # it refuses a tensor that comes twice
+            return check
+    layouts = [*map(_layout, tensors)]
+    return lambda *others: [*map(_layout, others)] == layouts
+
+
+def _layout(x: Any) -> tuple[Any, ...] | None:
+    is_strided = isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+    return (type(x), x.dtype, x.device, x.shape, x.stride(), x.is_neg()) if is_strided else None
+
+
 stop_allocating_to_pool = find("torch.cuda.memory:_cuda_endAllocateToPool", lambda device, pool: None)
 InferenceMode = find("torch:_C._InferenceMode", torch.inference_mode)
 """Enters and leaves in C++, where no interrupt can land."""

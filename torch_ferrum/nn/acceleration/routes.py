@@ -1,7 +1,6 @@
 """Spares the host from working out again how a step runs, for as long as the weights lie where they did."""
 
 import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -15,13 +14,12 @@ from torch_ferrum.launch import ALIGNMENT
 from torch_ferrum.nn.acceleration.calls import PLAIN, are_ordinary, attempt, can_run, unless_refused
 from torch_ferrum.ops.op import Op
 from torch_ferrum.ops.registry import OPS
-from torch_ferrum.torch_internals import is_watched
+from torch_ferrum.torch_internals import is_watched, layout_guard
 
 Route = TypeVar("Route")
 Wish = Callable[[Tensor], bool] | None
 
 _MOST_ROUTES = 1024
-_shape_and_dtype = operator.attrgetter("shape", "dtype")
 _tuning_era: dict[None, object] = tuning.choice_cache()
 
 
@@ -68,25 +66,27 @@ class Weights:
 
     tables: list[dict[str, Any]] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
-    _known: tuple[list[Any], Routes | None] = ([], None)
+    _known: tuple[Callable[..., bool], list[Any], Routes] | None = None
 
     def routes(self, x: Any) -> Routes | None:
         """None unless our ops can run on x and on the weights."""
         weights: list[Any] = [*map(dict.get, self.tables, self.names)]
-        if not PLAIN.issuperset(map(type, weights)) or not can_run(x, weights if torch.is_grad_enabled() else ()):
+        if not can_run(x, weights if torch.is_grad_enabled() else ()):
             return None
-        try:
-            state = [
-                *map(Tensor.data_ptr, weights),
-                *map(Tensor.storage_offset, weights),
-                *map(Tensor.stride, weights),
-                *map(Tensor.is_neg, weights),
-                *map(_shape_and_dtype, weights),
-                *(x.dtype, x.device, is_watched(), is_batch_invariant(), _tuning_era.setdefault(None, object())),
-            ]
-        except RuntimeError:  # of a sparse or nested weight
+        if self._known:
+            are_alike, state, routes = self._known
+            if are_alike(*weights) and _state(x, weights) == state:
+                return routes
+        if not (can_run(x, weights) and are_ordinary(weights)):
             return None
-        known, routes = self._known
-        if state != known:
-            self._known = state, (routes := Routes() if can_run(x, weights) and are_ordinary(weights) else None)
+        self._known = layout_guard(weights), _state(x, weights), (routes := Routes())
         return routes
+
+
+def _state(x: Tensor, weights: list[Tensor]) -> list[Any]:
+    """What routes depend on, apart from layouts."""
+    return [
+        *map(Tensor.data_ptr, weights),
+        *map(Tensor.storage_offset, weights),
+        *(x.dtype, x.device, is_watched(), is_batch_invariant(), _tuning_era.setdefault(None, object())),
+    ]
