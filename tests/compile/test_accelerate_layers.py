@@ -53,6 +53,17 @@ def test_a_llama_layer_is_four_products_and_attention(device):
     assert [name for name in seen.names if "ferrum" in name] == [*layer * 2, "ferrum.rms_norm"]
 
 
+@pytest.mark.parametrize("factor", [0.3, -0.3, 0.0])
+def test_a_positive_factor_of_the_queries_joins_the_scale(factor, device):
+    fast, plain = (model.decoder.layers[0] for model in pair("opt", device, ffn_dim=96))
+    fast.self_attn.scaling = plain.self_attn.scaling = factor
+    x = torch.randn(2, 5, 64, device=device)
+    assert_close(fast(x), plain(x))
+    with Ops() as seen:
+        fast(x)
+    assert ("aten.mul" in seen.names) == (factor <= 0)
+
+
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}, {"use_cache": False}])
 def test_cross_attention_reads_and_fills_its_cache(options, device):
     fast, plain = pair("bart", device, transformers.AutoModelForSeq2SeqLM, **SEQ2SEQ)

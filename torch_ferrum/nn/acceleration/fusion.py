@@ -27,7 +27,7 @@ def fuse(program: Program, device: torch.device, boolean_masks: set[Step]) -> No
         _fuse_rope(program)
     # A sum costs nothing in a norm, which waits for memory, and holds up a product.
     sums = [_fuse_sum] * LAYER_NORM_OF_SUM.has_kernel(device)
-    for rewrite in (_take_shape_before_norm, _fuse_norm, _fuse_activation, *sums, _fuse_residual):
+    for rewrite in (_fuse_query_scale, _take_shape_before_norm, _fuse_norm, _fuse_activation, *sums, _fuse_residual):
         program.prune()
         users = program.users()
         for step in program.steps:
@@ -109,6 +109,19 @@ def _head_size(reshape: Step, x: Step) -> int | None:
         case (_, batch, tokens, -1, int(size)) if size > 0 and x.rank == 3:
             return size if _is_size(batch, x, -3) and _is_size(tokens, x, -2) else None
     return None
+
+
+def _fuse_query_scale(step: Step, users: collections.Counter[Step]) -> None:
+    """A factor of the queries joins the scale of the scores."""
+    if type(step.function) is not Attention or type(scale := step.kwargs.get("scaling")) is not float:
+        return
+    view = step.args[1]
+    while view.function in (Tensor.contiguous, Tensor.reshape, torch.transpose) and users[view] == 1:
+        match view.args[0]:
+            case Step(operator.mul, (Step() as queries, float(factor))) if factor > 0:
+                view.args, step.kwargs["scaling"] = (queries, *view.args[1:]), scale * factor
+                return
+        view = view.args[0]
 
 
 def _take_shape_before_norm(step: Step, users: collections.Counter[Step]) -> None:
