@@ -3,6 +3,7 @@
 import ast
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,50 @@ def test_the_public_launch_gives_the_same(rows, monkeypatch):
     tuning.forget_choices()
 
 
+def _small_integers(*shape):
+    return torch.randint(-2, 3, shape, device="cuda").half()
+
+
+def _is_product(result, x, weight):
+    return torch.equal(result, (x.double() @ weight.double().T).half())
+
+
+@needs_gpu
+def test_a_prepared_launch_follows_its_tensors_stream_and_thread(monkeypatch):
+    monkeypatch.setattr(launcher, "_prepared", prepared := {})
+    xs, weight = _small_integers(2, 40, 512), _small_integers(256, 512)
+
+    def multiply(stream):
+        with torch.cuda.stream(stream):
+            return all(_is_product(ferrum.gemm(x.neg_(), weight), x, weight) for x in (*xs, *xs, *xs))
+
+    assert multiply(torch.cuda.current_stream())
+    assert 0 < len(prepared) < 6
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(multiply, torch.cuda.current_stream()).result()
+    assert multiply(torch.cuda.Stream())
+
+
+@needs_gpu
+def test_prepared_launches_are_few_and_hold_no_memory_that_a_graph_or_a_tensor_needs(monkeypatch):
+    monkeypatch.setattr(launcher, "_prepared", prepared := {})
+    monkeypatch.setattr(launcher, "_MOST_PREPARED", 2)
+    xs, weight = _small_integers(5, 40, 512), _small_integers(256, 512)
+    ferrum.gemm(xs[0], weight)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = ferrum.gemm(xs[0], weight)
+    for x in xs:
+        other = _small_integers(256, 512)
+        assert _is_product(ferrum.gemm(x, other), x, other)
+        assert 0 < len(prepared) <= 2
+        before, size = torch.cuda.memory_allocated(), other.nbytes
+        del other
+        assert torch.cuda.memory_allocated() <= before - size
+    xs.neg_()
+    graph.replay()
+    assert _is_product(replayed, xs[0], weight)
+
+
 def test_a_cluster_is_declared_exactly_once():
     assert with_cluster(".entry k()\n.reqntid 128\n", 2) == ".entry k()\n.reqnctapercluster 2\n.reqntid 128\n"
     for ptx in ("", ".entry k()\n.maxntid 128\n", ".reqntid 128\n.reqntid 128\n"):
@@ -165,6 +210,29 @@ def test_a_changed_launcher_means_the_public_launch(changed, expected, monkeypat
     start, prefix = internals.starter(kernel := Loaded(), (4, 2))
     start("stream", *prefix, 7)
     assert kernel.calls == [expected]
+
+
+class Encoding:
+    """A launcher of Triton's, which encodes descriptors before it calls into C."""
+
+    def __init__(self, launcher, global_scratch_size):
+        self.launch, self.global_scratch_size = lambda *args: launcher(*map(str, args)), global_scratch_size
+
+    def __call__(self, *args):
+        self.launch(*args)
+
+
+def test_a_launch_is_prepared_unless_it_allocates():
+    kernel = Loaded()
+    kernel.run = Encoding(kernel.run, global_scratch_size=0)
+    prepare = internals.launch_preparer(kernel, (4, 2))
+    first, second = prepare(7), prepare(8)
+    assert not kernel.calls
+    for launch in (second, first, second, lambda: kernel.run(9)):
+        launch()
+    assert kernel.calls == [("4", "2", "1", "8"), ("4", "2", "1", "7"), ("4", "2", "1", "8"), ("9",)]
+    kernel.run.global_scratch_size = 128
+    assert internals.launch_preparer(kernel, (4, 2)) is internals.launch_preparer(Loaded(), (4, 2)) is None
 
 
 def test_no_other_module_reaches_into_triton():

@@ -4,11 +4,13 @@ Where one is gone, a public path takes over, or the kernels that need it fail to
 """
 
 import contextlib
+import copy
 import functools
 import hashlib
 import pkgutil
+import threading
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import triton
@@ -39,6 +41,7 @@ _GluonSource = _find("experimental.gluon:GluonASTSource", "experimental.gluon._r
 _CudaLauncher = _find("backends.nvidia.driver:CudaLauncher")
 _CudaUtils = _find("backends.nvidia.driver:CudaUtils")
 _cache_manager = _find("runtime.cache:get_cache_manager")
+_STATE_OF_A_LAUNCH = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
 
 
 def name_of(function: Any) -> str:
@@ -125,6 +128,29 @@ def starter(compiled: Any, grid: tuple[int, int]) -> tuple[Callable[..., None], 
         return functools.partial(compiled.run.__call__, *grid, 1), prefix
     launch = compiled[*grid, 1]
     return lambda stream, *arguments: launch(*arguments, stream=stream), ()
+
+
+def launch_preparer(compiled: Any, grid: tuple[int, int]) -> Callable[..., Callable[[], None]] | None:
+    """For a kernel with TMA descriptors: takes what `starter`'s function does, and gives the launch without making it.
+
+    That launch has its descriptors encoded, and may be made any number of times.
+    """
+    launcher = copy.copy(compiled.run)
+    encode: Any = getattr(launcher, "launch", None)
+    names = encode.__code__.co_freevars if type(encode) is FunctionType else ()
+    has_own_state = any(getattr(launcher, name, False) for name in _STATE_OF_A_LAUNCH)
+    if "launcher" not in names or has_own_state or not launches_directly():
+        return None
+    cells, latest = dict(zip(names, encode.__closure__, strict=True)), threading.local()
+    launch = cells["launcher"].cell_contents
+    cells["launcher"] = CellType(lambda *args: setattr(latest, "launch", functools.partial(launch, *args)))
+    launcher.launch = FunctionType(encode.__code__, encode.__globals__, closure=(*cells.values(),))
+
+    def prepare(*args: Any) -> Callable[[], None]:
+        launcher(*grid, 1, *args)
+        return latest.launch
+
+    return prepare
 
 
 @functools.cache

@@ -33,6 +33,10 @@ TYPE_NAMES = {
     torch.int64: "i64",
 }
 
+_MOST_PREPARED = 16384
+_prepared: dict[tuple[Any, ...], Callable[[], None]] = {}
+"""By kernel, stream and addresses, which torch's allocator repeats. Encoding descriptors takes longer than a launch."""
+
 
 def in_aligned_rows(spec: Spec) -> bool:
     """Whether the last dimension is contiguous and every row starts on a 16-byte boundary, as bulk copies need."""
@@ -111,6 +115,7 @@ class Kernel:
             self._options["maxnreg"] = max_registers
         self._is_only_gpu = self._device.type == "cuda" and torch.cuda.device_count() == 1
         self._start: Callable[..., None] | None = None
+        self._prepare: Callable[..., Callable[[], None]] | None = None
         self._prefix: tuple = ()
 
     def __call__(self, *tensors: Tensor | None) -> None:
@@ -122,16 +127,26 @@ class Kernel:
                 return _launch(self, *tensors)
         if self._start is None:
             self._start = self._load()
-        if self._has_descriptors:
-            pairs = zip(self._pointers, tensors, strict=True)
-            pointers = [pointer.describe(t) if isinstance(pointer, TmaDescriptor) else t for pointer, t in pairs]  # type: ignore[arg-type]
-        else:
-            pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        self._start(current_raw_stream(index), *self._prefix, *pointers, *self._values)
+        stream = current_raw_stream(index)
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if not self._has_descriptors:
+            return self._start(stream, *self._prefix, *addresses, *self._values)
+        launch = _prepared.get(key := (self._prepare, stream, *addresses))
+        if launch is None:
+            given = zip(self._pointers, tensors, addresses, strict=True)
+            pointers = [each.describe(t) if isinstance(each, TmaDescriptor) else at for each, t, at in given]  # type: ignore[arg-type]
+            if self._prepare is None:
+                return self._start(stream, *self._prefix, *pointers, *self._values)
+            if len(_prepared) >= _MOST_PREPARED:
+                _prepared.clear()
+            launch = _prepared[key] = self._prepare(stream, *self._prefix, *pointers, *self._values)
+        launch()
 
     def _load(self) -> Callable[..., None]:
         compiled = compiler.load(self._variant(), self._device)
         start, self._prefix = internals.starter(compiled, self._grid)
+        if self._has_descriptors:
+            self._prepare = internals.launch_preparer(compiled, self._grid)
         return start
 
     def _off_device(self, tensors: tuple[Tensor | None, ...]) -> None:
