@@ -6,7 +6,9 @@
 import torch
 
 from torch_ferrum.launch import Spec
-from torch_ferrum.triton.gemm.choices import FEW_ROWS, MAX_FUSED_NORM_ROWS, SMALL_WEIGHT
+from torch_ferrum.triton.gemm.choices import FEW_ROWS, MAX_FUSED_NORM_ROWS, SMALL_WEIGHT, configs
+from torch_ferrum.triton.gemm.problem import Problem
+from torch_ferrum.triton.gemm.vendor import Cublas
 from torch_ferrum.triton.runtime.device import hardware
 from torch_ferrum.triton.runtime.launcher import in_aligned_rows
 
@@ -62,7 +64,8 @@ def attention(q: Spec, k: Spec, *, masked: bool, written_out: bool, repeated: bo
     """`repeated` says that Inductor would copy each KV head for its GQA group."""
     products = 2 * q.numel * k.shape[-2]
     if products <= _TINY or (q.shape[-2] <= _DECODE_QUERIES and q.dtype != torch.float32):
-        return True
+        saves_launches = masked or written_out or repeated
+        return saves_launches or captured or 2 * k.numel >= _READ_OUTLASTS_THE_HOST
     if not _has_fast_path(q, k) or q.shape[-1] > _MAX_HEAD_SIZE:
         return False
     if masked:
@@ -76,11 +79,14 @@ def conv(out: Spec, weight: Spec, *, groups: int, captured: bool) -> bool:
 
 
 def eager_gemm(x: Spec, weight: Spec, *, fuses: bool) -> bool:
-    """Our launch costs the host as much as cuBLAS's, and half as much for one row."""
-    x = Spec.dense(x.shape, x.dtype, x.device).matrix()
-    if x.shape[0] <= FEW_ROWS and _has_fast_path(x, weight):
-        return fuses or x.shape[0] == 1
-    return gemm(x, weight, fuses=fuses, captured=False)
+    """Our launch costs the host less than cuBLAS's, unless `gemm` would only pass it on to cuBLAS."""
+    x, weight = Spec.dense(x.shape, x.dtype, x.device).matrix(), weight.matrix()
+    if not _has_fast_path(x, weight):
+        return gemm(x, weight, fuses=fuses, captured=False)
+    if fuses or x.shape[0] <= FEW_ROWS:
+        return True
+    plain = Problem(Spec.dense((x.shape[0], weight.shape[0]), x.dtype, x.device), x, weight)
+    return x.shape[0] * weight.numel < _OUTLASTS_THE_HOST and not isinstance(configs(plain)[0], Cublas)
 
 
 def eager_layer_norm(x: Spec) -> bool:
@@ -91,10 +97,10 @@ eager_gelu = eager_layer_norm
 
 
 def eager_attention(q: Spec, k: Spec, *, masked: bool, causal: bool) -> bool:
-    """Preparing a mask for cuDNN takes the host long. A causal one may hide all keys, and that result is torch's."""
+    """cuDNN takes the host long, above all with a mask. A causal one may hide all keys, and that result is torch's."""
     if masked and not causal and 2 * q.numel * k.shape[-2] <= _MASKED_IS_BOUND_BY_THE_HOST and _has_fast_path(q, k):
         return q.shape[-1] <= _MAX_HEAD_SIZE
-    return attention(q, k, masked=masked, written_out=False, repeated=q.shape[1] != k.shape[1], captured=False)
+    return attention(q, k, masked=masked, written_out=False, repeated=q.shape[1] != k.shape[1], captured=not masked)
 
 
 def eager_key_ranges(mask: Spec) -> bool:

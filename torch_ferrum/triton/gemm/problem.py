@@ -14,13 +14,13 @@ class Problem(NamedTuple):
     out: Spec
     x: Spec
     weight: Spec
-    bias: Spec | None
-    residual: Spec | None
-    norm_weight: Spec | None
-    activation: str | ClampedSwiGLU
-    gated: bool
-    eps: float
-    constant_weight: bool
+    bias: Spec | None = None
+    residual: Spec | None = None
+    norm_weight: Spec | None = None
+    activation: str | ClampedSwiGLU = "none"
+    gated: bool = False
+    eps: float = 0.0
+    constant_weight: bool = False
 
     @property
     def tensors(self) -> tuple[Spec | None, ...]:
