@@ -5,12 +5,16 @@ import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import triton
 import tuning_support
 from proving import needs_gpu, run_python
+from torch.utils._pytree import tree_leaves
+from triton.backends.nvidia.driver import wrap_handle_tensordesc
+from triton.tools.tensor_descriptor import TensorDescriptor
 from tuning_support import gelu
 
 import torch_ferrum as ferrum
@@ -116,8 +120,8 @@ def _is_product(result, x, weight):
 
 
 @needs_gpu
-def test_a_prepared_launch_follows_its_tensors_stream_and_thread(monkeypatch):
-    monkeypatch.setattr(launcher, "_prepared", prepared := {})
+def test_encoded_descriptors_serve_any_values_stream_and_thread(monkeypatch):
+    monkeypatch.setattr(launcher, "_encoded", encoded := {})
     xs, weight = _small_integers(2, 40, 512), _small_integers(256, 512)
 
     def multiply(stream):
@@ -125,16 +129,16 @@ def test_a_prepared_launch_follows_its_tensors_stream_and_thread(monkeypatch):
             return all(_is_product(ferrum.gemm(x.neg_(), weight), x, weight) for x in (*xs, *xs, *xs))
 
     assert multiply(torch.cuda.current_stream())
-    assert 0 < len(prepared) < 6
+    assert 0 < len(encoded) < 12
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(multiply, torch.cuda.current_stream()).result()
     assert multiply(torch.cuda.Stream())
 
 
 @needs_gpu
-def test_prepared_launches_are_few_and_hold_no_memory_that_a_graph_or_a_tensor_needs(monkeypatch):
-    monkeypatch.setattr(launcher, "_prepared", prepared := {})
-    monkeypatch.setattr(launcher, "_MOST_PREPARED", 2)
+def test_encoded_descriptors_are_few_and_hold_no_memory_that_a_graph_or_a_tensor_needs(monkeypatch):
+    monkeypatch.setattr(launcher, "_encoded", encoded := {})
+    monkeypatch.setattr(launcher, "_MOST_ENCODED", 2)
     xs, weight = _small_integers(5, 40, 512), _small_integers(256, 512)
     ferrum.gemm(xs[0], weight)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -142,7 +146,7 @@ def test_prepared_launches_are_few_and_hold_no_memory_that_a_graph_or_a_tensor_n
     for x in xs:
         other = _small_integers(256, 512)
         assert _is_product(ferrum.gemm(x, other), x, other)
-        assert 0 < len(prepared) <= 2
+        assert 0 < len(encoded) <= 2
         before, size = torch.cuda.memory_allocated(), other.nbytes
         del other
         assert torch.cuda.memory_allocated() <= before - size
@@ -207,32 +211,32 @@ def test_a_changed_launcher_means_the_public_launch(changed, expected, monkeypat
     monkeypatch.setattr(internals, "launches_directly", internals.launches_directly.__wrapped__)
     if changed:
         monkeypatch.setattr(triton.compiler.CompiledKernel, "__getitem__", changed)
-    start, prefix = internals.starter(kernel := Loaded(), (4, 2))
+    start, prefix, encoders = internals.starter(kernel := Loaded(), (4, 2))
     start("stream", *prefix, 7)
-    assert kernel.calls == [expected]
+    assert (kernel.calls, encoders) == ([expected], ())
 
 
-class Encoding:
-    """A launcher of Triton's, which encodes descriptors before it calls into C."""
+def test_descriptors_are_encoded_as_triton_would(monkeypatch):
+    utils = Mock()
+    utils.fill_tma_descriptor = utils.fill_tma_descriptor_tiled = lambda *fields: fields
+    monkeypatch.setattr(triton.runtime, "driver", Mock(active=Mock(utils=utils)))
+    shared = {"elem_size": 2, "elem_type": 6, "block_size": [8, 8], "fp4_padded": False}
+    formats = [shared | {"swizzle": at} for at in range(2)]
+    signature = dict(enumerate(["tensordesc<fp16[8, 8]>", "i32", "tensordesc<fp16[8, 8]>"]))
+    first, second = (TensorDescriptor.from_tensor(torch.empty(rows, 8).half(), [8, 8]) for rows in (8, 16))
 
-    def __init__(self, launcher, global_scratch_size):
-        self.launch, self.global_scratch_size = lambda *args: launcher(*map(str, args)), global_scratch_size
+    def launch(self, *args):
+        own = args[9:]  # Triton 3.6 hands these over one by one
+        return self.launch(*[None] * 13, *(own if triton.__version__.startswith("3.6") else [own]))
 
-    def __call__(self, *args):
-        self.launch(*args)
-
-
-def test_a_launch_is_prepared_unless_it_allocates():
-    kernel = Loaded()
-    kernel.run = Encoding(kernel.run, global_scratch_size=0)
-    prepare = internals.launch_preparer(kernel, (4, 2))
-    first, second = prepare(7), prepare(8)
-    assert not kernel.calls
-    for launch in (second, first, second, lambda: kernel.run(9)):
-        launch()
-    assert kernel.calls == [("4", "2", "1", "8"), ("4", "2", "1", "7"), ("4", "2", "1", "8"), ("9",)]
-    kernel.run.global_scratch_size = 128
-    assert internals.launch_preparer(kernel, (4, 2)) is internals.launch_preparer(Loaded(), (4, 2)) is None
+    kernel, calls = Loaded(), []
+    kernel.run = type("Launcher", (), {"__call__": launch})()
+    kernel.run.launch = wrap_handle_tensordesc(lambda *args: calls.append(tree_leaves(args)), signature, formats)
+    start, prefix, encoders = internals.starter(kernel, (4, 2))
+    start("stream", *prefix, *encoders[0](first), 7, *encoders[1](second))
+    kernel.run(4, 2, 1, "stream", *prefix, first, 7, second)
+    assert calls[0] == calls[1]
+    assert second.base.data_ptr() in calls[0]
 
 
 def test_no_other_module_reaches_into_triton():

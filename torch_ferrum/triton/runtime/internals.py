@@ -7,11 +7,11 @@ import contextlib
 import copy
 import functools
 import hashlib
+import inspect
 import pkgutil
-import threading
 from collections.abc import Callable
-from types import CellType, FunctionType, SimpleNamespace
-from typing import Any
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import triton
 from triton.compiler import ASTSource, CompiledKernel
@@ -40,8 +40,8 @@ reinterpreted = _find(*(f"{_GLUON}:shared_memory_descriptor.{name}" for name in 
 _GluonSource = _find("experimental.gluon:GluonASTSource", "experimental.gluon._runtime:GluonASTSource")
 _CudaLauncher = _find("backends.nvidia.driver:CudaLauncher")
 _CudaUtils = _find("backends.nvidia.driver:CudaUtils")
+_encode_descriptor = _find("backends.nvidia.driver:make_tensordesc_arg")
 _cache_manager = _find("runtime.cache:get_cache_manager")
-_STATE_OF_A_LAUNCH = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
 
 
 def name_of(function: Any) -> str:
@@ -120,37 +120,44 @@ def launches_directly() -> bool:
     return calls == [(2, 3, 1, "stream", "code", "metadata", *hooks, "argument")]
 
 
-def starter(compiled: Any, grid: tuple[int, int]) -> tuple[Callable[..., None], tuple]:
-    """A function and a prefix, such that `function(stream, *prefix, *arguments)` launches a loaded kernel."""
-    if launches_directly():
-        no_profiler = (None, None, None)
-        prefix = (compiled.function, compiled.packed_metadata, *no_profiler)
-        return functools.partial(compiled.run.__call__, *grid, 1), prefix
-    launch = compiled[*grid, 1]
-    return lambda stream, *arguments: launch(*arguments, stream=stream), ()
+Encoder = Callable[[Any], list[Any]]
+"""Gives the arguments that stand for a TMA descriptor. They hold no tensor, and serve any number of launches."""
 
 
-def launch_preparer(compiled: Any, grid: tuple[int, int]) -> Callable[..., Callable[[], None]] | None:
-    """For a kernel with TMA descriptors: takes what `starter`'s function does, and gives the launch without making it.
+class Starter(NamedTuple):
+    """`start(stream, *prefix, *arguments)` launches a loaded kernel."""
 
-    That launch has its descriptors encoded, and may be made any number of times.
-    """
-    launcher = copy.copy(compiled.run)
-    encode: Any = getattr(launcher, "launch", None)
-    names = encode.__code__.co_freevars if type(encode) is FunctionType else ()
-    has_own_state = any(getattr(launcher, name, False) for name in _STATE_OF_A_LAUNCH)
-    if "launcher" not in names or has_own_state or not launches_directly():
-        return None
-    cells, latest = dict(zip(names, encode.__closure__, strict=True)), threading.local()
-    launch = cells["launcher"].cell_contents
-    cells["launcher"] = CellType(lambda *args: setattr(latest, "launch", functools.partial(launch, *args)))
-    launcher.launch = FunctionType(encode.__code__, encode.__globals__, closure=(*cells.values(),))
+    start: Callable[..., None]
+    prefix: tuple[Any, ...] = ()
+    encoders: tuple[Encoder, ...] = ()
+    """One for each descriptor. If there are none, `start` takes the descriptors themselves."""
 
-    def prepare(*args: Any) -> Callable[[], None]:
-        launcher(*grid, 1, *args)
-        return latest.launch
 
-    return prepare
+def starter(compiled: Any, grid: tuple[int, int]) -> Starter:
+    if not launches_directly():
+        launch = compiled[*grid, 1]
+        return Starter(lambda stream, *arguments: launch(*arguments, stream=stream))
+    launcher, encoders = _apart_from_encoding(compiled.run)
+    no_profiler = (None, None, None)
+    prefix = (compiled.function, compiled.packed_metadata, *no_profiler)
+    return Starter(functools.partial(launcher.__call__, *grid, 1), prefix, encoders)
+
+
+def _apart_from_encoding(launcher: Any) -> tuple[Any, tuple[Encoder, ...]]:
+    """Triton wraps the launch in a function that encodes every descriptor anew."""
+    wrapper = getattr(launcher, "launch", None)
+    wrapped = inspect.getclosurevars(wrapper).nonlocals if type(wrapper) is FunctionType else {}
+    formats = wrapped.get("tensordesc_meta")
+    if not (_encode_descriptor and "launcher" in wrapped and formats and all(formats)):
+        return launcher, ()
+    bare = copy.copy(launcher)
+    bare.launch = wrapped["launcher"]
+    unused = [None] * (len(inspect.signature(_encode_descriptor).parameters) - 2)
+
+    def encode(metadata: dict[str, Any], descriptor: Any) -> list[Any]:
+        return _encode_descriptor(descriptor, metadata, *unused)
+
+    return bare, tuple(functools.partial(encode, metadata) for metadata in formats)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Binds a Triton function to everything but its pointers, so that a launch costs little."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -33,9 +34,9 @@ TYPE_NAMES = {
     torch.int64: "i64",
 }
 
-_MOST_PREPARED = 16384
-_prepared: dict[tuple[Any, ...], Callable[[], None]] = {}
-"""By kernel, stream and addresses, which torch's allocator repeats. Encoding descriptors takes longer than a launch."""
+_MOST_ENCODED = 16384
+_encoded: dict[tuple[internals.Encoder, int], list[Any]] = {}
+"""Descriptors by their address, which torch's allocator repeats. Encoding a few takes longer than a launch."""
 
 
 def in_aligned_rows(spec: Spec) -> bool:
@@ -79,6 +80,17 @@ class TmaDescriptor:
         vars(descriptor).update(self._fields, base=tensor)
         return descriptor
 
+    def arguments(self, tensor: Tensor, encode: internals.Encoder | None) -> list[Any]:
+        """What a launch takes for the tensor."""
+        if encode is None:
+            return [self.describe(tensor)]
+        found = _encoded.get(key := (encode, tensor.data_ptr()))
+        if found is None:
+            if len(_encoded) >= _MOST_ENCODED:
+                _encoded.clear()
+            found = _encoded[key] = encode(self.describe(tensor))
+        return found
+
 
 class Kernel:
     """A launch of `programs` programs. The function takes its pointers first; `values` are the rest, by name.
@@ -101,7 +113,6 @@ class Kernel:
         self._device = next(pointer.device for pointer in pointers if pointer is not None)
         self._function, self._pointers = function, pointers
         self._grid = programs if isinstance(programs, tuple) else (programs, 1)
-        self._has_descriptors = any(isinstance(pointer, TmaDescriptor) for pointer in pointers)
         self._hardware = hardware(self._device)
         values |= {"PDL": self._hardware.overlaps_launches, "INVARIANT": is_batch_invariant()}
         self._parameters = internals.parameters_of(function)
@@ -115,8 +126,8 @@ class Kernel:
             self._options["maxnreg"] = max_registers
         self._is_only_gpu = self._device.type == "cuda" and torch.cuda.device_count() == 1
         self._start: Callable[..., None] | None = None
-        self._prepare: Callable[..., Callable[[], None]] | None = None
         self._prefix: tuple = ()
+        self._descriptors: list[tuple[Any, ...]] = []
 
     def __call__(self, *tensors: Tensor | None) -> None:
         index = self._device.index
@@ -127,26 +138,16 @@ class Kernel:
                 return _launch(self, *tensors)
         if self._start is None:
             self._start = self._load()
-        stream = current_raw_stream(index)
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        if not self._has_descriptors:
-            return self._start(stream, *self._prefix, *addresses, *self._values)
-        launch = _prepared.get(key := (self._prepare, stream, *addresses))
-        if launch is None:
-            given = zip(self._pointers, tensors, addresses, strict=True)
-            pointers = [each.describe(t) if isinstance(each, TmaDescriptor) else at for each, t, at in given]  # type: ignore[arg-type]
-            if self._prepare is None:
-                return self._start(stream, *self._prefix, *pointers, *self._values)
-            if len(_prepared) >= _MOST_PREPARED:
-                _prepared.clear()
-            launch = _prepared[key] = self._prepare(stream, *self._prefix, *pointers, *self._values)
-        launch()
+        pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        for at, descriptor, encode in self._descriptors:
+            pointers[at : at + 1] = descriptor.arguments(tensors[at], encode)
+        self._start(current_raw_stream(index), *self._prefix, *pointers, *self._values)
 
     def _load(self) -> Callable[..., None]:
-        compiled = compiler.load(self._variant(), self._device)
-        start, self._prefix = internals.starter(compiled, self._grid)
-        if self._has_descriptors:
-            self._prepare = internals.launch_preparer(compiled, self._grid)
+        start, self._prefix, encoders = internals.starter(compiler.load(self._variant(), self._device), self._grid)
+        places = [at for at, pointer in enumerate(self._pointers) if isinstance(pointer, TmaDescriptor)]
+        described = [(at, self._pointers[at], encode) for at, encode in itertools.zip_longest(places, encoders)]
+        self._descriptors = described[::-1]  # since each may grow into several arguments
         return start
 
     def _off_device(self, tensors: tuple[Tensor | None, ...]) -> None:
