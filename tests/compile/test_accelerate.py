@@ -67,6 +67,13 @@ def test_a_gpu_keeps_torchs_single_ops():
         assert "Projection" in ferrum.accelerate(encoder, always=True).replaced.values()
 
 
+def test_a_gpu_takes_the_attention_of_a_decoder_with_its_own_config():
+    pytest.importorskip("triton")
+    model = transformers.T5ForConditionalGeneration(transformers.AutoConfig.for_model("t5", **SIZES, **T5)).eval()
+    with triton_on_cpu():
+        assert ferrum.accelerate(model).replaced["decoder.config"] == "attention implementation"
+
+
 def test_weights_keep_their_names_values_and_size(tmp_path):
     model = build("llama")
     before, size, parameters = copy.deepcopy(model.state_dict()), storage_bytes(model), list(model.parameters())

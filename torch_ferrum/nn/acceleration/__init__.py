@@ -41,8 +41,9 @@ def accelerate(model: torch.nn.Module, always: bool = False, skip_padding: bool 
             report.left[name] = type(module).__name__
         if kind == stand_ins.LAYER:
             fused.update(module.modules())
+    generates = transformers.can_generate(model)
     for name, module in model.named_modules():
-        if hasattr(module, "set_attn_implementation") and transformers.switch_attention(module, always):
+        if hasattr(module, "set_attn_implementation") and transformers.switch_attention(module, always, generates):
             report.replaced[f"{name}.config".lstrip(".")] = "attention implementation"
         for part in transformers.switch_experts(module, name) if hasattr(module, "set_experts_implementation") else ():
             report.replaced[part] = "experts"

@@ -85,12 +85,17 @@ def _activation(experts: Any, dtype: torch.dtype) -> str | None:
     return proof.matches.get(dtype)
 
 
-def switch_attention(model: Any, always: bool) -> bool:
+def can_generate(model: Any) -> bool:
+    """Of the whole: a decoder inside may have a config of its own, and no head."""
+    return any(hasattr(each, "set_attn_implementation") and each.can_generate() for each in model.modules())
+
+
+def switch_attention(model: Any, always: bool, generates: bool) -> bool:
     """Only from SDPA, whose arguments we mirror: a model on another implementation may need more."""
     if model.config._attn_implementation != "sdpa" or not model._can_set_attn_implementation():
         return False
     # Decoding is where ours takes the place of several ops.
-    if not (always or model.can_generate() or beats_one_op(model.device)) or not _register_attention():
+    if not (always or generates or beats_one_op(model.device)) or not _register_attention():
         return False
     for each in _users_of_config(model).values():
         vars(each).update({attention.MARK: _Registration(_register_attention), attention.ALWAYS: always})
