@@ -27,8 +27,8 @@ _DECODE_QUERIES, _MAX_HEAD_SIZE = 4, 128
 """Up to this many queries, attention only reads its keys. With more, we gain only on heads up to this size."""
 _MAX_MASKED_ATTENTION = 2**28
 """cuDNN's masked kernel is faster than ours, so we gain only by the launches around it: up to these multiplications."""
-_MASKED_IS_BOUND_BY_THE_HOST, _ROWS_OUTLAST_THE_HOST = 2**31, 2**22
-"""In an eager model: multiplications of attention, and elements of a norm or an activation."""
+_MASKED_IS_BOUND_BY_THE_HOST, _GELU_OUTLASTS_THE_HOST = 2**31, 2**22
+"""In an eager model: multiplications of attention, and elements of a GELU."""
 _MAX_CONV_K, _MAX_CONV = 256, 2**23
 """Beyond this K, or this many multiplications, cuDNN's kernels make up for their extra launches."""
 
@@ -90,10 +90,12 @@ def eager_gemm(x: Spec, weight: Spec, *, fuses: bool) -> bool:
 
 
 def eager_layer_norm(x: Spec) -> bool:
-    return x.numel >= _ROWS_OUTLAST_THE_HOST
+    """Torch's also allocates the means and deviations."""
+    return True
 
 
-eager_gelu = eager_layer_norm
+def eager_gelu(x: Spec) -> bool:
+    return x.numel >= _GELU_OUTLASTS_THE_HOST
 
 
 def eager_attention(q: Spec, k: Spec, *, masked: bool, causal: bool) -> bool:
