@@ -29,6 +29,7 @@ HOPPER = {
     "triton experts.sorted_rows",
     "gluon attention.dense_hopper",
     "gluon attention.ragged_hopper",
+    "gluon attention.one_token_hopper",
 }
 
 

@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from torch_ferrum.launch import Candidates, Launch, RopeOptions, Spec
-from torch_ferrum.triton.attention import choices, one_token, ragged, ragged_hopper, split_kv
+from torch_ferrum.triton.attention import choices, one_token, one_token_hopper, ragged, ragged_hopper, split_kv
 from torch_ferrum.triton.attention.choices import Config, Work
+from torch_ferrum.triton.attention.new_token import RopeShape
 from torch_ferrum.triton.attention.schedule import DECODES
 from torch_ferrum.triton.rope import rope_arguments
 from torch_ferrum.triton.runtime.launcher import Kernel, in_aligned_rows
@@ -44,30 +45,40 @@ def _one_token(
     work: Work, tensors: dict[str, Any], options: RopeOptions, config: Config, precision: str, **overrides: Any
 ) -> split_kv.Attention:
     positions, rotary_dim = tensors["cos_sin"].shape if "cos_sin" in tensors else (0, 0)
+    kv_parts = options.kv_parts if "cos_sin" in tensors else 0
     reorder = operator.itemgetter(*_places(tensors, _ONE_TOKEN_TENSORS))
     function, parts = one_token.IN_WARPS if config.gluon else one_token.IN_TILES
     tile = work.tile_shape(config, precision)
+    values = {
+        **work.arguments(config),
+        **choices.cache_arguments(work, tensors["k_cache"], tensors["v_cache"], tensors["block_table"]),
+        **(parts | {"JOINS": False} | overrides),
+        **rope_arguments(options),
+        "sequences": work.sequences,
+        "tokens": work.tokens,
+        "capacity": work.keys,
+        "positions": positions,
+        "ahead": config.prefetch,
+        "ROPE": RopeShape(rotary_dim, options.interleaved, kv_parts, options.v_norm),
+        "TILE": tile,
+    }
 
     def attention(partial: Spec | None, schedule: Spec | None, most_items: int) -> Launch:
-        kernel = Kernel(
-            function,
-            (most_items if schedule else work.tokens * config.splits) * tile.head_tiles,
-            *(work.out, work.lse, partial, schedule, *map(tensors.get, _ONE_TOKEN_TENSORS)),
-            **work.arguments(config),
-            **choices.cache_arguments(work, tensors["k_cache"], tensors["v_cache"], tensors["block_table"]),
-            **(parts | {"JOINS": False} | overrides),
-            **rope_arguments(options),
-            sequences=work.sequences,
-            tokens=work.tokens,
-            capacity=work.keys,
-            positions=positions,
-            ahead=config.prefetch,
-            R=rotary_dim,
-            TILE=tile,
-        )
+        programs = (most_items if schedule else work.tokens * config.splits) * tile.head_tiles
+        pointers = work.out, work.lse, partial, schedule, *map(tensors.get, _ONE_TOKEN_TENSORS)
+        if config == choices.SCHEDULED_STAGES:
+            kernel = one_token_hopper.plan(work, config, programs, pointers, **values)
+        else:
+            kernel = Kernel(function, programs, *pointers, **values)
         return lambda out, lse, workspace, items, *given: kernel(out, lse, workspace, items, *reorder((*given, None)))
 
     return attention
+
+
+def _scheduled(attention: split_kv.Attention, work: Work, config: Config, precision: str) -> split_kv.Pass:
+    tile, per_sm = work.tile_shape(config, precision), choices.DECODERS_PER_SM if config.gluon else 1
+    merges = config == choices.SCHEDULED_STAGES
+    return split_kv.Pass(attention, tile, 1, per_sm, merges=merges, prefetch=config.prefetch)
 
 
 def _by_tokens(work: Work, tensors: dict[str, Any], options: RopeOptions) -> Candidates:
@@ -78,14 +89,14 @@ def _by_tokens(work: Work, tensors: dict[str, Any], options: RopeOptions) -> Can
     def launch(config: Config, precision: str) -> Launch:
         attention = _one_token(work, tensors, options, config, precision)
         if config.splits == choices.SCHEDULED:
-            per_sm = 2 if config.gluon else 1
-            run = split_kv.as_scheduled(work, split_kv.Pass(attention, work.tile_shape(config, precision), 1, per_sm))
+            run = split_kv.as_scheduled(work, _scheduled(attention, work, config, precision))
         else:
             run = split_kv.evenly(work, config.splits, attention)
         return (lambda out, *given: run(out, None, *given)) if "cos_sin" in tensors else run
 
     is_regular = work.has_whole_runs and (work.int8_cache or (in_aligned_rows(k_cache) and in_aligned_rows(v_cache)))
-    return choices.candidates(work, choices.for_decode(work, is_regular), launch)
+    configs = choices.for_decode(work, is_regular, one_token_hopper.takes(work, k_cache, v_cache))
+    return choices.candidates(work, configs, launch)
 
 
 def _ragged(work: Work, tensors: dict[str, Any]) -> Candidates:
@@ -94,9 +105,9 @@ def _ragged(work: Work, tensors: dict[str, Any]) -> Candidates:
     k_cache, v_cache, block_table = (tensors[name] for name in caches)
     decodes = None
     if choices.may_decode_apart(work) and split_kv.can_order(work):
-        config = choices.SCHEDULED_WARPS
+        config = choices.SCHEDULED_STAGES if one_token_hopper.takes(work, k_cache, v_cache) else choices.SCHEDULED_WARPS
         attention = _one_token(work, tensors, RopeOptions(), config, "ieee", JOINS=True)
-        decodes = split_kv.Pass(attention, work.tile_shape(config), 1, per_sm=2, listed=DECODES)
+        decodes = _scheduled(attention, work, config, "ieee")._replace(listed=DECODES)
     return ragged.plan(work, k_cache, v_cache, block_table, inputs, decodes)
 
 

@@ -50,9 +50,17 @@ class Config(NamedTuple):
     leaves_decodes: bool = False
     """Whether a ragged batch's sequences of one query go to the kernel for decoding."""
 
+    @property
+    def name(self) -> str:
+        """In tuning files."""
+        return "-".join(["tile", *(str(int(field)) for field in self[:-1])]) + "-apart" * self.leaves_decodes
 
+
+DECODERS_PER_SM = 2
+"""Programs of the next two. Each hides the other's start and end."""
 SCHEDULED_WARPS = Config(8, 64, 4, 1, SCHEDULED, gluon=True)
-"""Two programs share an SM, and each hides the other's start and end."""
+SCHEDULED_STAGES = SCHEDULED_WARPS._replace(stages=2, prefetch=128)
+"""For `one_token_hopper.py`."""
 
 
 class Work(NamedTuple):
@@ -265,8 +273,11 @@ def _around(splits: int) -> list[int]:
     return [splits, max(splits // 2, 1), min(2 * splits, _MOST_EVEN_SPLITS)]
 
 
-def for_decode(work: Work, is_regular: bool) -> list[Config]:
-    """For a pass for each token. `is_regular` says that the layout of the keys and values suits `warps.py`."""
+def for_decode(work: Work, is_regular: bool, has_stages: bool = False) -> list[Config]:
+    """For a pass for each token. `is_regular` says that the layout of the keys and values suits `warps.py`.
+
+    `has_stages` says the same of `one_token_hopper.py`.
+    """
     heavy, fallback = _is_heavy(work), _fallback(work)
     if is_batch_invariant():
         prefetch = _SHORT_CONTEXT * (work.tokens * work.kv_heads <= 2 * work.card.sm_count)
@@ -284,7 +295,8 @@ def for_decode(work: Work, is_regular: bool) -> list[Config]:
         configs = [config._replace(splits=parts) for parts in _around(splits)]
     if work.boundaries:
         scheduled = SCHEDULED_WARPS if configs[0].gluon else configs[0]._replace(splits=SCHEDULED, prefetch=0)
-        configs.insert(0 if _may_be_lopsided(work) else len(configs), scheduled)
+        offered = [SCHEDULED_STAGES] * (has_stages and configs[0].gluon) + [scheduled]
+        configs = offered + configs if _may_be_lopsided(work) else configs + offered
     return [*configs, fallback]
 
 
@@ -339,11 +351,9 @@ def candidates(work: Work, configs: list[Config], launch: Callable[[Config, str]
     def plan(config: Config) -> Launch:
         return at_matmul_precision(work.out.dtype, functools.partial(launch, config))
 
-    shapes = ("-".join(str(int(field)) for field in config[:-1]) for config in configs)
-    names = [f"tile-{shape}" + "-apart" * config.leaves_decodes for shape, config in zip(shapes, configs, strict=True)]
     sizes = f"{bucket(work.sequences)} sequences, {bucket(work.tokens)} tokens, {bucket(work.keys)} keys"
     heads = f"{work.heads}/{work.kv_heads} heads of {work.d}" + f" and {work.dv}" * (work.dv != work.d)
     heads += " in int8" * work.int8_cache
     problem = f"{str(work.out.dtype).removeprefix('torch.')} {sizes}, {heads}, window {work.window}"
-    options = {name: functools.partial(plan, config) for name, config in zip(names, configs, strict=True)}
-    return Candidates(problem, options, default=names[0], fallback=names[-1])
+    options = {config.name: functools.partial(plan, config) for config in configs}
+    return Candidates(problem, options, default=configs[0].name, fallback=configs[-1].name)

@@ -10,16 +10,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
+from torch_ferrum.launch import Spec
 from torch_ferrum.triton.attention.pipeline import Pipeline, Stages, acquire
 from torch_ferrum.triton.attention.tiles import Source, locate
 from torch_ferrum.triton.common.hopper import barriers, tma_load
 from torch_ferrum.triton.common.language import Block, Const, Extents, Pointer
+from torch_ferrum.triton.common.warps import threads
 from torch_ferrum.triton.kv_cache import cache_entry, widen
+from torch_ferrum.triton.runtime.eviction import begin_read_once, end_read_once
 from torch_ferrum.triton.runtime.internals import cp_async, reinterpreted, sync_warps
+from torch_ferrum.triton.runtime.launcher import TmaDescriptor
 
 PANEL = gl.constexpr(64)
 RUN = gl.constexpr(16)
 """Keys that lie on one page."""
+_ZEROS, _NO_TMA = gl.constexpr(-1), gl.constexpr(-2)
+"""In place of a page. Outside a tensor lie zeros."""
 
 
 class Span(NamedTuple):
@@ -30,6 +36,11 @@ class Span(NamedTuple):
     end: Block
     nan_row: Pointer
     """Stands in for the rows of a page that does not exist."""
+
+
+def in_runs(cache: Spec) -> TmaDescriptor:
+    """As `[blocks, kv_heads, page, D]`, for `stream_runs`."""
+    return TmaDescriptor(cache.transposed(1, 2), [1, 1, RUN.value, PANEL.value])
 
 
 @gluon.constexpr_function
@@ -95,17 +106,13 @@ def _is_live(position: Block, span: Span) -> Block:
 
 
 @gluon.jit
-def _block_at(source: Source, position: Block, span: Span, TILE: Const) -> Block:
-    return locate(source, position.to(gl.uint32), position < span.end, TILE.page)[0]
-
-
-@gluon.jit
-def _suits_tma(source: Source, block: Block, position: Block, span: Span) -> Block:
-    """The TMA cannot leave out the slots of a page that may hold anything."""
-    is_whole = (position >= span.start) & (position + RUN <= span.end)
-    if source.table is not None:
-        is_whole &= (block >= 0) & (block < source.blocks)
-    return is_whole | (position >= span.end)
+def _tma_pages(source: Source, position: Block, span: Span, limit: Block, TILE: Const) -> Block:
+    """Of the runs at `position`. The TMA cannot leave out the slots of a page that may hold anything."""
+    block, _, exists = locate(source, position.to(gl.uint32), position < span.end, TILE.page)
+    is_whole = (position >= span.start) & (position + RUN <= span.end) & exists
+    # Packed keys are one block, and their sequence is the index of its first.
+    page = gl.where(is_whole, 0 if source.table is None else block.to(gl.int32), _NO_TMA)
+    return gl.where((position >= span.end) & (position < limit), _ZEROS, page)
 
 
 @gluon.jit
@@ -121,22 +128,24 @@ def stream_runs(
     STEP: Const,
     D: Const,
     TILE: Const,
+    ONCE: Const = False,
 ) -> Block:
     """For one warp: copies each STEP-th run of keys or values from the FIRST on, and returns the next block's count.
 
-    `descriptor` is the cache as `[blocks, kv_heads, page, D]`. Each run is one arrival at its stage's barrier.
+    `descriptor` is the cache `in_runs`. Each run is one arrival at its stage's barrier. With ONCE, L2 need not keep it.
     """
     RUNS: Const = TILE.keys // RUN
     PANELS: Const = _panels(stages.buffers.shape, stages.full.shape)
     blocks = gl.maximum(gl.cdiv(span.end - span.origin, TILE.keys), 1)
     run, position = gl.to_tensor(FIRST).to(gl.uint32), span.origin + FIRST * RUN
-    limit, block = span.origin + blocks * TILE.keys, _block_at(source, position, span, TILE)
+    limit, lane = span.origin + blocks * TILE.keys, threads(32)
     while position < limit:
+        # Each lane looks up one run. While memory is busy, a trip to the table takes longer than a block's products.
+        pages, taken = _tma_pages(source, position + lane * STEP * RUN, span, limit, TILE), gl.to_tensor(0)
         fence_async_shared()  # or Triton would put one in the loop
-        while (position < limit) & _suits_tma(source, block, position, span):
-            following = _block_at(source, position + STEP * RUN, span, TILE)
-            # Packed keys are one block, and their sequence is the index of its first. Outside a tensor lie zeros.
-            page = gl.where(position >= span.end, -1, 0 if source.table is None else block.to(gl.int32))
+        page = gl.max(gl.where(lane == 0, pages, _NO_TMA), 0)
+        while page != _NO_TMA:
+            following = gl.max(gl.where(lane == taken + 1, pages, _NO_TMA), 0)
             offset = (
                 source.sequence + position
                 if source.table is None
@@ -144,13 +153,15 @@ def stream_runs(
             )
             stage = acquire(stages, count + (run // RUNS).to(gl.int32))
             mbarrier.expect(stages.full.index(stage), PANELS * descriptor.block_type.nbytes)
+            begin_read_once(ONCE)
             for panel in gl.static_range(PANELS):
                 box = _box(stages, stage, (run % RUNS).to(gl.int32), panel, [1, 1, RUN, PANEL])
                 tma_load(
                     descriptor, [page, source.head.to(gl.int32), offset, panel * PANEL], stages.full.index(stage), box
                 )
-            run, position, block = run + STEP, position + STEP * RUN, following
-        if position < limit:
+            end_read_once(ONCE)
+            run, position, page, taken = run + STEP, position + STEP * RUN, following, taken + 1
+        if (position < limit) & (taken < 32):
             edge_block, edge_offset, exists = locate(source, position, position < span.end, TILE.page)
             start = cache_entry(cache, strides, edge_block, edge_offset, source.head, 0)
             start, row = gl.where(exists, start, span.nan_row.to(cache.dtype)), row_indices(RUN)
@@ -159,7 +170,6 @@ def stream_runs(
             copy_rows(stages, edge_stage, (run % RUNS).to(gl.int32), starts, _is_live(position + row, span), D)
             arrive_after_copies(stages, edge_stage)
             run, position = run + STEP, position + STEP * RUN
-            block = _block_at(source, position, span, TILE)
     return count + blocks
 
 

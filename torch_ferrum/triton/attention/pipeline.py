@@ -83,7 +83,7 @@ def release(stages: Stages, count: Block) -> None:
 
 
 @gluon.jit
-def _matrix(stages: Stages, count: Block, PART: Const, HEIGHT: Const) -> Pointer:
+def matrix(stages: Stages, count: Block, PART: Const, HEIGHT: Const) -> Pointer:
     PARTS: Const = stages.buffers.shape[0] // stages.full.shape[0]
     buffer = stages.buffers.index(stage_of(stages, count)[0] * PARTS + PART)
     return buffer.reshape([HEIGHT, buffer.shape[len(buffer.shape) - 1]])
@@ -111,7 +111,7 @@ def _start_scores(queries: Extents, keys: Stages, count: Block, TILE: Const) -> 
     KEYS: Const = TILE.keys
     scores = gl.zeros((ROWS, KEYS), gl.float32, accumulator(KEYS))
     for part in gl.static_range(len(queries)):
-        block = _matrix(keys, count, part, TILE.keys).permute((1, 0))
+        block = matrix(keys, count, part, TILE.keys).permute((1, 0))
         scores = hopper.warpgroup_mma(queries[part], block, scores, use_acc=part > 0, is_async=True)
     return scores
 
@@ -182,7 +182,7 @@ def attend(
     await_full(q, q_count)
     queries = ()
     for part in gl.static_range(q.buffers.shape[0] // q.full.shape[0]):
-        block = _matrix(q, q_count, part, ROWS)
+        block = matrix(q, q_count, part, ROWS)
         queries += (block.load(gl.DotOperandLayout(0, SCORES, 2)) if TILE.q_in_registers else block,)
     if TILE.q_in_registers:
         release(q, q_count)
@@ -203,7 +203,7 @@ def attend(
         scoring_product = _start_scores(queries, k, count + 1, TILE)
         values = _decayed(values, decay)
         await_full(v, count)
-        summing = hopper.warpgroup_mma(weights, _matrix(v, count, V_PART, TILE.keys), values, is_async=True)
+        summing = hopper.warpgroup_mma(weights, matrix(v, count, V_PART, TILE.keys), values, is_async=True)
         pass_turn(CONSUMER, task.paired)
         scores = hopper.warpgroup_mma_wait(1, deps=(scoring_product,))
         release(k, count + 1)
@@ -219,7 +219,7 @@ def attend(
         release(q, q_count)
     values *= gl.convert_layout(decay, PER_ROW)[:, None]
     await_full(v, count)
-    summing = hopper.warpgroup_mma(weights, _matrix(v, count, V_PART, TILE.keys), values, is_async=True)
+    summing = hopper.warpgroup_mma(weights, matrix(v, count, V_PART, TILE.keys), values, is_async=True)
     values, weights = hopper.warpgroup_mma_wait(0, deps=(summing, weights))
     release(v, count)
     return State(values, gl.convert_layout(row_max, PER_ROW), gl.convert_layout(row_sum, PER_ROW)), count + 1

@@ -109,21 +109,25 @@ def plan(
     def launch(config: Config, precision: str) -> Launch:
         tile = work.tile_shape(config, precision)
         values = {**work.arguments(config), **choices.cache_arguments(work, k, v, block_table), "TILE": tile}
+        beside = decodes if config.leaves_decodes else None
 
         def attention(partial: Spec | None, schedule: Spec | None, most_items: int) -> Launch:
             programs = most_items * tile.head_tiles
             pointers = work.out, work.lse, partial, schedule, work.q, k, v, block_table, work.sinks
             if config.gluon:
-                kernel = ragged_hopper.plan(work, programs, pointers, k, v, **values)
-            else:
-                kernel = Kernel(_ragged_attention, programs, *pointers, **values)
+                prefetch = beside.prefetch if beside else 0
+                hopper = ragged_hopper.plan(work, programs, (*pointers, schedule), k, v, prefetch, **values)
+                return lambda out, lse, workspace, items, *given: hopper(
+                    out, lse, workspace, items, *inputs((*given, None)), given[-1]
+                )
+            kernel = Kernel(_ragged_attention, programs, *pointers, **values)
             return lambda out, lse, workspace, items, *given: kernel(
                 out, lse, workspace, items, *inputs((*given, None))
             )
 
         own = split_kv.Pass(attention, tile, tile.tokens)
-        if decodes and config.leaves_decodes:
-            return split_kv.as_scheduled(work, own._replace(listed=PREFILLS), decodes)
+        if beside:
+            return split_kv.as_scheduled(work, own._replace(listed=PREFILLS), beside)
         return split_kv.as_scheduled(work, own)
 
     configs = choices.for_ragged(work, ragged_hopper.takes(work, k, v))

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from torch_ferrum.launch import Launch, Spec
 from torch_ferrum.triton.attention import gather
-from torch_ferrum.triton.attention.choices import Work, pipeline_stages
+from torch_ferrum.triton.attention.choices import DECODERS_PER_SM, Work, pipeline_stages
+from torch_ferrum.triton.attention.claims import Cache, Queue, allocate_queue, make_claim, read_claim
 from torch_ferrum.triton.attention.pipeline import (
     CONSUMERS,
     ROWS,
@@ -18,17 +19,14 @@ from torch_ferrum.triton.attention.pipeline import (
     Task,
     acquire,
     attend,
-    await_full,
     pass_turn,
-    release,
     sit_out,
-    stage_of,
 )
+from torch_ferrum.triton.attention.prefetch import prefetch_claims
 from torch_ferrum.triton.attention.rows import Output, finish, kv_head_of, rows_of, store_partial, store_values
-from torch_ferrum.triton.attention.schedule import CLAIMED_COUNT, ITEM_COUNT, NAN_ROW, WORKER_COUNT, Item, load_item
+from torch_ferrum.triton.attention.schedule import ITEM_COUNT, NAN_ROW, WORKER_COUNT, Item, load_item
 from torch_ferrum.triton.attention.softmax import Band, Scoring, State, poisoned_unless
 from torch_ferrum.triton.attention.tiles import Source
-from torch_ferrum.triton.common.hopper import barriers
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
@@ -39,8 +37,7 @@ from torch_ferrum.triton.common.language import (
     await_earlier_kernels,
     let_next_kernel_start,
 )
-from torch_ferrum.triton.runtime.internals import sync_warps
-from torch_ferrum.triton.runtime.launcher import Kernel, TmaDescriptor, in_aligned_rows
+from torch_ferrum.triton.runtime.launcher import Kernel, in_aligned_rows
 
 _REGISTERS_OF_THREE_WARPGROUPS = gl.constexpr(504)
 
@@ -51,42 +48,30 @@ def takes(work: Work, k: Spec, v: Spec) -> bool:
     return work.suits_hopper and aligned and work.has_whole_runs and work.dv % 8 == 0
 
 
-def plan(work: Work, claims: int, pointers: tuple[Spec | None, ...], k: Spec, v: Spec, **values: Any) -> Launch:
-    """The launch takes the tensors of the portable kernel in `ragged.py`, whose other arguments are `values`."""
-    box = [1, 1, gather.RUN.value, gather.PANEL.value]
-    pages = [None if work.int8_cache else TmaDescriptor(cache.transposed(1, 2), box) for cache in (k, v)]
+def plan(
+    work: Work, claims: int, pointers: tuple[Spec | None, ...], k: Spec, v: Spec, prefetch: int, **values: Any
+) -> Launch:
+    """The launch takes the tensors of the portable kernel in `ragged.py`, whose other arguments are `values`.
+
+    Its last tensor is the schedule of the decodes that run beside it. It asks for `prefetch` keys of their first items.
+    """
+    pages = [None if work.int8_cache else gather.in_runs(cache) for cache in (k, v)]
     stages = pipeline_stages(work, values["TILE"])
+    decodes = min(DECODERS_PER_SM * work.card.sm_count, work.sequences * work.kv_heads) if prefetch else 0
     values |= {"Q_STAGES": stages.q, "K_STAGES": stages.k, "V_STAGES": stages.v}
+    values |= {"decodes": decodes, "ahead": prefetch, "sequences": work.sequences, "capacity": work.keys}
     kernel = Kernel(_ragged_attention, min(claims, work.card.sm_count), *pointers, *pages, **values)
 
     def run(*tensors: Tensor | None) -> None:
-        *_, keys, values, _, _ = tensors
+        *_, keys, values, _, _, _ = tensors
         kernel(*tensors, *((None, None) if work.int8_cache else (keys, values)))
 
     return run
 
 
-class _Queue(NamedTuple):
-    """The first producer claims work for all. A claim is an item's index times the head tiles, plus one of those."""
-
-    schedule: Pointer
-    claims: Stages
-
-
-class _Inputs(NamedTuple):
+class _Queries(NamedTuple):
     q: Pointer
-    k: Pointer
-    v: Pointer
-    q_strides: Extents
-    k_strides: Extents
-    v_strides: Extents
-    table_stride: Count
-    blocks: Count
-
-
-@gluon.constexpr_function
-def _everywhere(warps: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1], [32], [warps], [0])
+    strides: Extents
 
 
 @gluon.constexpr_function
@@ -99,39 +84,20 @@ def _store_layout(columns: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _working_programs(queue: _Queue, TILE: Const) -> Block:
+def _working_programs(queue: Queue, TILE: Const) -> Block:
     return gl.minimum(gl.load(queue.schedule + WORKER_COUNT) * TILE.head_tiles, gl.num_programs(0))
 
 
 @gluon.jit
-def _claim_count(queue: _Queue, TILE: Const) -> Block:
+def _claim_count(queue: Queue, TILE: Const) -> Block:
     """0 in a program that leaves its SM to the next kernel."""
     claims = gl.load(queue.schedule + ITEM_COUNT) * TILE.head_tiles
     return gl.where(gl.program_id(0) < _working_programs(queue, TILE), claims, 0)
 
 
 @gluon.jit
-def _next_claim(queue: _Queue, lap: Block, claims: Block, CLAIMS: Const, TILE: Const) -> Block:
-    """After the first, which is the program's number. The last to ask leaves the schedule ready for another launch."""
-    LAYOUT: Const = _everywhere(gl.num_warps())
-    if CLAIMS:
-        stage = acquire(queue.claims, lap)
-        earlier = gl.atomic_add(queue.schedule + CLAIMED_COUNT, 1, sem="relaxed")
-        gl.store(queue.schedule + CLAIMED_COUNT, 0, earlier == claims - 1)
-        claim = _working_programs(queue, TILE) + earlier
-        queue.claims.buffers.index(stage).store(gl.full((1,), claim, gl.int32, LAYOUT))
-        sync_warps()
-        mbarrier.arrive(queue.claims.full.index(stage))
-    else:
-        await_full(queue.claims, lap)
-        claim = gl.max(queue.claims.buffers.index(stage_of(queue.claims, lap)[0]).load(LAYOUT), 0)
-        release(queue.claims, lap)
-    return claim
-
-
-@gluon.jit
 def _put_queries(
-    stages: Stages, lap: Block, inputs: _Inputs, item: Item, head_tile: Block, PRODUCER: Const, TILE: Const
+    stages: Stages, lap: Block, queries: _Queries, item: Item, head_tile: Block, PRODUCER: Const, TILE: Const
 ) -> None:
     """A producer's share of each 64 rows. Dead rows may hold anything, as no other row depends on them."""
     HEIGHT: Const = ROWS // 4 * gl.num_warps()
@@ -140,33 +106,33 @@ def _put_queries(
         if first < item.tokens * TILE.packed_heads:
             rows = rows_of(first + gather.row_indices(HEIGHT), head_tile, item.tokens, TILE)
             token = (item.token + rows.step).to(gl.int64)
-            starts = inputs.q + token * inputs.q_strides[0] + rows.head * inputs.q_strides[1]
+            starts = queries.q + token * queries.strides[0] + rows.head * queries.strides[1]
             gather.copy_rows(stages, stage, PRODUCER, starts, rows.live, TILE.d)
         gather.arrive_after_copies(stages, stage)
 
 
 @gluon.jit
 def _produce(
-    queue: _Queue,
+    queue: Queue,
     pipeline: Pipeline,
-    inputs: _Inputs,
-    block_table: Pointer,
+    queries: _Queries,
+    cache: Cache,
     descriptor: Pointer,
     TILE: Const,
     PRODUCER: Const,
 ) -> None:
     """One warp could not start the TMA's copies fast enough, so two serve the keys and two the values."""
-    _, k, v, _, k_strides, v_strides, table_stride, blocks = inputs
+    k, v, k_strides, v_strides, table, table_stride, blocks = cache
     claim, lap, count = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
     claims = _claim_count(queue, TILE)
     item = load_item(queue.schedule, claim // TILE.head_tiles)
     while claim < claims:
-        head = kv_head_of(claim % TILE.head_tiles, TILE)
-        source = Source(k, v, k_strides, v_strides, head, item.sequence, block_table, table_stride, blocks)
+        head = kv_head_of(claim % TILE.head_tiles, TILE)  # `source_of` could not return a table that is None
+        source = Source(k, v, k_strides, v_strides, head, item.sequence, table, table_stride, blocks)
         span = gather.Span(
             item.start // TILE.alignment * TILE.alignment, item.start, item.end, queue.schedule + NAN_ROW
         )
-        _put_queries(pipeline.q, lap, inputs, item, claim % TILE.head_tiles, PRODUCER, TILE)
+        _put_queries(pipeline.q, lap, queries, item, claim % TILE.head_tiles, PRODUCER, TILE)
         if descriptor is None:
             count = gather.stream_codes(pipeline, count, source, span, TILE)
         elif PRODUCER < 2:
@@ -177,7 +143,8 @@ def _produce(
             count = gather.stream_runs(
                 pipeline.v, count, source, v, v_strides, descriptor, span, PRODUCER - 2, 2, TILE.dv, TILE
             )
-        claim, lap = _next_claim(queue, lap, claims, PRODUCER == 0, TILE), lap + 1
+        claim = read_claim(queue, lap) if PRODUCER else make_claim(queue, lap, _working_programs(queue, TILE), claims)
+        lap += 1
         item = load_item(queue.schedule, gl.minimum(claim, claims - 1) // TILE.head_tiles)
     gather.await_copies()
 
@@ -204,7 +171,7 @@ def _store(
 
 @gluon.jit
 def _consume(
-    queue: _Queue,
+    queue: Queue,
     pipeline: Pipeline,
     out: Pointer,
     lse: Pointer,
@@ -233,7 +200,7 @@ def _consume(
             _store(Output(out, lse, sinks), partial, state, item, claim % TILE.head_tiles, TILE, CONSUMER)
         else:
             count = sit_out(pipeline, q_count, count, task, TILE)
-        claim, lap = _next_claim(queue, lap, None, False, TILE), lap + 1
+        claim, lap = read_claim(queue, lap), lap + 1
 
 
 @gluon.jit
@@ -247,6 +214,7 @@ def _ragged_attention(
     v: Pointer,
     block_table: Pointer,
     sinks: Pointer,
+    decode_schedule: Pointer,
     k_pages: Pointer,
     v_pages: Pointer,
     q_strides: Extents,
@@ -254,6 +222,10 @@ def _ragged_attention(
     v_strides: Extents,
     table_stride: Count,
     blocks: Count,
+    sequences: Count,
+    capacity: Count,
+    decodes: Count,
+    ahead: Count,
     window: Count,
     lookahead: Count,
     scale: Real,
@@ -276,10 +248,11 @@ def _ragged_attention(
         gather.allocate(DTYPE, K_STAGES, TILE.keys, K_PARTS, TILE.block_d, RUNS, CONSUMERS),
         gather.allocate(DTYPE, V_STAGES, TILE.keys, CONSUMERS // PARTS, TILE.block_dv, RUNS, CONSUMERS),
     )
-    claims = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    queue = _Queue(schedule, Stages(claims, barriers(2, 1), barriers(2, PRODUCERS - 1 + CONSUMERS)))
-    inputs = _Inputs(q, k, v, q_strides, k_strides, v_strides, table_stride, blocks)
+    queue = allocate_queue(schedule, PRODUCERS - 1 + CONSUMERS)
+    queries, cache = _Queries(q, q_strides), Cache(k, v, k_strides, v_strides, block_table, table_stride, blocks)
     fence_async_shared()
+    if PDL and block_table is not None and k_pages is not None:
+        prefetch_claims(decode_schedule, cache, decodes, ahead, sequences, capacity, TILE)
     await_earlier_kernels(PDL)
     let_next_kernel_start(PDL)
     REGISTERS: Const = 224 if k_pages is not None else 176 if TILE.block_dv <= 128 else 200
@@ -289,7 +262,7 @@ def _ragged_attention(
             [
                 (_consume, (queue, pipeline, out, lse, partial, sinks, window, lookahead, scale, softcap, TILE, 0)),
                 (_consume, (queue, pipeline, out, lse, partial, sinks, window, lookahead, scale, softcap, TILE, 1)),
-                (_produce, (queue, pipeline, inputs, block_table, None, TILE, 0)),
+                (_produce, (queue, pipeline, queries, cache, None, TILE, 0)),
             ],
             [4, 4],
             [REGISTERS, REST],
@@ -299,10 +272,10 @@ def _ragged_attention(
             [
                 (_consume, (queue, pipeline, out, lse, partial, sinks, window, lookahead, scale, softcap, TILE, 0)),
                 (_consume, (queue, pipeline, out, lse, partial, sinks, window, lookahead, scale, softcap, TILE, 1)),
-                (_produce, (queue, pipeline, inputs, block_table, k_pages, TILE, 0)),
-                (_produce, (queue, pipeline, inputs, block_table, k_pages, TILE, 1)),
-                (_produce, (queue, pipeline, inputs, block_table, v_pages, TILE, 2)),
-                (_produce, (queue, pipeline, inputs, block_table, v_pages, TILE, 3)),
+                (_produce, (queue, pipeline, queries, cache, k_pages, TILE, 0)),
+                (_produce, (queue, pipeline, queries, cache, k_pages, TILE, 1)),
+                (_produce, (queue, pipeline, queries, cache, v_pages, TILE, 2)),
+                (_produce, (queue, pipeline, queries, cache, v_pages, TILE, 3)),
             ],
             [4, 1, 1, 1, 1],
             [REGISTERS, REST, REST, REST, REST],

@@ -23,9 +23,11 @@ from torch_ferrum.triton.common.language import (
 )
 from torch_ferrum.triton.common.sequences import find_sequence, first_tile
 
-# The schedule is an array of int32: these counts, a row of NaN, the items, and the tokens to merge.
+# The schedule is an array of int32: these counts, the arrivals, a row of NaN, the items, and the tokens to merge.
 ITEM_COUNT, CLAIMED_COUNT, MERGE_COUNT, WORKER_COUNT = (tl.constexpr(at) for at in range(4))
-NAN_ROW = tl.constexpr(32)
+ARRIVALS = tl.constexpr(32)
+"""For a kernel that merges its own splits, counts of those that have ended. See `arrivals_of`."""
+NAN_ROW = tl.constexpr(ARRIVALS.value + 1024)
 """What a kernel may read in place of a block that does not exist. It is NaN in each dtype."""
 ITEMS, ITEM_WORDS, MERGE_WORDS = tl.constexpr(NAN_ROW.value + 512), tl.constexpr(16), tl.constexpr(4)
 
@@ -36,8 +38,8 @@ SPLIT_UNIT = tl.constexpr(128)
 """Keys. Splits are multiples of it, and costs are counted in it."""
 ALL, DECODES, PREFILLS = (tl.constexpr(kind) for kind in ("all", "decodes", "prefills"))
 """The sequences that a schedule lists. Decodes have one query, and prefills are the rest, with the padding."""
-_HEAD_START = tl.constexpr(1.5)
-"""Prefills get this many times their share of the SMs, as only decodes can fill the SMs that the others leave."""
+_HEAD_START = tl.constexpr(3.0)
+"""Prefills get this many times their share of the SMs. Busy memory slows them, and only decodes can fill idle SMs."""
 _ITEM_COST, _PARTIAL_COST, _MERGE_COST = tl.constexpr(1.0), tl.constexpr(0.75), tl.constexpr(1.5)
 
 
@@ -54,6 +56,7 @@ class Item(NamedTuple):
     slot: Block
     """Of the first token's partial result, if there are several splits."""
     sound: Block
+    split: Block
 
 
 class Merge(NamedTuple):
@@ -67,11 +70,20 @@ def words(most_items: int, most_merges: int) -> int:
 
 
 @triton.jit
-def load_item(schedule: Pointer, index: Block) -> Item:
+def load_item(schedule: Pointer, index: Block, EARLY: Const = False) -> Item:
+    """EARLY reads past L1, before the wait for the schedule. The item may then hold anything."""
     at = schedule + ITEMS + index.to(tl.int64) * ITEM_WORDS
-    place = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
-    sequence, token, tokens, position, start, end = place
-    return Item(sequence, token, tokens, position, start, end, tl.load(at + 6), tl.load(at + 7), tl.load(at + 8) != 0)
+    fields: Extents = ()
+    for field in tl.static_range(10):
+        fields += (tl.load(at + field, volatile=EARLY),)
+    sequence, token, tokens, position, start, end, splits, slot, sound, split = fields
+    return Item(sequence, token, tokens, position, start, end, splits, slot, sound != 0, split)
+
+
+@triton.jit
+def arrivals_of(schedule: Pointer, item: Item, head_tile: Block, HEAD_TILES: Const) -> Pointer:
+    """For an item of one token. Such a token has two slots or more, so MAX_WAVES / 2 counts a program are enough."""
+    return schedule + ARRIVALS + (item.slot - item.split) // 2 * HEAD_TILES + head_tile
 
 
 @triton.jit
@@ -304,6 +316,7 @@ def write_schedule(
         place = _Place(zero + 1, items - 1 - program, zero, zero, items, zero, items)
     if program == 0:
         _store_records(schedule, (place.item_count, zero, place.merge_count, place.worker_count), True)
+        tl.store(schedule + ARRIVALS + tl.arange(0, NAN_ROW - ARRIVALS), 0)
         tl.store(schedule + NAN_ROW + tl.arange(0, ITEMS - NAN_ROW), 0x7FFF7FFF)
     if place.splits > 0:
         source = sequence if cu_seqlens_k is None else own.key
@@ -333,7 +346,7 @@ def _list_tile(
     starts = tl.minimum(tl.maximum(origin + lane * units // place.splits * SPLIT_UNIT, start), end)
     ends = tl.minimum(tl.maximum(origin + (lane + 1) * units // place.splits * SPLIT_UNIT, start), end)
     slot = place.slot + passed * place.splits
-    item = Item(source, token, height, position, starts, ends, place.splits, slot + lane, own.possible)
+    item = Item(source, token, height, position, starts, ends, place.splits, slot + lane, own.possible, lane)
     _store_records(schedule + ITEMS + (place.item + lane).to(tl.int64) * ITEM_WORDS, item, lane < place.splits)
     merge = Merge(token + lane, place.splits, slot + lane * place.splits)
     merges = _merges(schedule, most_items) + (place.merge + passed + lane) * MERGE_WORDS

@@ -141,6 +141,10 @@ class Pass(NamedTuple):
     tile_tokens: int
     per_sm: int = 1
     listed: Const = scheduling.ALL
+    merges: bool = False
+    """Whether it merges its own splits."""
+    prefetch: int = 0
+    """Keys of each program's first item that the pass before should ask for."""
 
 
 class _Scheduled(NamedTuple):
@@ -155,9 +159,8 @@ def can_order(work: Work) -> bool:
     return work.sequences < _ORDERED_SEQUENCES[-1]
 
 
-def _scheduled(
-    work: Work, plan: Attention, tile: TileShape, tile_tokens: int, per_sm: int, listed: Const
-) -> _Scheduled:
+def _scheduled(work: Work, own: Pass) -> _Scheduled:
+    plan, tile, tile_tokens, per_sm, listed, merges, _ = own
     tokens = work.sequences if listed is scheduling.DECODES else work.tokens
     tiles = tokens if tile_tokens == 1 else tokens // tile_tokens + work.sequences + 1
     workers = per_sm * work.card.sm_count / tile.head_tiles
@@ -191,9 +194,9 @@ def _scheduled(
     # Few tokens get many splits each. A merge is one chain of instructions, so it takes them all at once.
     splits, columns = (64, 32) if work.tokens <= _FEW_TOKENS else (16, 128)
     block = splits, min(bucket(work.heads), 8), min(bucket(work.dv), columns)
-    merge = (
-        _merge(work, partial, schedule, most_merges, block, splits=0, most_items=most_items) if most_merges else skip
-    )
+    merge: Launch = skip
+    if most_merges and not merges:
+        merge = _merge(work, partial, schedule, most_merges, block, splits=0, most_items=most_items)
     new_schedule = schedule.allocator()
 
     def written(*bounds: Tensor | None) -> Tensor:
@@ -204,15 +207,19 @@ def _scheduled(
 
 
 def as_scheduled(work: Work, *passes: Pass) -> Launch:
-    """With the splits that each sequence needs. The passes list each sequence once between them."""
-    planned, boundaries = [_scheduled(work, *each) for each in passes], operator.itemgetter(*work.boundaries_at)
+    """With the splits that each sequence needs. The passes list each sequence once between them.
+
+    After the op's tensors, each gets the last one's schedule.
+    """
+    planned, boundaries = [_scheduled(work, each) for each in passes], operator.itemgetter(*work.boundaries_at)
 
     def run(out: Tensor, lse: Tensor | None, *tensors: Tensor | None) -> None:
         stream = None if (index := work.out.device.index) is None else current_raw_stream(index)
         bounds = boundaries((*tensors, None))
         ready = [(each, each.new_workspace(), once_per_batch(each.write, bounds, stream)) for each in planned]
+        *_, last_items = ready[-1]
         for each, workspace, items in ready:
-            each.attention(out, lse, workspace, items, *tensors)
+            each.attention(out, lse, workspace, items, *tensors, last_items)
         for each, workspace, items in ready:
             each.merge(out, lse, workspace, items, tensors[-1])
 

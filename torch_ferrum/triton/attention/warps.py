@@ -131,7 +131,7 @@ def first_step(source: Source, pages: Pages, start: Block, end: Block, TILE: Con
 
 
 @gluon.jit
-def _own_columns(q: Block, TEAM: Const, LAYOUT: Const) -> Block:
+def own_columns(q: Block, TEAM: Const, LAYOUT: Const) -> Block:
     """From `[heads, size]`, each warp's `[columns, heads]`."""
     SIZE: Const = q.shape[1] // TEAM
     warp, own = along(gl.num_warps(), 0, LAYOUT), None
@@ -173,7 +173,7 @@ def attend(
     STEP: Const = KEYS * WARPS // TEAM
     DTYPE: Const = q[0].dtype
     PRODUCT: Const = product_layout(WARPS)
-    query = _own_columns(q[0], TEAM, gl.DotOperandLayout(1, PRODUCT, 8))
+    query = own_columns(q[0], TEAM, gl.DotOperandLayout(1, PRODUCT, 8))
     pages, keys, values = loaded
     sums = gl.zeros((WARPS, SIZE, HEADS), gl.float32, PRODUCT)
     row_max = gl.full((WARPS, HEADS), -INF, gl.float32, gl.SliceLayout(1, PRODUCT))
@@ -202,11 +202,11 @@ def attend(
         sums = sums.reshape(TEAMS, TEAM, HEADS, SIZE).permute(0, 2, 1, 3).reshape(TEAMS, HEADS, TILE.block_d)
         row_max = gl.max(row_max.reshape(TEAMS, TEAM, HEADS), 1)
         row_sum = gl.sum(row_sum.reshape(TEAMS, TEAM, HEADS), 1) / TEAM
-    return _across_teams(state, sums, row_max, row_sum)
+    return across_teams(state, sums, row_max, row_sum)
 
 
 @gluon.jit
-def _across_teams(state: State, sums: Block, maxes: Block, row_sums: Block) -> State:
+def across_teams(state: State, sums: Block, maxes: Block, row_sums: Block) -> State:
     """Adds each team's share to the state."""
     values, row_max, row_sum = state
     MERGE: Const = _merge_layout(sums.shape[0], gl.num_warps(), sums.shape[2])
