@@ -39,6 +39,23 @@ def previous(stage: Block, STAGES: Const) -> Block:
     return gl.where(stage == 0, STAGES, stage) - 1
 
 
+@gluon.constexpr_function
+def _on_turn(action: str, warpgroup: int) -> str:
+    """Triton numbers its own barriers from 0 up."""
+    return f"{{ .reg .pred p; setp.ne.u32 p, $1, 0; @p bar.{action} {14 + warpgroup}, 256; }}"
+
+
+@gluon.jit
+def await_turn(WARPGROUP: Const, wanted: Block) -> None:
+    """One of two warpgroups waits here until the other gives it the turn."""
+    gl.inline_asm_elementwise(_on_turn("sync", WARPGROUP), "=r,r", [gl.where(wanted, 1, 0)], gl.int32, False, 1)
+
+
+@gluon.jit
+def give_turn(WARPGROUP: Const, wanted: Block) -> None:
+    gl.inline_asm_elementwise(_on_turn("arrive", WARPGROUP), "=r,r", [gl.where(wanted, 1, 0)], gl.int32, False, 1)
+
+
 @gluon.jit
 def tma_store(out: Pointer, corner: Extents, value: Block, buffer: Pointer, PENDING: Const) -> None:
     """Sends a block out through `buffer`, whose last user was the store before the `PENDING` latest ones."""

@@ -18,7 +18,16 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from torch_ferrum.launch import Launch, Spec, bucket
 from torch_ferrum.triton.common import pieces
-from torch_ferrum.triton.common.hopper import accumulator, advance, barriers, previous, tma_load, tma_store
+from torch_ferrum.triton.common.hopper import (
+    accumulator,
+    advance,
+    await_turn,
+    barriers,
+    give_turn,
+    previous,
+    tma_load,
+    tma_store,
+)
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
@@ -46,6 +55,8 @@ _ROWS = gl.constexpr(64)
 """Of one warpgroup."""
 _MOST_STAGES, _MOST_BUFFERS = 8, 4
 _BARRIER_BYTES = 2048
+_LEAD, _MIN_STAGGERED_WIDTH = gl.constexpr(3), gl.constexpr(128)
+"""The first warpgroup ends a tile this many steps before the second, so each multiplies while the other stores."""
 _CONSUMER_REGISTERS, _COPIER_REGISTERS = gl.constexpr(232), gl.constexpr(40)
 
 
@@ -168,21 +179,26 @@ def _gate_and_value(run: int, width: int, block_n: int) -> tuple[int, int]:
 
 
 @gluon.jit
-def _product(stages: _Stages, stage: Block, phase: Block, steps: Count, OWN: Const, CLUSTER: Const) -> Extents:
+def _product(stages: _Stages, stage: Block, phase: Block, steps: Count, OWN: Const, SHAPE: Const) -> Extents:
     """A warpgroup's rows of one tile, and the stage and phase after it."""
     COLUMNS: Const = stages.weights.shape[1]
     STAGES: Const = stages.full.shape[0]
+    IS_STAGGERED: Const = SHAPE.block_n >= _MIN_STAGGERED_WIDTH and STAGES > _LEAD
     product = hopper.warpgroup_mma_init(gl.zeros((_ROWS, COLUMNS), gl.float32, accumulator(COLUMNS)))
     gl.assume(steps > 0)
     for step in range(steps):
+        if IS_STAGGERED and OWN == 1:
+            await_turn(1, (steps > STAGES) & (step == steps - _LEAD))
         mbarrier.wait(stages.full.index(stage), phase)
         x, weights = stages.x.index(2 * stage + OWN), stages.weights.index(stage)
         product = hopper.warpgroup_mma(x, weights.permute((1, 0)), product, is_async=True)
         product = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(product,)))
-        multicast.release(stages.releases, previous(stage, STAGES), step > 0, CLUSTER)
+        multicast.release(stages.releases, previous(stage, STAGES), step > 0, SHAPE.cluster)
         stage, phase = advance(stage, phase, STAGES)
+    if IS_STAGGERED and OWN == 0:
+        give_turn(1, steps > STAGES)  # with fewer, it could give two turns before the first is taken
     product = hopper.warpgroup_mma_wait(0, deps=(product,))
-    multicast.release(stages.releases, previous(stage, STAGES), True, CLUSTER)
+    multicast.release(stages.releases, previous(stage, STAGES), True, SHAPE.cluster)
     return product, stage, phase
 
 
@@ -245,18 +261,18 @@ def _multiply(
         row += row_in_block(OWN * _ROWS, job.rows, 2, _ROWS)
         if SPLITS > 1:
             for split in range(SPLITS - 1):
-                part, stage, phase = _product(stages, stage, phase, job.steps // SPLITS, OWN, SHAPE.cluster)
+                part, stage, phase = _product(stages, stage, phase, job.steps // SPLITS, OWN, SHAPE)
                 sums = _plus_parked(part, parked, split > 0, WIDTH, SHAPE.block_n, OWN)
                 for run in gl.static_range(len(sums)):
                     gl.store(_parked_run(parked, run, WIDTH, SHAPE.block_n, OWN), sums[run])
-            last, stage, phase = _product(stages, stage, phase, job.steps // SPLITS, OWN, SHAPE.cluster)
+            last, stage, phase = _product(stages, stage, phase, job.steps // SPLITS, OWN, SHAPE)
             runs = _plus_parked(last, parked, True, WIDTH, SHAPE.block_n, OWN)
             start_loads(job.steps)  # and keeps the residual's loads behind those sums
         if residual is not None:  # ahead of the product, unless the parked sums need those registers
             rows = (row + gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT))[:, None]).to(gl.int64)
             added = _load_pairs(residual + rows * residual_stride + column, COLUMNS, WIDTH)
         if SPLITS == 1:
-            product, stage, phase = _product(stages, stage, phase, job.steps, OWN, SHAPE.cluster)
+            product, stage, phase = _product(stages, stage, phase, job.steps, OWN, SHAPE)
             runs = pieces_of(product, WIDTH)
         for at in gl.static_range(COLUMNS // WIDTH):
             value, up, more = runs[at], None, None

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from torch_ferrum.launch import Launch, bucket
 from torch_ferrum.quant.layout import Layout
-from torch_ferrum.triton.common.hopper import advance
+from torch_ferrum.triton.common.hopper import advance, await_turn, give_turn
 from torch_ferrum.triton.common.language import (
     Block,
     Const,
@@ -130,24 +130,6 @@ def _start(levels: Block, x: Pointer, spent: Block, never: Block) -> Block:
 
 
 @gluon.constexpr_function
-def _on_turn(action: str, warpgroup: int) -> str:
-    """Triton numbers its own barriers from 0 up."""
-    return f"bar.{action} {14 + warpgroup}, 256;"
-
-
-@gluon.jit
-def _await_turn(WARPGROUP: Const, IN_TURNS: Const) -> None:
-    if IN_TURNS:
-        gl.inline_asm_elementwise(_on_turn("sync", WARPGROUP), "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
-def _give_turn(WARPGROUP: Const, IN_TURNS: Const) -> None:
-    if IN_TURNS:
-        gl.inline_asm_elementwise(_on_turn("arrive", WARPGROUP), "=r", [], gl.int32, False, 1)
-
-
-@gluon.constexpr_function
 def _takes_turns(warpgroups: int, pieces: int) -> bool:
     """In turns, one warpgroup reads its next weights while the other has the tensor cores. Short steps lose by that."""
     return warpgroups == 2 and pieces > 2
@@ -157,7 +139,7 @@ def _takes_turns(warpgroups: int, pieces: int) -> bool:
 def open_turns(stages: Stages, OWN: Const) -> Pointer:
     """Each warpgroup calls this once. Returns its room for the scales of x."""
     PIECES: Const = stages.x.shape[0] // stages.full.shape[0]
-    _give_turn(0, _takes_turns(stages.codes.shape[0] // stages.full.shape[0], PIECES) and OWN == 1)
+    give_turn(0, _takes_turns(stages.codes.shape[0] // stages.full.shape[0], PIECES) and OWN == 1)
     ROOM: Const = next_power_of_2(PIECES * stages.x.shape[1])
     return gl.allocate_shared_memory(gl.float32, [ROOM], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
@@ -187,13 +169,13 @@ def sum_steps(
         buffer = stage * WARPGROUPS + OWN
         levels = read_levels(stages.codes.index(buffer), LAYOUT, stages.x.dtype, PRODUCT)
         scale = read_scales(stages.scales.index(buffer), LAYOUT, stages.x.dtype, PRODUCT)
-        _await_turn(OWN, IN_TURNS)
+        await_turn(OWN, IN_TURNS)
         if PIECES % 2:  # so that each product keeps its registers from step to step
             product, spare = spare, product
         running = _start(levels, stages.x.index(stage * STRIDE), spare, never)
         for at in gl.static_range(1, PIECES):
             following = _start(levels, stages.x.index(stage * STRIDE + at), product, never)
-            _give_turn(1 - OWN, IN_TURNS and at == PIECES - 1)
+            give_turn(1 - OWN, IN_TURNS and at == PIECES - 1)
             product, running = hopper.warpgroup_mma_wait(1, deps=(running,)), following
             totals, spare = _add(totals, at - 1, product, scale), product
         product = hopper.warpgroup_mma_wait(0, deps=(running,))
