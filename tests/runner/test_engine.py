@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny_models import KINDS, assert_greedy, assert_no_page_taken, count_calls, oracle, random_prompts, save, tokens
 
-from torch_ferrum import ops
+from torch_ferrum import LLM, ops
 from torch_ferrum.runner.config import EngineConfig, SamplingParams
 from torch_ferrum.runner.engine.executor import Executor
 from torch_ferrum.runner.engine.pace import Pace
@@ -114,6 +114,15 @@ def test_only_a_prompt_that_delays_nobody_takes_long_chunks():
     assert sizes(23_000, 100)[:6] == [8192, 8192, 4096, 2048, 572, 2]
     assert max(sizes(4095, 4095)) == 2048
     assert sizes(10, 15_000)[:6] == [2048] * 5 + [4096]  # once the first has stopped decoding
+
+
+@pytest.mark.parametrize(
+    ("settings", "most"), [({}, 8192), ({"quantize": "int8"}, 2048), ({"chunk_tokens": 512}, 512)], ids=str
+)
+def test_a_gpu_takes_long_chunks_by_default_with_float_weights(llama, settings, most, monkeypatch):
+    monkeypatch.setattr("torch_ferrum.runner.llm.is_asynchronous", lambda device: True)
+    monkeypatch.setattr(LLM, "_affordable", lambda *_: 1 << 20)
+    assert LLM(llama, "cpu", kv_cache_tokens=256, **settings)._engine._config.max_tokens == most
 
 
 @pytest.mark.parametrize("family", KINDS)

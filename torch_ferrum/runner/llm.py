@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torch_ferrum.nn import QuantizedLinear
 from torch_ferrum.ops import backends, checks
 from torch_ferrum.quant.rounding import ACTIVATION_FORMATS, SCHEMES
 from torch_ferrum.runner.async_calls import AsyncCall, Driver
@@ -77,7 +78,7 @@ class LLM:
         if activations is not None:
             checks.one_of("activations", activations, ACTIVATION_FORMATS)
         checks.require(isinstance(tensor_parallel, bool), "tensor_parallel", "be True or False", tensor_parallel)
-        bounds = _limits(device := _device(device, of_rank=tensor_parallel), limits)
+        bounds, device = from_options(EngineConfig, **limits), _device(device, of_rank=tensor_parallel)
         if tensor_parallel and bounds.batch_invariant:
             raise ValueError("batch_invariant does not work with tensor_parallel: an all-reduce sums in varying orders")
         if tensor_parallel:
@@ -95,15 +96,16 @@ class LLM:
         decoder = plan.load(progress)
         draft = predictor.load(progress) if predictor else draft
         self._updater, self.generation_config = plan.updater, sources.generation_config()
-        self._start(plan.config, decoder, bounds, plan.eos_tokens, plan.tokenizer, draft)
+        self._start(plan.config, decoder, _limits(decoder, limits), plan.eos_tokens, plan.tokenizer, draft)
 
     @classmethod
     def from_config(
         cls, config: Any, device: Device = None, dtype: DType = None, *, tokenizer: Any = None, **limits: Any
     ) -> "LLM":
         """A model with random weights, from a transformers config. Without a `tokenizer`, it has only token ids."""
-        bounds, llm = _limits(device := _device(device), limits), cls.__new__(cls)
-        model = random_decoder(config, device, dtype, bounds)
+        bounds, llm = from_options(EngineConfig, **limits), cls.__new__(cls)
+        model = random_decoder(config, _device(device), dtype, bounds)
+        bounds = _limits(model, limits)
         draft = random_predictor(config, model, bounds) if bounds.speculate else None
         llm._updater, llm.generation_config = updates.WeightUpdater(model, {}), {}
         llm._start(config, model, bounds, as_set(config.eos_token_id), lambda: tokenizer or _no_tokenizer(), draft)
@@ -253,9 +255,10 @@ def _device(name: Device, of_rank: bool = False) -> torch.device:
         raise ValueError(f"device {name} is not available: {error}") from None
 
 
-def _limits(device: torch.device, given: dict[str, Any]) -> EngineConfig:
-    """A `chunk_tokens` that the user gives bounds every step."""
-    has_long_chunks = is_asynchronous(device) and "chunk_tokens" not in given
+def _limits(model: Decoder, given: dict[str, Any]) -> EngineConfig:
+    """A `chunk_tokens` that the user gives bounds every step. Packed products are slower in long chunks."""
+    is_packed = any(isinstance(module, QuantizedLinear) for module in model.layers.modules())
+    has_long_chunks = is_asynchronous(model.device) and not is_packed and "chunk_tokens" not in given
     return from_options(EngineConfig, **{"long_chunk_tokens": _GPU_LONG_CHUNK if has_long_chunks else None} | given)
 
 
