@@ -75,6 +75,22 @@ def test_new_weights_are_saved_in_shards(load, llama, tmp_path, monkeypatch):
     assert not llm._engine.is_model_shared
 
 
+@pytest.mark.filterwarnings("ignore:the model is saved without a tokenizer")
+@pytest.mark.parametrize("starts", [(0, 0), (0, 32), (32, 0), (0, 64)], ids=str)
+def test_weights_may_be_views_of_one_tensor(starts, llama, tmp_path):
+    llm, rows = LLM(llama, "cpu", **LIMITS), torch.randn(128, 128)
+    for layer, start in zip(llm.model.layers, starts, strict=False):
+        layer.self_attn.o_proj.weight = torch.nn.Parameter(rows[start : start + 64], requires_grad=False)
+    assert_same_state(reloaded(llm, tmp_path), llm)
+
+
+def test_only_weights_that_overlap_are_copied():
+    rows = torch.randn(6, 4)
+    views = {"first": rows[:2], "last": rows[4:], "between": rows[2:4], "across": rows[1:3]}
+    (shard,) = saving._shards(views.items())
+    assert [name for name, view in views.items() if not shard[name].is_set_to(view)] == ["across"]
+
+
 def test_a_random_model_and_its_layer_for_drafting(tmp_path):
     llm = LLM.from_config(config_of("qwen3_5_text", mtp_num_hidden_layers=1), "cpu", speculate=True, **LIMITS)
     with pytest.warns(UserWarning, match="saved without a tokenizer"):

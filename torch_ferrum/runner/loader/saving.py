@@ -93,16 +93,24 @@ def _write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard, size, addresses = dict[str, Tensor](), 0, set[int]()
+    shard, size, spans = dict[str, Tensor](), 0, defaultdict[int, list[range]](list)
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > _SHARD_BYTES:
             yield shard
-            shard, size, addresses = {}, 0, set()
+            shard, size, spans = {}, 0, defaultdict(list)
         on_host = tensor.detach().cpu().contiguous()
-        shard[name] = on_host.clone() if on_host.data_ptr() in addresses else on_host  # safetensors refuses aliases
-        addresses.add(on_host.data_ptr())
+        shard[name] = _apart_from(spans[on_host.untyped_storage().data_ptr()], on_host)
         size += tensor.nbytes
     yield shard
+
+
+def _apart_from(taken: list[range], tensor: Tensor) -> Tensor:
+    """The tensor, whose addresses are then taken, or a copy if some already are: safetensors refuses overlaps."""
+    span = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+    if any(span.start < other.stop and other.start < span.stop for other in taken):
+        return tensor.clone()
+    taken.append(span)
+    return tensor
 
 
 def _format(name: str, weight: Exported) -> str:
