@@ -1,5 +1,6 @@
 """The engine's verbs: add, step and abort."""
 
+import numpy
 import pytest
 import torch
 from tiny_models import KINDS, assert_greedy, assert_no_page_taken, count_calls, oracle, random_prompts, save, tokens
@@ -123,6 +124,18 @@ def test_a_gpu_takes_long_chunks_by_default_with_float_weights(llama, settings, 
     monkeypatch.setattr("torch_ferrum.runner.llm.is_asynchronous", lambda device: True)
     monkeypatch.setattr(LLM, "_affordable", lambda *_: 1 << 20)
     assert LLM(llama, "cpu", kv_cache_tokens=256, **settings)._engine._config.max_tokens == most
+
+
+@pytest.mark.parametrize("integer", [numpy.int64, numpy.uint8])
+def test_settings_may_be_numpy_integers(integer, llama):
+    def results(kind):
+        limits = {"max_batch": 4, "chunk_tokens": 32, "long_chunk_tokens": 128, "kv_cache_tokens": 250}
+        options = {"max_new_tokens": 4, "top_k": 9, "seed": 1, "n": 2, "logprobs": 3, "prompt_logprobs": 3}
+        limits, options = ({name: kind(value) for name, value in each.items()} for each in (limits, options))
+        completions = LLM(llama, "cpu", **limits).generate(random_prompts(200, 5), temperature=1.0, **options)
+        return [(each.token_ids, each.logprobs, each.prompt_logprobs) for each in completions]
+
+    assert results(integer) == results(int)
 
 
 @pytest.mark.parametrize("family", KINDS)

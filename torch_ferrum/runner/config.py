@@ -18,11 +18,20 @@ MAX_LOGPROBS = 1024
 MAX_SAMPLES = 2**16
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
+_REQUEST_INTEGERS = ("max_new_tokens", "min_new_tokens", "top_k", "seed", "n", "logprobs", "prompt_logprobs")
+_LIMIT_INTEGERS = ("max_batch", "chunk_tokens", "long_chunk_tokens", "kv_cache_tokens", "state_snapshots")
 _FLOAT32 = torch.finfo(torch.float32)
 
 
 def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _use_python_integers(settings: object, names: Sequence[str]) -> None:
+    """NumPy's overflow, and lack some of `int`'s methods."""
+    for name in names:
+        if is_integer(value := getattr(settings, name)):
+            object.__setattr__(settings, name, int(value))
 
 
 def _check_integer(name: str, value: Any, least: int) -> None:
@@ -98,6 +107,7 @@ class SamplingParams:
     continue_final_message: bool = False
 
     def __post_init__(self) -> None:
+        _use_python_integers(self, _REQUEST_INTEGERS)
         _check_integer("max_new_tokens", self.max_new_tokens, 0)
         _check_number("temperature", self.temperature, 0, _FLOAT32.max, "be finite and not negative")
         if self.top_k is not None:
@@ -192,6 +202,7 @@ class EngineConfig:
     """A sequence's logits have the same bits in any batch. By default, only for an LLM made in such a block."""
 
     def __post_init__(self) -> None:
+        _use_python_integers(self, _LIMIT_INTEGERS)
         _check_integer("max_batch", self.max_batch, 1)
         _check_integer("chunk_tokens", self.chunk_tokens, 1)
         if self.long_chunk_tokens is not None:
